@@ -1,0 +1,196 @@
+"""Every setting and its default, as typed dataclasses; docs/config.md says what each means.
+
+A method's own settings are the fields of its class.
+"""
+
+import dataclasses
+import math
+import typing
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pdg_jax.errors import UserError, require, unknown
+
+
+def at_least(minimum: float, default: Any) -> Any:
+    """A numeric field with a lower bound, which `parse_section` enforces."""
+    return field(default=default, metadata={"minimum": minimum})
+
+
+# In place of a number: let the run choose.
+AUTO = -1
+
+
+def auto_or_at_least(minimum: float, default: Any) -> Any:
+    return field(default=default, metadata={"minimum": minimum, "auto": True})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str = ""
+    benchmark: str = ""
+    target: str = ""
+    target_part: Literal["all", "in"] = "all"
+    path_column: str = "path"
+    label_column: str = "label"
+    domain_column: str = "domain"
+    group_column: str = "group"
+    split_column: str = "split"
+    label_map: tuple[str, ...] = ()
+    image_folder: str = ""
+    sheet: str = ""
+    encoding: str = "utf-8"
+    split: Literal["auto", "stratified", "domainbed"] = "auto"
+    validation_fraction: float = at_least(0, 0.2)
+    validation_domains: str = ""
+    trap_bias: float = at_least(0, 0.0)
+    trap_repeat: int = at_least(1, 1)
+    balance: Literal["none", "weights", "sampling"] = "none"
+    positive: str = ""
+    preprocess: Literal["none", "shades_of_grey", "fundus"] = "none"
+    augmentation: Literal["domainbed", "medical", "trivial", "gentle", "none"] = "domainbed"
+    stain_jitter: float = at_least(0, 0.0)
+    amplitude_mix: float = at_least(0, 0.0)
+    skip_unreadable: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
+        require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    pretrained: str = ""
+    image_size: int = at_least(1, 224)
+    size: Literal["mini", "Ti", "S", "B", "L"] = "mini"
+    patch_size: int = at_least(0, 0)
+    dropout: float = at_least(0, 0.1)
+    tune: Literal["auto", "all", "attention", "lora"] = "all"
+    lora_rank: int = at_least(1, 2)
+    test_flips: Literal["none", "horizontal", "both"] = "none"
+
+    def __post_init__(self) -> None:
+        require(self.dropout < 1, "model.dropout must be below 1.")
+        require(self.image_size <= 2048, "model.image_size must be at most 2048.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = auto_or_at_least(1, AUTO)
+    epochs: int = auto_or_at_least(1, AUTO)
+    batch_size: int = auto_or_at_least(1, AUTO)
+    log_every: int = at_least(1, 10)
+    eval_every: int = auto_or_at_least(1, AUTO)
+    checkpoint_every: int = at_least(1, 100)
+    select: Literal["validation", "last"] = "validation"
+    metric: Literal["accuracy", "balanced_accuracy", "macro_f1", "auc", "kappa"] = "accuracy"
+    pool_validation: bool = False
+    patience: int = at_least(0, 0)
+    sensitivity: float = at_least(0, 0.0)
+    warm_start: bool = False
+    probe_c: float = at_least(1e-9, 0.01)
+    average: Literal["none", "moving", "swad"] = "none"
+    average_from: int = auto_or_at_least(1, 100)
+    swad_tolerance: float = at_least(0, 0.3)
+    miro: float = at_least(0, 0.0)
+    track_targets: bool = False
+    track_clusters: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.sensitivity <= 1, "train.sensitivity is a fraction: at most 1.")
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: float = auto_or_at_least(0, 5e-6)
+    weight_decay: float = at_least(0, 1e-2)
+    head_lr: float = auto_or_at_least(0, 5e-4)
+    head_weight_decay: float = at_least(0, 1e-2)
+    prompt_lr: float = at_least(0, 1e-3)
+    prompt_weight_decay: float = at_least(0, 1e-5)
+    adapter_lr: float = at_least(0, 1e-4)
+    adapter_weight_decay: float = at_least(0, 1e-5)
+    warmup_steps: int = auto_or_at_least(0, 0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    clip_norm: float = at_least(0, 0.0)
+    layer_decay: float = at_least(0, 1.0)
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    """How the work is laid on the machine. These change results by rounding only, so a resumed run may alter them."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "matmul", "cudnn"] = "auto"
+    slice_size: int = auto_or_at_least(0, AUTO)
+    remat: bool = False
+    fsdp: int = at_least(1, 1)
+    workers: int = auto_or_at_least(0, AUTO)
+    profile: bool = False
+    distributed: bool = False
+    coordinator: str = ""
+    processes: int = at_least(1, 1)
+    process: int = at_least(0, 0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A whole config but for its `method` section."""
+
+    seed: int = at_least(0, 0)
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+
+    def __post_init__(self) -> None:
+        require(self.seed < 2**32, "seed must be below 2**32.")
+
+
+Section = typing.TypeVar("Section")
+
+
+def parse_section(kind: type[Section], values: dict[str, Any], prefix: str = "") -> Section:
+    """Builds a dataclass from plain values, checking names, types, choices and bounds. Absent keys keep defaults."""
+    hints = typing.get_type_hints(kind)
+    fields = {each.name: each for each in dataclasses.fields(typing.cast(Any, kind))}
+    parsed = {}
+    for name, value in values.items():
+        key = prefix + name
+        if name not in fields:
+            raise unknown("config key", key, [prefix + other for other in fields])
+        parsed[name] = _parse_value(hints[name], value, key)
+        minimum = fields[name].metadata.get("minimum")
+        if minimum is not None and not (fields[name].metadata.get("auto") and value == AUTO):
+            require(parsed[name] >= minimum, f"{key} must be at least {minimum}, not {value}.")
+    return kind(**parsed)
+
+
+def _parse_value(hint: Any, value: Any, key: str) -> Any:
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return parse_section(hint, value, f"{key}.")
+    if typing.get_origin(hint) is Literal:
+        if value not in typing.get_args(hint):
+            raise unknown(key, str(value), typing.get_args(hint))
+        return value
+    if typing.get_origin(hint) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_parse_value(typing.get_args(hint)[0], item, key) for item in items)
+    if hint is float and type(value) in (int, float):
+        require(math.isfinite(value), f"{key} must be a finite number, not {value}.")
+        return float(value)
+    if hint is int and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if hint in (int, float, bool, str) and type(value) is not hint:
+        wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}[hint]
+        raise UserError(f"{key} must be {wanted}, not {value!r}.")
+    return value
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as one dictionary with dotted keys."""
+    flat = {}
+    for name, value in values.items():
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
+    return flat

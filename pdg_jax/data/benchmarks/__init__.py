@@ -1,0 +1,16 @@
+"""The benchmarks' own layouts. Each is a function from a folder to a manifest, named by `data.benchmark`."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.benchmarks.camelyon import camelyon17
+from pdg_jax.data.benchmarks.domainbed import domainnet, officehome, pacs, vlcs
+from pdg_jax.data.benchmarks.retina import retinopathy
+from pdg_jax.data.benchmarks.skin import melanoma, trap_sets
+from pdg_jax.data.manifest import Manifest
+
+BENCHMARKS: dict[str, Callable[[Path, DataConfig], Manifest]] = {
+    reader.__name__: reader
+    for reader in (pacs, vlcs, officehome, domainnet, melanoma, trap_sets, retinopathy, camelyon17)
+}

@@ -1,0 +1,90 @@
+"""A config's data: read, prepared and split."""
+
+import functools
+import hashlib
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.prepare import SKIP_HINT, Prepared, prepare
+from pdg_jax.data.sources import read_manifest
+from pdg_jax.data.splits import Split, named_domains, split_rows
+from pdg_jax.errors import bullets, require
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Collection:
+    """Labelled images, ready to be read by row number."""
+
+    manifest: Manifest
+    prepared: Prepared
+
+    @classmethod
+    def load(cls, config: DataConfig, image_size: int) -> "Collection":
+        manifest = read_manifest(config)
+        named_domains(config.target, manifest, "data.target")
+        loaded = cls(manifest, prepare(manifest.rows["file"].tolist(), config, image_size))
+        count = len(loaded.unreadable)
+        described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
+        require(config.skip_unreadable or not count, f"{count} image(s) cannot be read. {SKIP_HINT}:{described}")
+        require(loaded.readable.any(), f"None of the images can be read:{described}")
+        if count:
+            log.warning("Skipping %d unreadable image(s):%s", count, described)
+        return loaded
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        return {self.manifest.rows["path"][row]: fault for row, fault in self.prepared.faults.items()}
+
+    @property
+    def readable(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self.manifest.rows)), list(self.prepared.faults))
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        return pd.Index(self.manifest.classes).get_indexer(self.manifest.rows["label"]).astype(np.int32)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the files' contents, labels and order, and not of where they are."""
+        rows = self.manifest.rows[["label", "domain", "group", "split"]].to_csv(index=False, lineterminator="\n")
+        return hashlib.sha256(self.prepared.digests.tobytes() + rows.encode(errors="surrogateescape")).hexdigest()[:20]
+
+    def split(self, config: DataConfig, seed: int) -> "Dataset":
+        split = split_rows(self.manifest, config, seed, self.prepared.digests, self.readable)
+        return Dataset(self.manifest, self.prepared, split)
+
+
+@dataclass(frozen=True)
+class Dataset(Collection):
+    """Training images are also counted by their position in `train_rows`, as the table of clusters is."""
+
+    parts: Split
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(self.parts.train)
+
+    @functools.cached_property
+    def train_rows(self) -> np.ndarray:
+        return np.concatenate(list(self.parts.train.values()))
+
+    @functools.cached_property
+    def train_labels(self) -> np.ndarray:
+        return self.labels[self.train_rows]
+
+    @functools.cached_property
+    def train_domains(self) -> np.ndarray:
+        sizes = [len(rows) for rows in self.parts.train.values()]
+        return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+
+
+def sample(rows: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
+    """Up to `most` of the rows, in their order."""
+    return rows if len(rows) <= most else rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:most])]

@@ -1,0 +1,113 @@
+"""Reading every file of a manifest once, into a cached TFDS data set of compact images."""
+
+import collections
+import hashlib
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import PIL
+from tqdm import tqdm
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data import images
+from pdg_jax.data.records import Records, write_records
+from pdg_jax.errors import bullets, require
+from pdg_jax.storage import building, cache_folder, fingerprint, read_json, write_json
+
+# Part of the cache's key. Raise it when `images.compact` changes its output.
+REVISION = 1
+DICOM_DECODERS = ("pydicom", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
+SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """For each row of a manifest: its image, and the digest of its file."""
+
+    records: Records
+    digests: np.ndarray
+    # The rows that have no image, and why.
+    faults: dict[int, str]
+
+
+def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
+    # Installing a decoder can make a file readable.
+    decoders = [PIL.__version__, [name for name in DICOM_DECODERS if importlib.util.find_spec(name)]]
+    key = [REVISION, decoders, images.stored_side(image_size), config.preprocess, _state_of(files)]
+    folder = cache_folder("prepared") / fingerprint(key)
+    with building(folder) as scratch:
+        if scratch:
+            if not config.skip_unreadable:
+                _refuse_oversized(files)
+            _write(files, scratch, image_size, config.preprocess)
+    faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
+    return Prepared(Records(folder), np.load(folder / "digests.npy"), faults)
+
+
+def threaded(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, on all cores and only a little ahead of the reader. Pillow works outside Python's lock."""
+    threads = min(cores(), 16)
+    pending: collections.deque = collections.deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def cores() -> int:
+    """Those that this process may use, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _state_of(files: list[str]) -> str:
+    """Changes when any file does. The inode's change time catches an edit that restores the modification time."""
+    digest = hashlib.sha256()
+    for file in files:
+        try:
+            status = os.stat(file)  # noqa: PTH116 - building a Path costs more than the call
+            digest.update(ascii((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        except OSError as error:
+            digest.update(ascii((file, error.errno)).encode())
+    return digest.hexdigest()
+
+
+def _refuse_oversized(files: list[str]) -> None:
+    """A pass over the headers, so that this refusal does not wait for the decoding of all the other files."""
+    faults = []
+    for file in files:
+        try:
+            images.check_size(file)
+        except images.TooManyPixels as error:
+            faults.append(f"{file} {error}")
+    require(not faults, f"{len(faults)} image(s) are too large. {SKIP_HINT}:{bullets(faults)}")
+
+
+def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> None:
+    digests = np.zeros(len(files), "S16")
+    faults = {}
+
+    def compacted(row: int) -> bytes:
+        try:
+            raw = images.read(files[row])
+            digests[row] = hashlib.sha256(raw).digest()[:16]
+            return images.compact(raw, image_size, preprocess)
+        except images.UnreadableImage as error:
+            faults[row] = str(error)
+            return b"unreadable"
+
+    progress = tqdm(range(len(files)), "Preparing", unit="image", leave=False, disable=None)
+    write_records(folder, threaded(compacted, progress), len(files))
+    np.save(folder / "digests.npy", digests)
+    write_json(folder / "faults.json", dict(sorted(faults.items())))

@@ -1,0 +1,64 @@
+"""Encoded images in a TFDS data set of ArrayRecord files, with no TensorFlow and no network."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from pdg_jax.data.images import decode
+
+DATASET = "prepared_images/1.0.0"
+# TFDS holds a shard in memory while it writes, and a reader keeps each shard's file open.
+SHARD_ROWS, MOST_SHARDS = 512, 256
+
+
+@dataclass(frozen=True)
+class Records:
+    """A record for each row of a manifest. Pickles to a loader process, which opens the files itself."""
+
+    folder: Path
+
+    def image(self, row: int) -> Image.Image:
+        example = _open(self.folder)[int(row)]
+        return decode(example.features.feature["image"].bytes_list.value[0])
+
+
+@functools.lru_cache(maxsize=2)
+def _open(folder: Path) -> Any:
+    import tensorflow_datasets as tfds
+
+    # The protocol buffer already holds the bytes; TFDS's parsing of it would cost a tenth of a JPEG's decoding.
+    unparsed = tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+    return tfds.builder_from_directory(folder / DATASET).as_data_source("images", deserialize_method=unparsed)
+
+
+def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:
+    import tensorflow_datasets as tfds
+
+    rows = max(SHARD_ROWS, math.ceil(count / MOST_SHARDS))
+
+    def shard() -> Iterator[tuple[int, dict[str, bytes]]]:
+        return ((index, {"image": image}) for index, image in enumerate(itertools.islice(encoded, rows)))
+
+    # Unlike GeneratorBasedBuilder, this one keeps the order, and never needs TensorFlow to shuffle.
+    class PreparedImages(tfds.core.dataset_builder.ShardBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+        VERSION = tfds.core.Version("1.0.0")
+
+        def _info(self) -> Any:
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict({"image": tfds.features.Image()})
+            )
+
+        def _shard_iterators_per_split(self, dl_manager: Any) -> Any:
+            return {"images": [shard] * math.ceil(count / rows)}
+
+    # TFDS would print that it is "Downloading".
+    with contextlib.redirect_stdout(None):
+        builder = PreparedImages(data_dir=folder, file_format="array_record")
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))

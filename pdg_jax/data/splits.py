@@ -1,0 +1,131 @@
+"""Which rows train, which validate, and which are scored."""
+
+import hashlib
+import itertools
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array, csgraph
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Manifest, folded
+from pdg_jax.errors import listing, require, unknown
+
+
+@dataclass(frozen=True)
+class Split:
+    """Row numbers of a manifest, by domain."""
+
+    train: dict[str, np.ndarray]
+    validation: dict[str, np.ndarray]
+    targets: dict[str, np.ndarray]
+    # The part of each held-out domain that would have validated. Only the oracle rule reads it.
+    oracle: dict[str, np.ndarray]
+
+
+def domainbed_order(seed: int, domain_index: int, count: int) -> np.ndarray:
+    """DomainBed's permutation of a domain. Its first fifth is the out split."""
+    digest = hashlib.md5(f"({seed}, {domain_index})".encode(), usedforsecurity=False).hexdigest()
+    return np.random.RandomState(int(digest, 16) % 2**31).permutation(count)
+
+
+def named_domains(names: str, manifest: Manifest, key: str) -> list[str]:
+    """Domains from a comma-separated list, in any letter case. A name that itself has a comma can stand alone."""
+
+    def plain(name: str) -> str:
+        return folded(name.replace("_", " "))
+
+    known = {plain(domain): domain for domain in manifest.domains} | {domain: domain for domain in manifest.domains}
+    wanted = [names] if plain(names) in known else [name.strip() for name in names.split(",") if name.strip()]
+    for name in wanted:
+        if plain(name) not in known:
+            raise unknown(f"domain in {key}", name, manifest.domains)
+    return [known.get(name, known[plain(name)]) for name in wanted]
+
+
+def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.ndarray, usable: np.ndarray) -> Split:
+    """Nothing about a held-out domain affects how the sources are split."""
+    rows = manifest.rows.assign(digest=pd.factorize(digests)[0])
+    rows.loc[digests == b"", "digest"] = -1
+    held_out = rows["domain"].isin(named_domains(config.target, manifest, "data.target")).to_numpy()
+    validators = rows["domain"].isin(named_domains(config.validation_domains, manifest, "data.validation_domains"))
+    test = (rows["split"] == "test").to_numpy() & ~held_out
+    source = ~held_out & ~test
+
+    def out_part(part: np.ndarray) -> np.ndarray:
+        chosen = np.zeros(len(rows), bool)
+        if part.any():
+            draw = _domainbed_out if config.split == "domainbed" else _stratified_out
+            chosen[part] = draw(rows[part], manifest.domains, config.validation_fraction, seed)
+        return chosen
+
+    supplied = source & (rows["split"] == "validation").to_numpy()
+    if validators.any():
+        validation = source & validators.to_numpy()
+    elif config.split == "auto" and supplied.any():
+        validation = supplied
+    else:
+        validation = out_part(source)
+        # DomainBed's permutation knows nothing of groups or copies. Those that it parted are left out of validation.
+        units = np.full(len(rows), -1)
+        units[source] = _units(rows[source])
+        usable = usable & ~(validation & np.isin(units, units[source & ~validation]))
+    oracle = out_part(held_out)
+
+    def by_domain(part: np.ndarray) -> dict[str, np.ndarray]:
+        return {str(name): each.index.to_numpy() for name, each in rows[part & usable].groupby("domain")}
+
+    train = by_domain(source & ~validation)
+    require(train, f"No images are left to train on. The domains are {listing(manifest.domains)}; check data.target.")
+    targets = by_domain(held_out & ~oracle if config.target_part == "in" else held_out)
+    targets |= {f"{name}:test" if name in train else name: each for name, each in by_domain(test).items()}
+    return Split(train, by_domain(validation), targets, by_domain(oracle))
+
+
+def _domainbed_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float, seed: int) -> np.ndarray:
+    out = np.zeros(len(rows), bool)
+    for name, members in rows.groupby("domain").indices.items():
+        out[members[domainbed_order(seed, domains.index(name), len(members))[: int(len(members) * fraction)]]] = True
+    return out
+
+
+def _stratified_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float, seed: int) -> np.ndarray:
+    """Visits whole units in random order, and takes each that brings its (domain, class) cells nearer their share.
+
+    scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
+    """
+    units = _units(rows)
+    cells = rows.groupby(["domain", "label"]).ngroup().to_numpy()
+    lots = np.zeros(len(rows))
+    for name, members in rows.groupby("domain").indices.items():
+        lots[members] = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())]).random(len(members))
+    parts = pd.DataFrame({"unit": units, "cell": cells}).value_counts(sort=False).reset_index(name="rows")
+    first_rows = np.unique(units, return_index=True)[1]
+    parts = parts.assign(lot=lots[first_rows][parts["unit"]]).sort_values(["lot", "unit"])
+
+    totals = np.bincount(cells).tolist()
+    taken = [0] * len(totals)
+    chosen = []
+    visits = zip(*(parts[name].tolist() for name in ("unit", "cell", "rows")), strict=True)
+    for unit, members in itertools.groupby(visits, key=lambda visit: visit[0]):
+        shares = [(cell, count) for _, cell, count in members]
+        change = sum(n * (2 * (taken[cell] - fraction * totals[cell]) + n) / totals[cell] for cell, n in shares)
+        if change < 0 and all(taken[cell] + n < totals[cell] for cell, n in shares):
+            chosen.append(unit)
+            for cell, count in shares:
+                taken[cell] += count
+    return np.isin(units, chosen)
+
+
+def _units(rows: pd.DataFrame) -> np.ndarray:
+    """Numbers the sets of rows that a group or identical bytes tie together, directly or through other rows."""
+    positions = pd.Series(np.arange(len(rows)), rows.index)
+    links = [
+        (positions[known], positions[known].groupby(rows[column][known]).transform("first"))
+        for column, known in (("group", rows["group"] != ""), ("digest", rows["digest"] >= 0))
+    ]
+    starts, ends = (np.concatenate([link[side] for link in links]) for side in (0, 1))
+    graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(rows), len(rows)))
+    return csgraph.connected_components(graph, directed=False)[1]

@@ -1,0 +1,33 @@
+"""Mistakes that the user can mend, and the wording they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A fault in the user's input or machine. Its message names the cause and the cure; no traceback is needed."""
+
+
+def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+    """Joins the first few items and counts the rest."""
+    names = [str(item) for item in items]
+    rest = [f"and {len(names) - most} more"] if len(names) > most else []
+    return separator.join(names[:most] + rest)
+
+
+def bullets(items: Iterable[object], most: int = 8) -> str:
+    """Like `listing`, with each item on an indented line of its own."""
+    return "\n  " + listing(items, most, "\n  ")
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
+    """The error for a mistyped name, with the nearest valid ones."""
+    by_lower = {option.lower(): option for option in valid}
+    near = [by_lower[match] for match in difflib.get_close_matches(name.lower(), by_lower, cutoff=0.7)]
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {listing(by_lower.values(), 24)}."
+    return UserError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

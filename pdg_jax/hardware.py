@@ -1,0 +1,93 @@
+"""Choosing kernels for the devices at hand, and keeping what was compiled for them."""
+
+import dataclasses
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pdg_jax.config import RuntimeConfig
+from pdg_jax.errors import require
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.kernels import Kernels, attend
+from pdg_jax.sharding import Layout
+from pdg_jax.storage import cache_folder
+
+log = logging.getLogger(__name__)
+
+# On a CPU, slices of about this many tokens keep the products efficient and the activations small.
+CPU_SLICE_TOKENS = 800
+
+
+def enable_compilation_cache() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Architecture) -> Kernels:
+    """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a trial."""
+    device = layout.mesh.local_devices[0]
+    ampere_or_later = layout.platform == "gpu" and _capability(device) >= 8
+    dtype = runtime.precision
+    if dtype == "auto":
+        dtype = "bfloat16" if ampere_or_later or layout.platform == "tpu" else "float32"
+    kernels = Kernels(dtype, wide_activations=layout.platform == "cpu", remat=runtime.remat)
+    fused = (
+        runtime.attention != "matmul"
+        and ampere_or_later
+        and dtype == "bfloat16"
+        and _cudnn_works(architecture.heads, architecture.width // architecture.heads, architecture.tokens)
+    )
+    require(
+        fused or runtime.attention != "cudnn",
+        "runtime.attention=cudnn needs bfloat16 and an NVIDIA GPU, Ampere or later, on which it works. Use auto.",
+    )
+    return dataclasses.replace(kernels, attention="cudnn") if fused else kernels
+
+
+def _capability(device: object) -> int:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+@functools.cache
+def _cudnn_works(heads: int, size: int, tokens: int) -> bool:
+    """Whether cuDNN accepts this shape and gives plain attention's gradients, to bfloat16's accuracy."""
+    plain, fused = Kernels("bfloat16"), Kernels("bfloat16", attention="cudnn")
+    shape = (3, 2, fused.padded_length(tokens), heads, size)
+    inputs = np.random.default_rng(0).normal(size=shape).astype(jnp.bfloat16)
+
+    def gradient(kernels: Kernels) -> np.ndarray:
+        def energy(qkv: jax.Array) -> jax.Array:
+            return jnp.square(attend(qkv[0], qkv[1], qkv[2], tokens, kernels).astype(jnp.float32)).sum()
+
+        return np.asarray(jax.jit(jax.grad(energy))(inputs), np.float32)
+
+    expected = gradient(plain)
+    try:
+        difference = np.abs(gradient(fused) - expected).max() / np.abs(expected).max()
+    except (RuntimeError, ValueError) as error:
+        log.warning("cuDNN's attention is not available (%s). Using plain attention.", str(error)[:200])
+        return False
+    if not difference < 0.05:
+        log.warning("cuDNN's attention differs from plain attention by %.2g. Using plain attention.", difference)
+    return bool(difference < 0.05)
+
+
+def choose_slices(runtime: RuntimeConfig, layout: Layout, tokens: int, batch_size: int, sliceable: bool) -> int:
+    """Into how many equal slices a step cuts its batch. Their gradients are summed, so the step is the same."""
+    require(
+        sliceable or runtime.slice_size <= 0,
+        "This method's loss couples the images of a batch, so runtime.slice_size would change it. "
+        "Save memory with runtime.remat=True or runtime.fsdp instead.",
+    )
+    if runtime.slice_size == 0 or not sliceable or (runtime.slice_size < 0 and layout.platform != "cpu"):
+        return 1
+    per_device = batch_size // layout.size
+    counts = [count for count in range(1, per_device + 1) if per_device % count == 0]
+    if runtime.slice_size > 0:
+        return min(count for count in counts if per_device // count <= runtime.slice_size)
+    return min(counts, key=lambda count: abs(np.log(per_device // count * tokens / CPU_SLICE_TOKENS)))

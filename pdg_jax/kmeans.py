@@ -1,0 +1,129 @@
+"""PCA and k-means on the device.
+
+Rows may be sharded. So that their count can divide the devices, only the first `count` are real and the rest padding.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int
+from scipy.optimize import linear_sum_assignment
+
+Points = Float[Array, "rows width"]
+Centres = Float[Array, "clusters width"]
+
+# Distances are small differences of large products, which a GPU's or TPU's default precision would blur.
+_dot = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+
+
+class Clustering(NamedTuple):
+    labels: Int[Array, " rows"]
+    centres: Centres
+    inertia: Float[Array, ""]
+
+
+def _centred(points: Points, count: int) -> tuple[Points, Float[Array, " width"]]:
+    real = (jnp.arange(len(points)) < count)[:, None]
+    mean = jnp.where(real, points, 0).sum(0) / count
+    return jnp.where(real, points - mean, 0), mean
+
+
+@functools.partial(jax.jit, static_argnames=("count", "dimensions"))
+def pca(points: Points, count: int, dimensions: int) -> Points:
+    """Centres the points and projects them on their leading components, without whitening."""
+    centred, _ = _centred(points, count)
+    _, components = jnp.linalg.eigh(_dot(centred.T, centred))
+    return _dot(centred, components[:, ::-1][:, :dimensions])
+
+
+@functools.partial(jax.jit, static_argnames=("count", "clusters", "restarts", "iterations"))
+def kmeans(
+    points: Points,
+    count: int,
+    clusters: int,
+    key: Array,
+    restarts: int = 10,
+    iterations: int = 300,
+    tolerance: float = 1e-4,
+) -> Clustering:
+    """The best of several runs of Lloyd's algorithm from greedy k-means++ starts.
+
+    The runs advance together, so that each pass over the points serves all of them. A run stops when its centres'
+    squared movement falls to `tolerance` times the mean variance. A cluster can end empty only if there are fewer
+    distinct points than clusters.
+    """
+    points, mean = _centred(points, count)
+    cloud = _Cloud(points, jnp.square(points).sum(1), jnp.arange(len(points)) < count)
+    threshold = tolerance * cloud.norms.sum() / (count * points.shape[1])
+
+    def run(key: Array) -> Clustering:
+        _, _, centres = jax.lax.while_loop(
+            lambda carry: (carry[0] < iterations) & (carry[1] > threshold),
+            lambda carry: (carry[0] + 1, *_lloyd(cloud, carry[2])),
+            (0, jnp.inf, _seed(cloud, count, clusters, key)),
+        )
+        distances = cloud.distances(centres)
+        return Clustering(distances.argmin(0), centres + mean, distances.min(0).sum())
+
+    runs = jax.vmap(run)(jax.random.split(key, restarts))
+    return jax.tree.map(lambda leaf: leaf[runs.inertia.argmin()], runs)
+
+
+class _Cloud(NamedTuple):
+    points: Points
+    norms: Float[Array, " rows"]
+    real: Bool[Array, " rows"]
+
+    def distances(self, centres: Centres) -> Float[Array, "clusters rows"]:
+        """Squared distances, and 0 for padding."""
+        squared = self.norms - 2 * _dot(centres, self.points.T) + jnp.square(centres).sum(1, keepdims=True)
+        return jnp.where(self.real, jnp.maximum(squared, 0), 0)
+
+
+def _seed(cloud: _Cloud, count: int, clusters: int, key: Array) -> Centres:
+    """Adds centres one by one: the best of a few points drawn in proportion to their squared distance."""
+
+    def add(nearest: Array, draws: Array) -> tuple[Array, Array]:
+        # Inverting the cumulative sum makes the draw independent of the padding, and so of the device count.
+        cumulative = jnp.cumsum(nearest)
+        candidates = cloud.points[jnp.minimum(jnp.searchsorted(cumulative, draws * cumulative[-1]), count - 1)]
+        outcomes = jnp.minimum(nearest, cloud.distances(candidates))
+        best = outcomes.sum(1).argmin()
+        return outcomes[best], candidates[best]
+
+    draws = jax.random.uniform(key, (clusters, 2 + int(math.log(clusters))))
+    first = cloud.points[jnp.minimum(draws[0, :1] * count, count - 1).astype(int)]
+    _, others = jax.lax.scan(add, cloud.distances(first)[0], draws[1:])
+    return jnp.concatenate([first, others])
+
+
+def _lloyd(cloud: _Cloud, centres: Centres) -> tuple[Array, Centres]:
+    """One update and how far it moved. The first empty cluster, if any, restarts at the worst-served point."""
+    distances = cloud.distances(centres)
+    indices = jnp.arange(len(centres))
+    members = ((distances.argmin(0) == indices[:, None]) & cloud.real).astype(jnp.float32)
+    sizes = members.sum(1, keepdims=True)
+    moved = jnp.where(sizes > 0, _dot(members, cloud.points) / jnp.maximum(sizes, 1), centres)
+    restart = (sizes == 0) & (indices == sizes.argmin())[:, None]
+    moved = jnp.where(restart, cloud.points[distances.min(0).argmax()], moved)
+    return jnp.where(restart.any(), jnp.inf, jnp.square(moved - centres).sum()), moved
+
+
+def relabel(labels: np.ndarray, previous: np.ndarray | None, clusters: int) -> np.ndarray:
+    """Renumbers clusters to overlap most with `previous`, or, with none, in order of first appearance.
+
+    Restarts that find one partition differ in inertia by rounding only, so their own numbering is not repeatable.
+    """
+    first_seen = np.full(clusters, len(labels))
+    np.minimum.at(first_seen, labels, np.arange(len(labels)))
+    labels = first_seen.argsort().argsort()[labels]
+    if previous is not None:
+        overlap = np.zeros((clusters, clusters), int)
+        np.add.at(overlap, (labels, previous), 1)
+        labels = linear_sum_assignment(overlap, maximize=True)[1][labels]
+    return labels.astype(np.int32)

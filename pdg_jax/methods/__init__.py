@@ -1,0 +1,60 @@
+"""The objectives, by the names that configs use."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from pdg_jax.errors import UserError, require, unknown
+from pdg_jax.methods.adversarial import CDANN, DANN, MMLD
+from pdg_jax.methods.alignment import CORAL, MMD
+from pdg_jax.methods.base import Method
+from pdg_jax.methods.contrastive import CAD, SelfReg
+from pdg_jax.methods.erm import ERM, Probe
+from pdg_jax.methods.fastprompt import FastPrompt
+from pdg_jax.methods.invariance import IRM, Fishr
+from pdg_jax.methods.mixing import Mixup
+from pdg_jax.methods.mldg import MLDG
+from pdg_jax.methods.prompt import EPVT, PLDG, DoPrompt
+from pdg_jax.methods.worst_group import GroupDRO
+
+METHODS: dict[str, type[Method]] = {
+    kind.__name__.lower(): kind
+    for kind in (
+        *(ERM, Probe, DoPrompt, EPVT, PLDG, FastPrompt),
+        *(IRM, DANN, CDANN, GroupDRO, CORAL, MMD, Mixup, MLDG, Fishr, SelfReg, CAD, MMLD),
+    )
+}
+
+
+def method_class(name: str) -> type[Method]:
+    """One of ours, or the user's own as `package.module.Class` or `path/to/file.py:Class`."""
+    if name in METHODS:
+        return METHODS[name]
+    home, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not home:
+        raise unknown("method", name, METHODS)
+    kind = getattr(_module(home), attribute, None)
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise UserError(f"{home} has no subclass of pdg_jax.Method named {attribute}.")
+    require("__dataclass_fields__" in vars(kind), f"Decorate {attribute} with @dataclasses.dataclass(frozen=True).")
+    return kind
+
+
+@functools.cache
+def _module(home: str) -> ModuleType:
+    if not home.endswith(".py"):
+        # `python -m` looks in the working folder by itself, but the installed command does not.
+        sys.path.append(str(Path.cwd()))
+        try:
+            return importlib.import_module(home)
+        except ModuleNotFoundError as error:
+            raise UserError(f"Cannot import the method's module {home}: {error}") from error
+    require(Path(home).is_file(), f"The method's file, {home}, does not exist.")
+    spec = importlib.util.spec_from_file_location(f"user_method_{Path(home).stem}", home)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

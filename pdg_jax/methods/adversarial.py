@@ -1,0 +1,109 @@
+"""DANN, CDANN and MMLD: features from which a discriminator cannot tell the domain."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
+
+from pdg_jax.config import at_least, auto_or_at_least
+from pdg_jax.methods.base import Batch, Discovery, Method, Outcome, State, forward
+from pdg_jax.models.classifier import Classifier, Task
+from pdg_jax.models.layers import Perceptron, normal
+from pdg_jax.models.vit import Features
+
+
+def reverse(features: Features, strength: Array | float = 1.0) -> Features:
+    """The identity, whose gradient is multiplied by -strength."""
+    constant = jax.lax.stop_gradient(features)
+    return constant - strength * (features - constant)
+
+
+@dataclass(frozen=True)
+class DANN(Method):
+    """Loss = CE + penalty * CE(G(reverse(z)), domain). Every step updates everything; DomainBed's alternates."""
+
+    min_domains: ClassVar[int] = 2
+    penalty: float = at_least(0, 0.1)
+    discriminator_width: int = at_least(1, 256)
+
+    @property
+    def sliceable(self) -> bool:
+        return True
+
+    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        return {"discriminator": Perceptron((task.width, *[self.discriminator_width] * 2, task.domains), rngs)}
+
+    def domain_loss(self, model: Classifier, features: Features, batch: Batch) -> Array:
+        return cross_entropy(model.discriminator(features), batch.domains).mean()
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        features, logits = forward(model, batch)
+        risk = model.task.cross_entropy(logits, batch.labels).mean()
+        domain_loss = self.domain_loss(model, reverse(features), batch)
+        return risk + self.penalty * domain_loss, state, {"risk": risk, "domain_loss": domain_loss}
+
+
+class ClassTable(nnx.Module):
+    def __init__(self, task: Task, rngs: nnx.Rngs) -> None:
+        self.rows = normal(rngs, (task.classes, task.width), std=1.0)
+
+
+@dataclass(frozen=True)
+class CDANN(DANN):
+    """G sees reverse(z) + E[y], so the table E helps it. Each class in the batch counts equally in its loss."""
+
+    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        return super().modules(task, rngs) | {"class_table": ClassTable(task, rngs)}
+
+    def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
+        """Each row's weight, scaled to a mean of 1."""
+        shares = 1 / (batch.labels[:, None] == batch.labels).sum(1)
+        return batch._replace(extras=shares / shares.mean())
+
+    def domain_loss(self, model: Classifier, features: Features, batch: Batch) -> Array:
+        logits = model.discriminator(features + model.class_table.rows[...][batch.labels])
+        return (batch.extras * cross_entropy(logits, batch.domains)).mean()
+
+
+@dataclass(frozen=True)
+class MMLD(Method):
+    """Loss = CE + CE(G(reverse(z, a)), cluster) + a * entropy, with a = 2 / (1 + exp(-10 * epoch / epochs)) - 1.
+
+    Our adaptation to a ViT: each epoch clusters the mean and deviation of the patch tokens of blocks 1 and 2.
+    A row's weight in G's loss is inverse to its cluster's size.
+    """
+
+    clusters: int = auto_or_at_least(1, 3)
+    discriminator_width: int = at_least(1, 1024)
+
+    @property
+    def discovery(self) -> Discovery:
+        return Discovery(self.clusters, blocks=(1, 2), epochs=None, statistic="patch_statistics")
+
+    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        return {"discriminator": Perceptron((task.width, *[self.discriminator_width] * 2, task.domains), rngs)}
+
+    def initial_state(self, task: Task) -> State:
+        return {"sizes": jnp.ones(task.domains)}
+
+    def after_clustering(self, state: State, sizes: Array) -> State:
+        return {"sizes": sizes}
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        task = model.task
+        epochs = -(-task.steps // task.steps_per_epoch)
+        strength = jnp.tanh(5 * (step // task.steps_per_epoch) / epochs)
+        features, logits = forward(model, batch)
+        guesses = model.discriminator(reverse(features, strength), dropout_rate=0.5, keys=batch.keys)
+        terms = {
+            "risk": task.cross_entropy(logits, batch.labels).mean(),
+            "domain_loss": jnp.average(
+                cross_entropy(guesses, batch.domains), weights=1 / state["sizes"][batch.domains]
+            ),
+            "entropy": -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(1).mean(),
+        }
+        return terms["risk"] + terms["domain_loss"] + strength * terms["entropy"], state, terms

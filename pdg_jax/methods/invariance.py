@@ -1,0 +1,81 @@
+"""IRM and Fishr: penalties on how the head's gradients differ between domains."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdg_jax.config import AUTO, at_least, auto_or_at_least
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, domain_risks, forward
+from pdg_jax.models.classifier import Classifier, Logits, Task
+
+
+def _residuals(logits: Logits, labels: Array) -> Logits:
+    """The gradient of each row's cross-entropy with respect to its logits."""
+    return jax.nn.softmax(logits) - jax.nn.one_hot(labels, logits.shape[1])
+
+
+@dataclass(frozen=True)
+class IRM(Method):
+    """Loss = mean_k R_k + rho * mean_k g_even * g_odd, where g = d CE(s * logits) / ds at s = 1 on half the rows.
+
+    rho is 1, not 0, before `switch_step`, and `penalty` from then on. The product can be negative.
+    """
+
+    min_rows: ClassVar[int] = 2
+    penalty: float = at_least(0, 0.1)
+    switch_step: int = at_least(0, 500)
+
+    def resets_optimizer(self, task: Task, step: Array) -> Array:
+        return step == self.switch_step
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        _, logits = forward(model, batch)
+        risk = domain_risks(logits, batch, model.task).mean()
+        slopes = by_domain((_residuals(logits, batch.labels) * logits).sum(1), model.task)
+        penalty = (slopes[:, ::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
+        weight = jnp.where(step < self.switch_step, 1.0, self.penalty)
+        return risk + weight * penalty, state, {"risk": risk, "penalty": penalty}
+
+
+@dataclass(frozen=True)
+class Fishr(Method):
+    """Loss = CE + rho * the variance over domains of each domain's running variance of per-image head gradients.
+
+    rho is 0 before `start_step`, by default 30% of the run. Dividing by 1 - ema is no bias correction: it is constant.
+    """
+
+    min_rows: ClassVar[int] = 2
+    penalty: float = at_least(0, 1000.0)
+    start_step: int = auto_or_at_least(0, AUTO)
+    ema: float = at_least(0, 0.95)
+
+    def __post_init__(self) -> None:
+        require(self.ema < 1, "method.ema must be below 1.")
+
+    def _start(self, task: Task) -> int:
+        return 3 * task.steps // 10 if self.start_step == AUTO else self.start_step
+
+    def initial_state(self, task: Task) -> State:
+        return {"variances": jnp.zeros((task.domains, task.classes, task.width + 1))}
+
+    def resets_optimizer(self, task: Task, step: Array) -> Array:
+        return step == self._start(task)
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        features, logits = forward(model, batch)
+        residuals = by_domain(_residuals(logits, batch.labels), model.task)
+        inputs = by_domain(jnp.pad(features, ((0, 0), (0, 1)), constant_values=1), model.task)
+
+        def mean_outer(left: Array, right: Array) -> Array:
+            return jnp.einsum("krc,krd->kcd", left, right, precision="highest") / left.shape[1]
+
+        variances = mean_outer(residuals**2, inputs**2) - mean_outer(residuals, inputs) ** 2
+        running = self.ema * state["variances"] + (1 - self.ema) * variances
+        penalty = (running / (1 - self.ema)).var(0).mean()
+        risk = model.task.cross_entropy(logits, batch.labels).mean()
+        weight = jnp.where(step < self._start(model.task), 0.0, self.penalty)
+        return risk + weight * penalty, {"variances": running}, {"risk": risk, "penalty": penalty}

@@ -1,0 +1,51 @@
+"""MLDG, first order: a step on one domain should help on the next."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdg_jax.config import at_least
+from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, forward
+from pdg_jax.methods.mixing import draw_ring
+from pdg_jax.models.classifier import Classifier, Params, binder, parameters
+
+
+@dataclass(frozen=True)
+class MLDG(Method):
+    """For each pair (k, k') of a random ring: g = grad R_k, and g' = grad R_k' at theta - lr * g / (|g| + 1e-8).
+
+    The optimiser receives the mean of g + beta * g'. The inner step is that of a fresh Adam, so nearly a sign step.
+    """
+
+    min_domains: ClassVar[int] = 2
+    beta: float = at_least(0, 10.0)
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        task, bind, everything = model.task, binder(model), parameters(model)
+        live = {name: value for name, value in everything.items() if name not in task.frozen}
+        fixed = jax.lax.stop_gradient(live)
+        parts = jax.tree.map(lambda rows: by_domain(rows, task), batch._replace(features=None))
+
+        @jax.value_and_grad
+        def risk(params: Params, domain: Array) -> Array:
+            part = jax.tree.map(lambda rows: rows[domain], parts)
+            return task.cross_entropy(
+                forward(bind(jax.lax.stop_gradient(everything) | params), part)[1], part.labels
+            ).mean()
+
+        def add_pair(total: Params, pair: tuple[Array, Array]) -> tuple[Params, Array]:
+            inner, slope = risk(fixed, pair[0])
+            moved = jax.tree.map(lambda theta, g: theta - task.lr * g / (jnp.abs(g) + 1e-8), fixed, slope)
+            outer, next_slope = risk(moved, pair[1])
+            total = jax.tree.map(lambda t, g, h: t + (g + self.beta * h) / task.domains, total, slope, next_slope)
+            return total, jnp.stack([inner, outer])
+
+        pairs = (jnp.arange(task.domains), draw_ring(task.domains, key))
+        gradient, risks = jax.lax.scan(add_pair, jax.tree.map(jnp.zeros_like, fixed), pairs)
+        inner, outer = risks.mean(0)
+        # Zero in value, and its gradient is the one just computed.
+        carrier = sum((gradient[name] * (live[name] - fixed[name])).sum() for name in live)
+        return inner + self.beta * outer + carrier, state, {"risk": inner, "meta_risk": outer}

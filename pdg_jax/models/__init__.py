@@ -1,0 +1,1 @@
+"""The networks: a ViT, the prompt modules, and the classifier that holds them."""

@@ -1,0 +1,118 @@
+"""A pre-norm vision transformer that accepts prompt tokens."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import NamedSharding
+from jaxtyping import Float
+
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend
+from pdg_jax.models.layers import Dense, LayerNorm, normal
+
+Images = Float[Array, "batch height width 3"]
+Tokens = Float[Array, "batch tokens width"]
+Features = Float[Array, "batch width"]
+
+
+def with_prompts(tokens: Tokens, prompts: Float[Array, "*batch length width"] | None) -> Tokens:
+    """Appends each image's own prompt, or one prompt to all."""
+    if prompts is None:
+        return tokens
+    return jnp.concatenate([tokens, jnp.broadcast_to(prompts, (tokens.shape[0], *prompts.shape[-2:]))], axis=1)
+
+
+class Block(nnx.Module):
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs) -> None:
+        width = architecture.width
+        self.architecture = architecture
+        self.norm1 = LayerNorm(width, architecture.epsilon)
+        self.query = Dense(width, width, rngs, architecture.qkv_bias)
+        self.key = Dense(width, width, rngs, architecture.qkv_bias)
+        self.value = Dense(width, width, rngs, architecture.qkv_bias)
+        self.out = Dense(width, width, rngs)
+        self.norm2 = LayerNorm(width, architecture.epsilon)
+        self.up = Dense(width, architecture.mlp_width, rngs)
+        self.down = Dense(architecture.mlp_width, width, rngs)
+        self.scale1 = nnx.Param(jnp.ones(width)) if architecture.layer_scale else None
+        self.scale2 = nnx.Param(jnp.ones(width)) if architecture.layer_scale else None
+
+    def __call__(self, tokens: Tokens, length: int, kernels: Kernels, class_only: bool) -> Tokens:
+        """With `class_only`, the other tokens supply keys and values and are then dropped."""
+        normed = self.norm1(tokens)
+        asking = normed[:, :1] if class_only else normed
+        tokens = tokens[:, :1] if class_only else tokens
+        query, key, value = (
+            layer(x, kernels).reshape(*x.shape[:2], self.architecture.heads, x.shape[2] // self.architecture.heads)
+            for layer, x in ((self.query, asking), (self.key, normed), (self.value, normed))
+        )
+        attended = attend(query, key, value, length, kernels).reshape(tokens.shape)
+        tokens = tokens + _scaled(self.out(attended, kernels), self.scale1)
+        hidden = activate(self.up(self.norm2(tokens), kernels), self.architecture.activation)
+        return tokens + _scaled(self.down(hidden, kernels), self.scale2)
+
+
+def _scaled(x: Array, scale: nnx.Param | None) -> Array:
+    return x if scale is None else x * scale[...]
+
+
+class ViT(nnx.Module):
+    """`encode(embed(images), prompts)` is the papers' f(x, P). It is cut in two so that passes share the embedding."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        rngs: nnx.Rngs,
+        kernels: Kernels = FULL_PRECISION,
+        rows: NamedSharding | None = None,
+    ) -> None:
+        width = architecture.width
+        self.architecture = architecture
+        self.kernels = kernels
+        self.rows = rows
+        self.patches = Dense(3 * architecture.patch_size**2, width, rngs, architecture.patch_bias)
+        self.class_token = normal(rngs, (1, width))
+        self.registers = normal(rngs, (architecture.registers, width)) if architecture.registers else None
+        self.positions = normal(rngs, (architecture.placed_tokens + architecture.grid**2, width))
+        self.pre_norm = LayerNorm(width, architecture.epsilon) if architecture.pre_norm else None
+        self.blocks = nnx.List([Block(architecture, rngs) for _ in range(architecture.depth)])
+        self.norm = LayerNorm(width, architecture.epsilon)
+
+    def embed_patches(self, images: Images) -> Tokens:
+        grid, side = self.architecture.grid, self.architecture.patch_size
+        pixels = images.reshape(-1, grid, side, grid, 3 * side).swapaxes(2, 3).reshape(-1, grid**2, 3 * side**2)
+        return self.patches(pixels, self.kernels).astype(jnp.float32)
+
+    def embed(self, images: Images) -> Tokens:
+        """The first block's input, [class, registers, patches], from standardised images."""
+        placed = self.architecture.placed_tokens
+        special = jnp.concatenate([token[...] for token in (self.class_token, self.registers) if token is not None])
+        special = special + jnp.pad(self.positions[:placed], ((0, len(special) - placed), (0, 0)))
+        patches = self.embed_patches(images) + self.positions[placed:]
+        tokens = jnp.concatenate([jnp.broadcast_to(special, (patches.shape[0], *special.shape)), patches], axis=1)
+        return tokens if self.pre_norm is None else self.pre_norm(tokens)
+
+    def advance(self, tokens: Tokens, start: int, stop: int, class_only: bool = False) -> Tokens:
+        """Runs `blocks[start:stop]`. With `class_only`, the last of them computes and returns the class token alone."""
+        length = tokens.shape[1]
+        tokens = jnp.pad(tokens, ((0, 0), (0, self.kernels.padded_length(length) - length), (0, 0)))
+        for index in range(start, stop):
+            block = functools.partial(
+                self.blocks[index], length=length, kernels=self.kernels, class_only=class_only and index == stop - 1
+            )
+            if self.rows is not None:
+                # Otherwise XLA may follow FSDP's weights and split the activations by width.
+                tokens = jax.lax.with_sharding_constraint(tokens, self.rows)
+            tokens = jax.checkpoint(block)(tokens) if self.kernels.remat else block(tokens)
+        return tokens[:, :length]
+
+    def encode(self, tokens: Tokens, prompts: Array | None = None, start: int = 0) -> Features:
+        """The normalised class token. Prompts join before block `start`, with no position embedding."""
+        tokens = with_prompts(tokens, prompts)
+        return self.norm(self.advance(tokens, start, self.architecture.depth, class_only=True)[:, 0])
+
+    def __call__(self, images: Images) -> Features:
+        return self.encode(self.embed(images))
