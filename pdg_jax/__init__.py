@@ -7,14 +7,12 @@ use, because `--help` and each loader process import this package too.
 import importlib
 from typing import Any
 
+_COMMANDS = ("audit", "convert", "evaluate", "export", "predict", "report", "soup", "sweep", "train")
 _HOMES = {
+    **{name: f"commands.{name}" for name in _COMMANDS},
+    **dict.fromkeys(("default_config", "load_config"), "config_files"),
+    **dict.fromkeys(("Batch", "Method", "Prediction", "forward"), "methods.base"),
     "UserError": "errors",
-    "convert": "commands.convert",
-    "default_config": "config_files",
-    "evaluate": "commands.evaluate",
-    "load_config": "config_files",
-    "predict": "commands.predict",
-    "train": "commands.train",
 }
 __all__ = sorted(_HOMES)
 

@@ -8,6 +8,14 @@ class UserError(Exception):
     """A fault in the user's input or machine. Its message names the cause and the cure; no traceback is needed."""
 
 
+class Interrupted(UserError):
+    """A signal stopped the run, which was saved first."""
+
+    def __init__(self, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
     """Joins the first few items and counts the rest."""
     names = [str(item) for item in items]

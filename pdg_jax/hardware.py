@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pdg_jax.config import RuntimeConfig
+from pdg_jax.config import AUTO, RuntimeConfig
+from pdg_jax.data.prepare import cores
 from pdg_jax.errors import require
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.kernels import Kernels, attend
@@ -19,12 +20,38 @@ log = logging.getLogger(__name__)
 
 # On a CPU, slices of about this many tokens keep the products efficient and the activations small.
 CPU_SLICE_TOKENS = 800
+MOST_WORKERS = 32
 
 
 def enable_compilation_cache() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def join_cluster(runtime: RuntimeConfig) -> None:
+    """Only on request, because JAX's own search for a cluster uses the network."""
+    if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
+        return
+    if not runtime.coordinator:
+        require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
+        jax.distributed.initialize()
+        return
+    require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
+    jax.distributed.initialize(
+        runtime.coordinator,
+        runtime.processes,
+        runtime.process,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=runtime.coordinator,
+    )
+
+
+def choose_workers(runtime: RuntimeConfig, layout: Layout) -> int:
+    """Loader processes. Threads suffice, at 0, where the step itself runs on the CPU."""
+    if runtime.workers != AUTO:
+        return runtime.workers
+    return 0 if layout.platform == "cpu" else min(max(cores() - 2, 0), MOST_WORKERS)
 
 
 def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Architecture) -> Kernels:

@@ -83,6 +83,14 @@ class Layout:
         """Makes a global batch from this process's rows of it."""
         return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(self.rows, leaf), tree)
 
+    def fetch(self, tree: Any) -> Any:
+        """Whole copies on the host. Every process must call this."""
+
+        def whole(leaf: jax.Array) -> np.ndarray:
+            return np.array(leaf if leaf.is_fully_addressable else jax.device_put(leaf, self.replicated))
+
+        return jax.tree.map(whole, tree)
+
     def round_up(self, rows: int) -> int:
         return math.ceil(rows / self.size) * self.size
 

@@ -29,6 +29,10 @@ class Collection:
     def load(cls, config: DataConfig, image_size: int) -> "Collection":
         manifest = read_manifest(config)
         named_domains(config.target, manifest, "data.target")
+        return cls.of(manifest, config, image_size)
+
+    @classmethod
+    def of(cls, manifest: Manifest, config: DataConfig, image_size: int) -> "Collection":
         loaded = cls(manifest, prepare(manifest.rows["file"].tolist(), config, image_size))
         count = len(loaded.unreadable)
         described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,17 +25,18 @@ class Records:
     folder: Path
 
     def image(self, row: int) -> Image.Image:
-        example = _open(self.folder)[int(row)]
-        return decode(example.features.feature["image"].bytes_list.value[0])
+        return decode(_reader(self.folder)(int(row)))
 
 
 @functools.lru_cache(maxsize=2)
-def _open(folder: Path) -> Any:
+def _reader(folder: Path) -> Callable[[int], bytes]:
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.proto import tf_example_pb2
 
     # The protocol buffer already holds the bytes; TFDS's parsing of it would cost a tenth of a JPEG's decoding.
-    unparsed = tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
-    return tfds.builder_from_directory(folder / DATASET).as_data_source("images", deserialize_method=unparsed)
+    unparsed = tfds.decode.DeserializeMethod.RAW_BYTES
+    source = tfds.builder_from_directory(folder / DATASET).as_data_source("images", deserialize_method=unparsed)
+    return lambda row: tf_example_pb2.Example.FromString(source[row]).features.feature["image"].bytes_list.value[0]
 
 
 def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:

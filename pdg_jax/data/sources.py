@@ -1,6 +1,8 @@
 """From `data.path` to a manifest, whatever it points at."""
 
+import dataclasses
 import difflib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +16,13 @@ from pdg_jax.data.tables import open_table, read_table
 from pdg_jax.errors import UserError, listing, require, unknown
 
 SCHEMES = ("tfds:", "synthetic:")
+
+
+def anchored(config: DataConfig) -> DataConfig:
+    """With a path that means the same from any working folder."""
+    if not config.path or config.path.startswith(SCHEMES):
+        return config
+    return dataclasses.replace(config, path=os.path.abspath(Path(config.path).expanduser()))  # noqa: PTH100 - no '..'
 
 
 def read_manifest(config: DataConfig) -> Manifest:

@@ -27,6 +27,13 @@ METHODS: dict[str, type[Method]] = {
         *(IRM, DANN, CDANN, GroupDRO, CORAL, MMD, Mixup, MLDG, Fishr, SelfReg, CAD, MMLD),
     )
 }
+# The classes' defaults are those that the DoPrompt paper recommends. The PLDG paper left DomainBed's in place.
+CODE_DEFAULTS = {
+    "irm": {"penalty": 100.0},
+    "mldg": {"beta": 1.0},
+    **{name: {"penalty": 1.0} for name in ("dann", "cdann")},
+    **{name: {"gamma": 1.0} for name in ("coral", "mmd")},
+}
 
 
 def method_class(name: str) -> type[Method]:

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
-from pdg_jax.config import at_least, auto_or_at_least
+from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Discovery, Method, Outcome, State, forward
 from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron, normal
@@ -77,7 +77,7 @@ class MMLD(Method):
     A row's weight in G's loss is inverse to its cluster's size.
     """
 
-    clusters: int = auto_or_at_least(1, 3)
+    clusters: int = at_least(1, 3)
     discriminator_width: int = at_least(1, 1024)
 
     @property

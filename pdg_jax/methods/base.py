@@ -82,6 +82,10 @@ class Method:
     def discovery(self) -> Discovery | None:
         return None
 
+    def with_discovery(self, chosen: Discovery) -> "Method":
+        """This method with what its `discovery` left open settled. Needed only if that can be AUTO."""
+        raise NotImplementedError
+
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         """Further modules, which become attributes of the model."""
         return {}

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,10 @@ class PromptModel(Method):
             return None
         blocks = (self.cluster_block,)
         return Discovery(self.clusters, blocks, self.cluster_epochs, self.cluster_statistic, self.centre_classes)
+
+    def with_discovery(self, chosen: Discovery) -> Method:
+        statistic: Any = chosen.statistic
+        return replace(self, clusters=chosen.clusters, cluster_block=chosen.blocks[0], cluster_statistic=statistic)
 
     def for_prediction(self) -> Method:
         return replace(self, generator=False)
@@ -139,7 +143,7 @@ class DoPrompt(PromptModel):
             return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
         shared = prompts if self.average == "logits" else prompts.mean(0, keepdims=True)
         # The head is affine, so the mean feature gives the mean logits.
-        features = jax.lax.map(lambda prompt: backbone.encode(tokens, prompt), shared).mean(0)
+        features = jnp.stack([backbone.encode(tokens, prompt) for prompt in shared]).mean(0)
         return Prediction(model.head(features), features)
 
 

@@ -1,1 +1,1 @@
-"""Other libraries' ViT weights as ours: `sources` reads them, `naming` and `translate` map them, `weights` keeps them."""
+"""Other libraries' ViT weights as ours: `sources` reads them, `translate` maps them, `weights` keeps them."""

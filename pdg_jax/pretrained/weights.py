@@ -60,7 +60,7 @@ class Weights:
 
 
 def _bicubic(old: int, new: int, antialias: bool) -> np.ndarray:
-    """PyTorch's resize as a (new, old) matrix. Its two modes differ in the cubic and at the borders; JAX's is neither."""
+    """PyTorch's resize as a (new, old) matrix. Its two modes differ in the cubic and the borders; JAX's is neither."""
     a, stretch = (-0.5, max(old / new, 1)) if antialias else (-0.75, 1)
     taps = np.arange(old) if antialias else np.arange(-2, old + 2)
     x = np.abs(taps + 0.5 - (np.arange(new)[:, None] + 0.5) * old / new) / stretch

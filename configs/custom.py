@@ -1,0 +1,16 @@
+"""Your own images, by the recommended recipe. The batch and the number of steps follow the data and the device.
+
+    pdg-jax --config custom --config.data.path=FOLDER_OR_TABLE --config.data.target=DOMAIN
+
+For medical images add --config.data.augmentation=gentle. docs/results.md has scores and run times.
+"""
+
+from ml_collections import ConfigDict
+
+from pdg_jax import default_config
+
+
+def get_config(method: str = "erm") -> ConfigDict:
+    config = default_config(method, "recommended")
+    config.model.pretrained = "facebook/dinov2-small"
+    return config

@@ -1,0 +1,88 @@
+"""`evaluate`: a run's selected model, scored again on its own targets or on other labelled data."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from pdg_jax import run_folder
+from pdg_jax.assessment import outputs_on, results_of, scored
+from pdg_jax.config import DataConfig
+from pdg_jax.config_files import reading_settings
+from pdg_jax.data.dataset import Collection
+from pdg_jax.data.manifest import folded
+from pdg_jax.data.sources import anchored, read_manifest
+from pdg_jax.errors import listing, require
+from pdg_jax.hardware import join_cluster
+from pdg_jax.storage import read_json, write_json
+from pdg_jax.trained import Trained
+
+
+def evaluate(
+    workdir: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Returns scores shaped like `results.json`, and writes them to `out` if that is given.
+
+    Each domain of `data` is scored whole, as a target. `overrides` are `data.*` and `runtime.*` keys: they say how to
+    read `data`, or, without it, where the run's own data now lie.
+    """
+    run = Path(workdir).expanduser()
+    record = run_folder.read_record(run)
+    own = record["data"] | (
+        {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": ""} if data else {}
+    )
+    config, runtime = reading_settings(own, record["runtime"]["precision"], overrides or {})
+    join_cluster(runtime)
+    trained = Trained.open(run, runtime)
+    results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
+    if out and jax.process_index() == 0:
+        write_json(Path(out).expanduser(), results)
+    return results
+
+
+def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
+    require(
+        ":" in config.path or Path(config.path).exists(),
+        f"The run's data are no longer at {config.path}. Say where they are now: --config.data.path=PATH",
+    )
+    dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
+    require(
+        dataset.fingerprint == record["fingerprints"]["data"],
+        f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
+        "again. To score them as they are now, give --data PATH.",
+    )
+    validation, targets = (
+        scored(trained, trained.calibration, dataset, parts, outputs_on(trained, dataset, parts))
+        for parts in (dataset.parts.validation, dataset.parts.targets)
+    )
+    return results_of(record, trained, trained.calibration, dataset, validation, targets)
+
+
+def _on_other_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
+    """Labels match the model's classes by name. The validation scores are the run's own."""
+    manifest, classes = read_manifest(config), trained.predictor.classes
+    known = {folded(name): name for name in classes}
+    foreign = [name for name in manifest.rows["label"].unique() if folded(name) not in known]
+    require(
+        not foreign,
+        f"{config.path} has labels that the model does not know: {listing(foreign)}. It knows {listing(classes)}. "
+        "For a table, --config.data.label_map=FROM=TO renames labels.",
+    )
+    rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[folded(name)]))
+    collection = Collection.of(
+        dataclasses.replace(manifest, rows=rows, classes=classes), config, record["model"]["image_size"]
+    )
+    parts = {name: np.flatnonzero((rows["domain"] == name) & collection.readable) for name in manifest.domains}
+    parts = {name: members for name, members in parts.items() if len(members)}
+    targets = scored(trained, trained.calibration, collection, parts, outputs_on(trained, collection, parts))
+    results = results_of(record, trained, trained.calibration, collection, None, targets)
+    earlier = read_json(run / run_folder.RESULTS) if (run / run_folder.RESULTS).exists() else {}
+    return results | {key: value for key, value in earlier.items() if "validation" in key}

@@ -1,0 +1,97 @@
+"""`predict`: any number of images to a table of answers, a batch at a time."""
+
+import collections
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from pdg_jax import run_folder
+from pdg_jax.config_files import reading_settings
+from pdg_jax.data import images
+from pdg_jax.data.prepare import threaded
+from pdg_jax.data.sources import unlabelled_files
+from pdg_jax.errors import require
+from pdg_jax.results import answer_table
+from pdg_jax.spreadsheets import append_csv, open_csv
+from pdg_jax.storage import replacing
+from pdg_jax.trained import BUNDLE, Trained, answers
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    path: str
+    pixels: np.ndarray | None
+    error: str
+
+
+def predict(
+    workdir: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
+    """Classifies an image, a folder tree or a table of paths with a run or a bundle, and returns the CSV file `out`.
+
+    An image that cannot be read gets an `error` and no answer. `overrides` are `data.*` and `runtime.*` keys.
+    """
+    folder, table = Path(workdir).expanduser(), Path(out).expanduser()
+    require(table.resolve() != Path(data).expanduser().resolve(), f"--out would overwrite --data, {data}.")
+    reading = (
+        {} if (folder / BUNDLE).exists() else {"path_column": run_folder.read_record(folder)["data"]["path_column"]}
+    )
+    config, runtime = reading_settings(reading | {"path": os.fspath(data)}, "auto", overrides or {})
+    files = unlabelled_files(config)
+    first = next(files, None)
+    require(first, f"{data} has no images.")
+    trained = Trained.open(folder, runtime)
+
+    counts: collections.Counter[str] = collections.Counter()
+    with replacing(table) as scratch, open_csv(scratch) as file, tqdm(unit="image", leave=False, disable=None) as bar:
+        for part in _tables(trained, itertools.chain([first], files)):  # type: ignore[list-item]
+            append_csv(file, part, header=not counts)
+            flagged = part["unfamiliar"].sum() if "unfamiliar" in part else 0
+            counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)
+            bar.update(len(part))
+    log.info("Wrote %s: %s.", table, ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    return table
+
+
+def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.DataFrame]:
+    predictor, forward = trained.predictor, trained.forward
+    waiting: collections.deque[list[Loaded]] = collections.deque()
+
+    def load(item: tuple[str, str]) -> Loaded:
+        name, file = item
+        try:
+            if not file:
+                raise images.UnreadableImage("names no file, or several")
+            return Loaded(name, images.load(file, forward.size, predictor.preprocess), "")
+        except images.UnreadableImage as error:
+            return Loaded(name, None, str(error))
+
+    def batches() -> Iterator[np.ndarray]:
+        loaded = threaded(load, files)
+        while part := list(itertools.islice(loaded, forward.batch_size)):
+            waiting.append(part)
+            batch = np.zeros((forward.batch_size, forward.size, forward.size, 3), np.uint8)
+            for row, each in enumerate(part):
+                batch[row] = 0 if each.pixels is None else each.pixels
+            yield batch
+
+    for outputs in forward.stream(trained.placed, batches()):
+        known = pd.DataFrame(
+            [(each.path, each.error) for each in waiting.popleft()], columns=["path", "error"], dtype=object
+        )
+        found = answer_table(answers(outputs, trained.calibration), predictor, trained.calibration)[: len(known)]
+        # Nullable types, so that a blank row does not turn True into 1.0.
+        found = found.astype(dict.fromkeys(found.select_dtypes(bool), "boolean"))[known["error"] == ""]
+        yield pd.concat([known["path"], found, known["error"]], axis=1)

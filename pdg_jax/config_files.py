@@ -1,0 +1,132 @@
+"""Config files, the recipes, and `--config.KEY=VALUE`. `ConfigDict` goes no further in than this."""
+
+import dataclasses
+import functools
+import importlib.resources
+import operator
+import os
+import re
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pdg_jax.config import AUTO, DataConfig, RuntimeConfig, Settings, flatten, parse_section
+from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.methods import method_class
+
+# What protects the pretrained features. docs/results.md has the evidence.
+RECOMMENDED = {
+    "model.tune": "auto",
+    "model.test_flips": "horizontal",
+    "train.warm_start": True,
+    "train.average": "moving",
+    "train.average_from": AUTO,
+    "optim.lr": AUTO,
+    "optim.head_lr": AUTO,
+    "optim.warmup_steps": AUTO,
+    "optim.clip_norm": 1.0,
+}
+RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
+READING = (
+    *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
+    *("label_map", "image_folder", "sheet", "encoding", "skip_unreadable"),
+)
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
+    """Every key at its default, for a config file to start from."""
+    section = {"name": method, **dataclasses.asdict(method_class(method)())}
+    config = ConfigDict(dataclasses.asdict(Settings()) | {"method": section})
+    _apply_recipe(config, recipe)
+    return config
+
+
+def load_config(
+    name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, recipe: str | None = None
+) -> ConfigDict:
+    """`name` is FILE or FILE:METHOD, where FILE is a path or a shipped config. Overrides have dotted keys."""
+    file, _, method = os.fspath(name).partition(":")
+    path = _find(file)
+    get_config = runpy.run_path(str(path)).get("get_config")
+    if get_config is None:
+        raise UserError(f"{path} defines no get_config(method). docs/config.md shows a config file.")
+    config = get_config(method) if method else get_config()
+    if recipe:
+        _apply_recipe(config, recipe)
+    override(config, overrides or {})
+    return config.lock()
+
+
+def _find(file: str) -> Path:
+    path = Path(file).expanduser()
+    if path.is_file():
+        require(path.suffix == ".py", f"A config is a Python file, which {path} is not.")
+        return path
+    folder = Path(str(importlib.resources.files("pdg_jax.configs")))
+    shipped = {each.stem: each for each in sorted(folder.glob("[a-z]*.py"))}
+    name = file.removeprefix("configs/").removesuffix(".py")
+    if name not in shipped:
+        raise unknown("config", file, shipped)
+    return shipped[name]
+
+
+def _apply_recipe(config: ConfigDict, recipe: str) -> None:
+    """Changes how the model is trained. The data, the backbone and the budget stay, so that scores can be compared."""
+    if recipe == "recommended":
+        values, presets = RECOMMENDED, RECOMMENDED_AUGMENTATION
+    elif recipe == "papers":
+        current, defaults = flatten(config.to_dict()), flatten(dataclasses.asdict(Settings()))
+        values = {key: defaults[key] for key, value in RECOMMENDED.items() if current[key] == value}
+        presets = {new: old for old, new in RECOMMENDED_AUGMENTATION.items()}
+    else:
+        raise unknown("recipe", recipe, ("papers", "recommended"))
+    override(config, values | {"data.augmentation": presets.get(config.data.augmentation, config.data.augmentation)})
+
+
+def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
+    """Text, as a command line gives it, is read as the type of the value that it replaces."""
+    current = flatten(config.to_dict())
+    for key, value in overrides.items():
+        require(key not in ("method", "method.name"), "Choose the method with the config: --config FILE:METHOD")
+        if key not in current:
+            raise unknown("config key", key, current)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        *sections, name = key.split(".")
+        section = functools.reduce(operator.getitem, sections, config)
+        with section.ignore_type():
+            section[name] = _from_text(key, value, current[key]) if isinstance(value, str) else value
+
+
+def reading_settings(
+    data: dict[str, Any], precision: str, overrides: Mapping[str, Any]
+) -> tuple[DataConfig, RuntimeConfig]:
+    """For commands that use a trained model, and so can change only how data are read and where the work runs."""
+    sections = {"data": dataclasses.asdict(DataConfig()) | data, "runtime": dataclasses.asdict(RuntimeConfig())}
+    config = ConfigDict(sections)
+    fixed = [key for key in overrides if not key.startswith("runtime.") and key.removeprefix("data.") not in READING]
+    require(
+        not fixed, f"A trained model cannot take {listing(fixed)}; only runtime.*, and data.{listing(READING, 20)}."
+    )
+    override(config, {"runtime.precision": precision, **overrides})
+    settings = parse_section(Settings, config.to_dict())
+    return settings.data, settings.runtime
+
+
+def _from_text(key: str, text: str, like: Any) -> Any:
+    if isinstance(like, str):
+        return text
+    if isinstance(like, tuple | list):
+        items = [item.strip(" '\"") for item in re.sub(r"^[(\[](.*)[)\]]$", r"\1", text).split(",")]
+        return tuple(_from_text(key, item, like[0] if like else "") for item in items if item)
+    if isinstance(like, bool):
+        require(text.lower() in BOOLEANS, f"{key} must be True or False, not {text!r}.")
+        return BOOLEANS[text.lower()]
+    try:
+        number = AUTO if text == "auto" else float(text)
+    except ValueError as error:
+        raise UserError(f"{key} must be a number, not {text!r}.") from error
+    return int(number) if isinstance(like, int) and float(number).is_integer() else number

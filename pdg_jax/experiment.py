@@ -1,0 +1,34 @@
+"""A config once it has been checked: typed settings and a method."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pdg_jax.config import Settings, parse_section
+from pdg_jax.methods import method_class
+from pdg_jax.methods.base import Method
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    method_name: str
+    method: Method
+
+    @classmethod
+    def parse(cls, config: Any) -> "Experiment":
+        """From a `ConfigDict`, or the dictionary that `plain` gives."""
+        values = config.to_dict() if hasattr(config, "to_dict") else dict(config)
+        method = values.pop("method")
+        return cls(parse_section(Settings, values), method["name"], parse_method(method))
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON would give it back."""
+        method = {"name": self.method_name, **dataclasses.asdict(self.method)}
+        return json.loads(json.dumps(dataclasses.asdict(self.settings) | {"method": method}))
+
+
+def parse_method(section: dict[str, Any]) -> Method:
+    fields = {name: value for name, value in section.items() if name != "name"}
+    return parse_section(method_class(section["name"]), fields, "method.")

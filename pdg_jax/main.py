@@ -1,0 +1,165 @@
+"""The command line: flags, start-up and dispatch."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pdg_jax
+from pdg_jax.errors import Interrupted, UserError, require, unknown
+
+COMMANDS = {
+    "train": "Train, or resume a run, and score it on the held-out domains. This is the default.",
+    "evaluate": "Score a run's selected model on its targets, or on other labelled data.",
+    "predict": "Classify an image, a folder tree or a table of paths.",
+    "convert": "Convert pretrained weights to a folder that serves as model.pretrained.",
+    "audit": "Check the data and splits that a config would train on.",
+    "sweep": "Train methods x targets x seeds x settings, one run a folder.",
+    "report": "Write report.html for a run or a sweep.",
+    "export": "Write a bundle that can be deployed.",
+    "soup": "Average the weights of several runs that share one start.",
+}
+OVERRIDING = {
+    **dict.fromkeys(
+        ("train", "audit", "sweep"), "Set any key with --config.KEY=VALUE, as in --config.data.path=images"
+    ),
+    **dict.fromkeys(("evaluate", "predict"), "Say how to read the data with --config.data.KEY=VALUE."),
+}
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    listed = "commands, each with its own --help:\n" + "\n".join(
+        f"  {name:<10}{text}" for name, text in COMMANDS.items()
+    )
+    parser = argparse.ArgumentParser(
+        "pdg-jax" if command == "train" else f"pdg-jax {command}",
+        description=COMMANDS[command],
+        epilog=OVERRIDING.get(command, "") + (f"\n\n{listed}" if command == "train" else ""),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    if command in ("train", "audit", "sweep"):
+        add("--config", required=True, metavar="FILE[:METHOD]", help="a Python file, or demo, custom, pacs, ...")
+        add("--recipe", choices=("papers", "recommended"), help="train by this recipe, not by the config's own")
+    if command == "train":
+        add("--workdir", metavar="RUN", help="the run's folder; by default one under runs/")
+    if command in ("evaluate", "predict", "export"):
+        add("--workdir", required=True, metavar="RUN", help="a run's folder" + ", or a bundle" * (command == "predict"))
+    if command in ("evaluate", "audit"):
+        add("--out", metavar="FILE.json", help="also write everything here")
+    if command == "evaluate":
+        add("--data", metavar="PATH", help="other labelled data: a tree or a table")
+    if command == "predict":
+        add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
+        add("--out", required=True, metavar="FILE.csv")
+    if command in ("convert", "export", "soup"):
+        add("--out", required=True, metavar="DIR")
+    if command == "convert":
+        add(
+            "source",
+            metavar="SOURCE",
+            help="a hub name, a folder, a .safetensors or .pth file, or torchvision:vit_b_16",
+        )
+        add("--heads", type=int, help="for a file with no config beside it")
+        add("--activation", choices=("gelu", "gelu_tanh", "quick_gelu"), help="likewise")
+        for name in ("--mean", "--std"):
+            add(name, type=float, nargs=3, metavar=("R", "G", "B"), help="likewise")
+    if command == "sweep":
+        _add_sweep_flags(parser)
+    if command == "report":
+        add("folder", metavar="DIR", help="a run or a sweep")
+        add("--no-analyses", dest="analyses", action="store_false", help="leave out the figures that run the model")
+    if command == "soup":
+        add("runs", metavar="RUN", nargs="+")
+    return parser
+
+
+def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--workdir", required=True, metavar="DIR")
+    add("--methods", metavar="A,B", help="by default the config's method")
+    add("--targets", metavar="all|A,B", help="each is held out in turn; by default the config's data.target")
+    add("--seeds", metavar="0,1,2", help="by default the config's seed")
+    add("--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeat for more keys")
+    add("--random", type=int, default=0, metavar="N", help="try N settings drawn from the grid, not all of it")
+    add("--study", metavar="NAME", help="a shipped ablation or sensitivity sweep; see docs/sweeps.md")
+    add("--rule", choices=("validation", "leave_one_out", "oracle"), default="validation", help="for model selection")
+    add("--launcher", choices=("serial", "gpus", "slurm"), default="serial", help="in turn, one run a GPU, or an array")
+    add("--slurm", action="append", default=[], metavar="KEY=VALUE", help="for submitit, as in slurm_partition=gpu")
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes out each `--config.KEY=VALUE` and `--config.KEY VALUE`. A key alone means True."""
+    rest, overrides, pending = [], {}, list(arguments)
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith("--config."):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix("--config.").partition("=")
+        overrides[key] = value if equals else pending.pop(0) if pending and not pending[0].startswith("--") else "True"
+    return rest, overrides
+
+
+def _dispatch(arguments: list[str]) -> None:
+    command = arguments.pop(0) if arguments and not arguments[0].startswith("-") else "train"
+    if command not in COMMANDS:
+        raise unknown("command", command, COMMANDS)
+    rest, overrides = _split_overrides(arguments)
+    flags: dict[str, Any] = vars(_parser(command).parse_args(rest))
+    require(command in OVERRIDING or not overrides, f"{command} takes no --config.KEY=VALUE.")
+    _start_logging()
+    if command in ("train", "audit"):
+        flags["config"] = pdg_jax.load_config(flags["config"], overrides, recipe=flags.pop("recipe"))
+    elif command in OVERRIDING:
+        flags["overrides"] = overrides
+    outcome = getattr(pdg_jax, command)(**flags)
+    if command in ("train", "evaluate", "soup"):
+        from pdg_jax.results import summary
+
+        print(summary(outcome))
+    elif command == "audit":
+        from pdg_jax.commands.audit import summary as described
+
+        print(described(outcome))
+
+
+class _Terminal(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), sys.stderr)
+
+
+def _start_logging() -> None:
+    logger = logging.getLogger("pdg_jax")
+    logger.handlers, logger.propagate = [_Terminal()], False
+    logger.setLevel(logging.INFO)
+    # Orbax and Grain log their workings, and the tracebacks of failures that we go on to explain.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        print("Stopped. The same command takes up from what was saved.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Turn finished runs into tables, figures and one page."""

@@ -1,0 +1,1 @@
+"""Plan many runs and carry them out."""

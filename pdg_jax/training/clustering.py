@@ -1,0 +1,80 @@
+"""Discovery during a run: the clusters that train, and those that are only watched."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from pdg_jax import discovery
+from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.models.lora import merged
+from pdg_jax.step import Step, TrainState
+from pdg_jax.training.plan import clustering_steps
+
+log = logging.getLogger(__name__)
+
+WATCHED_BLOCKS, WATCHED_CLUSTERS, MOST_WATCHED = (1, 5, 8, 12), 4, 5000
+
+
+class Clustering:
+    """`watched` holds the last clusters of each watched block, and is checkpointed."""
+
+    def __init__(self, step: Step, dataset: Dataset, watched: dict[str, np.ndarray]) -> None:
+        self.step, self.dataset, self.watched = step, dataset, watched
+        self.plan, task = step.method.discovery, step.task
+        self.steps = clustering_steps(step.method, task.steps, task.steps_per_epoch)
+        parts = (step.architecture, step.network.kernels, step.layout)
+        if self.plan:
+            self.embedder = discovery.Embedder(*parts, discovery.views_of(self.plan))
+        if step.settings.train.track_clusters:
+            statistic = self.plan.statistic if self.plan else "class_token"
+            blocks = discovery.twelfths(step.architecture.depth, WATCHED_BLOCKS)
+            self.watcher = discovery.Embedder(*parts, [(block, statistic) for block in blocks])
+
+    def before_update(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
+        """The state with any new clusters, and what to log."""
+        notes = {}
+        if self.step.settings.train.track_clusters and done % self.step.task.steps_per_epoch == 0:
+            notes |= self._watch(state)
+        if done in self.steps:
+            state, found = self._recluster(state, done)
+            notes |= found
+        return state, notes
+
+    def _recluster(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
+        assert self.plan
+        dataset, layout = self.dataset, self.step.layout
+        views = self.embedder(merged(state.params), dataset.prepared.records, dataset.train_rows)
+        previous = layout.fetch(state.clusters) if done else None
+        labels = self._cluster(np.hstack(list(views.values())), dataset.train_labels, self.plan.clusters, previous)
+        sizes = np.bincount(labels)
+        scores = discovery.agreements(labels, dataset.train_labels, dataset.train_domains, previous)
+        described = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
+        log.info("Clustered before step %d: sizes %s, %s", done + 1, sizes.tolist(), described)
+        if scores["nmi_class"] > discovery.CLASS_LIKE:
+            log.warning(
+                "The clusters follow the classes (NMI %.2f), so the prompts will not stand for domains. "
+                "Set method.centre_classes=True, or method.cluster_block=auto.",
+                scores["nmi_class"],
+            )
+        method = self.step.method.after_clustering(layout.fetch(state.method), sizes.astype(np.float32))  # type: ignore[arg-type]
+        state = state._replace(clusters=layout.put_state(labels), method=layout.put_state(method))
+        return state, {"cluster_sizes": sizes.tolist(), **scores}
+
+    def _cluster(self, features: np.ndarray, classes: np.ndarray, count: int, previous: Any) -> np.ndarray:
+        if self.plan and self.plan.centre_classes:
+            features = discovery.without_class_means(features, classes)
+        return discovery.cluster(features, count, self.step.settings.seed, self.step.layout, previous)
+
+    def _watch(self, state: TrainState) -> dict[str, Any]:
+        dataset, notes = self.dataset, {}
+        chosen = sample(np.arange(len(dataset.train_rows)), MOST_WATCHED)
+        classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
+        views = self.watcher(merged(state.params), dataset.prepared.records, dataset.train_rows[chosen])
+        for (block, _), features in views.items():
+            name, count = f"block_{block}", self.plan.clusters if self.plan else WATCHED_CLUSTERS
+            previous = self.watched.get(name)
+            self.watched[name] = self._cluster(features, classes, count, previous)
+            scores = discovery.agreements(self.watched[name], classes, domains, previous)
+            notes |= {f"{name}/{kind}": value for kind, value in scores.items()}
+        return notes

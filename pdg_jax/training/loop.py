@@ -1,0 +1,161 @@
+"""The training loop, which names no method. Steps are counted as updates done."""
+
+import collections
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pdg_jax.checkpoint import Checkpoints
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
+from pdg_jax.errors import Interrupted, UserError
+from pdg_jax.hardware import choose_workers
+from pdg_jax.predictor import Predictor
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.sharding import own_rows
+from pdg_jax.step import Metrics, Step
+from pdg_jax.training.clustering import Clustering
+from pdg_jax.training.journal import Journal
+from pdg_jax.training.selection import Selection
+from pdg_jax.training.signals import StopRequest, listening
+from pdg_jax.training.start import first_state, keys_of
+
+log = logging.getLogger(__name__)
+
+# The host runs this many steps ahead, which keeps the device fed and still lets a signal be answered soon.
+AHEAD = 2
+# Counted from where this process took up the run, so that the trace misses compilation.
+PROFILED = range(3, 6)
+
+
+@jax.jit
+def _all_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+class Loop:
+    def __init__(self, run: Path, step: Step, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints) -> None:
+        self.run, self.step, self.dataset, self.checkpoints = run, step, dataset, checkpoints
+        self.config = step.settings.train
+        self.steps = self.config.steps if step.method.takes_steps else 0
+        self.selection, self.clustering = Selection(step, predictor, dataset), Clustering(step, dataset, {})
+        self.running: collections.deque[tuple[int, Metrics]] = collections.deque()
+        self.done, self.saved, self.finished = 0, checkpoints.latest, False
+        # Of all the processes that have worked on this run, up to its last checkpoint.
+        self.seconds, self.began = 0.0, time.perf_counter()
+
+    def start(self, weights: Weights) -> None:
+        if self.saved is None:
+            self.state = first_state(self.step, weights, self.dataset)
+            return
+        progress = self.checkpoints.progress()
+        self.state = self.checkpoints.state(self.step.abstract_state)
+        self.done, self.finished, self.seconds = self.saved, progress["finished"], progress["seconds"]
+        self.selection.restore(progress["selection"], self.checkpoints)
+        self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
+        log.info("Resuming after step %d.", self.done)
+
+    def complete(self) -> None:
+        """Trains to the end, and begins the last save."""
+        if self.finished:
+            return
+        try:
+            with listening() as request, contextlib.ExitStack() as stack:
+                self._train(request, stack)
+            self._save(final=True)
+        except FloatingPointError as error:
+            kept = (
+                "No checkpoint had been saved."
+                if self.saved is None
+                else f"The checkpoint of step {self.saved} is kept."
+            )
+            cause = error.args[0] if error.args else f"The model is not finite after step {self.done}."
+            raise UserError(f"{cause} {kept} Lower optim.lr or set optim.clip_norm=1, in a new --workdir.") from error
+
+    def _train(self, request: StopRequest, stack: contextlib.ExitStack) -> None:
+        config, layout, first = self.config, self.step.layout, self.done
+        journal = Journal(self.run, self.done, self.steps, config.batch_size) if jax.process_index() == 0 else None
+        if journal:
+            stack.callback(journal.close)
+        key = jax.jit(lambda: keys_of(self.step.settings.seed)[1], out_shardings=layout.replicated)()
+        profile = stack.enter_context(contextlib.ExitStack())
+        for rows in stack.enter_context(contextlib.closing(self._batches(request))):
+            if self.step.settings.runtime.profile and self.done - first == PROFILED.start:
+                profile.enter_context(jax.profiler.trace(self.run / "tensorboard"))
+            self.state, notes = self.clustering.before_update(self.state, self.done)
+            self.state, metrics = self.step.compiled(self.state, layout.put_rows(rows), key)
+            self.done += 1
+            self.running.append((self.done, metrics))
+            last = self.done == self.steps
+            evaluating = last or self.done % config.eval_every == 0
+            logged = bool(notes) or evaluating or self.done == 1 or self.done % config.log_every == 0
+            self._await(0 if logged or self.done - first == PROFILED.stop else AHEAD)
+            if self.done - first == PROFILED.stop:
+                profile.close()
+            if evaluating:
+                notes |= self.selection.evaluate(self.state, self.done)
+            if journal:
+                journal.advance()
+                if logged:
+                    values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+                    journal.write(self.done, {"loss": values["loss"]} | values | notes)
+            if last or self.selection.ended:
+                break
+            self.checkpoints.check()
+            if number := request.agreed(logged):
+                self._interrupt(number)
+            if self.done % config.checkpoint_every == 0:
+                self._save(final=False)
+        if self.done < self.steps:
+            log.info("Stopping early after step %d: validation no longer improves.", self.done)
+
+    def _batches(self, request: StopRequest) -> Iterator[Any]:
+        settings, size = self.step.settings, self.config.batch_size
+        sampler = Sampler.create(self.dataset, size, self.step.method.pooled, settings.data.balance == "sampling")
+        batches = TrainingBatches(
+            self.dataset, settings.data, sampler, own_rows(size), settings.model.image_size, settings.seed
+        )
+        try:
+            with training_stream(
+                batches, self.done, self.steps, choose_workers(settings.runtime, self.step.layout)
+            ) as stream:
+                yield from stream
+        except Exception as error:
+            # Ctrl-C reaches the loader's processes too.
+            if request.signal and jax.process_count() == 1:
+                self._interrupt(request.signal)
+            raise UserError(
+                f"The input pipeline failed at step {self.done + 1}: {str(error).strip().splitlines()[-1][:300]}\n"
+                "The same command resumes from the last checkpoint. If memory ran out, lower runtime.workers."
+            ) from error
+
+    def _await(self, ahead: int) -> None:
+        while len(self.running) > ahead:
+            step, metrics = self.running.popleft()
+            if not math.isfinite(metrics["loss"]):
+                terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
+                raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
+
+    def _interrupt(self, number: int) -> None:
+        if self.done and self.done != self.saved:
+            self._save(final=False)
+        raise Interrupted(f"Stopped and saved after step {self.done}. The same command resumes {self.run}.", number)
+
+    def _save(self, final: bool) -> None:
+        self._await(0)
+        if not _all_finite(self.state.params):
+            raise FloatingPointError
+        step, selected = self.selection.selected(self.state, self.done, final)
+        selection, segments = self.selection.stored()
+        self.seconds, self.began = self.seconds + time.perf_counter() - self.began, time.perf_counter()
+        progress = {"finished": final, "selected_step": step, "selection": selection, "seconds": self.seconds}
+        watched = dict(self.clustering.watched)
+        self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, watched=watched)
+        self.saved = self.done

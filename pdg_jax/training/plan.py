@@ -1,0 +1,135 @@
+"""Settling what a config leaves to the run: the batch, the budget and the rates."""
+
+import dataclasses
+import logging
+import math
+from typing import TypeVar
+
+import numpy as np
+
+from pdg_jax.config import AUTO, Settings
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.manifest import folded
+from pdg_jax.errors import listing, require, unknown
+from pdg_jax.experiment import Experiment
+from pdg_jax.methods.base import Method
+from pdg_jax.models.classifier import Task
+from pdg_jax.sharding import Layout
+
+log = logging.getLogger(__name__)
+
+CPU_BATCH, ACCELERATOR_BATCH, FEWEST_PER_DEVICE = 24, 64, 4
+# With no budget given: this many epochs, within these numbers of steps. From scratch, ten times as many.
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
+BACKBONE_RATES = {"all": 5e-6, "attention": 2e-5, "lora": 5e-5}
+SCRATCH_RATE, WARM_HEAD_RATE, COLD_HEAD_RATE = 1e-3, 1e-4, 5e-4
+
+Section = TypeVar("Section")
+
+
+def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experiment:
+    """The experiment with a value for each AUTO outside `runtime` and `method`."""
+    settings, method = experiment.settings, experiment.method
+    train, pretrained, images = settings.train, bool(settings.model.pretrained), len(dataset.train_rows)
+    require(
+        len(dataset.sources) >= method.min_domains,
+        f"{experiment.method_name} needs at least {method.min_domains} source domains, and the data have "
+        f"{len(dataset.sources)}: {listing(dataset.sources)}. erm and pldg need no domains.",
+    )
+    require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
+    batch = _batch_size(train.batch_size, method, 1 if method.pooled else len(dataset.sources), layout)
+    epoch = max(images // batch, 1)
+    usual = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+    steps = train.steps if train.steps != AUTO else usual if train.epochs == AUTO else train.epochs * epoch
+    by_epoch = train.steps == AUTO and train.epochs != AUTO
+    train = _filled(train, eval_every=epoch if by_epoch else math.ceil(steps / 5), average_from=steps // 4 + 1)
+    train = dataclasses.replace(
+        train,
+        batch_size=batch,
+        steps=steps if method.takes_steps else 1,
+        warm_start=train.warm_start or not method.takes_steps,
+        average=train.average if method.takes_steps else "none",
+        average_from=max(train.average_from, averaging_start(method, steps, epoch)),
+    )
+    require(dataset.parts.validation or train.average != "swad", "train.average=swad needs validation images.")
+    if not dataset.parts.validation:
+        log.warning("There are no validation images, so the last step is kept and nothing is calibrated.")
+
+    tune = settings.model.tune if settings.model.tune != "auto" else "attention" if pretrained else "all"
+    head_rate = WARM_HEAD_RATE if train.warm_start else COLD_HEAD_RATE
+    optim = _filled(
+        settings.optim,
+        lr=BACKBONE_RATES[tune] if pretrained else SCRATCH_RATE,
+        head_lr=head_rate if pretrained else SCRATCH_RATE,
+        warmup_steps=steps // 10,
+    )
+    data = dataclasses.replace(settings.data, positive=_positive(settings.data.positive, dataset.manifest.classes))
+    model = dataclasses.replace(settings.model, tune=tune)
+    return dataclasses.replace(
+        experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
+    )
+
+
+def _filled(section: Section, **values: float) -> Section:
+    chosen = {name: value for name, value in values.items() if getattr(section, name) == AUTO}
+    return dataclasses.replace(section, **chosen)  # type: ignore[type-var]
+
+
+def _batch_size(wanted: int, method: Method, pools: int, layout: Layout) -> int:
+    if wanted == AUTO:
+        usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
+        unit = math.lcm(pools, layout.size)
+        return unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
+    require(
+        wanted >= method.min_rows * pools,
+        f"train.batch_size={wanted} is too small for {method.min_rows} image(s) from each of {pools} source domains. "
+        f"Use at least {method.min_rows * pools}.",
+    )
+    batch = wanted - wanted % pools
+    if batch != wanted:
+        log.info("Rounding train.batch_size down from %d to %d, to draw equally from %d domains.", wanted, batch, pools)
+    check_devices(batch, pools, layout)
+    return batch
+
+
+def check_devices(batch: int, pools: int, layout: Layout) -> None:
+    unit = math.lcm(pools, layout.size)
+    near = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
+    require(
+        batch % layout.size == 0,
+        f"{layout.size} devices do not divide a batch of {batch}. "
+        f"Set train.batch_size to a multiple of {unit}, such as {listing(near, separator=' or ')}.",
+    )
+
+
+def _positive(name: str, classes: tuple[str, ...]) -> str:
+    """The class that sensitivity is about: by default the second of two."""
+    if not name:
+        return classes[1] if len(classes) == 2 else ""
+    known = {folded(each): each for each in classes}
+    if folded(name) not in known:
+        raise unknown("class in data.positive", name, classes)
+    return known[folded(name)]
+
+
+def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
+    """The numbers of updates after which the images are clustered."""
+    if not method.discovery:
+        return []
+    epochs = method.discovery.epochs
+    return [step for step in range(0, steps, epoch) if epochs is None or step // epoch in epochs]
+
+
+def averaging_start(method: Method, steps: int, epoch: int) -> int:
+    """Prompts that stood for other clusters must not be averaged in. Clusters that only a loss reads do no harm."""
+    prompted = type(method.for_prediction()) is not Method
+    return max(clustering_steps(method, steps, epoch), default=0) if prompted else 0
+
+
+def task_of(settings: Settings, dataset: Dataset, domains: int, width: int) -> Task:
+    classes, weights = len(dataset.manifest.classes), np.zeros(0)
+    if settings.data.balance == "weights":
+        counts = np.bincount(dataset.train_labels, minlength=classes)
+        weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
+    epoch = max(len(dataset.train_rows) // settings.train.batch_size, 1)
+    return Task(classes, domains, width, settings.train.steps, settings.optim.lr, epoch, tuple(weights.tolist()))

@@ -1,0 +1,134 @@
+"""Putting a run together, in a new folder or in one that it resumes."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from pdg_jax import run_folder
+from pdg_jax.calibration import Calibration
+from pdg_jax.checkpoint import Checkpoints
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.errors import UserError, listing
+from pdg_jax.experiment import Experiment
+from pdg_jax.hardware import choose_kernels, choose_slices, enable_compilation_cache
+from pdg_jax.network import Network
+from pdg_jax.predictor import Predictor
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.sharding import Layout
+from pdg_jax.step import Step
+from pdg_jax.storage import read_json
+from pdg_jax.trained import Trained
+from pdg_jax.training import plan
+from pdg_jax.training.finish import finish, write_clusters, write_cost
+from pdg_jax.training.loop import Loop
+from pdg_jax.training.start import load_backbone, with_discovery_settled
+
+log = logging.getLogger(__name__)
+
+
+def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[str, Any] | None) -> dict[str, Any]:
+    """`record` is that of the run to resume, if there is one."""
+    enable_compilation_cache()
+    runtime = requested.settings.runtime
+    layout = Layout.create(runtime.fsdp)
+    weights, weights_fingerprint = load_backbone(requested.settings.model)
+    fingerprints = {"data": dataset.fingerprint, "weights": weights_fingerprint}
+    kernels = choose_kernels(runtime, layout, weights.architecture)
+    if record:
+        run_folder.check_fingerprints(run, record, fingerprints)
+        if (run / run_folder.RESULTS).exists():
+            log.info("%s has already finished.", run)
+            return read_json(run / run_folder.RESULTS)
+        experiment = _resumed(record, requested)
+        plan.check_devices(experiment.settings.train.batch_size, 1, layout)
+    else:
+        experiment = with_discovery_settled(plan.resolve(requested, dataset, layout), weights, dataset, kernels, layout)
+
+    found = experiment.method.discovery
+    domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources
+    predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
+    predictor = dataclasses.replace(predictor, kernels=kernels)
+    step = _step(experiment, predictor, dataset, layout)
+    if jax.process_index() == 0 and not record:
+        counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
+        run_folder.write_record(
+            run,
+            experiment.plain(),
+            requested=requested.plain(),
+            predictor=predictor.to_json(),
+            training_images=counts,
+            fingerprints=fingerprints,
+        )
+    _announce(run, experiment, dataset, layout)
+    with _explaining_memory():
+        trained = _train(run, step, predictor, dataset, weights)
+        return finish(run, experiment.plain(), experiment.settings, trained, dataset)
+
+
+def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
+    """What the run chose at its start holds, on whatever devices it goes on."""
+    config, now = run_folder.resolved_config(record), requested.plain()
+    free = {key: now["train"][key] for key in ("log_every", "checkpoint_every")}
+    return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free})
+
+
+def _step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> Step:
+    settings, method, architecture = experiment.settings, experiment.method, predictor.architecture
+    task = plan.task_of(settings, dataset, len(predictor.domains), architecture.width)
+    rows = layout.rows if layout.size > 1 else None
+    network = Network(architecture, method, task, settings.model.dropout, predictor.kernels, rows)
+    slices = choose_slices(settings.runtime, layout, architecture.tokens, settings.train.batch_size, method.sliceable)
+    return Step(network, settings, layout, len(dataset.train_rows), slices)
+
+
+def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layout) -> None:
+    train = experiment.settings.train
+    log.info(
+        "Training %s in %s on %d x %s: %s images of %s; held out: %s.",
+        *(experiment.method_name, run, layout.size, layout.mesh.devices.flat[0].device_kind),
+        *(f"{len(dataset.train_rows):,}", listing(dataset.sources), listing(dataset.parts.targets) or "nothing"),
+    )
+    if experiment.method.takes_steps:
+        log.info("%d steps of %d images. The first step may wait for compilation.", train.steps, train.batch_size)
+
+
+def _train(run: Path, step: Step, predictor: Predictor, dataset: Dataset, weights: Weights) -> Trained:
+    """The train state is let go on return."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("record written")
+    with contextlib.closing(Checkpoints(run, writing=True)) as checkpoints:
+        loop = Loop(run, step, predictor, dataset, checkpoints)
+        loop.start(weights)
+        weights.params.clear()
+        loop.complete()
+    # Read back, so that what is scored is what `evaluate` will find.
+    stored = Checkpoints(run)
+    trained = Trained(
+        predictor, stored.arrays("selected"), Calibration(), stored.progress()["selected_step"], step.layout
+    )
+    clusters = step.layout.fetch(loop.state.clusters)
+    if jax.process_index() == 0:
+        write_cost(run, loop.seconds, loop.done, step.settings.train.batch_size, trained)
+        if clusters is not None:
+            write_clusters(run, dataset, clusters)
+    return trained
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            f"Out of memory: {str(error).strip().partition(chr(10))[0][:200]}\n"
+            "These save memory and keep the result: runtime.slice_size=8, runtime.remat=True, and on several devices "
+            "runtime.fsdp. These change it: a lower train.batch_size or model.image_size, and model.tune=lora."
+        ) from error

@@ -1,0 +1,115 @@
+"""Which weights a run keeps. Only source validation decides."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from pdg_jax.assessment import joined
+from pdg_jax.checkpoint import Arrays, Checkpoints
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.metrics import Scores
+from pdg_jax.models.classifier import Params
+from pdg_jax.passes import Pass
+from pdg_jax.predictor import Predictor
+from pdg_jax.step import Step, TrainState
+from pdg_jax.swad import Valley
+from pdg_jax.training.plan import averaging_start
+
+
+class Selection:
+    def __init__(self, step: Step, predictor: Predictor, dataset: Dataset) -> None:
+        self.step, self.dataset, self.config = step, dataset, step.settings.train
+        self.forward = Pass(lambda params, images: predictor(params, images).logits, step.architecture, step.layout)
+        self.best: Arrays = {}
+        self.best_step, self.best_score, self.stale = 0, -np.inf, 0
+        self.valley = Valley(self.config.swad_tolerance) if self.config.average == "swad" else None
+
+    @property
+    def ended(self) -> bool:
+        """Whether to stop early."""
+        return self.valley.ended if self.valley else 0 < self.config.patience <= self.stale
+
+    @functools.cached_property
+    def _folded(self) -> Any:
+        return jax.jit(self.step.folded)
+
+    def _model(self, state: TrainState, done: int) -> Params:
+        """The weights that validation sees: a moving average's, but not SWAD's."""
+        averaged = self.config.average == "moving" and done > 0
+        return self._folded(state.params) | (state.average if averaged else {})
+
+    def evaluate(self, state: TrainState, done: int) -> dict[str, Any]:
+        """Scores the model after `done` updates, keeps it if it is the best, and returns what to log."""
+        model, parts, notes = self._model(state, done), self.dataset.parts, {}
+        if parts.validation:
+            score, loss = self._validate(model)
+            notes = {f"validation/{self.config.metric}": score, "validation/loss": loss}
+            if self.valley:
+                self._add_segment(state, done, loss)
+            elif score is None or score > self.best_score:
+                self.best_score, self.stale = self.best_score if score is None else score, 0
+                if self.config.select == "validation":
+                    self.best, self.best_step = self.step.layout.fetch(model), done
+            else:
+                self.stale += 1
+        if self.config.track_targets:
+            for role, sets in (("target", parts.targets), ("oracle", parts.oracle)):
+                for name, (labels, logits) in self._logits(model, sets).items():
+                    notes[f"{role}/{name}/{self.config.metric}"] = self._score(labels, logits)
+        return notes
+
+    def _add_segment(self, state: TrainState, done: int, loss: float) -> None:
+        assert self.valley
+        task, every = self.step.task, self.config.eval_every
+        if (done - 1) // every * every >= averaging_start(self.step.method, task.steps, task.steps_per_epoch):
+            self.valley.add(done, self.step.layout.fetch(state.average), loss)
+
+    def _logits(self, model: Params, sets: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        if not sets:
+            return {}
+        logits = self.forward.over(model, self.dataset.prepared.records, joined(sets)).astype(np.float64)
+        parts = np.split(logits, np.cumsum([len(rows) for rows in sets.values()])[:-1])
+        return {name: (self.dataset.labels[rows], part) for (name, rows), part in zip(sets.items(), parts, strict=True)}
+
+    def _score(self, labels: np.ndarray, logits: np.ndarray) -> float | None:
+        return Scores(labels, special.softmax(logits, axis=1)).block()[self.config.metric]
+
+    def _validate(self, model: Params) -> tuple[float | None, float]:
+        """Unweighted means over the domains. Where no domain alone defines the score, they are pooled."""
+        parts = list(self._logits(model, self.dataset.parts.validation).values())
+        if not all(np.isfinite(logits).all() for _, logits in parts):
+            raise FloatingPointError
+        losses = [
+            -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].mean() for labels, logits in parts
+        ]
+        scores = [score for part in parts if (score := self._score(*part)) is not None]
+        if self.config.pool_validation or not scores:
+            return self._score(*map(np.concatenate, zip(*parts, strict=True))), float(np.mean(losses))
+        return float(np.mean(scores)), float(np.mean(losses))
+
+    def selected(self, state: TrainState, done: int, final: bool) -> tuple[int, Arrays]:
+        if self.best:
+            return self.best_step, self.best
+        latest = self.step.layout.fetch(self._model(state, done))
+        if final and self.valley and self.valley.weights:
+            last, mean = self.valley.close()
+            return last, latest | mean
+        return done, latest
+
+    def stored(self) -> tuple[dict[str, Any], Arrays]:
+        """For a checkpoint, which holds `selected` besides."""
+        valley, segments = self.valley.stored() if self.valley else (None, {})
+        score = None if self.best_score == -np.inf else self.best_score
+        return {"best_step": self.best_step, "best_score": score, "stale": self.stale, "valley": valley}, segments
+
+    def restore(self, stored: dict[str, Any], checkpoints: Checkpoints) -> None:
+        self.best_step, self.stale = stored["best_step"], stored["stale"]
+        self.best_score = -np.inf if stored["best_score"] is None else stored["best_score"]
+        self.best = checkpoints.arrays("selected") if self.best_step else {}
+        if valley := stored["valley"]:
+            held = valley["waiting"] or valley["summed"]
+            self.valley = Valley.restored(valley, checkpoints.arrays("segments") if held else {})

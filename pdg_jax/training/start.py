@@ -1,0 +1,89 @@
+"""What a run starts from: a backbone, a choice of how to cluster, and perhaps a fitted head."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from pdg_jax import discovery
+from pdg_jax.config import ModelConfig
+from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.experiment import Experiment
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.classifier import parameters
+from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.vit import ViT
+from pdg_jax.network import rngs_for
+from pdg_jax.passes import Pass
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.sharding import Layout
+from pdg_jax.step import Step, TrainState
+
+MOST_FOR_CHOOSING = 2000
+# The head is fitted on at most this many images, or this many for each class if that is more.
+MOST_FOR_HEAD, FOR_EACH_CLASS = 20_000, 100
+
+
+def keys_of(seed: int) -> tuple[jax.Array, jax.Array]:
+    """For initialisation, and for the steps."""
+    first, second = jax.random.split(jax.random.key(seed))
+    return first, second
+
+
+def load_backbone(config: ModelConfig) -> tuple[Weights, str]:
+    """The weights, which from scratch have no parameters yet, and their fingerprint."""
+    if not config.pretrained:
+        return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
+    weights = Weights.load(config.pretrained)
+    return weights.resized(config.image_size), weights.fingerprint
+
+
+def with_discovery_settled(
+    experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
+) -> Experiment:
+    plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
+    if not plan or not discovery.is_open(plan):
+        return experiment
+    params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], 0))))
+    rows = sample(dataset.train_rows, MOST_FOR_CHOOSING)
+    embedder = discovery.Embedder(architecture, kernels, layout, discovery.candidate_views(plan, architecture.depth))
+    features = embedder(layout.put_state(_in_model(params)), dataset.prepared.records, rows)
+    chosen = discovery.choose(plan, features, dataset.labels[rows], seed, layout)
+    return dataclasses.replace(experiment, method=experiment.method.with_discovery(chosen))
+
+
+def _in_model(backbone: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {f"backbone.{name}": value for name, value in backbone.items()}
+
+
+def first_state(step: Step, weights: Weights, dataset: Dataset) -> TrainState:
+    settings, architecture = step.settings, step.architecture
+    state = step.initial_state(keys_of(settings.seed)[0], _in_model(weights.params))
+    if not settings.train.warm_start:
+        return state
+
+    def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
+        return step.network.bind(params).backbone(architecture.standardise(images.astype(np.float32) / 255))
+
+    rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
+    features = Pass(embed, architecture, step.layout).over(state.params, dataset.prepared.records, rows)
+    head = fit_head(
+        features, dataset.labels[rows], step.task.classes, settings.train.probe_c, settings.data.balance != "none"
+    )
+    return state._replace(params=state.params | step.layout.put_state(head))
+
+
+def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> dict[str, np.ndarray]:
+    """Logistic regression. A class with no image gets a bias so low that it is never predicted."""
+    from sklearn.linear_model import LogisticRegression
+
+    kernel, bias = np.zeros((features.shape[1], classes), np.float32), np.full(classes, -30, np.float32)
+    present = np.unique(labels)
+    bias[present] = 0
+    if len(present) > 1:
+        fitted = LogisticRegression(C=c, max_iter=1000, class_weight="balanced" if balanced else None)
+        fitted.fit(features.astype(np.float64), labels)
+        # For two classes scikit-learn gives one logit: their difference.
+        sides = np.array([-0.5, 0.5]) if len(present) == 2 else 1
+        kernel[:, present], bias[present] = fitted.coef_.T * sides, fitted.intercept_ * sides
+    return {"head.kernel": kernel, "head.bias": bias}
