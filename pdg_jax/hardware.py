@@ -61,7 +61,7 @@ def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Archite
     dtype = runtime.precision
     if dtype == "auto":
         dtype = "bfloat16" if ampere_or_later or layout.platform == "tpu" else "float32"
-    kernels = Kernels(dtype, wide_activations=layout.platform == "cpu", remat=runtime.remat)
+    kernels = Kernels(dtype, remat=runtime.remat)
     fused = (
         runtime.attention != "matmul"
         and ampere_or_later

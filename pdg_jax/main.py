@@ -78,12 +78,19 @@ def _parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    def whole_numbers(text: str) -> list[int]:
+        return [int(name) for name in _names(text)]
+
     add = parser.add_argument
     add("--workdir", required=True, metavar="DIR")
-    add("--methods", metavar="A,B", help="by default the config's method")
+    add("--methods", type=_names, metavar="A,B", help="by default the config's method")
     add("--targets", metavar="all|A,B", help="each is held out in turn; by default the config's data.target")
-    add("--seeds", metavar="0,1,2", help="by default the config's seed")
+    add("--seeds", type=whole_numbers, metavar="0,1,2", help="by default the config's seed")
     add("--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeat for more keys")
     add("--random", type=int, default=0, metavar="N", help="try N settings drawn from the grid, not all of it")
     add("--study", metavar="NAME", help="a shipped ablation or sensitivity sweep; see docs/sweeps.md")
@@ -117,6 +124,10 @@ def _dispatch(arguments: list[str]) -> None:
         flags["config"] = pdg_jax.load_config(flags["config"], overrides, recipe=flags.pop("recipe"))
     elif command in OVERRIDING:
         flags["overrides"] = overrides
+    if command == "sweep":
+        grid, slurm = ([each.partition("=")[::2] for each in flags[name]] for name in ("grid", "slurm"))
+        flags["grid"] = {key: _names(values) for key, values in grid}
+        flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
     outcome = getattr(pdg_jax, command)(**flags)
     if command in ("train", "evaluate", "soup"):
         from pdg_jax.results import summary

@@ -50,7 +50,7 @@ def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
                 _refuse_oversized(files)
             _write(files, scratch, image_size, config.preprocess)
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
-    return Prepared(Records(folder), np.load(folder / "digests.npy"), faults)
+    return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults)
 
 
 def threaded(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -24,6 +24,12 @@ class Records:
 
     folder: Path
 
+    @classmethod
+    def open(cls, folder: Path) -> "Records":
+        """Reads one record now. TFDS imports its parts on first use, and two threads that do so can deadlock."""
+        _reader(folder)(0)
+        return cls(folder)
+
     def image(self, row: int) -> Image.Image:
         return decode(_reader(self.folder)(int(row)))
 

@@ -5,7 +5,7 @@ Weights, the residual stream, LayerNorm and softmax are always float32. Only the
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +18,13 @@ class Kernels:
     """Choices that change speed and memory, and results by rounding only."""
 
     dtype: Literal["float32", "bfloat16"] = "float32"
-    # Keep activations in float32 and round only inside each product: the fast way to bfloat16 on a CPU.
-    wide_activations: bool = False
     # "xla" takes the padded route of "cudnn" on any device.
     attention: Literal["matmul", "cudnn", "xla"] = "matmul"
     remat: bool = False
 
-    def narrow(self, x: Array) -> Array:
-        return x if self.wide_activations else x.astype(self.dtype)
-
     def product(self, equation: str, left: Array, right: Array) -> Array:
-        precision: Any = None
-        if self.dtype == "float32":
-            precision = jax.lax.Precision.HIGHEST
-        elif self.wide_activations:
-            precision = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
-        return jnp.einsum(equation, self.narrow(left), self.narrow(right), precision=precision)
+        precision = jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
+        return jnp.einsum(equation, left.astype(self.dtype), right.astype(self.dtype), precision=precision)
 
     def padded_length(self, tokens: int) -> int:
         """cuDNN's backward pass refuses odd lengths, such as 197 and 201."""

@@ -1,0 +1,125 @@
+"""`sweep`: methods x targets x seeds x settings, one run a folder."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pdg_jax import run_folder
+from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.config_files import load_config
+from pdg_jax.data.dataset import Collection
+from pdg_jax.data.sources import read_manifest
+from pdg_jax.data.splits import named_domains
+from pdg_jax.errors import bullets, require, unknown
+from pdg_jax.experiment import Experiment
+from pdg_jax.sweeps import launch, plan
+from pdg_jax.sweeps.studies import STUDIES, Arm
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    config: str | os.PathLike[str],
+    workdir: str | os.PathLike[str],
+    *,
+    methods: Sequence[str] | None = None,
+    targets: str | Sequence[str] | None = None,
+    seeds: Sequence[int] | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    random: int = 0,
+    study: str | None = None,
+    rule: str = "validation",
+    recipe: str | None = None,
+    launcher: str = "serial",
+    slurm: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> list[Path]:
+    """Runs what is not yet finished, and returns the runs' folders. `config` is a name, as `load_config` takes.
+
+    A failed run does not stop the others. Once they have ended, a `UserError` lists the failures.
+    """
+    for kind, name, valid in (("rule", rule, plan.RULES), ("launcher", launcher, launch.LAUNCHERS)):
+        if name not in valid:
+            raise unknown(kind, name, valid)
+    folder, overrides = Path(workdir).expanduser().absolute(), dict(overrides or {})
+    require(not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own.")
+
+    def load(method: str, keys: Mapping[str, Any]) -> ConfigDict:
+        return load_config(f"{os.fspath(config).partition(':')[0]}:{method}", keys, recipe=recipe)
+
+    base = load_config(config, {key: value for key, value in overrides.items() if not key.startswith("method.")})
+    held_out = _targets(parse_section(DataConfig, base.data.to_dict(), "data."), targets, rule)
+    settings = plan.settings_to_try(grid or {}, random)
+    arms = _arms(methods, study, base.method.name)
+    planned = list(plan.plan_jobs(load, arms, held_out, seeds or [base.seed], settings, overrides, rule))
+    experiments = {folder / job.folder: experiment for job, experiment in planned}
+    gpus: Sequence[str | None] = launch.local_gpus() if launcher == "gpus" else [None]
+
+    with run_folder.holding(folder):
+        waiting = _unfinished(experiments)
+        plan.write_listing(folder, rule, [job for job, _ in planned])
+        log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
+        if waiting and launcher == "slurm":
+            launch.launch_on_slurm(waiting, slurm or {})
+        else:
+            launch.launch_locally(waiting, gpus)
+    failed = [
+        f"{run.name}: {launch.failure_of(run) or 'Stopped before its end.'}"
+        for run in experiments
+        if not (run / run_folder.RESULTS).exists()
+    ]
+    require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
+    log.info("All have finished. Next: pdg-jax report %s", workdir)
+    return list(experiments)
+
+
+def _arms(methods: Sequence[str] | None, study: str | None, default: str) -> list[Arm]:
+    if not study:
+        names = {method: method.rpartition(":")[2].rpartition(".")[2] for method in methods or [default]}
+        distinct = len(set(names.values())) == len(names)
+        return [Arm(name if distinct else method, method) for method, name in names.items()]
+    if study not in STUDIES:
+        raise unknown("study", study, STUDIES)
+    require(not methods, "A study has its own methods. Leave out --methods.")
+    return STUDIES[study]
+
+
+def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) -> dict[str, list[str]]:
+    """Each run's `data.target`, and the source domains that it leaves."""
+    manifest = read_manifest(data)
+    trainable = sorted(manifest.rows["domain"][manifest.rows["split"].isin(["", "train"])].unique())
+    if wanted is None:
+        groups = [named_domains(data.target, manifest, "data.target")]
+    else:
+        listed = wanted if isinstance(wanted, str) else ",".join(wanted)
+        require(listed != "all" or len(trainable) > 1, "--targets all holds out each domain in turn; the data have one.")
+        groups = [[name] for name in (trainable if listed == "all" else named_domains(listed, manifest, "--targets"))]
+    require(groups and (rule == "validation" or all(groups)), f"--rule {rule} needs held-out domains. Give --targets.")
+    sources = {",".join(group): [name for name in trainable if name not in group] for group in groups}
+    require(
+        rule != "leave_one_out" or min(map(len, sources.values())) > 1,
+        "--rule leave_one_out needs two source domains or more.",
+    )
+    return sources
+
+
+def _unfinished(experiments: Mapping[Path, Experiment]) -> list[launch.Task]:
+    """Refuses a folder that holds another config, and prepares the images here, once, instead of in the runs."""
+    tasks, prepared = [], set()
+    for run, experiment in experiments.items():
+        record, settings = run_folder.earlier_record(run, experiment.plain()), experiment.settings
+        data, size = settings.data, settings.model.image_size
+        key = (data.path, data.benchmark, data.preprocess, size)
+        finished = (run / run_folder.RESULTS).exists()
+        if key not in prepared:
+            prepared.add(key)
+            collection = Collection.load(data, size)
+            if record:
+                run_folder.check_fingerprints(run, record, {"data": collection.fingerprint})
+        if not finished:
+            tasks.append(launch.Task(run, experiment.plain()))
+    return tasks

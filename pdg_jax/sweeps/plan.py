@@ -1,0 +1,114 @@
+"""Which runs a sweep has, and `sweep.json`, which lists them for the report."""
+
+import dataclasses
+import itertools
+import math
+import random
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pdg_jax.config import flatten
+from pdg_jax.data.sources import anchored
+from pdg_jax.errors import listing, require, unknown
+from pdg_jax.experiment import Experiment
+from pdg_jax.storage import fingerprint, read_versioned, write_json
+from pdg_jax.sweeps.studies import Arm
+
+KIND, VERSION, LISTING = "sweep", 1, "sweep.json"
+RULES = ("validation", "leave_one_out", "oracle")
+MOST_RUNS = 100_000
+
+Loader = Callable[[str, Mapping[str, Any]], ConfigDict]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. The selection rule chooses among the jobs that share an arm, a target and a seed."""
+
+    arm: str
+    target: str
+    seed: int
+    settings: dict[str, str]
+    # For the leave-one-out rule: a source that this run holds out as well.
+    also_held_out: str
+    # An arm on a curve: its name, its key and this arm's value.
+    curve: list[Any] | None
+
+    @property
+    def folder(self) -> str:
+        parts = [self.arm, self.target or "all", f"seed{self.seed}"]
+        parts += [f"without-{self.also_held_out}"] * bool(self.also_held_out)
+        plain = [re.sub(r"[^a-z0-9_.=+-]+", "-", part.lower())[-40:] for part in parts]
+        # A digest tells apart what the plain name cannot.
+        digest = [fingerprint([parts, self.settings])[:8]] * bool(self.settings or plain != parts)
+        return "--".join(plain + digest).lstrip(".")
+
+
+def settings_to_try(grid: Mapping[str, Sequence[Any]], draws: int) -> list[dict[str, str]]:
+    """All of the grid, or `draws` of its points. More draws keep the earlier ones."""
+    size = math.prod(map(len, grid.values()))
+    require(size, "Each --grid needs values, as in --grid optim.lr=1e-5,5e-5")
+    require(draws == 0 or (grid and draws > 0), "--random N draws N settings from --grid.")
+    require(min(draws or size, size) <= MOST_RUNS, f"The grid has {size:,} points. Draw some with --random N.")
+    if not draws:
+        return [dict(zip(grid, map(str, point), strict=True)) for point in itertools.product(*grid.values())]
+    rng, drawn = random.Random(0), dict[tuple[int, ...], None]()
+    while len(drawn) < min(draws, size):
+        drawn[tuple(int(rng.random() * len(values)) for values in grid.values())] = None
+    return [{key: str(grid[key][at]) for key, at in zip(grid, point, strict=True)} for point in drawn]
+
+
+def plan_jobs(
+    load: Loader,
+    arms: Sequence[Arm],
+    targets: Mapping[str, Sequence[str]],
+    seeds: Sequence[int],
+    settings: Sequence[dict[str, str]],
+    overrides: Mapping[str, Any],
+    rule: str,
+) -> Iterator[tuple[Job, Experiment]]:
+    """`targets` gives each target's source domains. A `method.*` key applies to the methods that have it."""
+    keys = {arm.name: flatten(load(arm.method, {}).to_dict()) for arm in arms}
+    for key in (*overrides, *settings[0]):
+        if not any(key in known for known in keys.values()):
+            raise unknown("config key", key, [name for known in keys.values() for name in known])
+    varied = [key for key in settings[0] if key in ("seed", "data.target", *overrides)]
+    require(not varied, f"--grid cannot vary {listing(varied)}, which another flag sets.")
+    require(len(arms) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs.")
+
+    for seed, (target, sources), arm in itertools.product(seeds, targets.items(), arms):
+        own = [{key: value for key, value in each.items() if key in keys[arm.name]} for each in (overrides, *settings)]
+        curve = [arm.curve, arm.axis, arm.overrides[arm.axis]] if arm.curve else None
+        extra = ["", *sources] if rule == "leave_one_out" else [""]
+        for point, also in itertools.product({fingerprint(each): each for each in own[1:]}.values(), extra):
+            place = {"seed": seed, "data.target": ",".join(filter(None, (target, also)))}
+            tracked = {} if rule == "validation" else {"train.track_targets": True, "train.patience": 0}
+            experiment = Experiment.parse(load(arm.method, own[0] | point | arm.overrides | place | tracked))
+            data = anchored(experiment.settings.data)
+            if data.benchmark == "trap_sets" and "data.trap_repeat" not in own[0] | point:
+                data = dataclasses.replace(data, trap_repeat=seed + 1)
+            require(
+                rule == "validation" or experiment.settings.train.average != "swad",
+                f"SWAD chooses its own steps by source validation, so it cannot follow --rule {rule}.",
+            )
+            experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
+            yield Job(arm.name, target, seed, point, also, curve), experiment
+
+
+def read_listing(folder: Path) -> tuple[str, list[Job]]:
+    """The selection rule, and every run that any command has planned here."""
+    stored = read_versioned(folder / LISTING, KIND, VERSION)
+    return stored["rule"], [Job(**{name: each[name] for name in Job.__annotations__}) for each in stored["runs"]]
+
+
+def write_listing(folder: Path, rule: str, jobs: Sequence[Job]) -> None:
+    """Adds to the list, so that a sweep can be widened."""
+    before, earlier = read_listing(folder) if (folder / LISTING).exists() else (rule, [])
+    require(before == rule, f"{folder} holds a sweep by the rule {before}. Choose another --workdir.")
+    runs = {job.folder: {"folder": job.folder, **dataclasses.asdict(job)} for job in (*earlier, *jobs)}
+    write_json(folder / LISTING, {"format": KIND, "format_version": VERSION, "rule": rule, "runs": list(runs.values())})

@@ -1,0 +1,47 @@
+"""Measures speed beside a peer, and prints Markdown tables. docs/performance.md has the results.
+
+Run it on an idle machine, in the environment that `make parity` creates:
+
+    .venv-parity/bin/python scripts/benchmark.py steps
+"""
+
+import argparse
+import importlib
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = parser.add_subparsers(dest="part", required=True)
+
+    add = parts.add_parser("steps", help="training and inference, beside PyTorch").add_argument
+    add("--methods", default="erm,doprompt,pldg,fastprompt")
+    add("--modes", default="training,inference")
+    add("--peers", default="eager,compiled")
+    add("--size", default="B", choices=("mini", "Ti", "S", "B", "L"))
+    add("--image-size", type=int, default=224)
+    add("--patch-size", type=int, default=16)
+    add("--batch", type=int, default=12)
+    add("--precision", default="float32", choices=("float32", "bfloat16"))
+    add("--steps", type=int, default=1, help="in each timed round")
+    add("--rounds", type=int, default=3)
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key, for our side")
+
+    add = parts.add_parser("loading", help="the input pipeline, beside torchvision's").add_argument
+    add("--data", required=True, help="a domain/class/image tree, such as PACS")
+    add("--workers", type=int, default=0, help="loader processes on each side; by default, one for each core")
+    add("--rounds", type=int, default=5)
+
+    add = parts.add_parser("clustering", help="k-means, beside scikit-learn's").add_argument
+    add("--rows", type=int, default=300_000)
+    add("--rounds", type=int, default=3)
+
+    parts.add_parser("growth", help="time and memory at 10,000 and at 100,000 images")
+    parts.add_parser("startup", help="--help, and the wait for step 1")
+    parts.add_parser("memory", help="FSDP on 8 simulated devices, by XLA's memory analysis")
+
+    flags = parser.parse_args()
+    getattr(importlib.import_module(f"measure.{flags.part}"), flags.part)(flags)
+
+
+if __name__ == "__main__":
+    main()

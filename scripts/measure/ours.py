@@ -1,0 +1,105 @@
+"""Our side of the step benchmark: the very step and predictor that a run uses."""
+
+import dataclasses
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from measure.sides import peak_gigabytes
+from measure.work import CLASSES, DOMAINS, SHARE, Work
+from pdg_jax import load_config
+from pdg_jax.data.loader import DRAWS
+from pdg_jax.experiment import Experiment
+from pdg_jax.hardware import choose_kernels, choose_slices
+from pdg_jax.methods.base import Batch
+from pdg_jax.methods.mixing import mix
+from pdg_jax.methods.prompt import PLDG
+from pdg_jax.models.classifier import Task
+from pdg_jax.network import Network
+from pdg_jax.passes import Pass
+from pdg_jax.predictor import Predictor
+from pdg_jax.pretrained.translate import to_timm
+from pdg_jax.sharding import Layout
+from pdg_jax.step import Step
+from pdg_jax.storage import write_tensors
+
+
+@dataclass(frozen=True)
+class FixedPartners(PLDG):
+    clusters: int = DOMAINS
+
+    def prepare(self, batch: Batch, task: Task, key: jax.Array) -> Batch:
+        rows = len(batch.labels)
+        return batch._replace(extras=mix(batch, jnp.roll(jnp.arange(rows), rows // DOMAINS), jnp.float32(SHARE)))
+
+
+def build_step(work: Work, overrides: dict[str, Any], examples: int) -> tuple[Step, Predictor]:
+    plain = {"model.dropout": 0, "data.augmentation": "none", "runtime.precision": work.precision}
+    experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides))
+    method, runtime = FixedPartners() if work.method == "pldg" else experiment.method, experiment.settings.runtime
+    layout = Layout.create(runtime.fsdp)
+    kernels = choose_kernels(runtime, layout, work.architecture)
+    task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000)
+    network = Network(work.architecture, method, task, 0.0, kernels, layout.rows if layout.size > 1 else None)
+    slices = choose_slices(runtime, layout, work.architecture.tokens, work.batch, method.sliceable)
+    predictor = Predictor.create(experiment, work.architecture, tuple("abcdefg"), tuple("xyz"))
+    return Step(network, experiment.settings, layout, examples, slices), dataclasses.replace(predictor, kernels=kernels)
+
+
+class Ours:
+    def __init__(self, work: Work, overrides: dict[str, Any], examples: int = 0) -> None:
+        # The peer needs room on the same card.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        self.work, self.rows = work, work.rows()
+        self.step, predictor = build_step(work, overrides, examples or work.batch)
+        layout, self.key = self.step.layout, jax.random.key(0)
+        self.state = self.step.initial_state(self.key, {})
+        if self.state.clusters is not None:
+            clusters = np.resize(self.rows["domains"], self.step.examples)
+            self.state = self.state._replace(clusters=layout.put_state(clusters))
+        self.rows |= {"examples": np.arange(work.batch, dtype=np.int32), "draws": np.zeros((work.batch, DRAWS), "f")}
+        if not work.training:
+            self.params, self.forward = self.step.folded(self.state.params), Pass(predictor, work.architecture, layout)
+            self.state = self.state._replace(optimizer={})
+
+    def share_weights(self) -> None:
+        params = jax.device_get(self.state.params)
+        backbone = {name.removeprefix("backbone."): each for name, each in params.items()}
+        write_tensors(self.work.folder / "backbone.safetensors", to_timm(backbone, self.work.architecture))
+        rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}
+        write_tensors(self.work.folder / "rest.safetensors", rest)
+
+    def _launch(self) -> Any:
+        if self.work.training:
+            self.state, metrics = self.step.compiled(self.state, self.step.layout.put_rows(self.rows), self.key)
+            return metrics["loss"]
+        size, images = min(self.forward.batch_size, self.work.batch), self.rows["images"]
+        parts = self.forward.stream(self.params, (images[at : at + size] for at in range(0, len(images), size)))
+        return np.abs(np.concatenate([part.logits for part in parts])).mean()
+
+    def once(self) -> float:
+        """The loss, or the mean size of a logit."""
+        return float(self._launch())
+
+    def round(self) -> None:
+        jax.block_until_ready([self._launch() for _ in range(self.work.steps)])
+
+    def peak(self) -> float:
+        stats = jax.local_devices()[0].memory_stats()
+        return stats["peak_bytes_in_use"] / 1e9 if stats else peak_gigabytes()
+
+    def product_rate(self) -> float:
+        """FLOP/s of one large product, at best."""
+        kernels, side = self.step.network.kernels, 2048 if self.step.layout.platform == "cpu" else 8192
+        matrix = jax.random.normal(self.key, (side, side), kernels.dtype)
+        product, seconds = jax.jit(lambda x: kernels.product("ni,io->no", x, x)), []
+        for _ in range(6):
+            began = time.perf_counter()
+            product(matrix).block_until_ready()
+            seconds.append(time.perf_counter() - began)
+        return 2 * side**3 / min(seconds)
