@@ -1,16 +1,34 @@
 """Scoring a trained model on a run's own splits. Training ends with this, and `evaluate` repeats it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pdg_jax.calibration import Calibration
-from pdg_jax.data.dataset import Collection
+from pdg_jax.config import DataConfig
+from pdg_jax.data.dataset import Collection, Dataset
+from pdg_jax.errors import require
 from pdg_jax.methods.base import Prediction
 from pdg_jax.results import Scored, describe_calibration, describe_targets, describe_validation
 from pdg_jax.trained import Trained, answers
+
+
+def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Dataset:
+    """The data and splits that a run was trained on."""
+    require(
+        ":" in config.path or Path(config.path).exists(),
+        f"The run's data are no longer at {config.path}. Say where they are now: --config.data.path=PATH",
+    )
+    dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
+    require(
+        dataset.fingerprint == record["fingerprints"]["data"],
+        f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
+        "again. To score them as they are now, give --data PATH.",
+    )
+    return dataset
 
 
 def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:

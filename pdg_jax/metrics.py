@@ -94,6 +94,12 @@ class Scores:
             intervals[name] = np.nanpercentile(values, (2.5, 97.5)).tolist() if defined else None
         return intervals
 
+    def resampled(self, metric: str, draws: np.ndarray, groups: np.ndarray) -> list[float]:
+        """One score for each row of `draws`, which says how often each group was drawn."""
+        rankings = list(self._rankings()) if metric == "auc" else []
+        weights = (counts[groups] * 1.0 for counts in draws)
+        return [self._weighted(each, rankings)[metric] if each.any() else np.nan for each in weights]
+
     def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each bin of confidence that has images: their number, mean confidence and accuracy."""
         images, confidence, right = (np.bincount(self.bins, each) for each in (None, self.confidence, self.right))

@@ -17,7 +17,7 @@ from pdg_jax.storage import read_versioned, write_json
 
 KIND, VERSION = "run folder", 1
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
-CALIBRATION = "calibration.safetensors"
+CALIBRATION, IMAGE_GROUPS = "calibration.safetensors", "image_groups.csv"
 LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # These do not decide the weights. Where data and weights lie is free too: their fingerprints are compared instead.

@@ -35,6 +35,7 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
         append_csv(file, table, header=True)
 
 
-def read_csv(path: Path) -> pd.DataFrame:
-    """A file that `write_csv` wrote, as text."""
-    return pd.read_csv(path, dtype=object, keep_default_na=False, encoding_errors="surrogateescape").map(from_text)
+def read_csv(path: Path, stride: int = 1) -> pd.DataFrame:
+    """Every `stride`-th row of a file that `write_csv` wrote, as text."""
+    options: dict[str, Any] = {"dtype": object, "keep_default_na": False, "encoding_errors": "surrogateescape"}
+    return pd.read_csv(path, skiprows=lambda line: line > 0 and (line - 1) % stride != 0, **options).map(from_text)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from pdg_jax import run_folder
-from pdg_jax.assessment import outputs_on, results_of, scored
+from pdg_jax.assessment import outputs_on, own_dataset, results_of, scored
 from pdg_jax.config import DataConfig
 from pdg_jax.config_files import reading_settings
 from pdg_jax.data.dataset import Collection
@@ -49,16 +49,7 @@ def evaluate(
 
 
 def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
-    require(
-        ":" in config.path or Path(config.path).exists(),
-        f"The run's data are no longer at {config.path}. Say where they are now: --config.data.path=PATH",
-    )
-    dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
-    require(
-        dataset.fingerprint == record["fingerprints"]["data"],
-        f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
-        "again. To score them as they are now, give --data PATH.",
-    )
+    dataset = own_dataset(run, record, config)
     validation, targets = (
         scored(trained, trained.calibration, dataset, parts, outputs_on(trained, dataset, parts))
         for parts in (dataset.parts.validation, dataset.parts.targets)

@@ -88,18 +88,20 @@ def _arms(methods: Sequence[str] | None, study: str | None, default: str) -> lis
     return STUDIES[study]
 
 
-def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) -> dict[str, list[str]]:
-    """Each run's `data.target`, and the source domains that it leaves."""
+def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) -> dict[tuple[str, ...], list[str]]:
+    """Each run's held-out domains, and the source domains that they leave."""
     manifest = read_manifest(data)
     trainable = sorted(manifest.rows["domain"][manifest.rows["split"].isin(["", "train"])].unique())
     if wanted is None:
         groups = [named_domains(data.target, manifest, "data.target")]
     else:
         listed = wanted if isinstance(wanted, str) else ",".join(wanted)
-        require(listed != "all" or len(trainable) > 1, "--targets all holds out each domain in turn; the data have one.")
+        require(
+            listed != "all" or len(trainable) > 1, "--targets all holds out each domain in turn; the data have one."
+        )
         groups = [[name] for name in (trainable if listed == "all" else named_domains(listed, manifest, "--targets"))]
     require(groups and (rule == "validation" or all(groups)), f"--rule {rule} needs held-out domains. Give --targets.")
-    sources = {",".join(group): [name for name in trainable if name not in group] for group in groups}
+    sources = {tuple(group): [name for name in trainable if name not in group] for group in groups}
     require(
         rule != "leave_one_out" or min(map(len, sources.values())) > 1,
         "--rule leave_one_out needs two source domains or more.",

@@ -116,7 +116,9 @@ def launch_on_slurm(tasks: Sequence[Task], parameters: Mapping[str, Any]) -> Non
 
     options = SLURM_DEFAULTS | dict(parameters)
     try:
-        executor = submitit.AutoExecutor(tasks[0].folder.parent / "logs" / "slurm", str(options.pop("cluster", "slurm")))
+        executor = submitit.AutoExecutor(
+            tasks[0].folder.parent / "logs" / "slurm", str(options.pop("cluster", "slurm"))
+        )
         executor.update_parameters(**options)
         jobs = executor.map_array(carry_out, tasks)
     except (RuntimeError, NameError, ValueError, AssertionError) as error:

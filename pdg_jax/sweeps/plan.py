@@ -31,13 +31,18 @@ class Job:
     """One run. The selection rule chooses among the jobs that share an arm, a target and a seed."""
 
     arm: str
-    target: str
+    # The held-out domains.
+    targets: list[str]
     seed: int
     settings: dict[str, str]
     # For the leave-one-out rule: a source that this run holds out as well.
     also_held_out: str
     # An arm on a curve: its name, its key and this arm's value.
     curve: list[Any] | None
+
+    @property
+    def target(self) -> str:
+        return ",".join(self.targets)
 
     @property
     def folder(self) -> str:
@@ -66,7 +71,7 @@ def settings_to_try(grid: Mapping[str, Sequence[Any]], draws: int) -> list[dict[
 def plan_jobs(
     load: Loader,
     arms: Sequence[Arm],
-    targets: Mapping[str, Sequence[str]],
+    targets: Mapping[tuple[str, ...], Sequence[str]],
     seeds: Sequence[int],
     settings: Sequence[dict[str, str]],
     overrides: Mapping[str, Any],
@@ -79,14 +84,16 @@ def plan_jobs(
             raise unknown("config key", key, [name for known in keys.values() for name in known])
     varied = [key for key in settings[0] if key in ("seed", "data.target", *overrides)]
     require(not varied, f"--grid cannot vary {listing(varied)}, which another flag sets.")
-    require(len(arms) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs.")
+    require(
+        len(arms) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs."
+    )
 
     for seed, (target, sources), arm in itertools.product(seeds, targets.items(), arms):
         own = [{key: value for key, value in each.items() if key in keys[arm.name]} for each in (overrides, *settings)]
         curve = [arm.curve, arm.axis, arm.overrides[arm.axis]] if arm.curve else None
         extra = ["", *sources] if rule == "leave_one_out" else [""]
         for point, also in itertools.product({fingerprint(each): each for each in own[1:]}.values(), extra):
-            place = {"seed": seed, "data.target": ",".join(filter(None, (target, also)))}
+            place = {"seed": seed, "data.target": ",".join(filter(None, (*target, also)))}
             tracked = {} if rule == "validation" else {"train.track_targets": True, "train.patience": 0}
             experiment = Experiment.parse(load(arm.method, own[0] | point | arm.overrides | place | tracked))
             data = anchored(experiment.settings.data)
@@ -97,7 +104,7 @@ def plan_jobs(
                 f"SWAD chooses its own steps by source validation, so it cannot follow --rule {rule}.",
             )
             experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
-            yield Job(arm.name, target, seed, point, also, curve), experiment
+            yield Job(arm.name, list(target), seed, point, also, curve), experiment
 
 
 def read_listing(folder: Path) -> tuple[str, list[Job]]:

@@ -59,6 +59,7 @@ def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Train
         if targets and results["targets_by_group"]:
             table = targets.by_group().table(("group", "domain", "label", "images"))
             write_csv(run / "groups.csv", table[table["group"] != ""])
+            write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group"]])
         write_json(run / run_folder.RESULTS, results)
     return results
 

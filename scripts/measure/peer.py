@@ -82,7 +82,10 @@ class Peer:
         self.work, self.device = work, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model = Model(work).to(self.device).train(work.training)
         rows = work.rows()
-        self.rows = [torch.from_numpy(rows["images"]), *(torch.from_numpy(rows[n]).long() for n in ("labels", "domains"))]
+        self.rows = [
+            torch.from_numpy(rows["images"]),
+            *(torch.from_numpy(rows[n]).long() for n in ("labels", "domains")),
+        ]
         self.rows = [each.pin_memory() if self.device.type == "cuda" else each for each in self.rows]
         function = model.loss if work.training else model.logits
         self.function = torch.compile(function) if compiled else function

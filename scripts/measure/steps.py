@@ -31,7 +31,9 @@ def _compare(work: Work, overrides: dict[str, Any], flags: argparse.Namespace) -
     if work.method == "fastprompt":
         rivals["pdg_jax, erm"] = ("ours:Ours", Work(**vars(work) | {"method": "erm"}), overrides)
     else:
-        rivals |= {f"PyTorch {mode}": ("peer:Peer", work, mode == "compiled") for mode in flags.peers.split(",") if mode}
+        rivals |= {
+            f"PyTorch {mode}": ("peer:Peer", work, mode == "compiled") for mode in flags.peers.split(",") if mode
+        }
     with running() as sides:
         if any("PyTorch" in name for name in rivals):
             # In a process apart, so that the copies count in no side's memory.

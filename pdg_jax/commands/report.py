@@ -1,0 +1,69 @@
+"""`report`: a run or a sweep to one page that needs no other file."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pdg_jax import run_folder
+from pdg_jax.assessment import own_dataset
+from pdg_jax.config_files import reading_settings
+from pdg_jax.errors import UserError, require
+from pdg_jax.reporting.analyses import Analysis, mistakes
+from pdg_jax.reporting.comparison import Comparison, sweep_sections
+from pdg_jax.reporting.page import Item, Section, write_report
+from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.single import run_items
+from pdg_jax.sweeps.plan import LISTING
+from pdg_jax.trained import Trained
+
+log = logging.getLogger(__name__)
+
+
+def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
+    """Writes `report.html` in `folder`, and returns it. The page shows some of the images that were scored.
+
+    Without `analyses`, the model is not run.
+    """
+    root = Path(folder).expanduser()
+    require(
+        (root / LISTING).exists() or (root / run_folder.RECORD).exists(),
+        f"{folder} is neither a run nor a sweep: it has no {run_folder.RECORD} or {LISTING}.",
+    )
+    if (root / LISTING).exists():
+        sweep = Comparison.read(root)
+        sections = sweep_sections(sweep) + list(_examples(sweep, analyses))
+    else:
+        run = Run(root)
+        notes = run.results["notes"] if run.finished else []
+        sections = [Section("Run", [*notes, *run_items(run), *_with_images(run, analyses)])]
+    page = write_report(root, f"Report on {root.resolve().name}", sections)
+    log.info("Wrote %s, and its tables and charts in %s.", page, root / "report")
+    return page
+
+
+def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
+    """The first finished run of each method."""
+    runs: dict[str, Run] = {}
+    for run in (run for arm in sweep.arms for run in sweep.finished(arm)[:1]):
+        runs.setdefault(run.record["method"]["name"], run)
+    for method, run in runs.items():
+        name = re.split(r"[:.]", method)[-1]
+        yield Section(f"One run of {name}", [*run_items(run), *_with_images(run, analyses)], f"{name}-")
+
+
+def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
+    if not run.finished:
+        return
+    data, runtime = reading_settings(run.record["data"], run.record["runtime"]["precision"], {})
+    try:
+        dataset = own_dataset(run.folder, run.record, data)
+        yield from mistakes(run, dataset)
+        if analyses:
+            log.info("Analysing %s.", run.folder)
+            yield from Analysis(run, dataset, Trained.open(run.folder, runtime)).items()
+    except UserError as error:
+        cause = re.split(r"\.\s", str(error))[0]
+        log.warning("The figures that need the images or the model are left out. %s.", cause)
+        yield f"The figures that need the images or the model are missing. {cause}."

@@ -1,0 +1,64 @@
+"""`soup`: the mean of several runs' weights, as a finished run of its own."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pdg_jax import run_folder
+from pdg_jax.assessment import own_dataset
+from pdg_jax.calibration import Calibration
+from pdg_jax.checkpoint import Checkpoints
+from pdg_jax.config import RuntimeConfig, flatten
+from pdg_jax.errors import listing, require
+from pdg_jax.experiment import Experiment
+from pdg_jax.trained import Trained
+from pdg_jax.training.finish import finish
+
+# What gives the runs one start, one split and one model.
+SHARED = (
+    *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c"),
+    *("data.target", "data.split", "data.validation_"),
+)
+
+
+def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, Any]:
+    """Averages finished runs that differ only in how they trained. Returns the scores of the new run folder, `out`."""
+    folders, target = [Path(run).expanduser() for run in runs], Path(out).expanduser()
+    require(len(folders) > 1, "A soup needs two runs or more.")
+    records = [run_folder.read_record(folder) for folder in folders]
+    for folder, record in zip(folders, records, strict=True):
+        _check(folder, record, records[0])
+    settings = Experiment.parse(run_folder.resolved_config(records[0])).settings
+
+    with run_folder.holding(target):
+        require(not (target / run_folder.RECORD).exists(), f"{target} already holds a run. Choose another --out.")
+        dataset = own_dataset(folders[0], records[0], settings.data)
+        total: dict[str, Any] = {}
+        for folder in folders:
+            trained = Trained.open(folder, RuntimeConfig(precision=settings.runtime.precision))
+            total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
+        mean = {name: value / len(folders) for name, value in total.items()}
+        with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
+            checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
+        kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
+        run_folder.write_record(target, run_folder.resolved_config(records[0]), **kept, soup=len(folders))
+        averaged = dataclasses.replace(trained, params=mean, calibration=Calibration())
+        return finish(target, records[0], settings, averaged, dataset)
+
+
+def _check(folder: Path, record: dict[str, Any], first: dict[str, Any]) -> None:
+    require((folder / run_folder.RESULTS).exists(), f"{folder} has not finished.")
+    own, other = flatten(record), flatten(first)
+    differing = sorted(key for key in own | other if key.startswith(SHARED) and own.get(key) != other.get(key))
+    require(
+        not differing,
+        f"The runs of a soup share their start, their split and their model, but {folder} differs in "
+        f"{listing(differing)}. Vary the rates, the augmentation or the steps instead.",
+    )
+    require(
+        own.get("predictor.method.domains") != "discovered",
+        f"The prompts of {folder} stand for clusters of its own, so they cannot be averaged with another run's.",
+    )

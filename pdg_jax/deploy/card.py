@@ -1,0 +1,31 @@
+"""The model card. It takes counts and scores from the run, and no path, image or group's name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from pdg_jax.tables import in_markdown, score_table
+
+
+def model_card(record: dict[str, Any], results: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pdg_jax.deploy", "."), undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters["text"] = in_markdown
+    return environment.get_template("card.md.jinja").render(
+        run=record,
+        method=Path(record["method"]["name"]).name,
+        start=_start(record),
+        results=results,
+        scores=score_table(results).markdown(),
+    )
+
+
+def _start(record: dict[str, Any]) -> str:
+    """Only a publisher's name that we know is given: any other name of that form could be a folder."""
+    name = record["model"]["pretrained"]
+    if re.fullmatch(r"(facebook|google|openai|laion|timm)/[\w.-]+|torchvision:\w+", name):
+        return name
+    return f"pretrained weights with the fingerprint {record['fingerprints']['weights']}" if name else "random weights"

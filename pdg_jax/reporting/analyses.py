@@ -1,0 +1,207 @@
+"""What needs a run's images or its model: mistakes, distances between domains, prompts, and clusters."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.axes import Axes
+from scipy import stats
+from sklearn.manifold import TSNE
+
+from pdg_jax import discovery
+from pdg_jax.assessment import joined
+from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.experiment import parse_method
+from pdg_jax.methods.base import Prediction
+from pdg_jax.methods.prompt import PromptModel
+from pdg_jax.passes import Pass
+from pdg_jax.reporting.drawing import chart, short
+from pdg_jax.reporting.page import Gallery, Item
+from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
+from pdg_jax.spreadsheets import read_csv
+from pdg_jax.tables import UNDEFINED, Table, percent
+from pdg_jax.trained import Trained
+
+# Images from each domain, or this many for each class if that is more.
+SAMPLE, FOR_EACH_CLASS = 300, 5
+MOST_SETS, MOST_EMBEDDED, SHOWN = 12, 2000, 8
+
+
+def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
+    rows = joined(dataset.parts.targets or dataset.parts.validation)
+    for name, (positions, _, scores) in list(run.answered.items())[:MOST_SETS]:
+        worst = [at for at in np.argsort(-scores.confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]
+        images = [
+            (
+                dataset.prepared.records.image(rows[positions[at]]),
+                f"{run.classes[scores.labels[at]]}, called {run.classes[scores.predictions[at]]} "
+                f"({scores.confidence[at]:.0%})",
+            )
+            for at in worst
+        ]
+        yield Gallery(f"The most confident mistakes on {name}.", images) if images else f"No mistakes on {name}."
+
+
+@dataclass(frozen=True)
+class Analysis:
+    run: Run
+    dataset: Dataset
+    trained: Trained
+
+    def items(self) -> Iterator[Item]:
+        parts, most = self.dataset.parts, max(SAMPLE, FOR_EACH_CLASS * len(self.run.classes))
+        targets = {f"{name} (target)": sample(rows, most) for name, rows in list(parts.targets.items())[:MOST_SETS]}
+        sets = {name: sample(rows, most) for name, rows in list(parts.validation.items())[:MOST_SETS]} | targets
+        outputs = {name: self.trained.outputs(self.dataset.prepared.records, rows) for name, rows in sets.items()}
+        yield f"These analyses use up to {most} images of each domain; of a source, its validation images."
+        if len(sets) > 1:
+            yield from self._distances(sets, outputs)
+        weights = {name: each.domain_weights for name, each in outputs.items() if each.domain_weights is not None}
+        if weights:
+            yield self._adapter_weights(weights)
+        if targets and isinstance(self.trained.predictor.network.method, PromptModel):
+            yield from self._prompts(targets, outputs)
+        if (self.run.folder / "clusters.csv").exists():
+            yield from self._clusters()
+
+    @property
+    def _training_clusters(self) -> np.ndarray:
+        return read_csv(self.run.folder / "clusters.csv")["cluster"].to_numpy(int)
+
+    def _over(self, function: Any) -> Any:
+        """Rows to what `function(model, standardised images)` gives for them."""
+        trained, predictor = self.trained, self.trained.predictor
+        forward = Pass(
+            lambda params, images: function(predictor.network.bind(params), predictor.standardised(images)),
+            predictor.architecture,
+            trained.layout,
+        )
+        return lambda rows, params=trained.placed: forward.over(params, self.dataset.prepared.records, rows)
+
+    def _distances(self, sets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
+        features = [np.asarray(each.features, np.float64) for each in outputs.values()]
+        labels, names = [self.dataset.labels[rows] for rows in sets.values()], list(sets)
+        found = {title: np.full((len(sets),) * 2, np.nan) for title in ("domain distance", "class distance")}
+        pairs = list(itertools.combinations(range(len(sets)), 2))
+        for a, b in pairs:
+            found["domain distance"][b, a] = domain_distance(features[a], features[b])
+            found["class distance"][b, a] = class_distance(features[a], labels[a], features[b], labels[b])
+
+        def draw(axes: Axes, title: str) -> None:
+            values = found[title][1:, :-1]
+            top = np.nan_to_num(values).max() or 1
+            axes.imshow(values, cmap="Blues", vmin=0, vmax=1.6 * top)
+            axes.set_xticks(range(len(values)), map(short, names[:-1]), rotation=30, ha="right")
+            axes.set_yticks(range(len(values)), map(short, names[1:]))
+            axes.set_title(title)
+            for row, column in np.argwhere(~np.isnan(values)):
+                axes.text(column, row, f"{values[row, column]:.2f}", ha="center", va="center", fontsize=8)
+
+        def text(value: float) -> str:
+            return UNDEFINED if np.isnan(value) else f"{value:.3f}"
+
+        caption = "Cosine distance between domains' mean features, over their spread; and the same within each class."
+        yield chart("distances", caption, list(found), draw, (4.6, 3.8))
+        rows = [[f"{names[a]}, {names[b]}", *(text(each[b, a]) for each in found.values())] for a, b in pairs]
+        rows.append(["mean", *(text(np.mean([each[b, a] for a, b in pairs])) for each in found.values())])
+        yield Table("distances", "The same distances.", ["domains", *found], rows)
+
+    def _adapter_weights(self, weights: dict[str, Any]) -> Item:
+        prompts = self.trained.predictor.domains
+        rows = [
+            [name, *(f"{each[:, k].mean():.2f} ({np.mean(each.argmax(1) == k):.0%})" for k in range(len(prompts)))]
+            for name, each in weights.items()
+        ]
+        caption = "The adapter's mean weight for each prompt, and the share of images in which that prompt leads."
+        return Table("adapter", caption, ["images", *prompts], rows)
+
+    def _prompts(self, targets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
+        method: Any = self.trained.predictor.network.method
+        plain = self._over(lambda model, images: model.backbone(images))
+        prompted = self._over(lambda model, images: model.head(method.features_with(model, images, model.prompts()[0])))
+        params, names = self.trained.params, self.trained.predictor.domains
+        single = dict(zip((f"{name} alone" for name in names), params["prompts.tokens"], strict=True))
+        single["mean prompt"] = params["prompts.tokens"].mean(0)
+        features = {name: plain(rows) for name, rows in targets.items()}
+        logits = {"as the model predicts": [outputs[name].logits for name in targets]}
+        for title, prompt in single.items():
+            swapped = self.trained.placed | {"prompts.tokens": jnp.asarray(prompt[None])}
+            logits[title] = [prompted(rows, swapped) for rows in targets.values()]
+        logits["no prompt"] = [each @ params["head.kernel"] + params["head.bias"] for each in features.values()]
+        labels = [self.dataset.labels[rows] for rows in targets.values()]
+        rows = [
+            [title, *(percent(np.mean(own.argmax(1) == truth)) for own, truth in zip(each, labels, strict=True))]
+            for title, each in logits.items()
+        ]
+        yield Table("prompts", "Accuracy in percent with one prompt for every image.", ["prompt", *targets], rows)
+        if method.domains == "given" or (self.run.folder / "clusters.csv").exists():
+            members = self.dataset.train_domains if method.domains == "given" else self._training_clusters
+            yield from self._frechet(plain, members, features, outputs)
+
+    def _frechet(
+        self, plain: Any, members: np.ndarray, targets: dict[str, np.ndarray], outputs: dict[str, Prediction]
+    ) -> Iterator[Item]:
+        """Small sets inflate the distance, so every source gives as many images as the smallest."""
+        names = self.trained.predictor.domains
+        size = min(np.bincount(members, minlength=len(names)).min(), SAMPLE)
+        panels = [name for name, each in targets.items() if len(each) > 1 and outputs[name].domain_weights is not None]
+        if size < 2 or len(names) < 2 or not panels:
+            return
+        sources = [plain(sample(self.dataset.train_rows[members == k], size)) for k in range(len(names))]
+
+        def draw(axes: Axes, target: str) -> None:
+            distances = [frechet_distance(each.astype(float), targets[target].astype(float)) for each in sources]
+            weights = np.mean(outputs[target].domain_weights, axis=0)  # type: ignore[arg-type]
+            axes.scatter(distances, weights)
+            for name, point in zip(names, zip(distances, weights, strict=True), strict=True):
+                axes.annotate(short(name), point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+            rho = stats.spearmanr(distances, weights).statistic if np.ptp(weights) and np.ptp(distances) else np.nan
+            axes.set(
+                title=f"{short(target)}: Spearman {rho:.2f}", xlabel="Frechet distance", ylabel="mean adapter weight"
+            )
+            axes.margins(0.2)
+
+        caption = f"Do nearer sources get more weight? From {size} images of each. So few points only describe."
+        yield chart("frechet", caption, panels, draw, (4.6, 3.6))
+
+    def _clusters(self) -> Iterator[Item]:
+        plan, dataset, trained = parse_method(self.run.record["method"]).discovery, self.dataset, self.trained
+        assert plan
+        chosen = sample(np.arange(len(dataset.train_rows)), MOST_EMBEDDED)
+        rows, clusters, predictor = dataset.train_rows[chosen], self._training_clusters[chosen], trained.predictor
+        embed = discovery.Embedder(predictor.architecture, predictor.kernels, trained.layout, discovery.views_of(plan))
+        features = np.hstack(list(embed(trained.placed, dataset.prepared.records, rows).values()))
+        if plan.centre_classes:
+            features = discovery.without_class_means(features, dataset.labels[rows])
+        known = dataset.manifest.rows.iloc[rows]
+        if len(rows) > 3:
+            points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), random_state=0).fit_transform(features)
+            colourings = {
+                "cluster": clusters,
+                "true domain": known["domain"].to_numpy(),
+                "class": known["label"].to_numpy(),
+            }
+
+            def draw(axes: Axes, title: str) -> None:
+                for name in np.unique(colourings[title]):
+                    axes.plot(
+                        *points[colourings[title] == name].T, linestyle="", marker=".", markersize=3, label=short(name)
+                    )
+                axes.set(title=f"by {title}", xticks=[], yticks=[])
+                axes.legend(markerscale=3, ncols=3, loc="upper center", bbox_to_anchor=(0.5, 0))
+
+            panels = [title for title, values in colourings.items() if title == "cluster" or 1 < len(set(values)) <= 8]
+            caption = "t-SNE of the features that are clustered, as the selected model gives them."
+            yield chart("tsne", caption, panels, draw, (4, 4.2))
+        for cluster in np.unique(clusters):
+            members = np.flatnonzero(clusters == cluster)
+            central = members[np.argsort(np.square(features[members] - features[members].mean(0)).sum(1))[:SHOWN]]
+            images = [
+                (dataset.prepared.records.image(rows[at]), ", ".join(known.iloc[at][["domain", "label"]]))
+                for at in central
+            ]
+            yield Gallery(f"The images nearest the centre of cluster {cluster}.", images)

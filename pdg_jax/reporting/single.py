@@ -1,0 +1,141 @@
+"""What a run's own files show: scores, curves, confusion, ROC, reliability, and how its clusters behaved."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from sklearn.metrics import confusion_matrix, roc_curve
+
+from pdg_jax.reporting.drawing import chart, short
+from pdg_jax.reporting.page import Item
+from pdg_jax.reporting.runs import Run
+from pdg_jax.tables import SCORES, UNDEFINED, Table, percent, score_table
+
+# Past these numbers of classes, names and counts no longer fit, and ROC curves are drawn for the commonest.
+NAMED_CLASSES, ROC_CLASSES = 16, 8
+MOST_SETS = 12
+NMI = {"nmi_class": "with the classes", "nmi_domain": "with the true domains", "nmi_previous": "with the last clusters"}
+
+
+def run_items(run: Run) -> Iterator[Item]:
+    if run.finished:
+        results = run.results
+        yield f"{results['method']}, seed {run.record['seed']}, at step {results['selected_step']}, from {run.folder.name}."
+        yield score_table(results)
+        yield from _sources(run)
+    else:
+        yield "This run has not finished, so its scores are missing."
+    yield from _curves(run)
+    if run.finished and run.answered:
+        if run.stride > 1:
+            yield f"The next figures show one image in {run.stride}."
+        sets = list(run.answered)[:MOST_SETS]
+        for name, caption, draw in (
+            ("confusion", "Confusion matrices. The shade is the share of the true class.", _confusion),
+            ("roc", "ROC curves, each of a class against the rest.", _roc),
+            ("reliability", "Reliability, after temperature scaling. A dot's area follows its images.", _reliability),
+        ):
+            yield chart(name, caption, [(run, each) for each in sets], draw, (4.6, 4.1))
+    yield from _clusterings(run)
+
+
+def _sources(run: Run) -> Iterator[Item]:
+    blocks, fitted = run.results["validation_domains"], run.results["calibration"]
+    if blocks:
+        shown = [name for name in SCORES if any(block.get(name) is not None for block in blocks.values())]
+        rows = [[SCORES[name], *(percent(block[name]) for block in blocks.values())] for name in shown]
+        counts = ["n", *(f"{block['n']:,}" for block in blocks.values())]
+        caption = "Source validation by domain, in percent. It was used to select and calibrate the model."
+        yield Table("sources", caption, ["score", *blocks], [counts, *rows])
+    if fitted["threshold"] is not None:
+        yield f"Sensitivity and specificity are for {fitted['positive']} at a probability of {fitted['threshold']:.3g}."
+
+
+def _curves(run: Run) -> Iterator[Item]:
+    keys = list(dict.fromkeys(key for line in run.lines for key in line))
+    terms = [key for key in keys if re.fullmatch(r"\w*(loss|risk|penalty)|miro|entropy|validation/loss", key)]
+    scores = [key for key in keys if key.endswith(f"/{run.metric}") and not key.startswith("oracle/")]
+    panels = {"loss and its terms": terms, SCORES[run.metric]: scores, "prompt norm": {"prompt_norm"} & set(keys)}
+
+    def draw(axes: Axes, title: str) -> None:
+        for key in panels[title]:
+            label = key if key in terms else key.removesuffix(f"/{run.metric}")
+            axes.plot(run.logged(key), marker="o" if "/" in key else "", markersize=4, label=short(label))
+        if run.finished:
+            axes.axvline(run.results["selected_step"], color="grey", linestyle=":")
+        axes.set(xlabel="step", title=title, xlim=(0, None))
+        axes.legend()
+
+    if terms:
+        yield chart("curves", "Training. The dotted line is the selected step.", [t for t in panels if panels[t]], draw)
+
+
+def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
+    (run, name), classes = panel, np.arange(len(panel[0].classes))
+    scores = run.answered[name].scores
+    counts = confusion_matrix(scores.labels, scores.predictions, labels=classes)
+    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    axes.set(title=short(name), xlabel="predicted", ylabel="true")
+    if len(classes) <= NAMED_CLASSES:
+        axes.set_xticks(classes, map(short, run.classes), rotation=45, ha="right")
+        axes.set_yticks(classes, map(short, run.classes))
+        for row, column in np.argwhere(counts):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+
+
+def _roc(axes: Axes, panel: tuple[Run, str]) -> None:
+    run, name = panel
+    scores, block = run.answered[name].scores, run.results["targets"].get(name) or run.results["validation"]
+    counts, positive = np.bincount(scores.labels, minlength=len(run.classes)), run.results["calibration"]["positive"]
+    shown = [run.classes.index(positive)] if positive else sorted(np.argsort(-counts, kind="stable")[:ROC_CLASSES])
+    for index in shown:
+        if 0 < counts[index] < counts.sum():
+            axes.plot(
+                *roc_curve(scores.labels == index, scores.probabilities[:, index])[:2], label=short(run.classes[index])
+            )
+    if None not in (block.get("sensitivity"), block.get("specificity")):
+        axes.plot(1 - block["specificity"], block["sensitivity"], "ko", label="threshold from source validation")
+    axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
+    axes.set(title=short(name), xlabel="1 - specificity", ylabel="sensitivity", aspect=1)
+    axes.legend(loc="lower right")
+
+
+def _reliability(axes: Axes, panel: tuple[Run, str]) -> None:
+    run, name = panel
+    images, confidence, accuracy = run.answered[name].scores.reliability()
+    axes.plot([0, 1], [0, 1], ":", color="grey")
+    axes.scatter(confidence, accuracy, 8 + 600 * images / images.sum(), alpha=0.8)
+    axes.set(title=short(name), xlabel="confidence", ylabel="accuracy", aspect=1)
+
+
+def _clusterings(run: Run) -> Iterator[Item]:
+    rows = [
+        [
+            str(line["step"]),
+            ", ".join(map(str, line["cluster_sizes"])),
+            *(f"{line[key]:.2f}" if key in line else UNDEFINED for key in NMI),
+        ]
+        for line in run.lines
+        if "cluster_sizes" in line
+    ]
+    if rows:
+        yield Table("clusterings", "Each clustering, and its NMI.", ["before step", "sizes", *NMI.values()], rows)
+    keys = {key for line in run.lines for key in line if re.fullmatch(r"block_\d+/nmi_\w+", key)}
+    blocks = sorted({int(re.split("[_/]", key)[1]) for key in keys})
+
+    def draw(axes: Axes, kind: str) -> None:
+        for block in blocks:
+            values = run.logged(f"block_{block}/{kind}").to_numpy()
+            axes.plot(np.arange(len(values)) + (kind == "nmi_previous"), values, marker="o", label=f"block {block}")
+        axes.set(title=f"NMI {NMI[kind]}", xlabel="epoch", ylim=(-0.03, 1.03))
+        axes.locator_params(axis="x", integer=True)
+        axes.legend()
+
+    if keys:
+        kinds = [kind for kind in NMI if any(key.endswith(kind) for key in keys)]
+        yield chart("nmi", "Clusters of each block's features, which were watched and did not train.", kinds, draw)
+    elif rows:
+        yield "For NMI by block and epoch, train with train.track_clusters=True."

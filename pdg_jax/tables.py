@@ -1,0 +1,90 @@
+"""Tables for people to read, in Markdown and LaTeX. A user's text stays text in each."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+MISSING = "missing"
+UNDEFINED = "n/a"
+LATEX = {
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "±": r"$\pm$",
+    "[": "{[}",
+    "*": "{*}",
+    "\n": " ",
+}
+SCORES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "auc": "ROC-AUC",
+    "kappa": "quadratic kappa",
+    "calibration_error": "calibration error",
+    "majority_rate": "majority-class rate",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "unfamiliar": "unfamiliar images",
+}
+
+
+def in_markdown(text: Any) -> str:
+    return re.sub(r"[\\`*|<>\[\]$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(text).split()))
+
+
+def in_latex(text: Any) -> str:
+    return "".join(LATEX.get(mark, mark) for mark in str(text))
+
+
+@dataclass(frozen=True)
+class Table:
+    """`name` is that of its files. Every cell is already text."""
+
+    name: str
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        lines = [" | ".join(map(in_markdown, row)) for row in (self.header, ["---"] * len(self.header), *self.rows)]
+        return in_markdown(self.caption) + "\n\n" + "".join(f"| {line} |\n" for line in lines)
+
+    def latex(self) -> str:
+        """Needs the booktabs package."""
+        header, *rows = (" & ".join(map(in_latex, row)) + r" \\" for row in (self.header, *self.rows))
+        opening = [r"\begin{table}", r"\centering", rf"\caption{{{in_latex(self.caption)}}}"]
+        body = [rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}", r"\toprule", header, r"\midrule", *rows]
+        return "\n".join([*opening, *body, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.rows, columns=self.header, dtype=object)
+
+
+def percent(value: float | None, interval: list[float] | None = None) -> str:
+    if value is None or pd.isna(value):
+        return UNDEFINED
+    return f"{100 * value:.1f}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
+
+
+def score_table(results: dict[str, Any]) -> Table:
+    """A run's `results.json`, with a column for each set of images."""
+    sets = (
+        {"source validation": (results["validation"], results["validation_intervals"])} if results["validation"] else {}
+    )
+    sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
+    sets |= {f"target {name}, by group": (block, {}) for name, block in results["targets_by_group"].items()}
+    rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
+    rows += [
+        [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
+        for name, title in SCORES.items()
+        if any(block.get(name) is not None for block, _ in sets.values())
+    ]
+    caption = "Scores in percent. The 95% intervals resample whole groups, or images where there are no groups."
+    return Table("scores", caption, ["score", *sets], rows)

@@ -1,0 +1,78 @@
+import json
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import pytest
+
+import pdg_jax
+from pdg_jax.data import images
+from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.storage import read_tensors
+from tests.support import ROOT
+
+
+@pytest.fixture(scope="module")
+def bundle(clinic, tmp_path_factory):
+    return pdg_jax.export(clinic[0], tmp_path_factory.mktemp("export") / "bundle")
+
+
+@pytest.mark.parametrize("count", [1, 5, 40])
+def test_both_graphs_give_the_runs_answers_at_any_batch_size(clinic, bundle, count):
+    table = pd.read_csv(clinic[0] / "predictions.csv")[:count]
+    pixels = np.stack([images.load(clinic[1].parent / path, 12) for path in table["path"]])
+    onnx.checker.check_model(bundle / "model.onnx", full_check=True)
+    names = ["probabilities", "domain_weights", "distance"]
+    served = onnxruntime.InferenceSession(bundle / "model.onnx").run(names, {"images": pixels})
+    exported = jax.export.deserialize(bytearray((bundle / "model.stablehlo").read_bytes())).call(pixels)
+    for probabilities, weights, distance in (served, map(exported.get, names)):
+        np.testing.assert_allclose(probabilities, table.filter(like="p_"), atol=1e-4)
+        np.testing.assert_allclose(weights, table.filter(like="weight_"), atol=1e-4)
+        np.testing.assert_allclose(distance, table["distance"], rtol=1e-2)
+
+
+def test_the_docs_example_runs_without_jax(clinic, bundle):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    first = pd.read_csv(clinic[0] / "predictions.csv").iloc[0]
+    blocked = "import sys; sys.modules['jax'] = sys.modules['pdg_jax'] = None\n"
+    script = [sys.executable, "-B", "-c", blocked + example, clinic[1].parent / first["path"]]
+    printed = subprocess.run(script, cwd=bundle.parent, capture_output=True, text=True, check=True).stdout
+    assert json.loads(printed) == pytest.approx({"healthy": first["p_healthy"], "ill": first["p_ill"]}, abs=1e-4)
+
+
+def test_predict_needs_only_the_bundle(clinic, bundle, tmp_path):
+    tables = [pdg_jax.predict(each, clinic[1], tmp_path / f"{each.name}.csv") for each in (clinic[0], bundle)]
+    assert tables[0].read_text() == tables[1].read_text()
+
+
+def test_it_holds_no_path_image_or_patient(clinic, bundle):
+    content = b"".join(file.read_bytes() for file in bundle.rglob("*") if file.is_file())
+    for private in (clinic[0].parent, ROOT, "site-packages", "patient-", "0000.png", "IHDR", "pytest-"):
+        assert str(private).encode() not in content
+    card = (bundle / "README.md").read_text()
+    assert "not a medical device" in card
+    assert f"{100 * clinic[2]['targets']['poster']['auc']:.1f}" in card
+
+
+def test_the_backbone_comes_back_from_timms_names(bundle):
+    ours = read_tensors(bundle / "model.safetensors")
+    assert all(
+        np.array_equal(ours[f"backbone.{name}"], each)
+        for name, each in Weights.load(str(bundle / "timm")).params.items()
+    )
+
+
+def test_a_folder_in_use_is_not_overwritten(clinic, bundle):
+    with pytest.raises(pdg_jax.UserError, match="already exists"):
+        pdg_jax.export(clinic[0], bundle)
+
+
+def test_an_operation_that_onnx_lacks_is_named():
+    with pytest.raises(Untranslatable, match="cos"):
+        to_onnx(lambda x: {"y": jax.lax.cos(x)}, "x", (2,), "float32")

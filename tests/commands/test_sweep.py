@@ -1,0 +1,96 @@
+import shutil
+import subprocess
+import time
+
+import pandas as pd
+import pytest
+
+import pdg_jax
+from pdg_jax.run_folder import read_metrics
+from pdg_jax.sweeps import launch, plan
+from pdg_jax.sweeps.studies import STUDIES
+from tests.support import cli, command, flags, tiny_keys
+
+
+def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path):
+    keys = {"train.steps": 300, "train.eval_every": 300, "train.batch_size": 3}
+    arguments = ["sweep", "--config", "demo", "--workdir", tmp_path, "--methods", "erm,coral", *flags(keys)]
+    run = tmp_path / "erm--poster--seed0"
+    with subprocess.Popen(command(*arguments)) as process:
+        while not read_metrics(run) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    again = cli(*arguments)
+    assert again.returncode == 1
+    assert "coral--poster--seed0: train.batch_size=3 is too small" in again.stderr
+    assert "Resuming after step" in launch.log_of(run).read_text()
+    assert [line["step"] for line in read_metrics(run)] == list(range(1, 301))
+
+    log = launch.log_of(run).read_text()
+    assert pdg_jax.sweep("demo:erm", tmp_path, overrides=tiny_keys(keys)) == [run]
+    assert launch.log_of(run).read_text() == log
+    pdg_jax.report(tmp_path, analyses=False)
+    assert pd.read_csv(tmp_path / "report/targets.csv")["poster"][1] == "missing"
+    assert "is too small" in (tmp_path / "report/missing.csv").read_text()
+
+
+def test_submitit_carries_out_the_array(tmp_path):
+    slurm = {"cluster": "local", "gpus_per_node": 0}
+    (run,) = pdg_jax.sweep("demo:erm", tmp_path, launcher="slurm", slurm=slurm, overrides=tiny_keys())
+    assert len(read_metrics(run)) == 12
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """What a sweep would run: (task, GPU)."""
+    tasks = []
+
+    def record(task, gpu, running):
+        tasks.append((task, gpu))
+        time.sleep(0.01)
+
+    def sweep(folder, **options):
+        with pytest.raises(pdg_jax.UserError, match="did not finish"):
+            pdg_jax.sweep("demo", folder, overrides={"data.path": "synthetic:shapes:10"}, **options)
+        return tasks
+
+    monkeypatch.setattr(launch, "carry_out", record)
+    return sweep
+
+
+def test_the_grid_on_two_gpus(launched, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    grid = {"optim.lr": [0.1, 0.2], "method.gamma": [1, 2, 3]}
+    tasks = launched(tmp_path, methods=["erm", "coral"], targets="all", seeds=[0, 1], grid=grid, launcher="gpus")
+    assert len({task.folder for task, _ in tasks}) == len({str(task.config) for task, _ in tasks}) == (2 + 6) * 4 * 2
+    assert {gpu for _, gpu in tasks} == {"2", "5"}
+
+
+def test_leaving_one_out_adds_a_run_for_each_source(launched, tmp_path):
+    targets = [task.config["data"]["target"] for task, _ in launched(tmp_path, rule="leave_one_out")]
+    assert targets == ["poster", "poster,chalk", "poster,grain", "poster,ink"]
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_each_arm_of_a_study_is_a_config_of_its_own(launched, tmp_path, study):
+    assert len({str(task.config) for task, _ in launched(tmp_path, study=study)}) == len(STUDIES[study])
+
+
+def test_a_random_search_is_seeded_and_can_be_widened():
+    grid = {"a": range(10), "b": range(10)}
+    assert plan.settings_to_try(grid, 20)[:5] == plan.settings_to_try(grid, 5)
+    assert len({str(each) for each in plan.settings_to_try(grid, 500)}) == 100
+
+
+def test_mistakes_are_refused_before_any_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for options, message in [
+        ({"grid": {"optim.rl": [1]}}, "Did you mean optim.lr"),
+        ({"grid": {"optim.lr": [1, "fast"]}}, "must be a number"),
+        ({"targets": "inc,postr"}, "Unknown domain"),
+        ({"launcher": "gpus"}, "no NVIDIA GPU"),
+    ]:
+        with pytest.raises(pdg_jax.UserError, match=message):
+            pdg_jax.sweep("demo", tmp_path / "sweep", overrides={"data.path": "synthetic:shapes:10"}, **options)
+    assert not (tmp_path / "sweep").exists()

@@ -1,0 +1,46 @@
+"""Eight simulated devices, of which a test uses one unless it asks; and one cache for the whole session."""
+
+import functools
+import os
+
+import jax
+import pytest
+
+from pdg_jax.sharding import Layout
+
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["JAX_PLATFORMS"] = "cpu"
+# The models are tiny, so compiling is most of the time.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+
+_create = Layout.create
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session(tmp_path_factory):
+    root = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PDG_JAX_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+        patch.setattr(Layout, "create", functools.partial(_create, devices=jax.devices()[:1]))
+        yield
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    return lambda count: monkeypatch.setattr(
+        Layout, "create", functools.partial(_create, devices=jax.devices()[:count])
+    )
+
+
+@pytest.fixture(scope="session")
+def clinic(tmp_path_factory, session):
+    """A finished two-class DoPrompt run on a table with groups: (run, table, results). Tests leave it unchanged."""
+    import pdg_jax
+    from tests.support import clinic_table, tiny_config
+
+    root = tmp_path_factory.mktemp("clinic")
+    table = clinic_table(root)
+    keys = {"data.path": table, "data.target": "poster", "model.test_flips": "horizontal", "train.metric": "auc"}
+    return root / "run", table, pdg_jax.train(tiny_config("doprompt", keys), root / "run")

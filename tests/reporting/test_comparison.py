@@ -1,0 +1,114 @@
+"""The selection rules and the tables, on runs whose numbers the tests make up."""
+
+import json
+
+import pytest
+
+from pdg_jax import run_folder
+from pdg_jax.reporting.comparison import Comparison, sweep_sections
+from pdg_jax.storage import write_json
+from pdg_jax.sweeps.plan import Job, write_listing
+from pdg_jax.tables import Table
+
+
+def fake(root, arm="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None):
+    job = Job(arm, [target], seed, {"optim.lr": lr} if lr else {}, also, curve)
+    if score is None:
+        return job
+    run, block = root / job.folder, {"n": 100, "accuracy": validation}
+    sections = {"train": {"metric": "accuracy", "pool_validation": False}}
+    run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]})
+    results = {
+        "metric": "accuracy",
+        "selected_step": 1,
+        "validation": block,
+        "validation_domains": {"a": block},
+        "notes": [],
+    }
+    targets = {"targets": {target: {"n": 100, "accuracy": score}}, "target_intervals": {target: {"accuracy": [0, 1]}}}
+    write_json(run / "results.json", results | targets)
+    write_json(
+        run / "cost.json", {"seconds": 60 if arm == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"}
+    )
+    rows = [f"{at},{target},x,x,{int(at < 100 * score)},0.5\n" for at in range(100)]
+    (run / "predictions.csv").write_text("path,domain,label,prediction,p_x,p_y\n" + "".join(rows))
+    lines = [
+        {"step": step + 1, f"{key}/accuracy": value}
+        for key, values in (logged or {}).items()
+        for step, value in enumerate(values)
+    ]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return job
+
+
+def tables(root, rule, jobs):
+    write_listing(root, rule, jobs)
+    (section,) = sweep_sections(Comparison.read(root))
+    return {item.name: item for item in section.items if isinstance(item, Table)}
+
+
+def test_means_errors_differences_and_missing_runs(tmp_path):
+    scores = {"erm": {"s": [0.6, 0.8], "t": [0.5, 0.5]}, "new": {"s": [0.7, 0.9], "t": [0.5, 0.7]}}
+    scores["late"] = {"s": [0.4, None], "t": [None, None]}
+    jobs = [
+        fake(tmp_path, arm, name, seed, score=each[name][seed])
+        for arm, each in scores.items()
+        for name in "st"
+        for seed in (0, 1)
+    ]
+    found = tables(tmp_path, "validation", jobs)
+    assert found["targets"].rows == [
+        ["erm", "70.0 ± 7.1", "50.0 ± 0.0", "60.0 ± 3.5"],
+        ["new", "80.0 ± 7.1", "60.0 ± 7.1", "70.0 ± 7.1"],
+        ["late", "40.0 *", "missing", "missing"],
+    ]
+    assert found["differences"].rows[0][:3] == ["new", "10.0", "-53.5 to 73.5"]
+    assert found["cost"].rows[1][3:5] == ["2.5", "2.50"]
+    assert len(found["missing"].rows) == 3
+
+
+def test_source_validation_chooses_whatever_the_target_says(tmp_path):
+    settings = [("1", 0.7, 0.9), ("2", 0.8, 0.3), ("3", 0.8, 0.6)]
+    jobs = [fake(tmp_path, lr=lr, validation=validation, score=score) for lr, validation, score in settings]
+    assert tables(tmp_path, "validation", jobs)["targets"].rows == [["erm", "30.0"]]
+
+
+def test_leaving_one_out_chooses_the_setting_and_the_step(tmp_path):
+    jobs = []
+    for lr, own, a, b in [("1", [0.1, 0.2], [0.9, 0.5], [0.1, 0.6]), ("2", [0.3, 0.4], [0.6, 0.5], [0.6, 0.5])]:
+        jobs.append(fake(tmp_path, lr=lr, logged={"target/t": own}))
+        jobs += [
+            fake(tmp_path, lr=lr, also=name, logged={f"target/{name}": each}) for name, each in (("a", a), ("b", b))
+        ]
+    found = tables(tmp_path, "leave_one_out", jobs)
+    assert found["targets"].rows == [["erm", "30.0"]]
+    assert found["chosen"].rows == [["erm", "t", "0", "optim.lr=2", "1"]]
+
+
+def test_the_oracle_reads_the_last_step_only_and_every_table_says_oracle(tmp_path):
+    settings = [("1", [0.1, 0.2], [0.99, 0.5]), ("2", [0.9, 0.4], [0.1, 0.6])]
+    jobs = [fake(tmp_path, lr=lr, logged={"target/t": own, "oracle/t": seen}) for lr, own, seen in settings]
+    found = tables(tmp_path, "oracle", jobs)
+    assert found["targets"].rows == [["erm", "40.0"]]
+    assert all("ORACLE" in table.caption for table in found.values())
+
+
+def test_the_trap_curves_drop(tmp_path):
+    jobs = [
+        fake(tmp_path, f"erm {bias}", score=0.9 - bias / 4, curve=["erm", "data.trap_bias", bias])
+        for bias in (0, 0.5, 1)
+    ]
+    assert tables(tmp_path, "validation", jobs)["drop"].rows == [["erm", "25.0"]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "markdown", "latex"),
+    [
+        ("a_b & 5%", r"a_b \& 5%", r"a\_b \& 5\%"),
+        ("<b>|\\x", r"\<b\>\|\\x", r"\textless{}b\textgreater{}\textbar{}\textbackslash{}x"),
+    ],
+)
+def test_text_stays_text(cell, markdown, latex):
+    table = Table("name", "caption", ["head"], [[cell]])
+    assert f"| {markdown} |" in table.markdown()
+    assert f"{latex} \\\\" in table.latex()

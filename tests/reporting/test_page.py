@@ -1,0 +1,55 @@
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import pdg_jax
+from tests.support import shapes_copy, tiny_config
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+SCRIPT, FORMULA = "<script>alert(1)<", "=1+1 $x^$"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root = tmp_path_factory.mktemp("page")
+    data = shapes_copy(root)
+    for domain in data.iterdir():
+        (domain / "disc").rename(domain / SCRIPT)
+    (data / "ink").rename(data / FORMULA)
+    pdg_jax.train(tiny_config("pldg", {"data.path": data, "train.track_clusters": True}), root / "run")
+    pdg_jax.report(root / "run")
+    return root / "run"
+
+
+def test_every_figure_is_drawn_and_every_table_has_three_forms(run):
+    charts = {"curves", "confusion", "roc", "reliability", "nmi", "distances", "frechet", "tsne"}
+    tables = {"scores", "sources", "clusterings", "distances", "adapter", "prompts"}
+    found = {suffix: {each.stem for each in (run / "report").glob(f"*.{suffix}")} for suffix in ("png", "csv", "tex")}
+    assert found == {"png": charts, "csv": tables, "tex": tables}
+    assert (run / "report/tables.md").read_text().count("\n| --- ") == len(tables)
+    assert f"\n'{FORMULA}," in (run / "report/adapter.csv").read_text()
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
+def test_a_browser_finds_no_error_and_no_outside_request(run):
+    faults, address = [], (run / "report.html").as_uri()
+    with sync_playwright() as driver:
+        quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+        page = driver.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda fault: faults.append(fault))
+        page.on("request", lambda request: request.url.startswith((address, "data:")) or faults.append(request.url))
+        page.goto(address)
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) > 20
+        assert all(widths)
+        assert page.locator("script").count() == 0
+        assert SCRIPT in page.inner_text("body")
+    assert not faults
+
+
+def test_without_its_images_a_report_says_what_is_missing(run, tmp_path):
+    moved = shutil.copytree(run, tmp_path / "run")
+    (moved / "config.json").write_text((run / "config.json").read_text().replace("/shapes", "/gone"))
+    assert "figures that need the images or the model are missing" in pdg_jax.report(moved).read_text()

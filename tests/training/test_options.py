@@ -1,0 +1,100 @@
+"""Each option survives a resume bit for bit, and exports. They are tried a few at a time."""
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import pdg_jax
+from pdg_jax.config import RuntimeConfig
+from pdg_jax.data import images
+from pdg_jax.trained import Trained
+from pdg_jax.training.start import fit_head
+from tests.support import random_weights, tiny_config, train_until, weights_of
+
+OPTIONS = {
+    "epvt": {
+        "train.average": "moving",
+        "train.average_from": 3,
+        "model.tune": "attention",
+        "train.warm_start": True,
+        "data.augmentation": "trivial",
+        "model.test_flips": "both",
+        "data.balance": "weights",
+        "method.adapter": False,
+    },
+    "erm": {
+        "train.average": "swad",
+        "train.eval_every": 1,
+        "train.miro": 0.1,
+        "optim.layer_decay": 0.6,
+        "data.stain_jitter": 0.1,
+        "data.preprocess": "shades_of_grey",
+        "data.balance": "sampling",
+    },
+    "fastprompt": {
+        "model.tune": "lora",
+        "data.amplitude_mix": 0.5,
+        "data.preprocess": "fundus",
+        "method.entry_block": 1,
+        "method.domains": "discovered",
+        "method.cluster_block": "auto",
+        "method.cluster_statistic": "auto",
+    },
+}
+
+
+@pytest.mark.parametrize("method", OPTIONS)
+def test_resumes_and_exports(method, tmp_path):
+    config = tiny_config(method, OPTIONS[method])
+    results = pdg_jax.train(config, tmp_path / "whole")
+    train_until(7, config, tmp_path / "parts")
+    assert pdg_jax.train(config, tmp_path / "parts") == results
+    assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
+
+    bundle, table = (
+        pdg_jax.export(tmp_path / "parts", tmp_path / "bundle"),
+        pd.read_csv(tmp_path / "whole/predictions.csv"),
+    )
+    pixels = np.stack([images.load(path, 12, config.data.preprocess) for path in table["path"]])
+    found = onnxruntime.InferenceSession(bundle / "model.onnx").run(["probabilities"], {"images": pixels})[0]
+    np.testing.assert_allclose(found, table.filter(like="p_"), atol=1e-4)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_warm_start_gives_logistic_regressions_probabilities(classes):
+    features, labels = np.random.default_rng(0).normal(size=(60, 5)), np.arange(60) % classes
+    head = fit_head(features, labels, classes + 1, c=0.5, balanced=False)
+    odds = np.exp(features @ head["head.kernel"] + head["head.bias"])
+    expected = LogisticRegression(C=0.5).fit(features, labels).predict_proba(features)
+    np.testing.assert_allclose((odds / odds.sum(1, keepdims=True))[:, :classes], expected, atol=1e-5)
+
+
+def test_the_probe_learns_and_leaves_the_backbone_alone(tmp_path):
+    results = pdg_jax.train(tiny_config("probe", {"train.probe_c": 100}), tmp_path / "run")
+    assert results["validation"]["accuracy"] > 0.4
+    params = Trained.open(pdg_jax.export(tmp_path / "run", tmp_path / "bundle"), RuntimeConfig()).params
+    assert all(np.array_equal(params[f"backbone.{name}"], each) for name, each in random_weights().params.items())
+
+
+def test_a_soup_is_the_mean_of_runs_that_share_a_start(tmp_path):
+    runs = [tmp_path / name for name in ("a", "b", "c")]
+    for run, keys in zip(runs, ({}, {"train.select": "last", "train.steps": 6}, {"seed": 1}), strict=True):
+        pdg_jax.train(tiny_config("erm", keys), run)
+    with pytest.raises(pdg_jax.UserError, match="differs in seed"):
+        pdg_jax.soup(runs, tmp_path / "soup")
+    results = pdg_jax.soup(runs[:2], tmp_path / "soup")
+    assert pdg_jax.evaluate(tmp_path / "soup") == results
+    bundle = pdg_jax.export(tmp_path / "soup", tmp_path / "bundle")
+    first, second, mean = (Trained.open(each, RuntimeConfig()).params["head.kernel"] for each in (*runs[:2], bundle))
+    assert not np.allclose(first, second)
+    np.testing.assert_allclose(mean, (first + second) / 2)
+
+
+def test_the_recommended_recipe_is_one_switch_and_customs_default():
+    papers, switched = pdg_jax.load_config("pacs"), pdg_jax.load_config("pacs", recipe="recommended")
+    custom = pdg_jax.load_config("custom")
+    assert (papers.train.average, papers.model.tune, papers.optim.lr) == ("none", "all", 5e-6)
+    assert (switched.train.average, switched.data.augmentation) == (custom.train.average, custom.data.augmentation)
+    assert (switched.train.steps, switched.model.pretrained) == (papers.train.steps, papers.model.pretrained)
