@@ -65,7 +65,7 @@ def kmeans(
         _, _, centres = jax.lax.while_loop(
             lambda carry: (carry[0] < iterations) & (carry[1] > threshold),
             lambda carry: (carry[0] + 1, *_lloyd(cloud, carry[2])),
-            (0, jnp.inf, _seed(cloud, count, clusters, key)),
+            (0, jnp.array(jnp.inf, jnp.float32), _seed(cloud, count, clusters, key)),
         )
         distances = cloud.distances(centres)
         return Clustering(distances.argmin(0), centres + mean, distances.min(0).sum())

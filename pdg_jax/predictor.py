@@ -21,7 +21,7 @@ from pdg_jax.network import Network
 Bytes = UInt8[Array, "batch height width 3"]
 
 # The axes that each further view reverses.
-VIEWS = {"none": [], "horizontal": [(2,)], "both": [(2,), (1,), (1, 2)]}
+VIEWS: dict[str, list[tuple[int, ...]]] = {"none": [], "horizontal": [(2,)], "both": [(2,), (1,), (1, 2)]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,8 @@ class Predictor:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Predictor":
         names: dict[str, Any] = {name: tuple(stored[name]) for name in ("classes", "domains")}
-        return cls(**stored | names | {"architecture": Architecture.from_json(stored["architecture"])})
+        names["architecture"] = Architecture.from_json(stored["architecture"])
+        return cls(**stored | names)
 
     @functools.cached_property
     def network(self) -> Network:

@@ -1,8 +1,10 @@
 """A model's answers as `results.json` and as tables."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -59,7 +61,7 @@ class Scored:
         return {
             str(name): Scored(
                 self.rows.iloc[members],
-                self.answers._make(None if each is None else each[members] for each in self.answers),
+                jax.tree.map(operator.itemgetter(members), self.answers),
                 self.predictor,
                 self.calibration,
             )

@@ -26,8 +26,7 @@ def append_csv(file: IO[str], table: pd.DataFrame, header: bool) -> None:
 
 
 def open_csv(path: Path) -> IO[str]:
-    """File names need not be valid UTF-8; their bytes are kept."""
-    return path.open("w", encoding="utf-8", errors="surrogateescape", newline="")
+    return path.open("w", encoding="utf-8", newline="")
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
@@ -37,5 +36,5 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 def read_csv(path: Path, stride: int = 1) -> pd.DataFrame:
     """Every `stride`-th row of a file that `write_csv` wrote, as text."""
-    options: dict[str, Any] = {"dtype": object, "keep_default_na": False, "encoding_errors": "surrogateescape"}
+    options: dict[str, Any] = {"dtype": object, "keep_default_na": False}
     return pd.read_csv(path, skiprows=lambda line: line > 0 and (line - 1) % stride != 0, **options).map(from_text)

@@ -54,7 +54,7 @@ class Step:
         self.finished_names = list(dataclasses.replace(network, method=self.method.for_prediction()).shapes)
 
     def _option_parameters(self, key: Array) -> Params:
-        model, params = self.settings.model, {}
+        model, params = self.settings.model, Params()
         if model.tune == "lora":
             params |= lora_parameters(self.architecture, model.lora_rank, rngs_for(key, 3))
         return params | (miro_parameters(self.architecture) if self.settings.train.miro else {})

@@ -44,7 +44,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
         write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
         write_json(folder / "timm" / "config.json", timm_config(architecture))
-        (folder / "README.md").write_text(model_card(record, results), encoding="utf-8", errors="replace")
+        (folder / "README.md").write_text(model_card(record, results), encoding="utf-8")
     Path(f"{bundle}.lock").unlink(missing_ok=True)
     log.info("Wrote %s. Its README.md is the model card.", out)
     return bundle

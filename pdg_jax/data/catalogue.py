@@ -22,15 +22,15 @@ def read_catalogue(names: str) -> Manifest:
 
 def _builder(name: str) -> Any:
     """Looks on disk first. `tfds.builder` would ask the network for its list of data sets."""
+    where = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
     try:
-        dataset, options = naming.parse_builder_name_kwargs(name)
+        dataset, options = naming.parse_builder_name_kwargs(name, data_dir=Path(where).expanduser())
         try:
             builder = read_only_builder.builder_from_files(str(dataset), **options)
         except registered.DatasetNotFoundError:
             builder = registered.imported_builder_cls(str(dataset))(file_format="array_record", **options)
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except registered.DatasetNotFoundError as error:
-        where = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
         raise UserError(f"tfds:{name} is neither in the TFDS catalogue nor prepared in {where}.") from error
     except (ValueError, OSError, ImportError, AssertionError, tfds.download.DownloadError) as error:
         raise UserError(f"TFDS could not prepare tfds:{name}: {error}") from error

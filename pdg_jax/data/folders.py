@@ -46,6 +46,11 @@ def _is_bare_dicom(entry: os.DirEntry[str]) -> bool:
         return file.read(132)[128:] == b"DICM"
 
 
+def printable(file: str) -> str:
+    """With any bytes that are not UTF-8 spelt out."""
+    return os.fsencode(file).decode(errors="backslashreplace")
+
+
 def tree_rows(root: Path) -> pd.DataFrame:
     """The depth of most images decides the layout. In `domain/class`, deeper folders belong to their class."""
     files = []
@@ -53,6 +58,8 @@ def tree_rows(root: Path) -> pd.DataFrame:
         files.append(file)
         check_rows(len(files))
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.")
+    garbled = [printable(file) for file in files if printable(file) != file]
+    require(not garbled, f"{len(garbled)} file name(s) are not UTF-8. Rename them:{bullets(garbled)}")
     parts = [Path(file).parts[len(root.parts) :] for file in files]
     depths = pd.Series([min(len(each), 3) for each in parts])
     depth = depths.mode().max()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.benchmarks import BENCHMARKS
-from pdg_jax.data.folders import image_files, read_tree
+from pdg_jax.data.folders import image_files, printable, read_tree
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.sheets import SUFFIXES
 from pdg_jax.data.synthetic import shapes_folder
@@ -53,7 +53,7 @@ def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
         return
     path = existing(config.path)
     if path.is_dir():
-        yield from ((file, file) for file in image_files(path))
+        yield from ((printable(file), file) for file in image_files(path))
     elif path.suffix.lower() in SUFFIXES:
         sheet, finder = open_table(path, config)
         position = sheet.position(config.path_column, "data.path_column")
@@ -63,7 +63,7 @@ def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
                 matches = finder.matches(cell)
                 yield cell, matches[0] if len(matches) == 1 else ""
     else:
-        yield str(path), str(path)
+        yield printable(str(path)), str(path)
 
 
 def existing(name: str) -> Path:

@@ -40,7 +40,7 @@ def serving_function(trained: Trained) -> Serve:
 @contextlib.contextmanager
 def _without_source_locations() -> Iterator[None]:
     """They would put this machine's paths in the bundle."""
-    before = jax.config.jax_traceback_in_locations_limit
+    before = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         yield

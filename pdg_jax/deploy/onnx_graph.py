@@ -97,7 +97,7 @@ class _Graph:
         def read(atom: Any, twin: Any) -> str:
             if isinstance(atom, Literal) and not np.array_equal(atom.val, twin.val):
                 raise Untranslatable("the batch size as a number")
-            return self.constant(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else names[atom]
+            return self.constant(atom.val, twin.aval.dtype) if isinstance(atom, Literal) else names[atom]
 
         for equation, twin in zip(first.eqns, second.eqns, strict=True):
             arguments = list(map(read, equation.invars, twin.invars))

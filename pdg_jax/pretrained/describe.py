@@ -27,7 +27,7 @@ def describe(foreign: Foreign, documents: dict[str, Any], given: dict[str, Any])
 
     clip, from_transformers = structure["pre_norm"], foreign.naming.library == "transformers"
     plain_vit = from_transformers and not clip and not structure["layer_scale"]
-    usual = {
+    usual: dict[str, Any] = {
         "heads": USUAL_HEADS.get(structure["width"]),
         "activation": "quick_gelu" if clip and from_transformers else "gelu",
         "epsilon": 1e-5 if clip else 1e-12 if plain_vit else 1e-6,

@@ -1,6 +1,6 @@
 """What each library calls the parts of a ViT."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ TORCHVISION = Naming(
     down="mlp.3.{}",
 )
 # The published files predate torchvision's present names for the MLP.
-TORCHVISION_PUBLISHED = Naming(**vars(TORCHVISION) | {"up": "mlp.linear_1.{}", "down": "mlp.linear_2.{}"})
+TORCHVISION_PUBLISHED = replace(TORCHVISION, up="mlp.linear_1.{}", down="mlp.linear_2.{}")
 OPEN_CLIP = Naming(
     "open_clip",
     patches="conv1.{}",
@@ -89,16 +89,14 @@ HF_VIT = Naming(
     down="output.dense.{}",
     registers=("embeddings.distillation_token",),
 )
-HF_DINOV2 = Naming(
-    **vars(HF_VIT)
-    | {
-        "norm1": "norm1.{}",
-        "norm2": "norm2.{}",
-        "up": "mlp.fc1.{}",
-        "down": "mlp.fc2.{}",
-        "scales": ("layer_scale1.lambda1", "layer_scale2.lambda1"),
-        "registers": ("embeddings.register_tokens",),
-    }
+HF_DINOV2 = replace(
+    HF_VIT,
+    norm1="norm1.{}",
+    norm2="norm2.{}",
+    up="mlp.fc1.{}",
+    down="mlp.fc2.{}",
+    scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
+    registers=("embeddings.register_tokens",),
 )
 HF_CLIP = Naming(
     "transformers",

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from pdg_jax.reporting.page import Chart
 
@@ -20,7 +21,7 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(linestyle=["-", "--", ":"]) * matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
     "legend.frameon": False,
     "legend.fontsize": "small",
 }
@@ -55,5 +56,5 @@ def chart(
 
 def short(name: Any) -> str:
     """As a label: matplotlib leaves those that begin with an underscore out of a legend."""
-    text = str(name).encode(errors="replace").decode()
+    text = str(name)
     return (" " if text.startswith("_") else "") + (text if len(text) <= 28 else text[:27] + "…")

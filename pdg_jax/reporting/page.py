@@ -81,4 +81,4 @@ def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
 
 def _write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="replace")
+        scratch.write_text(text, encoding="utf-8")

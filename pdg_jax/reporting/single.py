@@ -20,8 +20,8 @@ NMI = {"nmi_class": "with the classes", "nmi_domain": "with the true domains", "
 
 def run_items(run: Run) -> Iterator[Item]:
     if run.finished:
-        results = run.results
-        yield f"{results['method']}, seed {run.record['seed']}, at step {results['selected_step']}, from {run.folder.name}."
+        results, seed = run.results, run.record["seed"]
+        yield f"{results['method']} with seed {seed}, at step {results['selected_step']}, from {run.folder.name}."
         yield score_table(results)
         yield from _sources(run)
     else:

@@ -33,7 +33,7 @@ class Clustering:
 
     def before_update(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
         """The state with any new clusters, and what to log."""
-        notes = {}
+        notes: dict[str, Any] = {}
         if self.step.settings.train.track_clusters and done % self.step.task.steps_per_epoch == 0:
             notes |= self._watch(state)
         if done in self.steps:
@@ -67,7 +67,7 @@ class Clustering:
         return discovery.cluster(features, count, self.step.settings.seed, self.step.layout, previous)
 
     def _watch(self, state: TrainState) -> dict[str, Any]:
-        dataset, notes = self.dataset, {}
+        dataset, notes = self.dataset, dict[str, float]()
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_WATCHED)
         classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
         views = self.watcher(merged(state.params), dataset.prepared.records, dataset.train_rows[chosen])

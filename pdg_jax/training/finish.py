@@ -35,7 +35,7 @@ def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation
         fitted |= {} if threshold is None else {"positive": positive, "threshold": threshold}
     rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * len(classes)))
     if len(rows) > len(classes):
-        features = trained.outputs(dataset.prepared.records, rows).features
+        features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
         fitted |= fit_familiarity(features, dataset.labels[rows], validation.features)
     return Calibration(**fitted)
 

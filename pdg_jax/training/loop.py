@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,7 @@ class Loop:
         if self.done < self.steps:
             log.info("Stopping early after step %d: validation no longer improves.", self.done)
 
-    def _batches(self, request: StopRequest) -> Iterator[Any]:
+    def _batches(self, request: StopRequest) -> Generator[Any, None, None]:
         settings, size = self.step.settings, self.config.batch_size
         sampler = Sampler.create(self.dataset, size, self.step.method.pooled, settings.data.balance == "sampling")
         batches = TrainingBatches(

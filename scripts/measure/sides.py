@@ -53,9 +53,14 @@ def running() -> Iterator[dict[str, Side]]:
             side.process.join()
 
 
-def alternate(sides: dict[str, Side], method: str, rounds: int) -> dict[str, np.ndarray]:
-    """Each side's seconds in each round."""
-    seconds = np.array([[side.ask(method)[1] for side in sides.values()] for _ in range(rounds)])
+def alternate(sides: dict[str, Side], method: str, rounds: int, pause: float = 0) -> dict[str, np.ndarray]:
+    """Each side's seconds in each round. `pause` lets the last side's background work end."""
+
+    def timed(side: Side) -> float:
+        time.sleep(pause)
+        return side.ask(method)[1]
+
+    seconds = np.array([[timed(side) for side in sides.values()] for _ in range(rounds)])
     return dict(zip(sides, seconds.T, strict=True))
 
 

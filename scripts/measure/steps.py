@@ -1,6 +1,7 @@
 """Training and inference speed, beside PyTorch's."""
 
 import argparse
+import dataclasses
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ def _compare(work: Work, overrides: dict[str, Any], flags: argparse.Namespace) -
     # PyTorch has no fastprompt; what that competes with is our own ERM.
     rivals: dict[str, tuple[Any, ...]] = {"pdg_jax": ("ours:Ours", work, overrides)}
     if work.method == "fastprompt":
-        rivals["pdg_jax, erm"] = ("ours:Ours", Work(**vars(work) | {"method": "erm"}), overrides)
+        rivals["pdg_jax, erm"] = ("ours:Ours", dataclasses.replace(work, method="erm"), overrides)
     else:
         rivals |= {
             f"PyTorch {mode}": ("peer:Peer", work, mode == "compiled") for mode in flags.peers.split(",") if mode

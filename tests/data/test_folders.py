@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -50,10 +51,15 @@ def test_any_extension_and_name_is_read_by_its_content(tmp_path):
         "e.tif",
         "f.gif",
         "cr\u00e8me br\u00fbl\u00e9e.jpg",
-        os.fsdecode(b"\xff.png"),
     ]
     loaded = Collection.load(tree(tmp_path, *(f"my class/{name}" for name in names)), 8)
-    assert [loaded.prepared.records.image(row).size for row in range(8)] == [(20, 16)] * 8
+    assert [loaded.prepared.records.image(row).size for row in range(7)] == [(20, 16)] * 7
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such a name themselves.")
+def test_a_name_that_is_not_utf8_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)not UTF-8.*caf\\xe9"):
+        read_manifest(tree(tmp_path, "a/1.png", os.fsdecode(b"a/caf\xe9.png")))
 
 
 def test_an_image_at_another_depth_is_named(tmp_path):
