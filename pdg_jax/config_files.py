@@ -28,6 +28,9 @@ RECOMMENDED = {
     "optim.head_lr": AUTO,
     "optim.warmup_steps": AUTO,
     "optim.clip_norm": 1.0,
+    "method.cluster_block": AUTO,
+    "method.cluster_statistic": "auto",
+    "method.centre_classes": True,
 }
 RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
@@ -39,10 +42,13 @@ BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
     """Every key at its default, for a config file to start from."""
-    section = {"name": method, **dataclasses.asdict(method_class(method)())}
-    config = ConfigDict(dataclasses.asdict(Settings()) | {"method": section})
+    config = ConfigDict(_defaults(method))
     _apply_recipe(config, recipe)
     return config
+
+
+def _defaults(method: str) -> dict[str, Any]:
+    return dataclasses.asdict(Settings()) | {"method": {"name": method, **dataclasses.asdict(method_class(method)())}}
 
 
 def load_config(
@@ -76,13 +82,13 @@ def _find(file: str) -> Path:
 
 def _apply_recipe(config: ConfigDict, recipe: str) -> None:
     """Changes how the model is trained. The data, the backbone and the budget stay, so that scores can be compared."""
-    if recipe == "recommended":
-        values, presets = RECOMMENDED, RECOMMENDED_AUGMENTATION
-    elif recipe == "papers":
-        current, defaults = flatten(config.to_dict()), flatten(dataclasses.asdict(Settings()))
-        values = {key: defaults[key] for key, value in RECOMMENDED.items() if current[key] == value}
+    current = flatten(config.to_dict())
+    values, presets = {key: value for key, value in RECOMMENDED.items() if key in current}, RECOMMENDED_AUGMENTATION
+    if recipe == "papers":
+        defaults = flatten(_defaults(config.method.name))
+        values = {key: defaults[key] for key, value in values.items() if current[key] == value}
         presets = {new: old for old, new in RECOMMENDED_AUGMENTATION.items()}
-    else:
+    elif recipe != "recommended":
         raise unknown("recipe", recipe, ("papers", "recommended"))
     override(config, values | {"data.augmentation": presets.get(config.data.augmentation, config.data.augmentation)})
 

@@ -4,6 +4,10 @@ A row depends on (seed, step, row) alone. So workers and processes change nothin
 """
 
 import contextlib
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -82,11 +86,22 @@ def training_stream(batches: TrainingBatches, start: int, stop: int, workers: in
     steps = grain.MapDataset.range(start, stop).map(batches)
     if workers:
         stream = steps.to_iter_dataset(grain.ReadOptions(0, 0))
-        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2), _follow_parent)
     else:
         stream = steps.to_iter_dataset(_threads())
     with contextlib.closing(iter(stream)) as iterator:
         yield iterator
+
+
+def _follow_parent(index: int, count: int) -> None:
+    """A loader process leaves Ctrl-C to the run, which saves first, and does not outlive a run that is killed."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def plain_batches(records: Records, rows: np.ndarray, size: int, batch_size: int, own: range) -> Iterator[np.ndarray]:

@@ -54,7 +54,7 @@ class Clustering:
         if scores["nmi_class"] > discovery.CLASS_LIKE:
             log.warning(
                 "The clusters follow the classes (NMI %.2f), so the prompts will not stand for domains. "
-                "Set method.centre_classes=True, or method.cluster_block=auto.",
+                "Set method.centre_classes=True, and method.cluster_block=auto.",
                 scores["nmi_class"],
             )
         method = self.step.method.after_clustering(layout.fetch(state.method), sizes.astype(np.float32))  # type: ignore[arg-type]

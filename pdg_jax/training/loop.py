@@ -128,7 +128,7 @@ class Loop:
             ) as stream:
                 yield from stream
         except Exception as error:
-            # Ctrl-C reaches the loader's processes too.
+            # A scheduler's SIGTERM reaches the loader's processes too.
             if request.signal and jax.process_count() == 1:
                 self._interrupt(request.signal)
             raise UserError(

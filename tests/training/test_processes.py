@@ -88,7 +88,8 @@ def test_two_processes_give_one_processs_losses_and_resume_after_one_is_killed(t
         first, second = pair(stack)
         wait_until(lambda: len(read_metrics(run)) > 12, first)
         second.kill()
-        assert first.wait(300) != 0
+        # The other would notice by itself, but only after JAX's heartbeat timeout of 100 seconds.
+        first.kill()
     with contextlib.ExitStack() as stack:
         processes = pair(stack)
         said = [process.communicate(timeout=300)[1] for process in processes]

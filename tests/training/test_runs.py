@@ -102,7 +102,6 @@ def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp
     train_until(4, config, tmp_path)
     before = weights_of(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"(?s)No space left.*last whole checkpoint"):
-        patch.setattr(serialization.ts, "open", serialization.ts.open)
         with after_step(5, lambda: patch.setattr(serialization.ts, "open", full)):
             pdg_jax.train(config, tmp_path)
     assert weights_of(tmp_path) == before
