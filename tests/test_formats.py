@@ -1,0 +1,45 @@
+"""What each release stored must open, whole, in every later one. The folders under `stored/` never change."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import pdg_jax
+from pdg_jax.pretrained.weights import Weights
+from tests.support import ROOT, losses_of
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
+    return tmp_path / "1"
+
+
+@pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
+def test_a_run_and_a_bundle_give_the_answers_that_they_gave(stored, folder):
+    found = pd.read_csv(pdg_jax.predict(folder, "labels.csv", "now.csv"))
+    pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
+
+
+def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored):
+    pdg_jax.train(json.loads((stored / "broken/config.json").read_text())["requested"], "broken")
+    np.testing.assert_allclose(losses_of(stored / "broken"), losses_of(stored / "sweep/pldg--b--seed0"), rtol=1e-3)
+    assert "1 of 1 runs have finished" in pdg_jax.report("sweep", analyses=False).read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "opening"),
+    [
+        ("broken/config.json", lambda: pdg_jax.evaluate("broken")),
+        ("bundle/bundle.json", lambda: pdg_jax.predict("bundle", "labels.csv", "now.csv")),
+        ("weights/backbone.json", lambda: Weights.load("weights")),
+        ("sweep/sweep.json", lambda: pdg_jax.report("sweep")),
+    ],
+)
+def test_a_newer_version_is_refused(stored, file, opening):
+    (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format_version": 99}))
+    with pytest.raises(pdg_jax.UserError, match=r"format version 99.*Upgrade"):
+        opening()
