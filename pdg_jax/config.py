@@ -146,6 +146,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         require(self.seed < 2**32, "seed must be below 2**32.")
+        require(
+            self.data.positive or not self.train.sensitivity,
+            "train.sensitivity is about one class. Name it, as in --config.data.positive=melanoma",
+        )
 
 
 Section = typing.TypeVar("Section")

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.resources
+import logging
 import operator
 import os
 import re
@@ -16,6 +17,8 @@ from ml_collections import ConfigDict
 from pdg_jax.config import AUTO, DataConfig, RuntimeConfig, Settings, flatten, parse_section
 from pdg_jax.errors import UserError, listing, require, unknown
 from pdg_jax.methods import method_class
+
+log = logging.getLogger(__name__)
 
 # What protects the pretrained features. docs/results.md has the evidence.
 RECOMMENDED = {
@@ -61,6 +64,7 @@ def load_config(
     if get_config is None:
         raise UserError(f"{path} defines no get_config(method). docs/config.md shows a config file.")
     config = get_config(method) if method else get_config()
+    require(isinstance(config, ConfigDict), f"get_config in {path} must return what pdg_jax.default_config gives.")
     if recipe:
         _apply_recipe(config, recipe)
     override(config, overrides or {})
@@ -77,6 +81,8 @@ def _find(file: str) -> Path:
     name = file.removeprefix("configs/").removesuffix(".py")
     if name not in shipped:
         raise unknown("config", file, shipped)
+    if file.endswith(".py"):
+        log.info("There is no file %s here, so the shipped config %s is used.", file, name)
     return shipped[name]
 
 
@@ -96,15 +102,19 @@ def _apply_recipe(config: ConfigDict, recipe: str) -> None:
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     """Text, as a command line gives it, is read as the type of the value that it replaces."""
     current = flatten(config.to_dict())
-    for key, value in overrides.items():
+    # Steps win over epochs, so the config's own steps must give way to epochs that are asked for here.
+    released = {"train.steps": AUTO} if "train.epochs" in overrides and "train.steps" in current else {}
+    for key, value in (released | dict(overrides)).items():
         require(key not in ("method", "method.name"), "Choose the method with the config: --config FILE:METHOD")
         if key not in current:
             raise unknown("config key", key, current)
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = _from_text(key, value, current[key]) if isinstance(value, str) else value
         *sections, name = key.split(".")
         section = functools.reduce(operator.getitem, sections, config)
         with section.ignore_type():
-            section[name] = _from_text(key, value, current[key]) if isinstance(value, str) else value
+            # A `ConfigDict` key that held a whole number would refuse a fraction later.
+            section[name] = float(value) if type(current[key]) is float and type(value) is int else value
 
 
 def reading_settings(

@@ -10,7 +10,7 @@ import numpy as np
 
 from pdg_jax.config import AUTO, RuntimeConfig
 from pdg_jax.data.prepare import cores
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, require
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.kernels import Kernels, attend
 from pdg_jax.sharding import Layout
@@ -35,7 +35,13 @@ def join_cluster(runtime: RuntimeConfig) -> None:
         return
     if not runtime.coordinator:
         require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
-        jax.distributed.initialize()
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError(
+                f"runtime.distributed found no Slurm job or TPU pod ({error}). Elsewhere, set runtime.coordinator, "
+                "runtime.processes and runtime.process."
+            ) from error
         return
     require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
     jax.distributed.initialize(

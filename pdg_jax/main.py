@@ -126,6 +126,7 @@ def _dispatch(arguments: list[str]) -> None:
         flags["overrides"] = overrides
     if command == "sweep":
         grid, slurm = ([each.partition("=")[::2] for each in flags[name]] for name in ("grid", "slurm"))
+        require(len(dict(grid)) == len(grid), "--grid names a key twice. Give its values together: KEY=A,B")
         flags["grid"] = {key: _names(values) for key, values in grid}
         flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
     outcome = getattr(pdg_jax, command)(**flags)

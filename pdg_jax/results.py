@@ -134,4 +134,6 @@ def summary(results: dict[str, Any]) -> str:
                 for name in shown
                 if block.get(name) is not None
             ]
+    if positive := results["calibration"]["positive"]:
+        lines.append(f"  Sensitivity is about the class {positive!r}; data.positive chooses it.")
     return "\n".join(lines)

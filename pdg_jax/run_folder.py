@@ -11,13 +11,17 @@ from typing import Any
 
 import filelock
 
-from pdg_jax.config import flatten
+from pdg_jax.config import DataConfig, flatten
 from pdg_jax.errors import UserError, bullets, listing, require
 from pdg_jax.storage import read_versioned, write_json
 
 KIND, VERSION = "run folder", 1
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
-CALIBRATION, IMAGE_GROUPS = "calibration.safetensors", "image_groups.csv"
+CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
+GROUPS, IMAGE_GROUPS, CLUSTERS = "groups.csv", "image_groups.csv", "clusters.csv"
+OWN_FILES = (RECORD, METRICS, RESULTS, COST, CALIBRATION, PREDICTIONS, VALIDATION, GROUPS, IMAGE_GROUPS, CLUSTERS)
+# What marks the folder of a sweep.
+LISTING = "sweep.json"
 LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # These do not decide the weights. Where data and weights lie is free too: their fingerprints are compared instead.
@@ -48,6 +52,7 @@ def is_free(key: str) -> bool:
 def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | None:
     """The record of the run that this config resumes, or None in a new folder."""
     if not (run / RECORD).exists():
+        require(not (run / LISTING).exists(), f"{run} is a sweep's folder. Give the run one of its own.")
         ours = [name for name in (METRICS, RESULTS, "checkpoints") if (run / name).exists()]
         require(not ours, f"{run} has {listing(ours)} but no {RECORD}. Choose another --workdir.")
         return None
@@ -73,6 +78,18 @@ def check_fingerprints(run: Path, record: dict[str, Any], now: dict[str, str]) -
             record["fingerprints"][name] == value,
             f"{causes[name]} since the run in {run} began. Restore them, or start again in another --workdir.",
         )
+
+
+def follow_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
+    """Notes where data with the run's fingerprint lie now, so that `evaluate` and `report` find them."""
+    moved = record["data"] | {"path": data.path, "image_folder": data.image_folder}
+    if moved != record["data"]:
+        write_json(run / RECORD, record | {"data": moved})
+
+
+def own_files(run: Path, record: dict[str, Any]) -> list[Path]:
+    """What no `--out` may replace: the run's files, and the table that it was trained from."""
+    return [*(run / name for name in OWN_FILES), Path(record["data"]["path"])]
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,15 @@ def digest_of(tensors: dict[str, np.ndarray]) -> str:
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         digest.update(np.ascontiguousarray(tensor).data)
     return digest.hexdigest()[:20]
+
+
+def output_file(out: str | os.PathLike[str], suffix: str, spared: Iterable[Path] = ()) -> Path:
+    """The file that `--out` names, unless writing it would destroy one of `spared`, or a file of another kind."""
+    path = Path(out).expanduser()
+    require(path.suffix.lower() == suffix, f"--out takes the name of a {suffix} file, which {out} is not.")
+    kept = {each.expanduser().resolve() for each in spared}
+    require(path.resolve() not in kept, f"--out would overwrite {out}, which belongs to the data or the model.")
+    return path
 
 
 @contextlib.contextmanager

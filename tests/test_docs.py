@@ -60,7 +60,12 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
     calls = []
     for name in ("train", "audit", "evaluate", "predict", "convert", "report", "export", "soup"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
-    monkeypatch.setattr(pdg_jax, "sweep", lambda **flags: calls.append(pdg_jax.load_config(flags["config"], flags["overrides"])), raising=False)
+    monkeypatch.setattr(
+        pdg_jax,
+        "sweep",
+        lambda **flags: calls.append(pdg_jax.load_config(flags["config"], flags["overrides"])),
+        raising=False,
+    )
     for module in ("results", "commands.audit"):
         monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
     printed = [each for each in commands("\n".join(blocks(page, "bash"))) if "vrex" not in str(each)]
@@ -70,13 +75,20 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
 
 
 def test_the_reference_has_every_key_method_and_function_and_no_other_key():
-    keys = {key for method in METHODS for key in flatten(pdg_jax.default_config(method).to_dict())} - {"method.name", "seed"}
-    named = set(re.findall(r"`((?:data|model|train|optim|runtime|method)\.[a-z_]+)", PAGES["config.md"] + PAGES["methods.md"]))
+    keys = {key for method in METHODS for key in flatten(pdg_jax.default_config(method).to_dict())} - {
+        "method.name",
+        "seed",
+    }
+    named = set(
+        re.findall(r"`((?:data|model|train|optim|runtime|method)\.[a-z_]+)", PAGES["config.md"] + PAGES["methods.md"])
+    )
     assert named == keys
     assert [name for name in METHODS if f"| `{name}` |" not in PAGES["methods.md"]] == []
     assert [name for name in pdg_jax.__all__ if f"`{name}" not in PAGES["python.md"]] == []
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, pdg_jax.main as m; m._parser('train').format_help(); print({'jax', 'numpy'} & set(sys.modules))"
+    program = (
+        "import sys, pdg_jax.main as m; m._parser('train').format_help(); print({'jax', 'numpy'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"

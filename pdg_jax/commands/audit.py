@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,13 @@ from pdg_jax.data.sources import anchored, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
 from pdg_jax.errors import listing
 from pdg_jax.experiment import Experiment
-from pdg_jax.storage import write_json
+from pdg_jax.storage import output_file, write_json
 
 
 def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Returns the counts and the findings, and writes them to `out` if that is given."""
     settings = Experiment.parse(config).settings
-    data = anchored(settings.data)
+    data, file = anchored(settings.data), output_file(out, ".json") if out else None
     manifest = read_manifest(data)
     named_domains(data.target, manifest, "data.target")
     prepared = prepare(
@@ -53,8 +52,8 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         "domain_alone": domain_alone(manifest.rows),
         "findings": [dataclasses.asdict(finding) for finding in findings],
     }
-    if out:
-        write_json(Path(out).expanduser(), outcome)
+    if file:
+        write_json(file, outcome)
     return outcome
 
 

@@ -18,7 +18,7 @@ from pdg_jax.data.manifest import folded
 from pdg_jax.data.sources import anchored, read_manifest
 from pdg_jax.errors import listing, require
 from pdg_jax.hardware import join_cluster
-from pdg_jax.storage import read_json, write_json
+from pdg_jax.storage import output_file, read_json, write_json
 from pdg_jax.trained import Trained
 
 
@@ -36,6 +36,7 @@ def evaluate(
     """
     run = Path(workdir).expanduser()
     record = run_folder.read_record(run)
+    file = output_file(out, ".json", run_folder.own_files(run, record)) if out else None
     own = record["data"] | (
         {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": ""} if data else {}
     )
@@ -43,8 +44,8 @@ def evaluate(
     join_cluster(runtime)
     trained = Trained.open(run, runtime)
     results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
-    if out and jax.process_index() == 0:
-        write_json(Path(out).expanduser(), results)
+    if file and jax.process_index() == 0:
+        write_json(file, results)
     return results
 
 

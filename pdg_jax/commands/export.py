@@ -1,9 +1,11 @@
 """`export`: a finished run to a bundle that can be deployed."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from pdg_jax import run_folder
@@ -14,26 +16,24 @@ from pdg_jax.deploy.graphs import serving_function, write_onnx, write_stablehlo
 from pdg_jax.errors import require
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
-from pdg_jax.storage import building, read_json, write_json, write_tensors
+from pdg_jax.storage import read_json, write_json, write_tensors
 from pdg_jax.trained import BUNDLE, BUNDLE_KIND, BUNDLE_VERSION, BUNDLE_WEIGHTS, Trained
 
 log = logging.getLogger(__name__)
 
+SCRATCH = ".incomplete"
+
 
 def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
-    """Writes the bundle, whole or not at all, to the new or empty folder `out`, and returns that."""
+    """Writes the bundle to the new or empty folder `out`, and returns that."""
     run, bundle = Path(workdir).expanduser(), Path(out).expanduser().resolve()
     record = run_folder.read_record(run)
     require((run / run_folder.RESULTS).exists(), f"{run} has not finished. Resume it with the command that began it.")
-    empty = bundle.is_dir() and not any(bundle.iterdir())
+    empty = bundle.is_dir() and all(each.name == SCRATCH for each in bundle.iterdir())
     require(empty or not bundle.exists(), f"{out} already exists. A bundle needs a new or empty folder.")
     trained = Trained.open(run, RuntimeConfig(precision="float32"))
     results, architecture = read_json(run / run_folder.RESULTS), trained.predictor.architecture
-    if empty:
-        bundle.rmdir()
-    bundle.parent.mkdir(parents=True, exist_ok=True)
-    with building(bundle) as folder:
-        assert folder
+    with _filling(bundle) as folder:
         write_json(folder / BUNDLE, _description(trained, results))
         write_tensors(folder / BUNDLE_WEIGHTS, trained.params)
         write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
@@ -44,10 +44,24 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
         write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
         write_json(folder / "timm" / "config.json", timm_config(architecture))
-        (folder / "README.md").write_text(model_card(record, results), encoding="utf-8")
-    Path(f"{bundle}.lock").unlink(missing_ok=True)
+        card = model_card(record, results, has_onnx=(folder / "model.onnx").exists())
+        (folder / "README.md").write_text(card, encoding="utf-8")
     log.info("Wrote %s. Its README.md is the model card.", out)
     return bundle
+
+
+@contextlib.contextmanager
+def _filling(bundle: Path) -> Iterator[Path]:
+    """Works inside the folder, which may be a mount or the working folder. What marks a bundle is moved in last."""
+    scratch = bundle / SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for each in sorted(scratch.iterdir(), key=lambda each: each.name == BUNDLE):
+            each.rename(bundle / each.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _description(trained: Trained, results: dict) -> dict:

@@ -20,7 +20,7 @@ from pdg_jax.data.sources import unlabelled_files
 from pdg_jax.errors import require
 from pdg_jax.results import answer_table
 from pdg_jax.spreadsheets import append_csv, open_csv
-from pdg_jax.storage import replacing
+from pdg_jax.storage import output_file, replacing
 from pdg_jax.trained import BUNDLE, Trained, answers
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,14 @@ def predict(
 
     An image that cannot be read gets an `error` and no answer. `overrides` are `data.*` and `runtime.*` keys.
     """
-    folder, table = Path(workdir).expanduser(), Path(out).expanduser()
-    require(table.resolve() != Path(data).expanduser().resolve(), f"--out would overwrite --data, {data}.")
-    reading = (
-        {} if (folder / BUNDLE).exists() else {"path_column": run_folder.read_record(folder)["data"]["path_column"]}
-    )
-    config, runtime = reading_settings(reading | {"path": os.fspath(data)}, "auto", overrides or {})
+    # A bundle answers in float32, as its graphs do.
+    folder, reading, precision, spared = Path(workdir).expanduser(), {"path": os.fspath(data)}, "float32", [Path(data)]
+    if not (folder / BUNDLE).exists():
+        record = run_folder.read_record(folder)
+        reading["path_column"], precision = record["data"]["path_column"], record["runtime"]["precision"]
+        spared += run_folder.own_files(folder, record)
+    table = output_file(out, ".csv", spared)
+    config, runtime = reading_settings(reading, precision, overrides or {})
     files = unlabelled_files(config)
     first = next(files, None)
     require(first, f"{data} has no images.")

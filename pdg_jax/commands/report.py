@@ -15,7 +15,7 @@ from pdg_jax.reporting.comparison import Comparison, sweep_sections
 from pdg_jax.reporting.page import Item, Section, write_report
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
-from pdg_jax.sweeps.plan import LISTING
+from pdg_jax.run_folder import LISTING
 from pdg_jax.trained import Trained
 
 log = logging.getLogger(__name__)

@@ -34,7 +34,8 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     settings = Experiment.parse(run_folder.resolved_config(records[0])).settings
 
     with run_folder.holding(target):
-        require(not (target / run_folder.RECORD).exists(), f"{target} already holds a run. Choose another --out.")
+        taken = any((target / name).exists() for name in (run_folder.RECORD, run_folder.LISTING))
+        require(not taken, f"{target} already holds a run or a sweep. Choose another --out.")
         dataset = own_dataset(folders[0], records[0], settings.data)
         total: dict[str, Any] = {}
         for folder in folders:

@@ -9,14 +9,13 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pdg_jax import run_folder
-from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.config_files import load_config
-from pdg_jax.data.dataset import Collection
+from pdg_jax.data.prepare import cores
 from pdg_jax.data.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import bullets, require, unknown
-from pdg_jax.experiment import Experiment
-from pdg_jax.sweeps import launch, plan
+from pdg_jax.sweeps import launch, plan, resuming
 from pdg_jax.sweeps.studies import STUDIES, Arm
 
 log = logging.getLogger(__name__)
@@ -45,6 +44,7 @@ def sweep(
     for kind, name, valid in (("rule", rule, plan.RULES), ("launcher", launcher, launch.LAUNCHERS)):
         if name not in valid:
             raise unknown(kind, name, valid)
+    require(launcher == "slurm" or not slurm, "--slurm needs --launcher slurm.")
     folder, overrides = Path(workdir).expanduser().absolute(), dict(overrides or {})
     require(not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own.")
 
@@ -52,16 +52,19 @@ def sweep(
         return load_config(f"{os.fspath(config).partition(':')[0]}:{method}", keys, recipe=recipe)
 
     base = load_config(config, {key: value for key, value in overrides.items() if not key.startswith("method.")})
+    gpus: Sequence[str | None] = launch.local_gpus() if launcher == "gpus" else [None]
+    if len(gpus) > 1 and base.runtime.workers == AUTO and "runtime.workers" not in (grid or {}):
+        overrides["runtime.workers"] = max(cores() // len(gpus) - 1, 0)
     held_out = _targets(parse_section(DataConfig, base.data.to_dict(), "data."), targets, rule)
     settings = plan.settings_to_try(grid or {}, random)
     arms = _arms(methods, study, base.method.name)
     planned = list(plan.plan_jobs(load, arms, held_out, seeds or [base.seed], settings, overrides, rule))
     experiments = {folder / job.folder: experiment for job, experiment in planned}
-    gpus: Sequence[str | None] = launch.local_gpus() if launcher == "gpus" else [None]
+    configs = resuming.configs_of(load, arms, overrides)
 
     with run_folder.holding(folder):
-        waiting = _unfinished(experiments)
-        plan.write_listing(folder, rule, [job for job, _ in planned])
+        waiting = resuming.unfinished(folder, experiments, configs)
+        plan.write_listing(folder, rule, [job for job, _ in planned], configs)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
         if waiting and launcher == "slurm":
             launch.launch_on_slurm(waiting, slurm or {})
@@ -101,27 +104,4 @@ def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) ->
         )
         groups = [[name] for name in (trainable if listed == "all" else named_domains(listed, manifest, "--targets"))]
     require(groups and (rule == "validation" or all(groups)), f"--rule {rule} needs held-out domains. Give --targets.")
-    sources = {tuple(group): [name for name in trainable if name not in group] for group in groups}
-    require(
-        rule != "leave_one_out" or min(map(len, sources.values())) > 1,
-        "--rule leave_one_out needs two source domains or more.",
-    )
-    return sources
-
-
-def _unfinished(experiments: Mapping[Path, Experiment]) -> list[launch.Task]:
-    """Refuses a folder that holds another config, and prepares the images here, once, instead of in the runs."""
-    tasks, prepared = [], set()
-    for run, experiment in experiments.items():
-        record, settings = run_folder.earlier_record(run, experiment.plain()), experiment.settings
-        data, size = settings.data, settings.model.image_size
-        key = (data.path, data.benchmark, data.preprocess, size)
-        finished = (run / run_folder.RESULTS).exists()
-        if key not in prepared:
-            prepared.add(key)
-            collection = Collection.load(data, size)
-            if record:
-                run_folder.check_fingerprints(run, record, {"data": collection.fingerprint})
-        if not finished:
-            tasks.append(launch.Task(run, experiment.plain()))
-    return tasks
+    return {tuple(group): [name for name in trainable if name not in group] for group in groups}

@@ -58,7 +58,9 @@ class Collection:
     def fingerprint(self) -> str:
         """Of the files' contents, labels and order, and not of where they are."""
         rows = self.manifest.rows[["label", "domain", "group", "split"]].to_csv(index=False, lineterminator="\n")
-        return hashlib.sha256(self.prepared.digests.tobytes() + rows.encode()).hexdigest()[:20]
+        # Installing a decoder can change which files are skipped, and so the splits.
+        skipped = ",".join(map(str, sorted(self.prepared.faults)))
+        return hashlib.sha256(self.prepared.digests.tobytes() + (rows + skipped).encode()).hexdigest()[:20]
 
     def split(self, config: DataConfig, seed: int) -> "Dataset":
         split = split_rows(self.manifest, config, seed, self.prepared.digests, self.readable)

@@ -64,11 +64,12 @@ def crossings(rows: pd.DataFrame, ties: pd.Series, kind: str, shared: str) -> It
         "target": "Those images are not unseen. Remove them from one side.",
     }
     for role, cure in advice.items():
-        leaked = (tied["role"] == role) & ties.isin(ties[tied["role"] == "training"])
+        # Validation selects and calibrates the model, so a target must be apart from that too.
+        seen = ["training", "validation"] if role == "target" else ["training"]
+        leaked = (tied["role"] == role) & ties.isin(ties[tied["role"].isin(seen)])
         if leaked.any():
-            message = (
-                f"{leaked.sum():,} of the {(rows['role'] == role).sum():,} {role} images share {shared} with training."
-            )
+            total = (rows["role"] == role).sum()
+            message = f"{leaked.sum():,} of the {total:,} {role} images share {shared} with {' or '.join(seen)}."
             yield Finding(f"{kind}_in_{role}", int(leaked.sum()), message, cure, examples(leaked))
     cures = {"domain": "Holding out one of those domains would not hold these out. Keep each in one domain."}
     if kind != "group":

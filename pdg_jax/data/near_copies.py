@@ -9,7 +9,8 @@ from pdg_jax.data.prepare import threaded
 from pdg_jax.data.records import Records
 
 SIDE, FREQUENCIES = 48, 16
-SIMILARITY = 0.95
+# Resized and re-compressed copies lie above this. Different lesions inside one dermoscope's dark ring reach 0.97.
+SIMILARITY = 0.98
 BLOCK = 2048
 
 

@@ -9,7 +9,7 @@ import jinja2
 from pdg_jax.tables import in_markdown, score_table
 
 
-def model_card(record: dict[str, Any], results: dict[str, Any]) -> str:
+def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pdg_jax.deploy", "."), undefined=jinja2.StrictUndefined, trim_blocks=True
     )
@@ -19,6 +19,7 @@ def model_card(record: dict[str, Any], results: dict[str, Any]) -> str:
         method=Path(record["method"]["name"]).name,
         start=_start(record),
         results=results,
+        has_onnx=has_onnx,
         scores=score_table(results).markdown(),
     )
 

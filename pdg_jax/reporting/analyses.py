@@ -11,14 +11,14 @@ from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.manifold import TSNE
 
-from pdg_jax import discovery
+from pdg_jax import discovery, run_folder
 from pdg_jax.assessment import joined
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.experiment import parse_method
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompt import PromptModel
 from pdg_jax.passes import Pass
-from pdg_jax.reporting.drawing import chart, short
+from pdg_jax.reporting.drawing import MOST_SETS, chart, short
 from pdg_jax.reporting.page import Gallery, Item
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
@@ -28,7 +28,7 @@ from pdg_jax.trained import Trained
 
 # Images from each domain, or this many for each class if that is more.
 SAMPLE, FOR_EACH_CLASS = 300, 5
-MOST_SETS, MOST_EMBEDDED, SHOWN = 12, 2000, 8
+MOST_EMBEDDED, SHOWN = 2000, 8
 
 
 def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
@@ -65,12 +65,12 @@ class Analysis:
             yield self._adapter_weights(weights)
         if targets and isinstance(self.trained.predictor.network.method, PromptModel):
             yield from self._prompts(targets, outputs)
-        if (self.run.folder / "clusters.csv").exists():
+        if (self.run.folder / run_folder.CLUSTERS).exists():
             yield from self._clusters()
 
     @property
     def _training_clusters(self) -> np.ndarray:
-        return read_csv(self.run.folder / "clusters.csv")["cluster"].to_numpy(int)
+        return read_csv(self.run.folder / run_folder.CLUSTERS)["cluster"].to_numpy(int)
 
     def _over(self, function: Any) -> Any:
         """Rows to what `function(model, standardised images)` gives for them."""
@@ -138,7 +138,7 @@ class Analysis:
             for title, each in logits.items()
         ]
         yield Table("prompts", "Accuracy in percent with one prompt for every image.", ["prompt", *targets], rows)
-        if method.domains == "given" or (self.run.folder / "clusters.csv").exists():
+        if method.domains == "given" or (self.run.folder / run_folder.CLUSTERS).exists():
             members = self.dataset.train_domains if method.domains == "given" else self._training_clusters
             yield from self._frechet(plain, members, features, outputs)
 

@@ -100,7 +100,7 @@ def sweep_sections(sweep: Comparison) -> list[Section]:
     items += dict.fromkeys(note for choice in sweep.choices.values() for note in choice.candidate.run.results["notes"])
     if sweep.choices:
         items += [*_targets(sweep), *_differences(sweep), *_curves(sweep), *_other_scores(sweep), *_chosen(sweep)]
-    items += _costs(sweep)
+    items += [*_settings(sweep), *_costs(sweep)]
     if unfinished:
         states = [[run.name, failure_of(run) or ("stopped" if run.exists() else "not started")] for run in unfinished]
         items.append(Table("missing", "Missing runs.", ["run", "why"], states))
@@ -177,14 +177,17 @@ def _differences(sweep: Comparison) -> Iterator[Item]:
 
 
 def _curves(sweep: Comparison) -> Iterator[Item]:
-    curves = collections.defaultdict[str, dict[float, list[float]]](dict)
+    by_axis = collections.defaultdict[str, dict[str, dict[float, list[float]]]](dict)
     for job in sweep.jobs:
         if job.curve:
             name, axis, value = job.curve
-            curves[name][value] = list(sweep.by_seed(job.arm, sweep.columns[-1]).values()) or [np.nan]
-    if not curves:
-        return
+            scores = list(sweep.by_seed(job.arm, sweep.columns[-1]).values())
+            by_axis[axis].setdefault(name, {})[value] = scores or [np.nan]
+    for axis, curves in by_axis.items():
+        yield from _along(sweep, axis, curves, f"-{axis.rpartition('.')[2]}" * (len(by_axis) > 1))
 
+
+def _along(sweep: Comparison, axis: str, curves: dict[str, dict[float, list[float]]], suffix: str) -> Iterator[Item]:
     def draw(axes: Axes, _: None) -> None:
         for name, points in curves.items():
             means, errors = ([100 * f(values) for values in points.values()] for f in (np.mean, standard_error))
@@ -192,10 +195,12 @@ def _curves(sweep: Comparison) -> Iterator[Item]:
         axes.set(xlabel=axis, ylabel=f"target {SCORES[sweep.metric]}, %")
         axes.legend()
 
-    yield chart("curve", f"The mean over targets against {axis}, with standard errors.", [None], draw, (6, 3.6))
+    yield chart(
+        f"curve{suffix}", f"The mean over targets against {axis}, with standard errors.", [None], draw, (6, 3.6)
+    )
     drops = {name: np.mean(points[min(points)]) - np.mean(points[max(points)]) for name, points in curves.items()}
     rows = [[name, MISSING if np.isnan(drop) else percent(float(drop))] for name, drop in drops.items()]
-    yield Table("drop", f"Points lost from the lowest {axis} to the highest.", ["method", "drop"], rows)
+    yield Table(f"drop{suffix}", f"Points lost from the lowest {axis} to the highest.", ["method", "drop"], rows)
 
 
 def _other_scores(sweep: Comparison) -> Iterator[Item]:
@@ -227,6 +232,17 @@ def _chosen(sweep: Comparison) -> Iterator[Item]:
             for (arm, name, seed), each in sweep.choices.items()
         ]
         yield Table("chosen", "What the rule chose.", ["method", "target", "seed", "settings", "step"], rows)
+
+
+def _settings(sweep: Comparison) -> Iterator[Item]:
+    scores = collections.defaultdict[tuple[str, str], list[float]](list)
+    for job in sweep.jobs:
+        if job.settings and not job.also_held_out and (run := Run(sweep.folder / job.folder)).finished:
+            scores[job.arm, ", ".join(map("=".join, job.settings.items()))].append(run.validation_score)
+    if scores:
+        rows = [[*key, percent(float(np.mean(each))), str(len(each))] for key, each in scores.items()]
+        header = ["method", "settings", "source validation", "runs"]
+        yield Table("settings", "Each setting's mean score on source validation, in percent.", header, rows)
 
 
 def _costs(sweep: Comparison) -> Iterator[Item]:

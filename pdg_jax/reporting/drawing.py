@@ -14,6 +14,8 @@ from matplotlib.rcsetup import cycler
 
 from pdg_jax.reporting.page import Chart
 
+# A report draws this many of a run's domains.
+MOST_SETS = 12
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000", "#999999"]
 STYLE: dict[Any, Any] = {

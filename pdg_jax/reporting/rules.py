@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
+import pandas as pd
 
 from pdg_jax.reporting.runs import Run
 
@@ -38,6 +38,11 @@ class Choice(NamedTuple):
     scores: dict[str, float]
 
 
+def _mean_of_defined(scores: Sequence[float]) -> float:
+    """A domain with one class has no AUC, and must not void the others'."""
+    return float(pd.Series(scores, dtype=float).mean())
+
+
 def _at(candidate: Candidate, merit: float, evaluation: int) -> Choice:
     curves = {name: candidate.run.logged(f"target/{name}/{candidate.run.metric}") for name in candidate.targets}
     step = curves[candidate.targets[0]].index[evaluation]
@@ -62,13 +67,13 @@ def _by_leaving_one_out(candidate: Candidate) -> Iterator[Choice]:
     curves = [helper.logged(f"target/{name}/{metric}") for name, helper in candidate.helpers.items()]
     own = candidate.run.logged(f"target/{candidate.targets[0]}/{metric}")
     for evaluation, (_, *scores) in enumerate(zip(own, *curves, strict=False)):
-        yield _at(candidate, float(np.mean(scores)), evaluation)
+        yield _at(candidate, _mean_of_defined(scores), evaluation)
 
 
 def _by_oracle(candidate: Candidate) -> Iterator[Choice]:
     """Only the last step is a candidate."""
     curves = [candidate.run.logged(f"oracle/{name}/{candidate.run.metric}") for name in candidate.targets]
-    yield _at(candidate, float(np.mean([curve.iloc[-1] if len(curve) else math.nan for curve in curves])), -1)
+    yield _at(candidate, _mean_of_defined([curve.iloc[-1] for curve in curves if len(curve)]), -1)
 
 
 RULES: dict[str, Callable[[Candidate], Iterator[Choice]]] = {

@@ -78,9 +78,9 @@ class Run:
     def answered(self) -> dict[str, Answered]:
         """By target or, if the run has none, for source validation."""
         targeted, stride = bool(self.results["targets"]), self.stride
-        table = read_csv(self.folder / ("predictions.csv" if targeted else "validation.csv"), stride)
+        table = read_csv(self.folder / (run_folder.PREDICTIONS if targeted else run_folder.VALIDATION), stride)
         labels = pd.Index(self.classes).get_indexer(table["label"])
-        probabilities = table.iloc[:, 4 : 4 + len(self.classes)].to_numpy(float)
+        probabilities = table[[f"p_{name}" for name in self.classes]].to_numpy(float)
         units = "image " + table["path"]
         if (self.folder / run_folder.IMAGE_GROUPS).exists():
             groups = read_csv(self.folder / run_folder.IMAGE_GROUPS, stride)["group"]

@@ -16,14 +16,17 @@ from pdg_jax.config import flatten
 from pdg_jax.data.sources import anchored
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.experiment import Experiment
+from pdg_jax.run_folder import LISTING
 from pdg_jax.storage import fingerprint, read_versioned, write_json
 from pdg_jax.sweeps.studies import Arm
 
-KIND, VERSION, LISTING = "sweep", 1, "sweep.json"
+KIND, VERSION = "sweep", 1
 RULES = ("validation", "leave_one_out", "oracle")
 MOST_RUNS = 100_000
 
 Loader = Callable[[str, Mapping[str, Any]], ConfigDict]
+# Each arm's dotted keys, before the grid, the target and the seed are applied.
+Configs = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ def plan_jobs(
     for key in (*overrides, *settings[0]):
         if not any(key in known for known in keys.values()):
             raise unknown("config key", key, [name for known in keys.values() for name in known])
-    varied = [key for key in settings[0] if key in ("seed", "data.target", *overrides)]
+    fixed = {"seed", "data.target", *overrides, *(key for arm in arms for key in arm.overrides)}
+    varied = [key for key in settings[0] if key in fixed]
     require(not varied, f"--grid cannot vary {listing(varied)}, which another flag sets.")
     require(
         len(arms) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs."
@@ -99,12 +103,23 @@ def plan_jobs(
             data = anchored(experiment.settings.data)
             if data.benchmark == "trap_sets" and "data.trap_repeat" not in own[0] | point:
                 data = dataclasses.replace(data, trap_repeat=seed + 1)
-            require(
-                rule == "validation" or experiment.settings.train.average != "swad",
-                f"SWAD chooses its own steps by source validation, so it cannot follow --rule {rule}.",
-            )
+            _check_rule(rule, experiment, len(sources))
             experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
             yield Job(arm.name, list(target), seed, point, also, curve), experiment
+
+
+def _check_rule(rule: str, experiment: Experiment, sources: int) -> None:
+    method, name = experiment.method, experiment.method_name
+    if rule != "validation":
+        require(method.takes_steps, f"{name} has no steps for --rule {rule} to follow. Give it a sweep of its own.")
+        require(
+            experiment.settings.train.average != "swad",
+            f"SWAD chooses its own steps by source validation, so it cannot follow --rule {rule}.",
+        )
+    require(
+        rule != "leave_one_out" or sources > method.min_domains,
+        f"{name} needs {method.min_domains} source domain(s), and --rule leave_one_out one more. There are {sources}.",
+    )
 
 
 def read_listing(folder: Path) -> tuple[str, list[Job]]:
@@ -113,9 +128,16 @@ def read_listing(folder: Path) -> tuple[str, list[Job]]:
     return stored["rule"], [Job(**{name: each[name] for name in Job.__annotations__}) for each in stored["runs"]]
 
 
-def write_listing(folder: Path, rule: str, jobs: Sequence[Job]) -> None:
+def read_configs(folder: Path) -> Configs:
+    return read_versioned(folder / LISTING, KIND, VERSION)["configs"]
+
+
+def write_listing(folder: Path, rule: str, jobs: Sequence[Job], configs: Configs) -> None:
     """Adds to the list, so that a sweep can be widened."""
-    before, earlier = read_listing(folder) if (folder / LISTING).exists() else (rule, [])
-    require(before == rule, f"{folder} holds a sweep by the rule {before}. Choose another --workdir.")
-    runs = {job.folder: {"folder": job.folder, **dataclasses.asdict(job)} for job in (*earlier, *jobs)}
-    write_json(folder / LISTING, {"format": KIND, "format_version": VERSION, "rule": rule, "runs": list(runs.values())})
+    if (folder / LISTING).exists():
+        before, earlier = read_listing(folder)
+        require(before == rule, f"{folder} holds a sweep by the rule {before}. Choose another --workdir.")
+        jobs, configs = [*earlier, *jobs], read_configs(folder) | configs
+    runs = {job.folder: {"folder": job.folder, **dataclasses.asdict(job)} for job in jobs}
+    content = {"rule": rule, "runs": list(runs.values()), "configs": configs}
+    write_json(folder / LISTING, {"format": KIND, "format_version": VERSION, **content})

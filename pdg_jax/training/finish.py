@@ -54,11 +54,11 @@ def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Train
         empty = pd.DataFrame(
             columns=["path", "domain", "label", *answer_table(nothing, trained.predictor, calibration)]
         )
-        write_csv(run / "predictions.csv", targets.table() if targets else empty)
-        write_csv(run / "validation.csv", validation.table() if validation else empty)
+        write_csv(run / run_folder.PREDICTIONS, targets.table() if targets else empty)
+        write_csv(run / run_folder.VALIDATION, validation.table() if validation else empty)
         if targets and results["targets_by_group"]:
             table = targets.by_group().table(("group", "domain", "label", "images"))
-            write_csv(run / "groups.csv", table[table["group"] != ""])
+            write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
             write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group"]])
         write_json(run / run_folder.RESULTS, results)
     return results
@@ -66,7 +66,7 @@ def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Train
 
 def write_clusters(run: Path, dataset: Dataset, clusters: np.ndarray) -> None:
     rows = dataset.manifest.rows.iloc[dataset.train_rows]
-    write_csv(run / "clusters.csv", rows[["path", "domain", "label"]].assign(cluster=clusters))
+    write_csv(run / run_folder.CLUSTERS, rows[["path", "domain", "label"]].assign(cluster=clusters))
 
 
 def write_cost(run: Path, seconds: float, steps: int, batch_size: int, trained: Trained) -> None:

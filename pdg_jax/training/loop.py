@@ -131,9 +131,11 @@ class Loop:
             # A scheduler's SIGTERM reaches the loader's processes too.
             if request.signal and jax.process_count() == 1:
                 self._interrupt(request.signal)
+            cause = str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
             raise UserError(
-                f"The input pipeline failed at step {self.done + 1}: {str(error).strip().splitlines()[-1][:300]}\n"
-                "The same command resumes from the last checkpoint. If memory ran out, lower runtime.workers."
+                f"The input pipeline failed at step {self.done + 1}: {cause}\n"
+                "The same command resumes from the last checkpoint. If memory ran out, lower runtime.workers. "
+                'A script must call pdg_jax.train under `if __name__ == "__main__":`.'
             ) from error
 
     def _await(self, ahead: int) -> None:

@@ -88,11 +88,11 @@ def _batch_size(wanted: int, method: Method, pools: int, layout: Layout) -> int:
     batch = wanted - wanted % pools
     if batch != wanted:
         log.info("Rounding train.batch_size down from %d to %d, to draw equally from %d domains.", wanted, batch, pools)
-    check_devices(batch, pools, layout)
+    _check_devices(batch, pools, layout)
     return batch
 
 
-def check_devices(batch: int, pools: int, layout: Layout) -> None:
+def _check_devices(batch: int, pools: int, layout: Layout) -> None:
     unit = math.lcm(pools, layout.size)
     near = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
     require(

@@ -14,7 +14,7 @@ from pdg_jax import run_folder
 from pdg_jax.calibration import Calibration
 from pdg_jax.checkpoint import Checkpoints
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.errors import UserError, listing
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.experiment import Experiment
 from pdg_jax.hardware import choose_kernels, choose_slices, enable_compilation_cache
 from pdg_jax.network import Network
@@ -42,11 +42,14 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
         run_folder.check_fingerprints(run, record, fingerprints)
+        if jax.process_index() == 0:
+            run_folder.follow_data(run, record, requested.settings.data)
         if (run / run_folder.RESULTS).exists():
             log.info("%s has already finished.", run)
             return read_json(run / run_folder.RESULTS)
         experiment = _resumed(record, requested)
-        plan.check_devices(experiment.settings.train.batch_size, 1, layout)
+        batch = experiment.settings.train.batch_size
+        require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")
     else:
         experiment = with_discovery_settled(plan.resolve(requested, dataset, layout), weights, dataset, kernels, layout)
 

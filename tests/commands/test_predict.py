@@ -41,3 +41,13 @@ def test_formulas_are_written_as_text_and_read_back(tmp_path):
     write_csv(tmp_path / "a.csv", pd.DataFrame({"=name": cells}))
     assert (tmp_path / "a.csv").read_text().split()[:5] == ["'=name", "'=1+1", "'+x", "'@a", "-1"]
     assert read_csv(tmp_path / "a.csv").iloc[:, 0].tolist() == cells
+
+
+def test_out_never_replaces_the_data_or_the_runs_own_files(clinic):
+    run, table, _ = clinic
+    for out in (table, run / "predictions.csv", run / "calibration.safetensors"):
+        with pytest.raises(pdg_jax.UserError, match="--out"):
+            pdg_jax.predict(run, table.parent / "shapes", out)
+    for out in (table, run / "config.json"):
+        with pytest.raises(pdg_jax.UserError, match="--out"):
+            pdg_jax.evaluate(run, out=out)

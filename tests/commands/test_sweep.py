@@ -9,7 +9,7 @@ import pdg_jax
 from pdg_jax.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.studies import STUDIES
-from tests.support import cli, command, flags, tiny_keys
+from tests.support import cli, command, flags, shapes_copy, tiny_config, tiny_keys
 
 
 def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path):
@@ -38,6 +38,28 @@ def test_submitit_carries_out_the_array(tmp_path):
     slurm = {"cluster": "local", "gpus_per_node": 0}
     (run,) = pdg_jax.sweep("demo:erm", tmp_path, launcher="slurm", slurm=slurm, overrides=tiny_keys())
     assert len(read_metrics(run)) == 12
+
+
+def test_a_sweep_is_not_widened_with_other_settings_or_data_but_follows_data_that_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
+    folder, data = tmp_path / "sweep", shapes_copy(tmp_path)
+
+    def sweep(keys=None, **options):
+        return pdg_jax.sweep("demo:erm", folder, overrides=tiny_keys({"data.path": data} | (keys or {})), **options)
+
+    (run,) = sweep()
+    for keys, options in [({"optim.lr": 0.5}, {"methods": ["coral"]}), ({"method.sampling": "pooled"}, {"seeds": [1]})]:
+        with pytest.raises(pdg_jax.UserError, match=f"would mix(.|\n)*{next(iter(keys))} was"):
+            sweep(keys, **options)
+    with pytest.raises(pdg_jax.UserError, match="is a sweep's folder"):
+        pdg_jax.train(tiny_config(), folder)
+
+    data = data.rename(tmp_path / "moved")
+    sweep()
+    assert pdg_jax.evaluate(run)["targets"]["poster"]["n"] == 40
+    next(data.glob("ink/*/*")).unlink()
+    with pytest.raises(pdg_jax.UserError, match="have changed"):
+        sweep(seeds=[1])
 
 
 @pytest.fixture
@@ -90,6 +112,9 @@ def test_mistakes_are_refused_before_any_run(tmp_path, monkeypatch):
         ({"grid": {"optim.lr": [1, "fast"]}}, "must be a number"),
         ({"targets": "inc,postr"}, "Unknown domain"),
         ({"launcher": "gpus"}, "no NVIDIA GPU"),
+        ({"slurm": {"mem_gb": 8}}, "needs --launcher slurm"),
+        ({"methods": ["probe"], "rule": "oracle"}, "probe has no steps"),
+        ({"study": "pldg_clusters", "grid": {"method.clusters": [2]}}, "cannot vary method.clusters"),
     ]:
         with pytest.raises(pdg_jax.UserError, match=message):
             pdg_jax.sweep("demo", tmp_path / "sweep", overrides={"data.path": "synthetic:shapes:10"}, **options)

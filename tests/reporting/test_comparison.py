@@ -42,7 +42,7 @@ def fake(root, arm="erm", target="t", seed=0, lr="", also="", validation=0.5, sc
 
 
 def tables(root, rule, jobs):
-    write_listing(root, rule, jobs)
+    write_listing(root, rule, jobs, {})
     (section,) = sweep_sections(Comparison.read(root))
     return {item.name: item for item in section.items if isinstance(item, Table)}
 
@@ -112,3 +112,15 @@ def test_text_stays_text(cell, markdown, latex):
     table = Table("name", "caption", ["head"], [[cell]])
     assert f"| {markdown} |" in table.markdown()
     assert f"{latex} \\\\" in table.latex()
+
+
+def test_each_setting_has_its_validation_score_and_each_axis_its_curve(tmp_path):
+    jobs = [
+        fake(tmp_path, lr=lr, seed=seed, validation=float(lr) + seed / 10) for lr in ("0.2", "0.6") for seed in (0, 1)
+    ]
+    jobs += [
+        fake(tmp_path, f"{key}{at}", score=at / 10, curve=["c", f"method.{key}", at]) for key in "xy" for at in (1, 4)
+    ]
+    found = tables(tmp_path, "validation", jobs)
+    assert found["settings"].rows == [["erm", "optim.lr=0.2", "25.0", "2"], ["erm", "optim.lr=0.6", "65.0", "2"]]
+    assert found["drop-x"].rows == found["drop-y"].rows == [["c", "-30.0"]]

@@ -101,9 +101,12 @@ def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp
     config = tiny_config("erm", {"train.checkpoint_every": 3})
     train_until(4, config, tmp_path)
     before = weights_of(tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"(?s)No space left.*last whole checkpoint"):
-        with after_step(5, lambda: patch.setattr(serialization.ts, "open", full)):
-            pdg_jax.train(config, tmp_path)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match=r"(?s)No space left.*last whole checkpoint"),
+        after_step(5, lambda: patch.setattr(serialization.ts, "open", full)),
+    ):
+        pdg_jax.train(config, tmp_path)
     assert weights_of(tmp_path) == before
     assert pdg_jax.train(config, tmp_path)["selected_step"] in (6, 12)
 

@@ -1,0 +1,80 @@
+"""What a sweep has left to run, and whether that can be compared with the runs that its folder already holds."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pdg_jax import run_folder
+from pdg_jax.config import DataConfig, flatten, parse_section
+from pdg_jax.data.dataset import Collection
+from pdg_jax.errors import bullets, require
+from pdg_jax.experiment import Experiment
+from pdg_jax.sweeps import plan
+from pdg_jax.sweeps.launch import Task
+from pdg_jax.sweeps.studies import Arm
+
+# Stands for what all arms share, so that a method added later is checked too.
+SHARED = Arm("", "erm")
+
+
+def configs_of(load: plan.Loader, arms: Sequence[Arm], overrides: Mapping[str, Any]) -> plan.Configs:
+    def config_of(arm: Arm) -> dict[str, Any]:
+        known = flatten(load(arm.method, {}).to_dict())
+        given = {key: value for key, value in overrides.items() if key in known}
+        values = flatten(Experiment.parse(load(arm.method, given | arm.overrides)).plain())
+        return {
+            key: values[key] for key in values if not run_folder.is_free(key) and key not in ("seed", "data.target")
+        }
+
+    return {arm.name: config_of(arm) for arm in (SHARED, *arms)}
+
+
+def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[Task]:
+    """Refuses a folder of other settings or data, and prepares the images here, once, instead of in the runs."""
+    listed = plan.read_listing(folder)[1] if (folder / run_folder.LISTING).exists() else []
+    begun = [job for job in listed if (folder / job.folder / run_folder.RECORD).exists()]
+    if begun:
+        _check_configs(folder, configs, {SHARED.name, *(job.arm for job in begun)})
+
+    @functools.cache
+    def fingerprint_of(data: DataConfig, size: int) -> str:
+        return Collection.load(data, size).fingerprint
+
+    def check_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
+        found = fingerprint_of(dataclasses.replace(data, target=""), record["model"]["image_size"])
+        run_folder.check_fingerprints(run, record, {"data": found})
+        run_folder.follow_data(run, record, data)
+
+    now = next(iter(experiments.values())).settings.data
+    for job in begun:
+        if folder / job.folder not in experiments and not any(map(run_folder.is_free, job.settings)):
+            stored = run_folder.read_record(folder / job.folder)
+            where = {"path": now.path, "image_folder": now.image_folder}
+            check_data(folder / job.folder, stored, parse_section(DataConfig, stored["data"] | where))
+
+    prepared = set()
+    for run, experiment in experiments.items():
+        data, size = experiment.settings.data, experiment.settings.model.image_size
+        if record := run_folder.earlier_record(run, experiment.plain()):
+            check_data(run, record, data)
+        elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
+            prepared.add(key)
+            fingerprint_of(dataclasses.replace(data, target=""), size)
+    return [Task(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()]
+
+
+def _check_configs(folder: Path, configs: plan.Configs, begun: set[str]) -> None:
+    changed = dict.fromkeys(
+        f"{key} was {before[key]!r}, and is now {value!r}"
+        for arm, before in plan.read_configs(folder).items()
+        if arm in begun
+        for key, value in configs.get(arm, {}).items()
+        if before.get(key, value) != value
+    )
+    require(
+        not changed,
+        f"{folder} holds runs of another config, which the report would mix with these. "
+        f"Choose another --workdir, or undo:{bullets(changed)}",
+    )
