@@ -67,7 +67,8 @@ def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Archite
     dtype = runtime.precision
     if dtype == "auto":
         dtype = "bfloat16" if ampere_or_later or layout.platform == "tpu" else "float32"
-    kernels = Kernels(dtype, remat=runtime.remat)
+    narrow = dtype == "bfloat16" and layout.platform == "cpu"
+    kernels = Kernels("float32" if narrow else dtype, remat=runtime.remat, narrow_inputs=narrow)
     fused = (
         runtime.attention != "matmul"
         and ampere_or_later

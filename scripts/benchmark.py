@@ -38,7 +38,8 @@ def main() -> None:
     parts.add_parser("growth", help="time and memory at 10,000 and at 100,000 images")
     parts.add_parser("startup", help="--help, and the wait for step 1")
     add = parts.add_parser("memory", help="FSDP on 8 simulated devices, by XLA's memory analysis").add_argument
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key")
+    add("--slice-size", type=int, default=0, help="runtime.slice_size")
+    add("--remat", action="store_true", help="runtime.remat")
 
     flags = parser.parse_args()
     getattr(importlib.import_module(f"measure.{flags.part}"), flags.part)(flags)

@@ -49,8 +49,9 @@ def plain():
         ({"kernels": Kernels(remat=True)}, 1e-5),
         ({"kernels": Kernels(attention="xla")}, 1e-5),
         ({"kernels": Kernels("bfloat16", attention="xla")}, 5e-2),
+        ({"kernels": Kernels(narrow_inputs=True)}, 5e-2),
     ],
-    ids=["slices", "remat", "padded attention", "bfloat16"],
+    ids=["slices", "remat", "padded attention", "bfloat16", "bfloat16 on a CPU"],
 )
 def test_the_gradient_is_the_same(plain, options, tolerance):
     case, expected = plain

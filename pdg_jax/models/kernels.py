@@ -21,6 +21,11 @@ class Kernels:
     # "xla" takes the padded route of "cudnn" on any device.
     attention: Literal["matmul", "cudnn", "xla"] = "matmul"
     remat: bool = False
+    # bfloat16 for a CPU: `dtype` stays float32, and only a dense layer's two inputs are rounded.
+    narrow_inputs: bool = False
+
+    def dense(self, rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
+        return _narrow_dense(rows, kernel) if self.narrow_inputs else self.product("ni,io->no", rows, kernel)
 
     def product(self, equation: str, left: Array, right: Array) -> Array:
         precision = jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
@@ -32,6 +37,27 @@ class Kernels:
 
 
 FULL_PRECISION = Kernels()
+
+
+def _narrow_product(equation: str, left: Array, right: Array) -> Array:
+    """XLA uses a CPU's bfloat16 instructions only for a float32 result of two bfloat16 inputs."""
+    narrowed = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    return jnp.einsum(equation, *narrowed, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _narrow_dense(rows: Array, kernel: Array) -> Array:
+    return _narrow_product("ni,io->no", rows, kernel)
+
+
+def _narrow_gradients(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    rows, kernel = inputs
+    # Those instructions cannot sum over a leading axis. Flattening forces a real transposition.
+    columns = jax.lax.optimization_barrier(rows.T.astype(jnp.bfloat16).ravel()).reshape(rows.shape[::-1])
+    return _narrow_product("no,io->ni", gradient, kernel), _narrow_product("in,no->io", columns, gradient)
+
+
+_narrow_dense.defvjp(lambda rows, kernel: (_narrow_dense(rows, kernel), (rows, kernel)), _narrow_gradients)
 
 
 def attend(

@@ -27,7 +27,7 @@ class Dense(nnx.Module):
 
     def __call__(self, x: Array, kernels: Kernels = FULL_PRECISION) -> Array:
         # As one 2-D product, XLA's CPU backend needs no transposed copy for the kernel's gradient.
-        y = kernels.product("ni,io->no", x.reshape(-1, x.shape[-1]), self.kernel[...])
+        y = kernels.dense(x.reshape(-1, x.shape[-1]), self.kernel[...])
         if self.bias is not None:
             y = y + self.bias[...].astype(y.dtype)
         return y.reshape(*x.shape[:-1], y.shape[-1])

@@ -1,4 +1,4 @@
-"""DoPrompt on ViT-L/16 at batch 256, in bfloat16 and unsliced, with FSDP over 8 simulated devices. Nothing is run."""
+"""DoPrompt on ViT-L/16 at batch 256, in bfloat16, with FSDP over 8 simulated devices. Nothing is run."""
 
 import argparse
 import math
@@ -13,6 +13,7 @@ from measure.sides import show
 from measure.work import Work
 from pdg_jax.data.loader import DRAWS
 from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.kernels import Kernels
 
 BATCH = 256
 
@@ -23,8 +24,8 @@ def memory(flags: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     work = Work("doprompt", True, Architecture.named("L", 224), BATCH, "bfloat16", 1, Path())
-    overrides = {"runtime.fsdp": 8, "runtime.slice_size": 0} | dict(each.split("=", 1) for each in flags.set)
-    step, _ = build_step(work, overrides, BATCH)
+    overrides = {"runtime.fsdp": 8, "runtime.slice_size": flags.slice_size}
+    step, _ = build_step(work, overrides, BATCH, Kernels("bfloat16", remat=flags.remat))
     rows = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in work.rows().items()}
     rows |= {"examples": rows["labels"], "draws": jax.ShapeDtypeStruct((BATCH, DRAWS), "float32")}
     compiled: Any = step.compiled

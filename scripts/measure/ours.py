@@ -20,6 +20,7 @@ from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.prompt import PLDG
 from pdg_jax.models.classifier import Task
+from pdg_jax.models.kernels import Kernels
 from pdg_jax.network import Network
 from pdg_jax.passes import Pass
 from pdg_jax.predictor import Predictor
@@ -38,12 +39,14 @@ class FixedPartners(PLDG):
         return batch._replace(extras=mix(batch, jnp.roll(jnp.arange(rows), rows // DOMAINS), jnp.float32(SHARE)))
 
 
-def build_step(work: Work, overrides: dict[str, Any], examples: int) -> tuple[Step, Predictor]:
+def build_step(
+    work: Work, overrides: dict[str, Any], examples: int, kernels: Kernels | None = None
+) -> tuple[Step, Predictor]:
     plain = {"model.dropout": 0, "data.augmentation": "none", "runtime.precision": work.precision}
     experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides))
     method, runtime = FixedPartners() if work.method == "pldg" else experiment.method, experiment.settings.runtime
     layout = Layout.create(runtime.fsdp)
-    kernels = choose_kernels(runtime, layout, work.architecture)
+    kernels = kernels or choose_kernels(runtime, layout, work.architecture)
     task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000)
     network = Network(work.architecture, method, task, 0.0, kernels, layout.rows if layout.size > 1 else None)
     slices = choose_slices(runtime, layout, work.architecture.tokens, work.batch, method.sliceable)
@@ -97,7 +100,7 @@ class Ours:
         """FLOP/s of one large product, at best."""
         kernels, side = self.step.network.kernels, 2048 if self.step.layout.platform == "cpu" else 8192
         matrix = jax.random.normal(self.key, (side, side), kernels.dtype)
-        product, seconds = jax.jit(lambda x: kernels.product("ni,io->no", x, x)), []
+        product, seconds = jax.jit(lambda x: kernels.dense(x, x)), []
         for _ in range(6):
             began = time.perf_counter()
             product(matrix).block_until_ready()
