@@ -67,7 +67,7 @@ class ModelConfig:
     dropout: float = at_least(0, 0.1)
     tune: Literal["auto", "all", "attention", "lora"] = "all"
     lora_rank: int = at_least(1, 2)
-    test_flips: Literal["none", "horizontal", "both"] = "none"
+    test_flips: Literal["auto", "none", "horizontal", "both"] = "none"
 
     def __post_init__(self) -> None:
         require(self.dropout < 1, "model.dropout must be below 1.")

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # What protects the pretrained features. docs/results.md has the evidence.
 RECOMMENDED = {
     "model.tune": "auto",
-    "model.test_flips": "horizontal",
+    "model.test_flips": "auto",
     "train.warm_start": True,
     "train.average": "moving",
     "train.average_from": AUTO,

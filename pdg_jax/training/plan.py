@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import math
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from pdg_jax.config import AUTO, Settings
+from pdg_jax.data.augment import PRESETS
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.manifest import folded
 from pdg_jax.errors import listing, require, unknown
@@ -64,7 +65,7 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
         warmup_steps=steps // 10,
     )
     data = dataclasses.replace(settings.data, positive=_positive(settings.data.positive, dataset.manifest.classes))
-    model = dataclasses.replace(settings.model, tune=tune)
+    model = dataclasses.replace(settings.model, tune=tune, test_flips=_test_flips(settings))
     return dataclasses.replace(
         experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
     )
@@ -73,6 +74,14 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
 def _filled(section: Section, **values: float) -> Section:
     chosen = {name: value for name, value in values.items() if getattr(section, name) == AUTO}
     return dataclasses.replace(section, **chosen)  # type: ignore[type-var]
+
+
+def _test_flips(settings: Settings) -> Literal["none", "horizontal", "both"]:
+    """By default, the flips that training takes to keep the label."""
+    if settings.model.test_flips != "auto":
+        return settings.model.test_flips
+    preset = PRESETS[settings.data.augmentation]
+    return "none" if preset is None else "both" if preset.vertical_flip else "horizontal"
 
 
 def _batch_size(wanted: int, method: Method, pools: int, layout: Layout) -> int:

@@ -19,8 +19,8 @@ OPTIONS = {
         "train.average_from": 3,
         "model.tune": "attention",
         "train.warm_start": True,
-        "data.augmentation": "trivial",
-        "model.test_flips": "both",
+        "data.augmentation": "gentle",
+        "model.test_flips": "auto",
         "data.balance": "weights",
         "method.adapter": False,
     },
@@ -35,6 +35,8 @@ OPTIONS = {
     },
     "fastprompt": {
         "model.tune": "lora",
+        "data.augmentation": "trivial",
+        "model.test_flips": "auto",
         "data.amplitude_mix": 0.5,
         "data.preprocess": "fundus",
         "method.entry_block": 1,
@@ -52,6 +54,8 @@ def test_resumes_and_exports(method, tmp_path):
     train_until(7, config, tmp_path / "parts")
     assert pdg_jax.train(config, tmp_path / "parts") == results
     assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
+    flips = {"gentle": "both", "trivial": "horizontal", "none": "none"}[config.data.augmentation]
+    assert Trained.open(tmp_path / "whole", RuntimeConfig()).predictor.flips == flips
 
     bundle, table = (
         pdg_jax.export(tmp_path / "parts", tmp_path / "bundle"),
