@@ -96,10 +96,11 @@ def whole_numbers(cells: pd.Series) -> pd.Series:
 def _delimited(path: Path, encoding: str) -> dict[str, Iterator[Row]]:
     with path.open("rb") as file:
         # Counting line ends takes a moment, where parsing too long a table would take minutes.
-        lines = 0
-        while lines <= MAX_ROWS + HEADER_WITHIN and (block := file.read(1 << 22)):
-            lines += max(block.count(b"\n"), block.count(b"\r"))
-    check_rows(lines - HEADER_WITHIN)
+        ends, closed = {b"\n": 0, b"\r": 0}, False
+        while max(ends.values()) <= MAX_ROWS + 1 and (block := file.read(1 << 22)):
+            ends = {end: count + block.count(end) for end, count in ends.items()}
+            closed = block[-1:] in ends
+    check_rows(max(ends.values()) - closed)
     return {delimiter: _records(path, encoding, delimiter) for delimiter in DELIMITERS}
 
 

@@ -118,9 +118,10 @@ def test_one_hot_columns(read):
         read(table, label_map=("MEL=melanoma", "NV=benign"), **keys)
 
 
-def test_too_many_rows_are_refused_before_parsing(read):
+@pytest.mark.parametrize("last", ['"', '"\n'])
+def test_one_row_too_many_is_refused_before_parsing(read, last):
     with pytest.raises(UserError, match="limit of 2,000,000"):
-        read("path,label\n" + '"\n' * 2_000_100)
+        read("path,label\n" + '"\n' * 2_000_000 + last)
 
 
 def test_a_column_of_ids_as_labels_is_refused(read):
