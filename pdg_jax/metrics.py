@@ -92,7 +92,8 @@ class Scores:
             values = np.array([each[name] for each in resamples])
             defined = count > 1 and np.isnan(values).mean() < 0.5
             intervals[name] = np.nanpercentile(values, (2.5, 97.5)).tolist() if defined else None
-        return intervals
+        # The largest of several equal shares is larger in almost every resample, so its interval would miss it.
+        return intervals | {"majority_rate": None}
 
     def resampled(self, metric: str, draws: np.ndarray, groups: np.ndarray) -> list[float]:
         """One score for each row of `draws`, which says how often each group was drawn."""

@@ -41,6 +41,11 @@ def test_what_one_class_leaves_undefined_is_none():
     assert (block["accuracy"], block["auc"], block["kappa"], block["sensitivity"]) == (1, None, None, None)
 
 
+def test_the_majority_rate_has_no_interval():
+    labels = np.arange(70) % 7
+    assert Scores(labels, np.eye(7)[labels]).intervals(np.arange(70))["majority_rate"] is None
+
+
 def test_intervals_resample_groups():
     labels, chances = answers(2, 400)
     single = Scores(labels, chances).intervals(np.arange(400))["accuracy"]
