@@ -123,6 +123,8 @@ def summary(results: dict[str, Any]) -> str:
     """A few lines for the terminal."""
     sets = {"source validation": (results["validation"], results["validation_intervals"])}
     sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
+    if not any(block for block, _ in sets.values()):
+        return f"{results['method']} at step {results['selected_step']} has no validation or target images to score."
     shown = dict.fromkeys([results["metric"], "accuracy", "balanced_accuracy", "auc", "sensitivity", "specificity"])
     lines = [f"{results['method']} at step {results['selected_step']}, in percent with 95% intervals:"]
     for title, (block, intervals) in sets.items():
