@@ -70,7 +70,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
         monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
     printed = [each for each in commands("\n".join(blocks(page, "bash"))) if "vrex" not in str(each)]
     assert [main(each) for each in printed] == [0] * len(calls)
-    for link in re.findall(r"\]\(([\w./-]+)", PAGES[page]):
+    for link in re.findall(r"\]\((?!https:)([\w./-]+)", PAGES[page]):
         assert (ROOT / ("" if page == "README.md" else "docs") / link).exists()
 
 
