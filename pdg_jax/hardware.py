@@ -24,6 +24,10 @@ MOST_WORKERS = 32
 
 
 def enable_compilation_cache() -> None:
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 stores programs. With JAX 0.12, its stored step deadlocks with the others' new one.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

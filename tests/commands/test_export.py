@@ -76,3 +76,13 @@ def test_a_folder_in_use_is_not_overwritten(clinic, bundle):
 def test_an_operation_that_onnx_lacks_is_named():
     with pytest.raises(Untranslatable, match="cos"):
         to_onnx(lambda x: {"y": jax.lax.cos(x)}, "x", (2,), "float32")
+
+
+def test_unpacking_an_array_is_translated():
+    def difference(x):
+        first, _, last = jax.numpy.unstack(x, axis=1)
+        return {"y": last - first}
+
+    rows = np.arange(24, dtype=np.float32).reshape(4, 3, 2) ** 2
+    session = onnxruntime.InferenceSession(to_onnx(difference, "x", (3, 2), "float32").SerializeToString())
+    np.testing.assert_array_equal(session.run(["y"], {"x": rows})[0], rows[:, 2] - rows[:, 0])
