@@ -71,6 +71,12 @@ class Comparison:
     def metric(self) -> str:
         return next(iter(self.choices.values())).candidate.run.metric
 
+    @property
+    def unselected(self) -> bool:
+        """Whether there was nothing to choose: one setting, and each run's last step."""
+        fixed = self.rule == "validation" and not any(job.settings for job in self.jobs)
+        return fixed and all(choice.candidate.run.keeps_last for choice in self.choices.values())
+
     def finished(self, arm: str) -> list[Run]:
         runs = (Run(self.folder / job.folder) for job in self.jobs if job.arm == arm and not job.also_held_out)
         return [run for run in runs if run.finished]
@@ -121,9 +127,8 @@ def _title(column: Column) -> str:
 def _targets(sweep: Comparison) -> Iterator[Item]:
     seeds, metric = len({job.seed for job in sweep.jobs}), SCORES[sweep.metric]
     spread = f"Mean ± standard error over {seeds} seeds, by DomainBed's formula." if seeds > 1 else "One seed."
-    caption = f"Target {metric} in percent, {TITLES[sweep.rule]}. {spread}" + " * lacks some runs." * bool(
-        sweep.incomplete
-    )
+    how = "at each run's last step" if sweep.unselected else TITLES[sweep.rule]
+    caption = f"Target {metric} in percent, {how}. {spread}" + " * lacks some runs." * bool(sweep.incomplete)
     rows = [[arm, *(sweep.cell(arm, column) for column in sweep.columns)] for arm in sweep.arms]
     yield Table("targets", caption, ["method", *map(_title, sweep.columns)], rows)
 
@@ -221,7 +226,9 @@ def _other_scores(sweep: Comparison) -> Iterator[Item]:
     rows = [row for row in rows if set(row[1:]) - {UNDEFINED, MISSING}]
     rows.append([f"worst target's {SCORES[sweep.metric]}", *map(worst, sweep.arms)])
     merits = [sweep.cell(arm, column, lambda choice, _: choice.merit) for arm in sweep.arms]
-    rows.append([f"source validation {SCORES[sweep.metric]} (used to select)", *merits])
+    rows.append(
+        [f"source validation {SCORES[sweep.metric]}" + ("" if sweep.unselected else " (used to select)"), *merits]
+    )
     yield Table("scores", "Other scores in percent, on average over the targets.", ["score", *sweep.arms], rows)
 
 

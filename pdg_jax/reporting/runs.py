@@ -53,6 +53,12 @@ class Run:
         return self.record["train"]["metric"]
 
     @property
+    def keeps_last(self) -> bool:
+        """Whether validation had no say in which weights were kept."""
+        train = self.record["train"]
+        return train["select"] == "last" and train["average"] != "swad" and not train["patience"]
+
+    @property
     def classes(self) -> list[str]:
         return self.record["predictor"]["classes"]
 

@@ -45,7 +45,8 @@ def _sources(run: Run) -> Iterator[Item]:
         shown = [name for name in SCORES if any(block.get(name) is not None for block in blocks.values())]
         rows = [[SCORES[name], *(percent(block[name]) for block in blocks.values())] for name in shown]
         counts = ["n", *(f"{block['n']:,}" for block in blocks.values())]
-        caption = "Source validation by domain, in percent. It was used to select and calibrate the model."
+        use = "calibrate" if run.keeps_last else "select and calibrate"
+        caption = f"Source validation by domain, in percent. It was used to {use} the model."
         yield Table("sources", caption, ["score", *blocks], [counts, *rows])
     if fitted["threshold"] is not None:
         yield f"Sensitivity and specificity are for {fitted['positive']} at a probability of {fitted['threshold']:.3g}."

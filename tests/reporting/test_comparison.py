@@ -1,22 +1,26 @@
 """The selection rules and the tables, on runs whose numbers the tests make up."""
 
+import dataclasses
 import json
 
 import pytest
 
 from pdg_jax import run_folder
+from pdg_jax.config import TrainConfig
 from pdg_jax.reporting.comparison import Comparison, sweep_sections
 from pdg_jax.storage import write_json
 from pdg_jax.sweeps.plan import Job, write_listing
 from pdg_jax.tables import Table
 
 
-def fake(root, arm="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None):
+def fake(
+    root, arm="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None, **train
+):
     job = Job(arm, [target], seed, {"optim.lr": lr} if lr else {}, also, curve)
     if score is None:
         return job
     run, block = root / job.folder, {"n": 100, "accuracy": validation}
-    sections = {"train": {"metric": "accuracy", "pool_validation": False}}
+    sections = {"train": dataclasses.asdict(TrainConfig(**train))}
     run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]})
     results = {
         "metric": "accuracy",
@@ -124,3 +128,17 @@ def test_each_setting_has_its_validation_score_and_each_axis_its_curve(tmp_path)
     found = tables(tmp_path, "validation", jobs)
     assert found["settings"].rows == [["erm", "optim.lr=0.2", "25.0", "2"], ["erm", "optim.lr=0.6", "65.0", "2"]]
     assert found["drop-x"].rows == found["drop-y"].rows == [["c", "-30.0"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "selected"),
+    [
+        ({}, True),
+        ({"select": "last"}, False),
+        ({"select": "last", "lr": "1"}, True),
+        ({"select": "last", "average": "swad"}, True),
+    ],
+)
+def test_a_caption_claims_selection_only_if_there_was_a_choice(tmp_path, options, selected):
+    caption = tables(tmp_path, "validation", [fake(tmp_path, **options)])["targets"].caption
+    assert ("selected on source validation" if selected else "at each run's last step") in caption
