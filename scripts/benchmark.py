@@ -35,7 +35,9 @@ def main() -> None:
     add("--rows", type=int, default=300_000)
     add("--rounds", type=int, default=3)
 
-    parts.add_parser("growth", help="time and memory at 10,000 and at 100,000 images")
+    add = parts.add_parser("growth", help="time and memory at 10,000 and at 100,000 images").add_argument
+    add("--rounds", type=int, default=2)
+
     parts.add_parser("startup", help="--help, and the wait for step 1")
     add = parts.add_parser("memory", help="FSDP on 8 simulated devices, by XLA's memory analysis").add_argument
     add("--slice-size", type=int, default=0, help="runtime.slice_size")

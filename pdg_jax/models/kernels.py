@@ -68,7 +68,7 @@ def attend(
     kernels: Kernels,
 ) -> Float[Array, "batch queries heads size"]:
     """Unmasked attention over the first `length` keys; the others are padding."""
-    if kernels.attention != "matmul" and query.shape[1] > 1:
+    if kernels.attention != "matmul":
         # The selection also zeroes the padding's gradient, which a fused kernel need not write.
         real = (jnp.arange(key.shape[1]) < length)[:, None, None]
         return jax.nn.dot_product_attention(
@@ -82,6 +82,23 @@ def attend(
     scores = kernels.product("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
     weights = jax.nn.softmax(scores.astype(jnp.float32))
     return kernels.product("bhqk,bhkd->bhqd", weights, value).swapaxes(1, 2)
+
+
+def attend_once(
+    query: Float[Array, "batch heads size"],
+    tokens: Float[Array, "batch tokens width"],
+    key_kernel: Float[Array, "width width"],
+    value_kernel: Float[Array, "width width"],
+    kernels: Kernels,
+) -> Float[Array, "batch heads size"]:
+    """Attention for one query, without the values' bias. The keys' bias would cancel in the softmax.
+
+    The kernels multiply the query and the pooled tokens, so no token's key or value is ever computed.
+    """
+    key_kernel, value_kernel = (each.reshape(-1, *query.shape[1:]) for each in (key_kernel, value_kernel))
+    sought = kernels.product("bhd,ihd->bhi", query / math.sqrt(query.shape[-1]), key_kernel)
+    weights = jax.nn.softmax(kernels.product("bhi,bki->bhk", sought, tokens).astype(jnp.float32))
+    return kernels.product("bhi,ihd->bhd", kernels.product("bhk,bki->bhi", weights, tokens), value_kernel)
 
 
 def activate(x: Array, name: str) -> Array:

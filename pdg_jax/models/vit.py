@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Float
 
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend
+from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once
 from pdg_jax.models.layers import Dense, LayerNorm, normal
 
 Images = Float[Array, "batch height width 3"]
@@ -41,18 +41,25 @@ class Block(nnx.Module):
         self.scale2 = nnx.Param(jnp.ones(width)) if architecture.layer_scale else None
 
     def __call__(self, tokens: Tokens, length: int, kernels: Kernels, class_only: bool) -> Tokens:
-        """With `class_only`, the other tokens supply keys and values and are then dropped."""
+        """With `class_only`, the other tokens are attended to and then dropped."""
         normed = self.norm1(tokens)
-        asking = normed[:, :1] if class_only else normed
-        tokens = tokens[:, :1] if class_only else tokens
-        query, key, value = (
-            layer(x, kernels).reshape(*x.shape[:2], self.architecture.heads, x.shape[2] // self.architecture.heads)
-            for layer, x in ((self.query, asking), (self.key, normed), (self.value, normed))
-        )
-        attended = attend(query, key, value, length, kernels).reshape(tokens.shape)
+        if class_only:
+            tokens, attended = tokens[:, :1], self._attend_from_class(normed[:, :length], kernels)
+        else:
+            query, key, value = (self._by_head(layer(normed, kernels)) for layer in (self.query, self.key, self.value))
+            attended = attend(query, key, value, length, kernels).reshape(tokens.shape)
         tokens = tokens + _scaled(self.out(attended, kernels), self.scale1)
         hidden = activate(self.up(self.norm2(tokens), kernels), self.architecture.activation)
         return tokens + _scaled(self.down(hidden, kernels), self.scale2)
+
+    def _by_head(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], self.architecture.heads, x.shape[-1] // self.architecture.heads)
+
+    def _attend_from_class(self, normed: Tokens, kernels: Kernels) -> Tokens:
+        query = self._by_head(self.query(normed[:, 0], kernels))
+        attended = attend_once(query, normed, self.key.kernel[...], self.value.kernel[...], kernels)
+        attended = attended.reshape(-1, 1, self.architecture.width)
+        return attended if self.value.bias is None else attended + self.value.bias[...]
 
 
 def _scaled(x: Array, scale: nnx.Param | None) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from measure.ours import build_step
-from measure.sides import Side, peak_gigabytes, running, show
+from measure.sides import Side, alternate, peak_gigabytes, running, show, spread
 from measure.work import Work
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
@@ -21,17 +21,17 @@ from pdg_jax.models.architecture import Architecture
 from pdg_jax.passes import Pass
 from pdg_jax.training.clustering import Clustering
 
-SIZE, BATCH, STEPS = 32, 48, 100
+SIZE, BATCH, STEPS = 32, 48, 50
 
 
 class Stages:
     """Compiling is left out of the steps' time only."""
 
     def __init__(self, root: Path) -> None:
-        os.environ["PDG_JAX_CACHE"] = f"{root}-cache"
         self.config, self.root = DataConfig(path=str(root), validation_fraction=0), root
 
     def preparing(self) -> None:
+        os.environ["PDG_JAX_CACHE"] = tempfile.mkdtemp(dir=self.root.parent)
         self.dataset = Collection.load(self.config, SIZE).split(self.config, 0)
 
     def start(self) -> None:
@@ -71,12 +71,15 @@ def _write(root: Path, count: int) -> None:
 
 
 def growth(flags: argparse.Namespace) -> None:
-    rows = []
-    for count in (10_000, 100_000):
-        with tempfile.TemporaryDirectory() as folder, running() as sides:
-            _write(Path(folder, "images"), count)
-            side = sides["pdg_jax"] = Side("growth:Stages", Path(folder, "images"))
-            row = {f"{stage}, s": side.ask(stage)[1] for stage in ("preparing", "start", "clustering", "scoring")}
-            row |= {"a step, ms": 1000 * side.ask("step_seconds")[0], "peak GB": side.ask("peak")[0]}
-            rows.append({"images": count} | row)
-    show(rows)
+    with tempfile.TemporaryDirectory() as folder, running() as sides:
+        for count in ("10000", "100000"):
+            _write(Path(folder, count), int(count))
+            sides[count] = Side("growth:Stages", Path(folder, count))
+            sides[count].ask("peak")
+        figures = {"preparing, s": alternate(sides, "preparing", flags.rounds)}
+        alternate(sides, "start", 1)
+        figures |= {f"{stage}, s": alternate(sides, stage, flags.rounds) for stage in ("clustering", "scoring")}
+        steps = np.array([[side.ask("step_seconds")[0] for side in sides.values()] for _ in range(4 * flags.rounds)])
+        figures["a step, ms"] = dict(zip(sides, 1000 * steps.T, strict=True))
+        figures["peak GB"] = {count: np.array([side.ask("peak")[0]]) for count, side in sides.items()}
+    show([{"images": count} | {name: spread(each[count]) for name, each in figures.items()} for count in sides])

@@ -61,17 +61,19 @@ class Ours:
         self.work, self.rows = work, work.rows()
         self.step, predictor = build_step(work, overrides, examples or work.batch)
         layout, self.key = self.step.layout, jax.random.key(0)
+        if not work.training:
+            # As in `predict`, there is no optimiser.
+            self.params = jax.jit(lambda key: self.step.folded(self.step.initial_state(key, {}).params))(self.key)
+            self.forward = Pass(predictor, work.architecture, layout)
+            return
         self.state = self.step.initial_state(self.key, {})
         if self.state.clusters is not None:
             clusters = np.resize(self.rows["domains"], self.step.examples)
             self.state = self.state._replace(clusters=layout.put_state(clusters))
         self.rows |= {"examples": np.arange(work.batch, dtype=np.int32), "draws": np.zeros((work.batch, DRAWS), "f")}
-        if not work.training:
-            self.params, self.forward = self.step.folded(self.state.params), Pass(predictor, work.architecture, layout)
-            self.state = self.state._replace(optimizer={})
 
     def share_weights(self) -> None:
-        params = jax.device_get(self.state.params)
+        params = jax.device_get(self.step.initial_state(self.key, {}).params)
         backbone = {name.removeprefix("backbone."): each for name, each in params.items()}
         write_tensors(self.work.folder / "backbone.safetensors", to_timm(backbone, self.work.architecture))
         rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}

@@ -58,6 +58,7 @@ def _compare(work: Work, overrides: dict[str, Any], flags: argparse.Namespace) -
         {
             "side": name,
             "images/s": spread(rate),
+            "ours over it, round by round": spread(rates["pdg_jax"] / rate),
             "peak GB": peaks[name],
             "compiling, s": round(max(first[name], 0)),
             f"share of {best / 1e9:.0f} GFLOP/s": f"{np.median(rate) * work.flops() / best:.0%}",

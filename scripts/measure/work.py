@@ -36,12 +36,11 @@ class Work:
         return np.roll(np.arange(self.batch), self.batch // DOMAINS)
 
     def flops(self) -> float:
-        """In the matrix products that one image needs. The last block's other tokens are not needed."""
+        """In the matrix products that one image needs. The last block needs next to none."""
         model = self.architecture
 
         def one_pass(tokens: int) -> float:
-            keys, rest = 4 * model.width**2, 4 * model.width * (model.width + model.mlp_width + tokens)
-            return model.depth * tokens * keys + ((model.depth - 1) * tokens + 1) * rest
+            return ((model.depth - 1) * tokens + 1) * 4 * model.width * (2 * model.width + model.mlp_width + tokens)
 
         plain, prompted = one_pass(model.tokens), one_pass(model.tokens + PROMPT_LENGTH)
         if self.method in ("erm", "fastprompt"):
