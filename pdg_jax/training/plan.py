@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from pdg_jax.config import AUTO, Settings
+from pdg_jax.config import AUTO, Settings, TrainConfig
 from pdg_jax.data.augment import PRESETS
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.manifest import folded
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 CPU_BATCH, ACCELERATOR_BATCH, FEWEST_PER_DEVICE = 24, 64, 4
 # With no budget given: this many epochs, within these numbers of steps. From scratch, ten times as many.
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
+# From a warm start, many small steps did better than few large ones on the same images; see docs/results.md.
+WANTED_STEPS, SMALLEST_BATCH = 600, 6
+# At a batch of CPU_BATCH or more. Below it they fall with its square root.
 BACKBONE_RATES = {"all": 5e-6, "attention": 2e-5, "lora": 5e-5}
 SCRATCH_RATE, WARM_HEAD_RATE, COLD_HEAD_RATE = 1e-3, 1e-4, 5e-4
 
@@ -38,10 +41,8 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
         f"{len(dataset.sources)}: {listing(dataset.sources)}. erm and pldg need no domains.",
     )
     require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
-    batch = _batch_size(train.batch_size, method, 1 if method.pooled else len(dataset.sources), layout)
+    batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)
     epoch = max(images // batch, 1)
-    usual = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
-    steps = train.steps if train.steps != AUTO else usual if train.epochs == AUTO else train.epochs * epoch
     by_epoch = train.steps == AUTO and train.epochs != AUTO
     train = _filled(train, eval_every=epoch if by_epoch else math.ceil(steps / 5), average_from=steps // 4 + 1)
     train = dataclasses.replace(
@@ -60,7 +61,7 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     head_rate = WARM_HEAD_RATE if train.warm_start else COLD_HEAD_RATE
     optim = _filled(
         settings.optim,
-        lr=BACKBONE_RATES[tune] if pretrained else SCRATCH_RATE,
+        lr=BACKBONE_RATES[tune] * math.sqrt(min(batch / CPU_BATCH, 1)) if pretrained else SCRATCH_RATE,
         head_lr=head_rate if pretrained else SCRATCH_RATE,
         warmup_steps=steps // 10,
     )
@@ -84,11 +85,29 @@ def _test_flips(settings: Settings) -> Literal["none", "horizontal", "both"]:
     return "none" if preset is None else "both" if preset.vertical_flip else "horizontal"
 
 
-def _batch_size(wanted: int, method: Method, pools: int, layout: Layout) -> int:
-    if wanted == AUTO:
+def budget(
+    train: TrainConfig, method: Method, pretrained: bool, images: int, pools: int, layout: Layout
+) -> tuple[int, int]:
+    """The batch size and the steps, for `images` that are drawn equally from `pools`."""
+    unit = math.lcm(pools, layout.size)
+    if train.batch_size == AUTO:
         usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
-        unit = math.lcm(pools, layout.size)
-        return unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
+        batch = unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
+    else:
+        batch = _given_batch(train.batch_size, method, pools, layout)
+    epoch = max(images // batch, 1)
+    if train.steps != AUTO or train.epochs != AUTO:
+        return batch, train.steps if train.steps != AUTO else train.epochs * epoch
+    # A loss that compares the rows of a batch needs all of them.
+    if train.batch_size == AUTO and pretrained and train.warm_start and method.sliceable:
+        seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
+        small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
+        if small < batch:
+            return small, seen // small
+    return batch, (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+
+
+def _given_batch(wanted: int, method: Method, pools: int, layout: Layout) -> int:
     require(
         wanted >= method.min_rows * pools,
         f"train.batch_size={wanted} is too small for {method.min_rows} image(s) from each of {pools} source domains. "
