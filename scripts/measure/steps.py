@@ -30,7 +30,8 @@ def _compare(work: Work, overrides: dict[str, Any], flags: argparse.Namespace) -
     # PyTorch has no fastprompt; what that competes with is our own ERM.
     rivals: dict[str, tuple[Any, ...]] = {"pdg_jax": ("ours:Ours", work, overrides)}
     if work.method == "fastprompt":
-        rivals["pdg_jax, erm"] = ("ours:Ours", dataclasses.replace(work, method="erm"), overrides)
+        shared = {key: value for key, value in overrides.items() if not key.startswith("method.")}
+        rivals["pdg_jax, erm"] = ("ours:Ours", dataclasses.replace(work, method="erm"), shared)
     else:
         rivals |= {
             f"PyTorch {mode}": ("peer:Peer", work, mode == "compiled") for mode in flags.peers.split(",") if mode
