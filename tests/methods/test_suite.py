@@ -14,6 +14,8 @@ KEYS = {
     "pldg": PROMPTED,
     "irm": {"method.switch_step": 3},
     "fishr": {"method.start_step": 3, "method.penalty": 1},
+    # Its inner step is a sign step, which turns rounding in a gradient near 0 into a move as large as the rate.
+    "mldg": {"optim.lr": 3e-3},
     "mmld": {"method.discriminator_width": 32},
 }
 
