@@ -1,6 +1,7 @@
 """What a run starts from: a backbone, a choice of how to cluster, and perhaps a fitted head."""
 
 import dataclasses
+import warnings
 
 import jax
 import numpy as np
@@ -82,7 +83,10 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
     bias[present] = 0
     if len(present) > 1:
         fitted = LogisticRegression(C=c, max_iter=1000, class_weight="balanced" if balanced else None)
-        fitted.fit(features.astype(np.float64), labels)
+        with warnings.catch_warnings():
+            # Its successor, alpha, is new in scikit-learn 1.10.
+            warnings.filterwarnings("ignore", "'C' was deprecated", FutureWarning)
+            fitted.fit(features.astype(np.float64), labels)
         # For two classes scikit-learn gives one logit: their difference.
         sides = np.array([-0.5, 0.5]) if len(present) == 2 else 1
         kernel[:, present], bias[present] = fitted.coef_.T * sides, fitted.intercept_ * sides
