@@ -10,6 +10,7 @@ import pandas as pd
 from pdg_jax.calibration import Calibration
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection, Dataset
+from pdg_jax.data.sources import SCHEMES
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Prediction
 from pdg_jax.results import Scored, describe_calibration, describe_targets, describe_validation
@@ -19,14 +20,14 @@ from pdg_jax.trained import Trained, answers
 def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Dataset:
     """The data and splits that a run was trained on."""
     require(
-        ":" in config.path or Path(config.path).exists(),
-        f"The run's data are no longer at {config.path}. Say where they are now: --config.data.path=PATH",
+        config.path.startswith(SCHEMES) or Path(config.path).exists(),
+        f"The run's data are no longer at {config.path}. Put them back, or tell evaluate: --config.data.path=PATH",
     )
     dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
     require(
         dataset.fingerprint == record["fingerprints"]["data"],
         f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
-        "again. To score them as they are now, give --data PATH.",
+        "again. To score them as they are now, give evaluate --data PATH.",
     )
     return dataset
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from pdg_jax.errors import UserError, require
+from pdg_jax.errors import UserError, brief, require
 
 Arrays = dict[str, np.ndarray]
 
@@ -49,7 +49,7 @@ class Checkpoints:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             raise UserError(
-                f"Could not save a checkpoint in {self.folder}: {_brief(error)}\n"
+                f"Could not save a checkpoint in {self.folder}: {brief(error)}\n"
                 "Is the disk full? The last whole checkpoint is kept, and the same command resumes from it."
             ) from error
 
@@ -70,14 +70,10 @@ class Checkpoints:
         try:
             return self._manager.restore(self.latest, args=ocp.args.Composite(**{name: arguments}))[name]
         except Exception as error:
-            raise UserError(f"{self.folder}/{self.latest} is damaged or was copied in part: {_brief(error)}") from error
+            raise UserError(f"{self.folder}/{self.latest} is damaged or was copied in part: {brief(error)}") from error
 
 
 def _flat(state: Any) -> dict[str, Any]:
     """Under dotted names, so that a checkpoint depends on no class of ours or of a library."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]

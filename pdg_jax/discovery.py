@@ -54,7 +54,7 @@ class Embedder:
 
     def _embed(self, params: Params, images: Array) -> list[Array]:
         backbone = self.bind(params)
-        tokens, found = backbone.embed(backbone.architecture.standardise(images.astype(jnp.float32) / 255)), {}
+        tokens, found = backbone.embed(backbone.architecture.from_bytes(images)), {}
         for start, stop in itertools.pairwise(sorted({0, *(block for block, _ in self.views)})):
             tokens = backbone.advance(tokens, start, stop)
             patches = tokens[:, self.special :]

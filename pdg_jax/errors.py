@@ -39,3 +39,8 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def brief(error: Exception) -> str:
+    """The start of a library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:300]

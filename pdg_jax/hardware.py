@@ -1,4 +1,4 @@
-"""Choosing kernels for the devices at hand, and keeping what was compiled for them."""
+"""Fitting a run to its machines: the cluster, the kernels and their cache, the slices and the loader's workers."""
 
 import dataclasses
 import functools
@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pdg_jax.config import AUTO, RuntimeConfig
-from pdg_jax.data.prepare import cores
 from pdg_jax.errors import UserError, require
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.kernels import Kernels, attend
 from pdg_jax.sharding import Layout
 from pdg_jax.storage import cache_folder
+from pdg_jax.threads import cores
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ Every score takes a weight for each image, so a bootstrap resample costs a few s
 against which these are tested, each resample would check and sort its input again.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 CALIBRATION_BINS = 15
-RESAMPLES, FEWEST_RESAMPLES = 1000, 200
 # Past this many images times classes, AUC gets no interval.
 MOST_RESAMPLED_SCORES = 2_000_000
 
@@ -85,7 +85,7 @@ class Scores:
         rankings = list(self._rankings()) if self.probabilities.size <= MOST_RESAMPLED_SCORES else []
         resamples = [
             self._weighted(np.bincount(rng.integers(count, size=count), minlength=count)[groups] * 1.0, rankings)
-            for _ in range(RESAMPLES if len(groups) <= 10_000 else FEWEST_RESAMPLES)
+            for _ in range(resamples_for(len(groups)))
         ]
         intervals: dict[str, list[float] | None] = {}
         for name in resamples[0]:
@@ -117,3 +117,14 @@ def nmi(first: np.ndarray, second: np.ndarray, normaliser: str = "geometric") ->
     from sklearn.metrics import normalized_mutual_info_score
 
     return float(normalized_mutual_info_score(first, second, average_method=normaliser))
+
+
+def resamples_for(images: int) -> int:
+    """How many a bootstrap draws. Large sets get fewer, to bound the time."""
+    return 1000 if images <= 10_000 else 200
+
+
+def selection_score(by_domain: Iterable[float | None], pooled: float | None, pool: bool) -> float | None:
+    """The unweighted mean over the domains. Where no domain alone defines the score, it is the pooled one."""
+    defined = [score for score in by_domain if score is not None]
+    return pooled if pool or not defined else float(np.mean(defined))

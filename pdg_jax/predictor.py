@@ -15,7 +15,6 @@ from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Params, Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
-from pdg_jax.models.vit import Images
 from pdg_jax.network import Network
 
 Bytes = UInt8[Array, "batch height width 3"]
@@ -61,12 +60,9 @@ class Predictor:
         method = Method() if self.method is None else parse_method(self.method)
         return Network(self.architecture, method, task, kernels=self.kernels)
 
-    def standardised(self, images: Bytes) -> Images:
-        return self.architecture.standardise(images.astype(jnp.float32) / 255)
-
     def __call__(self, params: Params, images: Bytes) -> Prediction:
         """The mean over the image and its flips."""
-        model, pixels = self.network.bind(params), self.standardised(images)
+        model, pixels = self.network.bind(params), self.architecture.from_bytes(images)
         views = [pixels, *(jnp.flip(pixels, axes) for axes in VIEWS[self.flips])]
         # As one batch, with each image's views together, so that the model is compiled once.
         outputs = self.network.method.predict(model, jnp.stack(views, 1).reshape(-1, *pixels.shape[1:]))

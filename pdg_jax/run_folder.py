@@ -24,8 +24,8 @@ OWN_FILES = (RECORD, METRICS, RESULTS, COST, CALIBRATION, PREDICTIONS, VALIDATIO
 LISTING = "sweep.json"
 LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
-# These do not decide the weights. Where data and weights lie is free too: their fingerprints are compared instead.
-FREE_KEYS = ("runtime.", "train.log_every", "train.checkpoint_every", "data.path", "data.image_folder")
+# Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
+FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.image_folder")
 # A process that was just killed may take a moment to let go.
 LOCK_SECONDS = 3
 
@@ -45,8 +45,15 @@ def resolved_config(record: dict[str, Any]) -> dict[str, Any]:
     return {section: record[section] for section in record["requested"]}
 
 
+def validation_chose(record: dict[str, Any], results: dict[str, Any]) -> bool:
+    """Whether source validation had a say in which weights were kept. A probe has no step to choose."""
+    train = record["train"]
+    chooses = train["select"] == "validation" or train["average"] == "swad" or train["patience"]
+    return bool(chooses and results["selected_step"])
+
+
 def is_free(key: str) -> bool:
-    return key.startswith(FREE_KEYS[0]) or key in FREE_KEYS
+    return key.startswith("runtime.") or key in FREE_KEYS
 
 
 def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Eight simulated devices, of which a test uses one unless it asks; and one cache for the whole session."""
 
 import functools
+import logging
 import os
 
 import jax
@@ -27,6 +28,13 @@ def session(tmp_path_factory):
         patch.setenv("PDG_JAX_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
         patch.setattr(Layout, "create", functools.partial(_create, devices=jax.devices()[:1]))
         yield
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """An earlier test's call of `main` may have kept the package's log from the root logger."""
+    monkeypatch.setattr(logging.getLogger("pdg_jax"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

@@ -15,12 +15,12 @@ from tqdm import tqdm
 from pdg_jax import run_folder
 from pdg_jax.config_files import reading_settings
 from pdg_jax.data import images
-from pdg_jax.data.prepare import threaded
 from pdg_jax.data.sources import unlabelled_files
 from pdg_jax.errors import require
 from pdg_jax.results import answer_table
 from pdg_jax.spreadsheets import append_csv, open_csv
 from pdg_jax.storage import output_file, replacing
+from pdg_jax.threads import threaded
 from pdg_jax.trained import BUNDLE, Trained, answers
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ def predict(
         record = run_folder.read_record(folder)
         reading["path_column"], precision = record["data"]["path_column"], record["runtime"]["precision"]
         spared += run_folder.own_files(folder, record)
-    table = output_file(out, ".csv", spared)
     config, runtime = reading_settings(reading, precision, overrides or {})
+    table = output_file(out, ".csv", [*spared, Path(config.path)])
     files = unlabelled_files(config)
     first = next(files, None)
     require(first, f"{data} has no images.")
@@ -64,6 +64,8 @@ def predict(
             counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)
             bar.update(len(part))
     log.info("Wrote %s: %s.", table, ", ".join(f"{count:,} {name}" for name, count in counts.items()))
+    if counts["unreadable"] == counts["images"]:
+        log.warning("No image could be read; the error column says why. For a table, check data.image_folder.")
     return table
 
 

@@ -11,10 +11,11 @@ from pdg_jax.assessment import own_dataset
 from pdg_jax.config_files import reading_settings
 from pdg_jax.errors import UserError, require
 from pdg_jax.reporting.analyses import Analysis, mistakes
-from pdg_jax.reporting.comparison import Comparison, sweep_sections
+from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.page import Item, Section, write_report
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
+from pdg_jax.reporting.sweep_sections import sweep_sections
 from pdg_jax.run_folder import LISTING
 from pdg_jax.trained import Trained
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,20 +35,28 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     settings = Experiment.parse(run_folder.resolved_config(records[0])).settings
 
     with run_folder.holding(target):
-        taken = any((target / name).exists() for name in (run_folder.RECORD, run_folder.LISTING))
-        require(not taken, f"{target} already holds a run or a sweep. Choose another --out.")
+        _make_room(target)
         dataset = own_dataset(folders[0], records[0], settings.data)
         total: dict[str, Any] = {}
         for folder in folders:
             trained = Trained.open(folder, RuntimeConfig(precision=settings.runtime.precision))
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
-        with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
-            checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
         run_folder.write_record(target, run_folder.resolved_config(records[0]), **kept, soup=len(folders))
+        with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
+            checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         averaged = dataclasses.replace(trained, params=mean, calibration=Calibration())
         return finish(target, records[0], settings, averaged, dataset)
+
+
+def _make_room(target: Path) -> None:
+    """A soup that was stopped before its end is made again."""
+    taken = {name for name in (run_folder.RECORD, run_folder.LISTING, run_folder.RESULTS) if (target / name).exists()}
+    if taken == {run_folder.RECORD} and "soup" in run_folder.read_record(target):
+        shutil.rmtree(target / "checkpoints", ignore_errors=True)
+    else:
+        require(not taken, f"{target} already holds a run or a sweep. Choose another --out.")
 
 
 def _check(folder: Path, record: dict[str, Any], first: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ from ml_collections import ConfigDict
 from pdg_jax import run_folder
 from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.config_files import load_config
-from pdg_jax.data.prepare import cores
 from pdg_jax.data.sources import read_manifest
 from pdg_jax.data.splits import named_domains
-from pdg_jax.errors import bullets, require, unknown
+from pdg_jax.errors import bullets, listing, require, unknown
+from pdg_jax.experiment import Experiment
 from pdg_jax.sweeps import launch, plan, resuming
 from pdg_jax.sweeps.studies import STUDIES, Arm
+from pdg_jax.threads import cores
+from pdg_jax.training.plan import may_shrink_batch
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ def sweep(
     planned = list(plan.plan_jobs(load, arms, held_out, seeds or [base.seed], settings, overrides, rule))
     experiments = {folder / job.folder: experiment for job, experiment in planned}
     configs = resuming.configs_of(load, arms, overrides)
+    _warn_of_unequal_budgets(experiments.values())
 
     with run_folder.holding(folder):
         waiting = resuming.unfinished(folder, experiments, configs)
@@ -78,6 +81,21 @@ def sweep(
     require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
     log.info("All have finished. Next: pdg-jax report %s", workdir)
     return list(experiments)
+
+
+def _warn_of_unequal_budgets(experiments: Iterable[Experiment]) -> None:
+    shrinking, fixed = set[str](), set[str]()
+    for each in experiments:
+        if each.method.takes_steps:
+            shrinks = may_shrink_batch(each.settings.train, each.method, bool(each.settings.model.pretrained))
+            (shrinking if shrinks else fixed).add(each.method_name)
+    if shrinking and fixed - shrinking:
+        log.warning(
+            "On small data, %s will get a smaller batch and more steps than %s. To compare them on equal terms, set "
+            "train.batch_size.",
+            listing(sorted(shrinking)),
+            listing(sorted(fixed - shrinking)),
+        )
 
 
 def _arms(methods: Sequence[str] | None, study: str | None, default: str) -> list[Arm]:

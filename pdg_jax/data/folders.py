@@ -13,8 +13,8 @@ from pdg_jax.errors import bullets, listing, require
 log = logging.getLogger(__name__)
 
 EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".jp2"),
-    *(".dcm", ".dicom"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".dcm", ".dicom", ".ima"),
     # We cannot decode these. Listing them makes that a message instead of a silent gap.
     *(".heic", ".heif", ".avif"),
 )

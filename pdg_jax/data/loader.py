@@ -19,8 +19,8 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.augment import PRESETS, augment
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images import resize
-from pdg_jax.data.prepare import cores
 from pdg_jax.data.records import Records
+from pdg_jax.threads import cores
 
 # How many uniform numbers each row carries for `colour.augment_colour`.
 DRAWS = 18

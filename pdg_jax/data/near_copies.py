@@ -5,8 +5,8 @@ from PIL import Image
 from scipy import fft
 from scipy.sparse import coo_array, csgraph
 
-from pdg_jax.data.prepare import threaded
 from pdg_jax.data.records import Records
+from pdg_jax.threads import threaded
 
 SIDE, FREQUENCIES = 48, 16
 # Resized and re-compressed copies lie above this. Different lesions inside one dermoscope's dark ring reach 0.97.

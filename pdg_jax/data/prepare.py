@@ -1,14 +1,10 @@
 """Reading every file of a manifest once, into a cached TFDS data set of compact images."""
 
-import collections
 import hashlib
 import importlib.util
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import PIL
@@ -19,14 +15,12 @@ from pdg_jax.data import images
 from pdg_jax.data.records import Records, write_records
 from pdg_jax.errors import bullets, require
 from pdg_jax.storage import building, cache_folder, fingerprint, read_json, write_json
+from pdg_jax.threads import threaded
 
 # Part of the cache's key. Raise it when `images.compact` changes its output.
 REVISION = 1
 DICOM_DECODERS = ("pydicom", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
 SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -51,24 +45,6 @@ def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
             _write(files, scratch, image_size, config.preprocess)
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
     return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults)
-
-
-def threaded(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, on all cores and only a little ahead of the reader. Pillow works outside Python's lock."""
-    threads = min(cores(), 16)
-    pending: collections.deque = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def cores() -> int:
-    """Those that this process may use, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _state_of(files: list[str]) -> str:

@@ -45,13 +45,15 @@ class Sheet:
         )
         return chosen[0]
 
+    def filled_rows(self) -> Iterator[Row]:
+        """Without blank rows and repeats of the header."""
+        return ((number, row) for number, row in self.rows if "".join(row).strip() and row != self.header)
+
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
-        """The cells at the given positions, trimmed, indexed by row number. Blank rows and repeated headers go."""
+        """The cells at the given positions, trimmed, indexed by row number."""
         width = len(self.header)
         numbers, cells, overlong = [], [], []
-        for number, row in self.rows:
-            if not "".join(row).strip() or row == self.header:
-                continue
+        for number, row in self.filled_rows():
             if len(row) > width and "".join(row[width:]).strip():
                 overlong.append(f"row {number}")
             numbers.append(number)

@@ -57,11 +57,10 @@ def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
     elif path.suffix.lower() in SUFFIXES:
         sheet, finder = open_table(path, config)
         position = sheet.position(config.path_column, "data.path_column")
-        for _, row in sheet.rows:
-            if "".join(row).strip():
-                cell = row[position].strip() if position < len(row) else ""
-                matches = finder.matches(cell)
-                yield cell, matches[0] if len(matches) == 1 else ""
+        for _, row in sheet.filled_rows():
+            cell = row[position].strip() if position < len(row) else ""
+            matches = finder.matches(cell)
+            yield cell, matches[0] if len(matches) == 1 else ""
     else:
         yield printable(str(path)), str(path)
 

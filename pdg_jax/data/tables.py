@@ -1,6 +1,7 @@
 """Manifests from a user's table."""
 
 import logging
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -20,6 +21,11 @@ SPLITS = {
 }
 TICKED = ("1", "true", "yes", "x")
 UNTICKED = ("0", "false", "no", "")
+# Headings that suggest an optional column, with or without an "id" after them, and what is lost if it goes unread.
+LIKELY_HEADINGS = {
+    "group": ("patient|lesion|subject|slide|case", "one patient's images may both train and validate"),
+    "domain": ("site|hospital|centre|center|clinic|institution", "all images count as one domain"),
+}
 
 
 def open_table(path: Path, config: DataConfig) -> tuple[Sheet, Finder]:
@@ -38,6 +44,7 @@ def read_table(path: Path, config: DataConfig) -> Manifest:
         needed = not one_hot if role == "label" else role == "path" or sheet.has(name) or name not in (role, "")
         if needed:
             columns[role] = sheet.position(name, f"data.{role}_column")
+    _warn_of_unread_columns(sheet, config, columns)
     rows = sheet.read(columns)
     require(len(rows), f"{path} has a header and no rows.")
     rows = rows.assign(**{name: whole_numbers(rows[name]) for name in rows if name != "path"})
@@ -60,6 +67,18 @@ def read_table(path: Path, config: DataConfig) -> Manifest:
         rows["split"] = named
     rows["file"] = _files(path, rows["path"], finder)
     return Manifest.create(_without_repeats(path, rows))
+
+
+def _warn_of_unread_columns(sheet: Sheet, config: DataConfig, columns: dict[str, int]) -> None:
+    unread = [name.strip() for index, name in enumerate(sheet.header) if index not in columns.values()]
+    for role, (words, loss) in LIKELY_HEADINGS.items():
+        likely = [name for name in unread if re.fullmatch(rf"({words})[ _-]?(id)?", name, re.IGNORECASE)]
+        if likely and role not in columns and getattr(config, f"{role}_column"):
+            log.warning(
+                f"%s has no {role} column, so {loss}. If %s is one, set data.{role}_column to it; if not, to ''.",
+                sheet.path,
+                listing(map(repr, likely), separator=" or "),
+            )
 
 
 def _refuse(path: Path, fault: str, cells: pd.Series) -> None:

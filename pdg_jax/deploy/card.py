@@ -6,6 +6,8 @@ from typing import Any
 
 import jinja2
 
+from pdg_jax.calibration import FAMILIAR_SHARE
+from pdg_jax.run_folder import validation_chose
 from pdg_jax.tables import in_markdown, score_table
 
 
@@ -19,6 +21,8 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
         method=Path(record["method"]["name"]).name,
         start=_start(record),
         results=results,
+        validation_chose=validation_chose(record, results),
+        unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
         scores=score_table(results).markdown(),
     )

@@ -9,7 +9,7 @@ from jax import Array
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Batch, Outcome, Prediction, State
-from pdg_jax.methods.prompt import PromptModel
+from pdg_jax.methods.prompt_model import PromptModel
 from pdg_jax.models.classifier import Classifier
 from pdg_jax.models.kernels import normalise
 from pdg_jax.models.prompts import adapt, weight_loss

@@ -1,80 +1,21 @@
 """DoPrompt, EPVT and PLDG: one model with switches for the domain source, adapter, mixup and generator."""
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from pdg_jax.config import at_least, auto_or_at_least
-from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Discovery, Method, Outcome, Prediction, State
+from pdg_jax.config import at_least
+from pdg_jax.methods.base import Batch, Outcome, Prediction, State
 from pdg_jax.methods.mixing import draw_partners, draw_share, mix
-from pdg_jax.models.classifier import Classifier, Params, Task
-from pdg_jax.models.layers import Perceptron
-from pdg_jax.models.prompts import PromptGenerator, PromptTokens, adapt, weight_loss
-from pdg_jax.models.vit import Features, Images
-
-
-@dataclass(frozen=True)
-class PromptModel(Method):
-    """What the prompt methods share: their parameters, and where their domains come from."""
-
-    domains: Literal["given", "discovered"] = "given"
-    generator: bool = False
-    prompt_length: int = at_least(1, 4)
-    factor_std: float = at_least(0, 0.02)
-    # 0 means four times the backbone's width.
-    adapter_width: int = at_least(0, 0)
-    weights_per: Literal["token", "prompt"] = "token"
-    weight_loss: float = at_least(0, 1.0)
-    clusters: int = auto_or_at_least(1, 4)
-    cluster_block: int = auto_or_at_least(1, 1)
-    cluster_statistic: Literal["auto", "class_token", "patch_statistics"] = "class_token"
-    centre_classes: bool = False
-    cluster_epochs: tuple[int, ...] = (0, 5)
-
-    def __post_init__(self) -> None:
-        require(min(self.cluster_epochs, default=None) == 0, "method.cluster_epochs must start at 0.")
-
-    @property
-    def sliceable(self) -> bool:
-        return True
-
-    @property
-    def discovery(self) -> Discovery | None:
-        if self.domains == "given":
-            return None
-        blocks = (self.cluster_block,)
-        return Discovery(self.clusters, blocks, self.cluster_epochs, self.cluster_statistic, self.centre_classes)
-
-    def with_discovery(self, chosen: Discovery) -> Method:
-        statistic: Any = chosen.statistic
-        return replace(self, clusters=chosen.clusters, cluster_block=chosen.blocks[0], cluster_statistic=statistic)
-
-    def for_prediction(self) -> Method:
-        return replace(self, generator=False)
-
-    def folded(self, model: Classifier) -> Params:
-        """The generator's product. Weight averaging needs it: the mean of the factors is not the mean prompt."""
-        return {"prompts.tokens": model.prompts()}
-
-    def training_prompts(self, model: Classifier, batch: Batch) -> Array | None:
-        return model.prompts()[batch.domains]
-
-    def features_with(self, model: Classifier, images: Images, prompt: Array) -> Features:
-        """With one given prompt for all images, in place of the adapter's."""
-        return model.backbone.encode(model.backbone.embed(images), prompt)
-
-    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        shape = (task.domains, self.prompt_length, task.width)
-        prompts = PromptGenerator(*shape, self.factor_std, rngs) if self.generator else PromptTokens(*shape, rngs)
-        outputs = task.domains * (self.prompt_length if self.weights_per == "token" else 1)
-        adapter = Perceptron((task.width, self.adapter_width or 4 * task.width, outputs), rngs)
-        return {"prompts": prompts, "adapter": adapter}
+from pdg_jax.methods.prompt_model import PromptModel
+from pdg_jax.models.classifier import Classifier, Task
+from pdg_jax.models.prompts import adapt, weight_loss
+from pdg_jax.models.vit import Images
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ class Architecture:
         """From RGB in 0..1 to the scale that the weights were trained on."""
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
 
+    def from_bytes(self, images: Any) -> Any:
+        """The same, from RGB in 0..255."""
+        return self.standardise(images.astype(np.float32) / 255)
+
     @classmethod
     def named(cls, size: str, image_size: int, patch_size: int = 0) -> "Architecture":
         """A standard size. Patch size 0 picks the largest, up to 16, that cuts a side into four or more."""

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - lets NumPy, and so safetensors, read bfloat16
 import numpy as np
 
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, brief, listing, require, unknown
 from pdg_jax.storage import read_json, read_tensors
 
 PICKLES = (".pth", ".pt", ".bin", ".ckpt")
@@ -76,8 +76,7 @@ def _download(name: str) -> Path:
             if _weight_files(folder):
                 break
     except Exception as error:  # The hub's client raises its own errors, those of its HTTP library, and the system's.
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise UserError(f"Could not download {repository} from Hugging Face: {reason}\n{LOCAL_ROUTE}") from error
+        raise UserError(f"Could not download {repository} from Hugging Face: {brief(error)}\n{LOCAL_ROUTE}") from error
     return folder
 
 

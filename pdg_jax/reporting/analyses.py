@@ -16,7 +16,7 @@ from pdg_jax.assessment import joined
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.experiment import parse_method
 from pdg_jax.methods.base import Prediction
-from pdg_jax.methods.prompt import PromptModel
+from pdg_jax.methods.prompt_model import PromptModel
 from pdg_jax.passes import Pass
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
 from pdg_jax.reporting.page import Gallery, Item
@@ -76,7 +76,7 @@ class Analysis:
         """Rows to what `function(model, standardised images)` gives for them."""
         trained, predictor = self.trained, self.trained.predictor
         forward = Pass(
-            lambda params, images: function(predictor.network.bind(params), predictor.standardised(images)),
+            lambda params, images: function(predictor.network.bind(params), predictor.architecture.from_bytes(images)),
             predictor.architecture,
             trained.layout,
         )
@@ -128,6 +128,9 @@ class Analysis:
         single["mean prompt"] = params["prompts.tokens"].mean(0)
         features = {name: plain(rows) for name, rows in targets.items()}
         logits = {"as the model predicts": [outputs[name].logits for name in targets]}
+        if self.trained.predictor.flips != "none":
+            unflipped = self._over(lambda model, images: method.predict(model, images).logits)
+            logits["the same without flips, as below"] = [unflipped(rows) for rows in targets.values()]
         for title, prompt in single.items():
             swapped = self.trained.placed | {"prompts.tokens": jnp.asarray(prompt[None])}
             logits[title] = [prompted(rows, swapped) for rows in targets.values()]

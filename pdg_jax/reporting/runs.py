@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax import run_folder
-from pdg_jax.metrics import MOST_RESAMPLED_SCORES, Scores
+from pdg_jax.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
 from pdg_jax.spreadsheets import read_csv
 from pdg_jax.storage import read_json
 
@@ -54,9 +54,7 @@ class Run:
 
     @property
     def keeps_last(self) -> bool:
-        """Whether validation had no say in which weights were kept."""
-        train = self.record["train"]
-        return train["select"] == "last" and train["average"] != "swad" and not train["patience"]
+        return not run_folder.validation_chose(self.record, self.results)
 
     @property
     def classes(self) -> list[str]:
@@ -71,8 +69,8 @@ class Run:
         """What selection maximises, for the selected model."""
         pooled = (self.results["validation"] or {}).get(self.metric)
         each = [block[self.metric] for block in self.results["validation_domains"].values()]
-        defined = [] if self.record["train"]["pool_validation"] else [score for score in each if score is not None]
-        return float(np.mean(defined)) if defined else math.nan if pooled is None else pooled
+        score = selection_score(each, pooled, self.record["train"]["pool_validation"])
+        return math.nan if score is None else score
 
     @property
     def stride(self) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pdg_jax.metrics import FEWEST_RESAMPLES, RESAMPLES
+from pdg_jax.metrics import resamples_for
 from pdg_jax.reporting.runs import Answered
 
 
@@ -28,7 +28,7 @@ def paired_interval(targets: Sequence[Sequence[tuple[Answered, Answered]]], metr
     All runs of a target are scored on the same resample of its groups. The spread between seeds is not included.
     """
     rng, means = np.random.default_rng(0), []
-    count = RESAMPLES if max(len(pairs[0][0].units) for pairs in targets) <= 10_000 else FEWEST_RESAMPLES
+    count = resamples_for(max(len(pairs[0][0].units) for pairs in targets))
     for pairs in targets:
         runs = [run for pair in pairs for run in pair]
         units = pd.Index(np.unique(np.concatenate([run.units for run in runs])))

@@ -28,7 +28,8 @@ def configs_of(load: plan.Loader, arms: Sequence[Arm], overrides: Mapping[str, A
             key: values[key] for key in values if not run_folder.is_free(key) and key not in ("seed", "data.target")
         }
 
-    return {arm.name: config_of(arm) for arm in (SHARED, *arms)}
+    shared = {key: value for key, value in config_of(SHARED).items() if not key.startswith("method.")}
+    return {SHARED.name: shared} | {arm.name: config_of(arm) for arm in arms}
 
 
 def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[Task]:
@@ -43,7 +44,7 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         return Collection.load(data, size).fingerprint
 
     def check_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
-        found = fingerprint_of(dataclasses.replace(data, target=""), record["model"]["image_size"])
+        found = fingerprint_of(_deciding_the_images(data), record["model"]["image_size"])
         run_folder.check_fingerprints(run, record, {"data": found})
         run_folder.follow_data(run, record, data)
 
@@ -61,8 +62,13 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
             check_data(run, record, data)
         elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
             prepared.add(key)
-            fingerprint_of(dataclasses.replace(data, target=""), size)
+            fingerprint_of(_deciding_the_images(data), size)
     return [Task(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()]
+
+
+def _deciding_the_images(data: DataConfig) -> DataConfig:
+    """Only a benchmark may list other images for another target."""
+    return data if data.benchmark else dataclasses.replace(data, target="")
 
 
 def _check_configs(folder: Path, configs: plan.Configs, begun: set[str]) -> None:

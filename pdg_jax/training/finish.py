@@ -13,6 +13,7 @@ from pdg_jax.assessment import joined, outputs_on, results_of, scored
 from pdg_jax.calibration import Calibration, fit_familiarity, fit_temperature, fit_threshold
 from pdg_jax.config import Settings
 from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.methods.base import Prediction
 from pdg_jax.results import answer_table
 from pdg_jax.spreadsheets import write_csv
 from pdg_jax.storage import write_json, write_tensors
@@ -22,21 +23,22 @@ from pdg_jax.trained import Answers, Trained
 FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
 
 
-def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation: Any) -> Calibration:
+def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation: Prediction | None) -> Calibration:
     """`validation` is the model's outputs on source validation, if there is any."""
     if validation is None:
         return Calibration()
     labels, classes = dataset.labels[joined(dataset.parts.validation)], trained.predictor.classes
-    fitted: dict[str, Any] = {"temperature": fit_temperature(validation.logits, labels)}
+    logits = np.asarray(validation.logits)
+    fitted: dict[str, Any] = {"temperature": fit_temperature(logits, labels)}
     if settings.data.positive:
         positive = classes.index(settings.data.positive)
-        chances = Calibration(**fitted).probabilities(validation.logits)[:, positive]
+        chances = Calibration(**fitted).probabilities(logits)[:, positive]
         threshold = fit_threshold(chances, labels == positive, settings.train.sensitivity)
         fitted |= {} if threshold is None else {"positive": positive, "threshold": threshold}
     rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * len(classes)))
     if len(rows) > len(classes):
         features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
-        fitted |= fit_familiarity(features, dataset.labels[rows], validation.features)
+        fitted |= fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
     return Calibration(**fitted)
 
 

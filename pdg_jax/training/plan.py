@@ -42,16 +42,17 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     )
     require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
     batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)
-    epoch = max(images // batch, 1)
+    epoch = _steps_per_epoch(images, batch)
     by_epoch = train.steps == AUTO and train.epochs != AUTO
     train = _filled(train, eval_every=epoch if by_epoch else math.ceil(steps / 5), average_from=steps // 4 + 1)
+    clustered = averaging_start(method, steps, epoch)
     train = dataclasses.replace(
         train,
         batch_size=batch,
         steps=steps if method.takes_steps else 1,
         warm_start=train.warm_start or not method.takes_steps,
         average=train.average if method.takes_steps else "none",
-        average_from=max(train.average_from, averaging_start(method, steps, epoch)),
+        average_from=max(train.average_from, clustered + 1) if clustered else train.average_from,
     )
     require(dataset.parts.validation or train.average != "swad", "train.average=swad needs validation images.")
     if not dataset.parts.validation:
@@ -95,16 +96,28 @@ def budget(
         batch = unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
     else:
         batch = _given_batch(train.batch_size, method, pools, layout)
-    epoch = max(images // batch, 1)
+    epoch = _steps_per_epoch(images, batch)
     if train.steps != AUTO or train.epochs != AUTO:
         return batch, train.steps if train.steps != AUTO else train.epochs * epoch
-    # A loss that compares the rows of a batch needs all of them.
-    if train.batch_size == AUTO and pretrained and train.warm_start and method.sliceable:
+    steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+    if may_shrink_batch(train, method, pretrained):
         seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
         small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
         if small < batch:
-            return small, seen // small
-    return batch, (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+            batch, steps, epoch = small, seen // small, _steps_per_epoch(images, small)
+    # A clustering in the last epoch would leave next to nothing to average, so the run ends before it.
+    start = averaging_start(method, steps, epoch) if train.average != "none" else 0
+    return batch, start if start and steps - start < epoch else steps
+
+
+def may_shrink_batch(train: TrainConfig, method: Method, pretrained: bool) -> bool:
+    """Whether small data get a smaller batch. A loss that compares the rows of a batch needs all of them."""
+    left_open = train.batch_size == train.steps == train.epochs == AUTO
+    return left_open and pretrained and train.warm_start and method.sliceable
+
+
+def _steps_per_epoch(images: int, batch: int) -> int:
+    return max(images // batch, 1)
 
 
 def _given_batch(wanted: int, method: Method, pools: int, layout: Layout) -> int:
@@ -159,5 +172,5 @@ def task_of(settings: Settings, dataset: Dataset, domains: int, width: int) -> T
     if settings.data.balance == "weights":
         counts = np.bincount(dataset.train_labels, minlength=classes)
         weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
-    epoch = max(len(dataset.train_rows) // settings.train.batch_size, 1)
+    epoch = _steps_per_epoch(len(dataset.train_rows), settings.train.batch_size)
     return Task(classes, domains, width, settings.train.steps, settings.optim.lr, epoch, tuple(weights.tolist()))

@@ -14,7 +14,7 @@ from pdg_jax import run_folder
 from pdg_jax.calibration import Calibration
 from pdg_jax.checkpoint import Checkpoints
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.errors import UserError, listing, require
+from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.experiment import Experiment
 from pdg_jax.hardware import choose_kernels, choose_slices, enable_compilation_cache
 from pdg_jax.network import Network
@@ -131,7 +131,7 @@ def _explaining_memory() -> Iterator[None]:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise UserError(
-            f"Out of memory: {str(error).strip().partition(chr(10))[0][:200]}\n"
+            f"Out of memory: {brief(error)}\n"
             "These save memory and keep the result: runtime.slice_size=8, runtime.remat=True, and on several devices "
             "runtime.fsdp. These change it: a lower train.batch_size or model.image_size, and model.tune=lora."
         ) from error

@@ -11,7 +11,7 @@ from scipy import special
 from pdg_jax.assessment import joined
 from pdg_jax.checkpoint import Arrays, Checkpoints
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.metrics import Scores
+from pdg_jax.metrics import Scores, selection_score
 from pdg_jax.models.classifier import Params
 from pdg_jax.passes import Pass
 from pdg_jax.predictor import Predictor
@@ -79,17 +79,16 @@ class Selection:
         return Scores(labels, special.softmax(logits, axis=1)).block()[self.config.metric]
 
     def _validate(self, model: Params) -> tuple[float | None, float]:
-        """Unweighted means over the domains. Where no domain alone defines the score, they are pooled."""
+        """The score that selects, and the unweighted mean of the domains' losses."""
         parts = list(self._logits(model, self.dataset.parts.validation).values())
         if not all(np.isfinite(logits).all() for _, logits in parts):
             raise FloatingPointError
         losses = [
             -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].mean() for labels, logits in parts
         ]
-        scores = [score for part in parts if (score := self._score(*part)) is not None]
-        if self.config.pool_validation or not scores:
-            return self._score(*map(np.concatenate, zip(*parts, strict=True))), float(np.mean(losses))
-        return float(np.mean(scores)), float(np.mean(losses))
+        pooled = self._score(*map(np.concatenate, zip(*parts, strict=True)))
+        score = selection_score((self._score(*part) for part in parts), pooled, self.config.pool_validation)
+        return score, float(np.mean(losses))
 
     def selected(self, state: TrainState, done: int, final: bool) -> tuple[int, Arrays]:
         if self.best:

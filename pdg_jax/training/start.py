@@ -64,7 +64,7 @@ def first_state(step: Step, weights: Weights, dataset: Dataset) -> TrainState:
         return state
 
     def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
-        return step.network.bind(params).backbone(architecture.standardise(images.astype(np.float32) / 255))
+        return step.network.bind(params).backbone(architecture.from_bytes(images))
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
     features = Pass(embed, architecture, step.layout).over(state.params, dataset.prepared.records, rows)
@@ -84,7 +84,7 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
     if len(present) > 1:
         fitted = LogisticRegression(C=c, max_iter=1000, class_weight="balanced" if balanced else None)
         with warnings.catch_warnings():
-            # Its successor, alpha, is new in scikit-learn 1.10.
+            # scikit-learn before 1.10 has only C. pyproject.toml stops short of the release that drops it.
             warnings.filterwarnings("ignore", "'C' was deprecated", FutureWarning)
             fitted.fit(features.astype(np.float64), labels)
         # For two classes scikit-learn gives one logit: their difference.

@@ -13,7 +13,7 @@ from PIL import Image
 
 from measure.sides import Side, alternate, running, show, spread
 from pdg_jax.data.folders import image_files
-from pdg_jax.data.prepare import cores
+from pdg_jax.threads import cores
 
 SIZE, PHOTO = 224, (4288, 2848)
 # Far more than either side holds ready when a round begins.

@@ -55,11 +55,11 @@ def build_step(
 
 
 class Ours:
-    def __init__(self, work: Work, overrides: dict[str, Any], examples: int = 0) -> None:
+    def __init__(self, work: Work, overrides: dict[str, Any]) -> None:
         # The peer needs room on the same card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self.work, self.rows = work, work.rows()
-        self.step, predictor = build_step(work, overrides, examples or work.batch)
+        self.step, predictor = build_step(work, overrides, work.batch)
         layout, self.key = self.step.layout, jax.random.key(0)
         if not work.training:
             # As in `predict`, there is no optimiser.

@@ -12,8 +12,10 @@ import pytest
 
 import pdg_jax
 from pdg_jax.data import images
+from pdg_jax.deploy.card import model_card
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
 from pdg_jax.pretrained.weights import Weights
+from pdg_jax.run_folder import read_record
 from pdg_jax.storage import read_tensors
 from tests.support import ROOT
 
@@ -58,6 +60,22 @@ def test_it_holds_no_path_image_or_patient(clinic, bundle):
     card = (bundle / "README.md").read_text()
     assert "not a medical device" in card
     assert f"{100 * clinic[2]['targets']['poster']['auc']:.1f}" in card
+
+
+@pytest.mark.parametrize(
+    ("keys", "step", "chose"),
+    [
+        ({}, 12, True),
+        ({}, 0, False),
+        ({"select": "last"}, 12, False),
+        ({"select": "last", "average": "swad"}, 12, True),
+    ],
+)
+def test_the_card_says_whether_validation_chose_the_weights(clinic, keys, step, chose):
+    record = read_record(clinic[0])
+    card = model_card(record | {"train": record["train"] | keys}, clinic[2] | {"selected_step": step}, True)
+    assert ("and chose its step" in card) == chose
+    assert "as 5% of source validation" in card
 
 
 def test_the_backbone_comes_back_from_timms_names(bundle):

@@ -23,6 +23,13 @@ def test_a_table_keeps_its_order_and_a_bad_row_gets_an_error(clinic, tmp_path, m
     assert found["unfamiliar"].iloc[-1]
 
 
+def test_a_table_of_which_no_image_is_found_gets_a_warning(clinic, tmp_path, caplog):
+    (tmp_path / "new.csv").write_text("path,site\na.png,east\npath,site\nb.png,west\n")
+    found = pd.read_csv(pdg_jax.predict(clinic[0], tmp_path / "new.csv", tmp_path / "out.csv"))
+    assert found["path"].tolist() == ["a.png", "b.png"]
+    assert "check data.image_folder" in caplog.text
+
+
 def test_one_image_and_a_tree(clinic, tmp_path):
     folder = clinic[1].parent / "shapes/ink"
     tree = pd.read_csv(pdg_jax.predict(clinic[0], folder, tmp_path / "tree.csv"))
@@ -48,6 +55,9 @@ def test_out_never_replaces_the_data_or_the_runs_own_files(clinic):
     for out in (table, run / "predictions.csv", run / "calibration.safetensors"):
         with pytest.raises(pdg_jax.UserError, match="--out"):
             pdg_jax.predict(run, table.parent / "shapes", out)
+    other = table.with_name("other.csv")
+    with pytest.raises(pdg_jax.UserError, match="--out"):
+        pdg_jax.predict(run, table, other, overrides={"data.path": other})
     for out in (table, run / "config.json"):
         with pytest.raises(pdg_jax.UserError, match="--out"):
             pdg_jax.evaluate(run, out=out)

@@ -62,6 +62,13 @@ def test_a_sweep_is_not_widened_with_other_settings_or_data_but_follows_data_tha
         sweep(seeds=[1])
 
 
+def test_erm_with_keys_of_its_own_joins_a_sweep_that_has_no_erm(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
+    pdg_jax.sweep("demo:probe", tmp_path, overrides=tiny_keys())
+    (run,) = pdg_jax.sweep("demo:erm", tmp_path, overrides=tiny_keys({"method.sampling": "pooled"}))
+    assert len(read_metrics(run)) == 12
+
+
 @pytest.fixture
 def launched(monkeypatch):
     """What a sweep would run: (task, GPU)."""
@@ -78,6 +85,17 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(launch, "carry_out", record)
     return sweep
+
+
+@pytest.mark.parametrize(
+    ("methods", "batch", "warned"),
+    [("erm coral", "auto", True), ("erm coral", 24, False), ("erm probe", "auto", False)],
+)
+def test_methods_with_unequal_budgets_get_a_warning(launched, tmp_path, caplog, methods, batch, warned):
+    keys = {"data.path": "synthetic:shapes:10", "train.batch_size": batch}
+    with pytest.raises(pdg_jax.UserError, match="did not finish"):
+        pdg_jax.sweep("custom", tmp_path, methods=methods.split(), overrides=keys)
+    assert ("erm will get a smaller batch and more steps than coral" in caplog.text) == warned
 
 
 def test_the_grid_on_two_gpus(launched, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import pdg_jax
 from pdg_jax.config import DataConfig
 from pdg_jax.data.sources import read_manifest
+from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_backbone
 
 ARTIFACTS = ["dark_corner", "hair", "gel_border", "gel_bubble", "ruler", "ink"]
@@ -149,3 +150,11 @@ def test_an_image_in_both_messidors_stays_in_one(tmp_path, target, counts):
     retina(tmp_path)
     rows = read_manifest(DataConfig(path=str(tmp_path), benchmark="retinopathy", target=target)).rows
     assert rows["domain"].value_counts()[["Messidor-1", "Messidor-2"]].tolist() == counts
+
+
+def test_a_sweep_resumes_though_its_target_decides_the_images(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
+    retina(tmp_path / "data")
+    keys = {"data.path": tmp_path / "data", "model.pretrained": tiny_backbone(), "model.image_size": 12}
+    first = pdg_jax.sweep("retinopathy:probe", tmp_path / "sweep", targets="Messidor-1", overrides=keys)
+    assert pdg_jax.sweep("retinopathy:probe", tmp_path / "sweep", targets="Messidor-1", overrides=keys) == first

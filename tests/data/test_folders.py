@@ -50,10 +50,13 @@ def test_any_extension_and_name_is_read_by_its_content(tmp_path):
         "d.bmp",
         "e.tif",
         "f.gif",
+        "g.IMA",
+        "h.j2k",
+        "i.pnm",
         "cr\u00e8me br\u00fbl\u00e9e.jpg",
     ]
     loaded = Collection.load(tree(tmp_path, *(f"my class/{name}" for name in names)), 8)
-    assert [loaded.prepared.records.image(row).size for row in range(7)] == [(20, 16)] * 7
+    assert [loaded.prepared.records.image(row).size for row in range(10)] == [(20, 16)] * 10
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such a name themselves.")

@@ -127,3 +127,18 @@ def test_one_row_too_many_is_refused_before_parsing(read, last):
 def test_a_column_of_ids_as_labels_is_refused(read):
     with pytest.raises(UserError, match="limit is 10,000"):
         read(pd.DataFrame({"path": "a", "label": range(10_001)}).to_csv())
+
+
+@pytest.mark.parametrize(
+    ("header", "keys", "warned"),
+    [
+        ("domain,Patient ID", {}, ["data.group_column"]),
+        ("Site,lesion_id", {}, ["data.group_column", "data.domain_column"]),
+        ("site,patient", {"domain_column": "site", "group_column": ""}, []),
+        ("domain,patient", {"group_column": "patient"}, []),
+        ("anatom_site,patient_age", {}, []),
+    ],
+)
+def test_an_unread_column_that_looks_like_patients_or_sites_gets_a_warning(read, caplog, header, keys, warned):
+    read(CLEAN.replace("domain,group", header), **keys)
+    assert [word for word in caplog.text.split() if word.startswith("data.")] == warned

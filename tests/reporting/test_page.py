@@ -17,7 +17,8 @@ def run(tmp_path_factory):
     for domain in data.iterdir():
         (domain / "disc").rename(domain / SCRIPT)
     (data / "ink").rename(data / FORMULA)
-    pdg_jax.train(tiny_config("pldg", {"data.path": data, "train.track_clusters": True}), root / "run")
+    keys = {"data.path": data, "train.track_clusters": True, "model.test_flips": "horizontal"}
+    pdg_jax.train(tiny_config("pldg", keys), root / "run")
     pdg_jax.report(root / "run")
     return root / "run"
 
@@ -29,6 +30,7 @@ def test_every_figure_is_drawn_and_every_table_has_three_forms(run):
     assert found == {"png": charts, "csv": tables, "tex": tables}
     assert (run / "report/tables.md").read_text().count("\n| --- ") == len(tables)
     assert f"\n'{FORMULA}," in (run / "report/adapter.csv").read_text()
+    assert "without flips" in (run / "report/prompts.csv").read_text()
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")

@@ -90,6 +90,11 @@ def test_a_soup_is_the_mean_of_runs_that_share_a_start(tmp_path):
         pdg_jax.soup(runs, tmp_path / "soup")
     results = pdg_jax.soup(runs[:2], tmp_path / "soup")
     assert pdg_jax.evaluate(tmp_path / "soup") == results
+    for taken in (tmp_path / "soup", runs[2]):
+        with pytest.raises(pdg_jax.UserError, match="already holds"):
+            pdg_jax.soup(runs[:2], taken)
+    (tmp_path / "soup/results.json").unlink()
+    assert pdg_jax.soup(runs[:2], tmp_path / "soup") == results
     bundle = pdg_jax.export(tmp_path / "soup", tmp_path / "bundle")
     first, second, mean = (Trained.open(each, RuntimeConfig()).params["head.kernel"] for each in (*runs[:2], bundle))
     assert not np.allclose(first, second)

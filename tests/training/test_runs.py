@@ -1,7 +1,6 @@
 """A run folder through what happens to it."""
 
 import json
-import logging
 import shutil
 
 import jax
@@ -140,8 +139,7 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatc
         pdg_jax.train(tiny_config(), tmp_path)
 
 
-def test_one_domain_trains_pldg_and_refuses_dann(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("pdg_jax"), "propagate", True)
+def test_one_domain_trains_pldg_and_refuses_dann(tmp_path, caplog):
     data = shapes_copy(tmp_path) / "chalk"
     (data / "disc/empty.jpg").touch()
     keys = {"data.path": data, "data.target": "", "data.skip_unreadable": True, "train.steps": 2}

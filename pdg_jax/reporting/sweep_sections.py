@@ -1,0 +1,193 @@
+"""A sweep's tables and charts: methods by target, differences from ERM, and costs."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from pdg_jax.reporting.comparison import MEAN, Column, Comparison
+from pdg_jax.reporting.drawing import chart, short
+from pdg_jax.reporting.page import Item, Section
+from pdg_jax.reporting.rules import TITLES, Choice
+from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
+from pdg_jax.sweeps.launch import failure_of
+from pdg_jax.tables import MISSING, SCORES, UNDEFINED, Table, percent
+
+CONTROL = "erm"
+
+
+def sweep_sections(sweep: Comparison) -> list[Section]:
+    unfinished = [sweep.folder / job.folder for job in sweep.jobs if not Run(sweep.folder / job.folder).finished]
+    items: list[Item] = [f"{len(sweep.jobs) - len(unfinished)} of {len(sweep.jobs)} runs have finished."]
+    items += dict.fromkeys(note for choice in sweep.choices.values() for note in choice.candidate.run.results["notes"])
+    if sweep.choices:
+        items += [*_targets(sweep), *_differences(sweep), *_curves(sweep), *_other_scores(sweep), *_chosen(sweep)]
+    items += [*_settings(sweep), *_costs(sweep)]
+    if unfinished:
+        states = [[run.name, failure_of(run) or ("stopped" if run.exists() else "not started")] for run in unfinished]
+        items.append(Table("missing", "Missing runs.", ["run", "why"], states))
+    # Whichever file a table is copied from, it says so.
+    flagged = [
+        dataclasses.replace(item, caption=f"ORACLE selection. {item.caption}")
+        if sweep.rule == "oracle" and not isinstance(item, str) and "ORACLE" not in item.caption
+        else item
+        for item in items
+    ]
+    return [Section("Comparison", flagged, "oracle-" * (sweep.rule == "oracle"))]
+
+
+def _title(column: Column) -> str:
+    return "mean" if column == MEAN else column
+
+
+def _targets(sweep: Comparison) -> Iterator[Item]:
+    seeds, metric = len({job.seed for job in sweep.jobs}), SCORES[sweep.metric]
+    spread = f"Mean ± standard error over {seeds} seeds, by DomainBed's formula." if seeds > 1 else "One seed."
+    how = "at each run's last step" if sweep.unselected else TITLES[sweep.rule]
+    caption = f"Target {metric} in percent, {how}. {spread}" + " * lacks some runs." * bool(sweep.incomplete)
+    rows = [[arm, *(sweep.cell(arm, column) for column in sweep.columns)] for arm in sweep.arms]
+    yield Table("targets", caption, ["method", *map(_title, sweep.columns)], rows)
+
+    single = seeds == 1 and sweep.rule == "validation"
+
+    def draw(axes: Axes, column: Column) -> None:
+        for place, arm in enumerate(sweep.arms):
+            values = sweep.by_seed(arm, column)
+            if not values:
+                axes.text(0.5, place, MISSING, transform=axes.get_yaxis_transform(), ha="center", va="center")
+                continue
+            mean, error = 100 * np.mean(list(values.values())), 100 * standard_error(list(values.values()))
+            bounds = [mean - error, mean + error]
+            if single and column != MEAN:
+                results = sweep.choices[arm, column, next(iter(values))].candidate.run.results
+                bounds = 100 * np.array(results["target_intervals"][column][sweep.metric] or [np.nan] * 2)
+            axes.plot(bounds, [place] * 2, "C0-", [mean], [place], "C0o")
+            axes.annotate(f"{mean:.1f}", (mean, place), (0, 5), textcoords="offset points", ha="center", fontsize=8)
+        axes.set_yticks(range(len(sweep.arms)), map(short, sweep.arms))
+        axes.set(ylim=(len(sweep.arms) - 0.5, -0.7), title=short(_title(column)), xlabel=f"target {metric}, %")
+        axes.margins(x=0.15)
+
+    bars = "Bars are 95% intervals over the target's images." if single else "Bars are standard errors over seeds."
+    yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.6, 1.1 + 0.4 * len(sweep.arms)))
+
+
+def _differences(sweep: Comparison) -> Iterator[Item]:
+    column, rows = sweep.columns[-1], []
+    control = sweep.by_seed(CONTROL, column)
+    for arm in (arm for arm in sweep.arms if arm != CONTROL):
+        gaps = {seed: score - control[seed] for seed, score in sweep.by_seed(arm, column).items() if seed in control}
+        if not gaps:
+            rows.append([arm, *[MISSING] * 3])
+            continue
+        runs = {
+            name: [[sweep.choices[side, name, seed].candidate.run for side in (arm, CONTROL)] for seed in gaps]
+            for name in sweep.targets
+        }
+        intervals = [t_interval(list(gaps.values())), None]
+        if sweep.rule == "validation" and all(pairs[0][0].stride == 1 for pairs in runs.values()):
+            answers = [[(a.answered[name], b.answered[name]) for a, b in pairs] for name, pairs in runs.items()]
+            intervals[1] = paired_interval(answers, sweep.metric)
+        texts = [" to ".join(map(percent, each)) if each else UNDEFINED for each in intervals]
+        rows.append([arm, percent(float(np.mean(list(gaps.values())))), *texts])
+    if rows and CONTROL in sweep.arms:
+        caption = (
+            "Points gained over ERM, on average over the targets, paired by seed. One 95% interval is Student's over "
+            "the seeds; the other resamples the targets' groups or images. A gain counts if both exclude 0."
+        )
+        yield Table("differences", caption, ["method", "difference", "over seeds", "over images"], rows)
+
+
+def _curves(sweep: Comparison) -> Iterator[Item]:
+    by_axis = collections.defaultdict[str, dict[str, dict[float, list[float]]]](dict)
+    for job in sweep.jobs:
+        if job.curve:
+            name, axis, value = job.curve
+            scores = list(sweep.by_seed(job.arm, sweep.columns[-1]).values())
+            by_axis[axis].setdefault(name, {})[value] = scores or [np.nan]
+    for axis, curves in by_axis.items():
+        yield from _along(sweep, axis, curves, f"-{axis.rpartition('.')[2]}" * (len(by_axis) > 1))
+
+
+def _along(sweep: Comparison, axis: str, curves: dict[str, dict[float, list[float]]], suffix: str) -> Iterator[Item]:
+    def draw(axes: Axes, _: None) -> None:
+        for name, points in curves.items():
+            means, errors = ([100 * f(values) for values in points.values()] for f in (np.mean, standard_error))
+            axes.errorbar(list(points), means, errors, marker="o", capsize=3, label=short(name))
+        axes.set(xlabel=axis, ylabel=f"target {SCORES[sweep.metric]}, %")
+        axes.legend()
+
+    yield chart(
+        f"curve{suffix}", f"The mean over targets against {axis}, with standard errors.", [None], draw, (6, 3.6)
+    )
+    drops = {name: np.mean(points[min(points)]) - np.mean(points[max(points)]) for name, points in curves.items()}
+    rows = [[name, MISSING if np.isnan(drop) else percent(float(drop))] for name, drop in drops.items()]
+    yield Table(f"drop{suffix}", f"Points lost from the lowest {axis} to the highest.", ["method", "drop"], rows)
+
+
+def _other_scores(sweep: Comparison) -> Iterator[Item]:
+    """Only under the first rule are a run's final results those of the chosen step."""
+    if sweep.rule != "validation":
+        return
+
+    def reader(score: str) -> Callable[[Choice, str], Any]:
+        return lambda choice, name: choice.candidate.run.results["targets"][name].get(score)
+
+    def worst(arm: str) -> str:
+        means = {name: np.mean(list(each.values())) for name in sweep.targets if (each := sweep.by_seed(arm, name))}
+        name = min(means, key=lambda name: means[name], default="")
+        return f"{percent(float(means[name]))} ({name})" if len(means) == len(sweep.targets) else MISSING
+
+    column = sweep.columns[-1]
+    rows = [[title, *(sweep.cell(arm, column, reader(score)) for arm in sweep.arms)] for score, title in SCORES.items()]
+    rows = [row for row in rows if set(row[1:]) - {UNDEFINED, MISSING}]
+    rows.append([f"worst target's {SCORES[sweep.metric]}", *map(worst, sweep.arms)])
+    merits = [sweep.cell(arm, column, lambda choice, _: choice.merit) for arm in sweep.arms]
+    rows.append(
+        [f"source validation {SCORES[sweep.metric]}" + ("" if sweep.unselected else " (used to select)"), *merits]
+    )
+    yield Table("scores", "Other scores in percent, on average over the targets.", ["score", *sweep.arms], rows)
+
+
+def _chosen(sweep: Comparison) -> Iterator[Item]:
+    if sweep.rule != "validation" or any(job.settings for job in sweep.jobs):
+        rows = [
+            [arm, name, str(seed), ", ".join(map("=".join, each.candidate.settings.items())), str(each.step)]
+            for (arm, name, seed), each in sweep.choices.items()
+        ]
+        yield Table("chosen", "What the rule chose.", ["method", "target", "seed", "settings", "step"], rows)
+
+
+def _settings(sweep: Comparison) -> Iterator[Item]:
+    scores = collections.defaultdict[tuple[str, str], list[float]](list)
+    for job in sweep.jobs:
+        if job.settings and not job.also_held_out and (run := Run(sweep.folder / job.folder)).finished:
+            scores[job.arm, ", ".join(map("=".join, job.settings.items()))].append(run.validation_score)
+    if scores:
+        rows = [[*key, percent(float(np.mean(each))), str(len(each))] for key, each in scores.items()]
+        header = ["method", "settings", "source validation", "runs"]
+        yield Table("settings", "Each setting's mean score on source validation, in percent.", header, rows)
+
+
+def _costs(sweep: Comparison) -> Iterator[Item]:
+    costs = {arm: [run.cost for run in runs] for arm in sweep.arms if (runs := sweep.finished(arm))}
+    seconds = {arm: np.mean([cost["seconds"] for cost in each]) for arm, each in costs.items()}
+    rows = [
+        [
+            arm,
+            percent(float(np.mean([run.validation_score for run in sweep.finished(arm)]))),
+            f"{np.mean([cost['images'] for cost in costs[arm]]):,.0f}",
+            f"{seconds[arm] / 60:.1f}",
+            f"{seconds[arm] / seconds[CONTROL]:.2f}" if CONTROL in seconds else UNDEFINED,
+            f"{costs[arm][0]['parameters'] / 1e6:.2f}",
+            ", ".join(sorted({cost["devices"] for cost in costs[arm]})),
+        ]
+        if arm in costs
+        else [arm, *[MISSING] * 6]
+        for arm in sweep.arms
+    ]
+    header = ["method", "source validation", "images seen", "minutes", "time / ERM's", "parameters, M", "devices"]
+    yield Table("cost", "The mean run. Its time includes compiling, clustering and validation.", header, rows)
