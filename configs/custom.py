@@ -2,7 +2,7 @@
 
     pdg-jax --config custom --config.data.path=FOLDER_OR_TABLE --config.data.target=DOMAIN
 
-For medical images add --config.data.augmentation=gentle. docs/results.md has scores and run times.
+For dermoscopy and other images with no up or side, add --config.data.augmentation=gentle. See docs/results.md.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     pdg-jax --config trap_sets:pldg --config.data.path=$DATA --config.data.trap_bias=0.9
 
-`sweep --study trap_sets` draws the curve over all biases. We have not run it at full size.
+`sweep --study trap_sets` draws the curve over all biases. In the paper, ERM leads PLDG at biases of 0 and 0.3, and
+PLDG leads by 6.1 points of AUC at 1. We have not run it at full size.
 """
 
 from ml_collections import ConfigDict

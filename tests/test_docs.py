@@ -24,8 +24,8 @@ def blocks(page, language):
 def commands(text):
     """The arguments of each `pdg-jax`, with the page's variables filled in."""
     text = text.replace("\\\n", " ")
-    for name, value in re.findall(r'^(\w+)="(.*)"$', text, re.MULTILINE):
-        text = text.replace(f"${name}", value)
+    for name, value in re.findall(r"^(\w+)=\(([^)]*)\)$", text, re.MULTILINE):
+        text = text.replace(f'"${{{name}[@]}}"', value.replace("\n", " "))
     return [shlex.split(line, comments=True) for line in re.findall(r"^(?:srun )?pdg-jax (.*)", text, re.MULTILINE)]
 
 
