@@ -6,7 +6,6 @@ import itertools
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +107,9 @@ def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, prev
     return relabel(labels, previous, clusters)
 
 
-def agreements(labels: np.ndarray, classes: np.ndarray, domains: np.ndarray, previous: Any) -> dict[str, float]:
+def agreements(
+    labels: np.ndarray, classes: np.ndarray, domains: np.ndarray, previous: np.ndarray | None
+) -> dict[str, float]:
     """NMI with the classes, with the true domains if there are several, and with the clustering before."""
     scores = {"nmi_class": nmi(labels, classes)}
     scores |= {"nmi_domain": nmi(labels, domains)} if domains.any() else {}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import Int
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from pdg_jax.config import at_least
@@ -90,7 +91,7 @@ class MMLD(Method):
     def initial_state(self, task: Task) -> State:
         return {"sizes": jnp.ones(task.domains)}
 
-    def after_clustering(self, state: State, sizes: Array) -> State:
+    def after_clustering(self, state: State, sizes: Int[Array, " clusters"]) -> State:
         return {"sizes": sizes}
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:

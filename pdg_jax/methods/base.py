@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int, Key
+from jaxtyping import Float, Int, Key, Shaped
 
 from pdg_jax.models.classifier import Classifier, Logits, Params, Task
 from pdg_jax.models.vit import Features, Images
@@ -99,7 +99,7 @@ class Method:
         """Arrays that the loss carries from step to step. They are checkpointed."""
         return {}
 
-    def after_clustering(self, state: State, sizes: Array) -> State:
+    def after_clustering(self, state: State, sizes: Int[Array, " clusters"]) -> State:
         return state
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
@@ -127,7 +127,7 @@ class Method:
         return None
 
 
-def by_domain(rows: Array, task: Task) -> Array:
+def by_domain(rows: Shaped[Array, "batch *rest"], task: Task) -> Shaped[Array, "domains rows *rest"]:
     """A balanced batch's rows as (domains, rows of each, ...)."""
     return rows.reshape(task.domains, -1, *rows.shape[1:])
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Method, Outcome, State, forward
@@ -45,7 +45,9 @@ class SelfReg(Method):
     def group(self, parameter: str) -> str:
         return "frozen" if parameter.startswith("projector.") and not self.train_projector else super().group(parameter)
 
-    def draw(self, labels: Array, key: Array) -> tuple[Array, Array, Array]:
+    def draw(
+        self, labels: Int[Array, " batch"], key: Array
+    ) -> tuple[Float[Array, ""], Int[Array, " batch"], Int[Array, " batch"]]:
         """m and the two permutations."""
         keys = jax.random.split(key, 3)
         first, second = (shuffle_within_classes(labels, each) for each in keys[1:])

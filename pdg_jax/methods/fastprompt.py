@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
@@ -60,6 +61,6 @@ class FastPrompt(PromptModel):
         features = model.backbone.encode(tokens, adapted, start)
         return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
 
-    def features_with(self, model: Classifier, images: Images, prompt: Array) -> Features:
+    def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
         tokens, start, _ = self._enter(model.backbone, images)
         return model.backbone.encode(tokens, prompt, start)

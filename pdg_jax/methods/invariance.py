@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
@@ -13,7 +14,7 @@ from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, domai
 from pdg_jax.models.classifier import Classifier, Logits, Task
 
 
-def _residuals(logits: Logits, labels: Array) -> Logits:
+def _residuals(logits: Logits, labels: Int[Array, " batch"]) -> Logits:
     """The gradient of each row's cross-entropy with respect to its logits."""
     return jax.nn.softmax(logits) - jax.nn.one_hot(labels, logits.shape[1])
 

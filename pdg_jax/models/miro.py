@@ -9,7 +9,7 @@ from jax import Array
 
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Params
-from pdg_jax.models.vit import Features, Images, Tokens, ViT, with_prompts
+from pdg_jax.models.vit import Features, Images, Prompts, Tokens, ViT, with_prompts
 
 VARIANCES = "miro.variances"
 FLOOR, START = 1e-5, 0.1
@@ -25,7 +25,7 @@ def miro_parameters(architecture: Architecture) -> Params:
     return {VARIANCES: jnp.full(shape, math.log(math.expm1(START - FLOOR)), jnp.float32)}
 
 
-def _places(backbone: ViT, images: Images, prompts: Array | None) -> list[Tokens]:
+def _places(backbone: ViT, images: Images, prompts: Prompts | None) -> list[Tokens]:
     """The patch embedding, and the image's own tokens at each stop."""
     places, tokens = [backbone.embed_patches(images)], with_prompts(backbone.embed(images), prompts)
     for start, stop in itertools.pairwise([0, *_stops(backbone.architecture)]):
@@ -35,7 +35,7 @@ def _places(backbone: ViT, images: Images, prompts: Array | None) -> list[Tokens
 
 
 def miro(
-    backbone: ViT, pretrained: ViT, params: Params, images: Images, prompts: Array | None
+    backbone: ViT, pretrained: ViT, params: Params, images: Images, prompts: Prompts | None
 ) -> tuple[Array, Features]:
     """sum over places of mean((F - F0)^2 / var + log var) / 2, which starts negative; and the pass's own features."""
     ours, theirs = _places(backbone, images, prompts), jax.lax.stop_gradient(_places(pretrained, images, None))

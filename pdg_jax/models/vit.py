@@ -16,6 +16,7 @@ from pdg_jax.models.layers import Dense, LayerNorm, normal
 Images = Float[Array, "batch height width 3"]
 Tokens = Float[Array, "batch tokens width"]
 Features = Float[Array, "batch width"]
+Prompts = Float[Array, "*batch length width"]
 
 
 def with_prompts(tokens: Tokens, prompts: Float[Array, "*batch length width"] | None) -> Tokens:
@@ -116,7 +117,7 @@ class ViT(nnx.Module):
             tokens = jax.checkpoint(block)(tokens) if self.kernels.remat else block(tokens)
         return tokens[:, :length]
 
-    def encode(self, tokens: Tokens, prompts: Array | None = None, start: int = 0) -> Features:
+    def encode(self, tokens: Tokens, prompts: Prompts | None = None, start: int = 0) -> Features:
         """The normalised class token. Prompts join before block `start`, with no position embedding."""
         tokens = with_prompts(tokens, prompts)
         return self.norm(self.advance(tokens, start, self.architecture.depth, class_only=True)[:, 0])

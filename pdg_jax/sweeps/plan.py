@@ -13,6 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pdg_jax.config import flatten
+from pdg_jax.data.benchmarks import for_seed
 from pdg_jax.data.sources import anchored
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.experiment import Experiment
@@ -101,8 +102,7 @@ def plan_jobs(
             tracked = {} if rule == "validation" else {"train.track_targets": True, "train.patience": 0}
             experiment = Experiment.parse(load(arm.method, own[0] | point | arm.overrides | place | tracked))
             data = anchored(experiment.settings.data)
-            if data.benchmark == "trap_sets" and "data.trap_repeat" not in own[0] | point:
-                data = dataclasses.replace(data, trap_repeat=seed + 1)
+            data = for_seed(data, seed, given=own[0] | point)
             _check_rule(rule, experiment, len(sources))
             experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
             yield Job(arm.name, list(target), seed, point, also, curve), experiment

@@ -61,7 +61,9 @@ class Clustering:
         state = state._replace(clusters=layout.put_state(labels), method=layout.put_state(method))
         return state, {"cluster_sizes": sizes.tolist(), **scores}
 
-    def _cluster(self, features: np.ndarray, classes: np.ndarray, count: int, previous: Any) -> np.ndarray:
+    def _cluster(
+        self, features: np.ndarray, classes: np.ndarray, count: int, previous: np.ndarray | None
+    ) -> np.ndarray:
         if self.plan and self.plan.centre_classes:
             features = discovery.without_class_means(features, classes)
         return discovery.cluster(features, count, self.step.settings.seed, self.step.layout, previous)

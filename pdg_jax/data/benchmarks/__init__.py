@@ -1,6 +1,7 @@
 """The benchmarks' own layouts. Each is a function from a folder to a manifest, named by `data.benchmark`."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from pdg_jax.config import DataConfig
@@ -14,3 +15,9 @@ BENCHMARKS: dict[str, Callable[[Path, DataConfig], Manifest]] = {
     reader.__name__: reader
     for reader in (pacs, vlcs, officehome, domainnet, melanoma, trap_sets, retinopathy, camelyon17)
 }
+
+
+def for_seed(data: DataConfig, seed: int, given: Container[str]) -> DataConfig:
+    """In a sweep, each seed takes a published split of its own, unless the keys that were `given` choose one."""
+    repeated = data.benchmark == "trap_sets" and "data.trap_repeat" not in given
+    return dataclasses.replace(data, trap_repeat=seed + 1) if repeated else data
