@@ -41,14 +41,18 @@ class Journal:
         if step == 1 and self.steps > 1:
             log.info("Step 1 of %d: loss %.3f, after %.1f s", self.steps, values["loss"], seconds)
             return
-        state = f"loss {values['loss']:.3f}, {self.batch_size / seconds:.1f} images/s"
-        self.bar.set_postfix_str(state)
         scores = [
             f"{name} {value:.3f}" for name, value in values.items() if "validation/" in name and value is not None
         ]
-        if self.bar.disable or scores:
+        if scores:
+            # These seconds include validation, so they would give a wrong speed and time left.
+            log.info("Step %d of %d: loss %.3f, %s", step, self.steps, values["loss"], ", ".join(scores))
+            return
+        state = f"loss {values['loss']:.3f}, {self.batch_size / seconds:.1f} images/s"
+        self.bar.set_postfix_str(state)
+        if self.bar.disable:
             left = tqdm.format_interval(seconds * (self.steps - step))
-            log.info("Step %d of %d: %s", step, self.steps, ", ".join([state, f"{left} left", *scores]))
+            log.info("Step %d of %d: %s, %s left", step, self.steps, state, left)
 
     def close(self) -> None:
         self.bar.close()
