@@ -10,7 +10,7 @@ from typing import Any
 _COMMANDS = ("audit", "convert", "evaluate", "export", "predict", "report", "soup", "sweep", "train")
 _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
-    **dict.fromkeys(("default_config", "load_config"), "config_files"),
+    **dict.fromkeys(("default_config", "load_config"), "runs.config_files"),
     **dict.fromkeys(("Batch", "Method", "Prediction", "forward"), "methods.base"),
     "UserError": "errors",
 }

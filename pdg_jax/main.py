@@ -131,7 +131,7 @@ def _dispatch(arguments: list[str]) -> None:
         flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
     outcome = getattr(pdg_jax, command)(**flags)
     if command in ("train", "evaluate", "soup"):
-        from pdg_jax.results import summary
+        from pdg_jax.evaluation.results import summary
 
         print(summary(outcome))
     elif command == "audit":

@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pdg_jax.checkpoint import Checkpoints
-from pdg_jax.run_folder import read_metrics
-from pdg_jax.storage import digest_of
+from pdg_jax.files.storage import digest_of
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.run_folder import read_metrics
 
 STEPS = 120
 SETTINGS = {

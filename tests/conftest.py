@@ -7,7 +7,7 @@ import os
 import jax
 import pytest
 
-from pdg_jax.sharding import Layout
+from pdg_jax.devices.mesh import Layout
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"

@@ -17,17 +17,17 @@ from flax import nnx
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.checkpoint import Checkpoints
-from pdg_jax.data.synthetic import shapes_folder
+from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.errors import Interrupted
+from pdg_jax.files.storage import building, cache_folder, digest_of
 from pdg_jax.methods.base import Batch
+from pdg_jax.methods.network import Network
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Task, parameters
 from pdg_jax.models.vit import ViT
-from pdg_jax.network import Network
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.run_folder import read_metrics
-from pdg_jax.storage import building, cache_folder, digest_of
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.run_folder import read_metrics
 from pdg_jax.training.journal import Journal
 
 ROOT = Path(__file__).parent.parent

@@ -66,7 +66,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
         lambda **flags: calls.append(pdg_jax.load_config(flags["config"], flags["overrides"])),
         raising=False,
     )
-    for module in ("results", "commands.audit"):
+    for module in ("evaluation.results", "commands.audit"):
         monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
     printed = [each for each in commands("\n".join(blocks(page, "bash"))) if "vrex" not in str(each)]
     assert [main(each) for each in printed] == [0] * len(calls)

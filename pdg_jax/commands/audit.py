@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
+from pdg_jax.data.checks.findings import Finding, cheap_findings, crossings, domain_alone, roles
+from pdg_jax.data.checks.near_copies import near_copy_sets
 from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.findings import Finding, cheap_findings, crossings, domain_alone, roles
-from pdg_jax.data.near_copies import near_copy_sets
 from pdg_jax.data.prepare import SKIP_HINT, prepare
-from pdg_jax.data.sources import anchored, read_manifest
+from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
 from pdg_jax.errors import listing
-from pdg_jax.experiment import Experiment
-from pdg_jax.storage import output_file, write_json
+from pdg_jax.files.storage import output_file, write_json
+from pdg_jax.runs.experiment import Experiment
 
 
 def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from pdg_jax import run_folder
-from pdg_jax.assessment import outputs_on, own_dataset, results_of, scored
 from pdg_jax.config import DataConfig
-from pdg_jax.config_files import reading_settings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.manifest import folded
-from pdg_jax.data.sources import anchored, read_manifest
+from pdg_jax.data.readers.sources import anchored, read_manifest
+from pdg_jax.devices.hardware import join_cluster
 from pdg_jax.errors import listing, require
-from pdg_jax.hardware import join_cluster
-from pdg_jax.storage import output_file, read_json, write_json
-from pdg_jax.trained import Trained
+from pdg_jax.evaluation.assessment import outputs_on, own_dataset, results_of, scored
+from pdg_jax.evaluation.trained import Trained
+from pdg_jax.files.storage import output_file, read_json, write_json
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.config_files import reading_settings
 
 
 def evaluate(

@@ -8,16 +8,16 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdg_jax import run_folder
 from pdg_jax.config import RuntimeConfig
-from pdg_jax.data import images
+from pdg_jax.data.images import decoding
 from pdg_jax.deploy.card import model_card
 from pdg_jax.deploy.graphs import serving_function, write_onnx, write_stablehlo
 from pdg_jax.errors import require
+from pdg_jax.evaluation.trained import BUNDLE, BUNDLE_KIND, BUNDLE_VERSION, BUNDLE_WEIGHTS, Trained
+from pdg_jax.files.storage import read_json, write_json, write_tensors
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
-from pdg_jax.storage import read_json, write_json, write_tensors
-from pdg_jax.trained import BUNDLE, BUNDLE_KIND, BUNDLE_VERSION, BUNDLE_WEIGHTS, Trained
+from pdg_jax.runs import run_folder
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         write_json(folder / BUNDLE, _description(trained, results))
         write_tensors(folder / BUNDLE_WEIGHTS, trained.params)
         write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
-        shutil.copyfile(images.__file__, folder / "preprocess.py")
+        shutil.copyfile(decoding.__file__, folder / "preprocess.py")
         serve = serving_function(trained)
         write_stablehlo(folder / "model.stablehlo", serve, architecture.image_size)
         write_onnx(folder / "model.onnx", serve, architecture.image_size)

@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from pdg_jax import run_folder
-from pdg_jax.config_files import reading_settings
-from pdg_jax.data import images
-from pdg_jax.data.sources import unlabelled_files
+from pdg_jax.data.images import decoding
+from pdg_jax.data.readers.sources import unlabelled_files
 from pdg_jax.errors import require
-from pdg_jax.results import answer_table
-from pdg_jax.spreadsheets import append_csv, open_csv
-from pdg_jax.storage import output_file, replacing
-from pdg_jax.threads import threaded
-from pdg_jax.trained import BUNDLE, Trained, answers
+from pdg_jax.evaluation.results import answer_table
+from pdg_jax.evaluation.trained import BUNDLE, Trained, answers
+from pdg_jax.files.spreadsheets import append_csv, open_csv
+from pdg_jax.files.storage import output_file, replacing
+from pdg_jax.files.threads import threaded
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.config_files import reading_settings
 
 log = logging.getLogger(__name__)
 
@@ -77,9 +77,9 @@ def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.D
         name, file = item
         try:
             if not file:
-                raise images.UnreadableImage("names no file, or several")
-            return Loaded(name, images.load(file, forward.size, predictor.preprocess), "")
-        except images.UnreadableImage as error:
+                raise decoding.UnreadableImage("names no file, or several")
+            return Loaded(name, decoding.load(file, forward.size, predictor.preprocess), "")
+        except decoding.UnreadableImage as error:
             return Loaded(name, None, str(error))
 
     def batches() -> Iterator[np.ndarray]:

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdg_jax import run_folder
-from pdg_jax.assessment import own_dataset
-from pdg_jax.config_files import reading_settings
 from pdg_jax.errors import UserError, require
+from pdg_jax.evaluation.assessment import own_dataset
+from pdg_jax.evaluation.trained import Trained
 from pdg_jax.reporting.analyses import Analysis, mistakes
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.page import Item, Section, write_report
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
 from pdg_jax.reporting.sweep_sections import sweep_sections
-from pdg_jax.run_folder import LISTING
-from pdg_jax.trained import Trained
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.run_folder import LISTING
 
 log = logging.getLogger(__name__)
 

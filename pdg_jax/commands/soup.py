@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax import run_folder
-from pdg_jax.assessment import own_dataset
-from pdg_jax.calibration import Calibration
-from pdg_jax.checkpoint import Checkpoints
 from pdg_jax.config import RuntimeConfig, flatten
 from pdg_jax.errors import listing, require
-from pdg_jax.experiment import Experiment
-from pdg_jax.trained import Trained
+from pdg_jax.evaluation.assessment import own_dataset
+from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.trained import Trained
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.finish import finish
 
 # What gives the runs one start, one split and one model.

@@ -8,16 +8,16 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pdg_jax import run_folder
 from pdg_jax.config import AUTO, DataConfig, parse_section
-from pdg_jax.config_files import load_config
-from pdg_jax.data.sources import read_manifest
+from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import bullets, listing, require, unknown
-from pdg_jax.experiment import Experiment
+from pdg_jax.files.threads import cores
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.config_files import load_config
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.sweeps import launch, plan, resuming
 from pdg_jax.sweeps.studies import STUDIES, Arm
-from pdg_jax.threads import cores
 from pdg_jax.training.plan import may_shrink_batch
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from pdg_jax import run_folder
 from pdg_jax.config import flatten
+from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.findings import cheap_findings
-from pdg_jax.data.sources import anchored
-from pdg_jax.experiment import Experiment
-from pdg_jax.hardware import join_cluster
-from pdg_jax.storage import fingerprint
+from pdg_jax.data.readers.sources import anchored
+from pdg_jax.devices.hardware import join_cluster
+from pdg_jax.files.storage import fingerprint
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.experiment import Experiment
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import SKIP_HINT, Prepared, prepare
-from pdg_jax.data.sources import read_manifest
+from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, named_domains, split_rows
 from pdg_jax.errors import bullets, require
 

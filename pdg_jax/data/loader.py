@@ -16,11 +16,11 @@ import grain
 import numpy as np
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.augment import PRESETS, augment
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.images import resize
+from pdg_jax.data.images.augment import PRESETS, augment
+from pdg_jax.data.images.decoding import resize
 from pdg_jax.data.records import Records
-from pdg_jax.threads import cores
+from pdg_jax.files.threads import cores
 
 # How many uniform numbers each row carries for `colour.augment_colour`.
 DRAWS = 18
@@ -104,18 +104,28 @@ def _follow_parent(index: int, count: int) -> None:
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
-def plain_batches(records: Records, rows: np.ndarray, size: int, batch_size: int, own: range) -> Iterator[np.ndarray]:
-    """The rows, only resized, in batches that are padded with black. Of each, this process gets the rows `own`."""
+@dataclass(frozen=True)
+class PlainImages:
+    """Some rows of the records, only resized, for a pass without gradients."""
 
-    def batch(start: int) -> np.ndarray:
-        images = np.zeros((len(own), size, size, 3), np.uint8)
-        for index, row in enumerate(rows[start + own.start : start + own.stop]):
-            images[index] = resize(records.image(row), size)
-        return images
+    records: Records
+    rows: np.ndarray
 
-    stream = grain.MapDataset.range(0, len(rows), batch_size).map(batch).to_iter_dataset(_threads())
-    with contextlib.closing(iter(stream)) as iterator:
-        yield from iterator
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, size: int, batch_size: int, own: range) -> Iterator[np.ndarray]:
+        """Batches that are padded with black. Of each, this process gets the rows `own`."""
+
+        def batch(start: int) -> np.ndarray:
+            images = np.zeros((len(own), size, size, 3), np.uint8)
+            for index, row in enumerate(self.rows[start + own.start : start + own.stop]):
+                images[index] = resize(self.records.image(row), size)
+            return images
+
+        stream = grain.MapDataset.range(0, len(self), batch_size).map(batch).to_iter_dataset(_threads())
+        with contextlib.closing(iter(stream)) as iterator:
+            yield from iterator
 
 
 def _threads() -> grain.ReadOptions:

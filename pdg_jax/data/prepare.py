@@ -11,13 +11,13 @@ import PIL
 from tqdm import tqdm
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data import images
+from pdg_jax.data.images import decoding
 from pdg_jax.data.records import Records, write_records
 from pdg_jax.errors import bullets, require
-from pdg_jax.storage import building, cache_folder, fingerprint, read_json, write_json
-from pdg_jax.threads import threaded
+from pdg_jax.files.storage import building, cache_folder, fingerprint, read_json, write_json
+from pdg_jax.files.threads import threaded
 
-# Part of the cache's key. Raise it when `images.compact` changes its output.
+# Part of the cache's key. Raise it when `decoding.compact` changes its output.
 REVISION = 1
 DICOM_DECODERS = ("pydicom", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
 SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
@@ -36,7 +36,7 @@ class Prepared:
 def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
     # Installing a decoder can make a file readable.
     decoders = [PIL.__version__, [name for name in DICOM_DECODERS if importlib.util.find_spec(name)]]
-    key = [REVISION, decoders, images.stored_side(image_size), config.preprocess, _state_of(files)]
+    key = [REVISION, decoders, decoding.stored_side(image_size), config.preprocess, _state_of(files)]
     folder = cache_folder("prepared") / fingerprint(key)
     with building(folder) as scratch:
         if scratch:
@@ -64,8 +64,8 @@ def _refuse_oversized(files: list[str]) -> None:
     faults = []
     for file in files:
         try:
-            images.check_size(file)
-        except images.TooManyPixels as error:
+            decoding.check_size(file)
+        except decoding.TooManyPixels as error:
             faults.append(f"{file} {error}")
     require(not faults, f"{len(faults)} image(s) are too large. {SKIP_HINT}:{bullets(faults)}")
 
@@ -76,10 +76,10 @@ def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> 
 
     def compacted(row: int) -> bytes:
         try:
-            raw = images.read(files[row])
+            raw = decoding.read(files[row])
             digests[row] = hashlib.sha256(raw).digest()[:16]
-            return images.compact(raw, image_size, preprocess)
-        except images.UnreadableImage as error:
+            return decoding.compact(raw, image_size, preprocess)
+        except decoding.UnreadableImage as error:
             faults[row] = str(error)
             return b"unreadable"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from pdg_jax.data.images import decode
+from pdg_jax.data.images.decoding import decode
 
 DATASET = "prepared_images/1.0.0"
 # TFDS holds a shard in memory while it writes, and a reader keeps each shard's file open.

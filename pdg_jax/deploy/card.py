@@ -6,9 +6,9 @@ from typing import Any
 
 import jinja2
 
-from pdg_jax.calibration import FAMILIAR_SHARE
-from pdg_jax.run_folder import validation_chose
-from pdg_jax.tables import in_markdown, score_table
+from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
+from pdg_jax.evaluation.score_tables import in_markdown, score_table
+from pdg_jax.runs.run_folder import validation_chose
 
 
 def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:

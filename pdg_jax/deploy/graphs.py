@@ -11,7 +11,7 @@ from jax import Array
 
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
 from pdg_jax.errors import require
-from pdg_jax.trained import Trained
+from pdg_jax.evaluation.trained import Trained
 
 log = logging.getLogger(__name__)
 

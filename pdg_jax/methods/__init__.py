@@ -8,17 +8,17 @@ from pathlib import Path
 from types import ModuleType
 
 from pdg_jax.errors import UserError, require, unknown
-from pdg_jax.methods.adversarial import CDANN, DANN, MMLD
-from pdg_jax.methods.alignment import CORAL, MMD
 from pdg_jax.methods.base import Method
-from pdg_jax.methods.contrastive import CAD, SelfReg
+from pdg_jax.methods.baselines.adversarial import CDANN, DANN, MMLD
+from pdg_jax.methods.baselines.alignment import CORAL, MMD
+from pdg_jax.methods.baselines.contrastive import CAD, SelfReg
+from pdg_jax.methods.baselines.invariance import IRM, Fishr
+from pdg_jax.methods.baselines.mldg import MLDG
+from pdg_jax.methods.baselines.worst_group import GroupDRO
 from pdg_jax.methods.erm import ERM, Probe
-from pdg_jax.methods.fastprompt import FastPrompt
-from pdg_jax.methods.invariance import IRM, Fishr
 from pdg_jax.methods.mixing import Mixup
-from pdg_jax.methods.mldg import MLDG
-from pdg_jax.methods.prompt import EPVT, PLDG, DoPrompt
-from pdg_jax.methods.worst_group import GroupDRO
+from pdg_jax.methods.prompts.doprompt import EPVT, PLDG, DoPrompt
+from pdg_jax.methods.prompts.fastprompt import FastPrompt
 
 METHODS: dict[str, type[Method]] = {
     kind.__name__.lower(): kind

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401 - lets NumPy, and so safetensors, read bfloat16
 import numpy as np
 
 from pdg_jax.errors import UserError, brief, listing, require, unknown
-from pdg_jax.storage import read_json, read_tensors
+from pdg_jax.files.storage import read_json, read_tensors
 
 PICKLES = (".pth", ".pt", ".bin", ".ckpt")
 # In order of preference. A large model is cut into several files.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from pdg_jax.errors import require
+from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, write_json, write_tensors
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.pretrained.describe import describe
 from pdg_jax.pretrained.sources import read_source
 from pdg_jax.pretrained.translate import Foreign, Tensors
-from pdg_jax.storage import digest_of, read_tensors, read_versioned, write_json, write_tensors
 
 KIND, VERSION = "folder of converted weights", 1
 DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"

@@ -11,20 +11,23 @@ from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.manifold import TSNE
 
-from pdg_jax import discovery, run_folder
-from pdg_jax.assessment import joined
 from pdg_jax.data.dataset import Dataset, sample
-from pdg_jax.experiment import parse_method
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.devices.passes import Pass
+from pdg_jax.discovery.clusters import without_class_means
+from pdg_jax.discovery.features import Embedder, views_of
+from pdg_jax.evaluation.assessment import joined
+from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
+from pdg_jax.evaluation.trained import Trained
+from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.methods.base import Prediction
-from pdg_jax.methods.prompt_model import PromptModel
-from pdg_jax.passes import Pass
+from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
 from pdg_jax.reporting.page import Gallery, Item
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
-from pdg_jax.spreadsheets import read_csv
-from pdg_jax.tables import UNDEFINED, Table, percent
-from pdg_jax.trained import Trained
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.experiment import parse_method
 
 # Images from each domain, or this many for each class if that is more.
 SAMPLE, FOR_EACH_CLASS = 300, 5
@@ -80,7 +83,9 @@ class Analysis:
             predictor.architecture,
             trained.layout,
         )
-        return lambda rows, params=trained.placed: forward.over(params, self.dataset.prepared.records, rows)
+        return lambda rows, params=trained.placed: forward.over(
+            params, PlainImages(self.dataset.prepared.records, rows)
+        )
 
     def _distances(self, sets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
         features = [np.asarray(each.features, np.float64) for each in outputs.values()]
@@ -176,10 +181,10 @@ class Analysis:
         assert plan
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_EMBEDDED)
         rows, clusters, predictor = dataset.train_rows[chosen], self._training_clusters[chosen], trained.predictor
-        embed = discovery.Embedder(predictor.architecture, predictor.kernels, trained.layout, discovery.views_of(plan))
-        features = np.hstack(list(embed(trained.placed, dataset.prepared.records, rows).values()))
+        embed = Embedder(predictor.architecture, predictor.kernels, trained.layout, views_of(plan))
+        features = np.hstack(list(embed(trained.placed, PlainImages(dataset.prepared.records, rows)).values()))
         if plan.centre_classes:
-            features = discovery.without_class_means(features, dataset.labels[rows])
+            features = without_class_means(features, dataset.labels[rows])
         known = dataset.manifest.rows.iloc[rows]
         if len(rows) > 3:
             points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), random_state=0).fit_transform(features)

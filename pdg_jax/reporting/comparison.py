@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pdg_jax.evaluation.score_tables import MISSING, UNDEFINED, percent
+from pdg_jax.files.storage import fingerprint
 from pdg_jax.reporting.rules import Candidate, Choice, choose
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import standard_error
-from pdg_jax.storage import fingerprint
 from pdg_jax.sweeps.plan import Job, read_listing
-from pdg_jax.tables import MISSING, UNDEFINED, percent
 
 MEAN = ("mean",)
 # A target's name, or MEAN.

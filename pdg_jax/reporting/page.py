@@ -11,9 +11,9 @@ import jinja2
 from PIL import Image
 
 from pdg_jax.errors import require
-from pdg_jax.spreadsheets import write_csv
-from pdg_jax.storage import replacing
-from pdg_jax.tables import Table, in_markdown
+from pdg_jax.evaluation.score_tables import Table, in_markdown
+from pdg_jax.files.spreadsheets import write_csv
+from pdg_jax.files.storage import replacing
 
 THUMBNAIL = 112
 

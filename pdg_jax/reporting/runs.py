@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pdg_jax import run_folder
-from pdg_jax.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
-from pdg_jax.spreadsheets import read_csv
-from pdg_jax.storage import read_json
+from pdg_jax.evaluation.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
+from pdg_jax.files.spreadsheets import read_csv
+from pdg_jax.files.storage import read_json
+from pdg_jax.runs import run_folder
 
 
 class Answered(NamedTuple):

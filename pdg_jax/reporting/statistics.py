@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pdg_jax.metrics import resamples_for
+from pdg_jax.evaluation.metrics import resamples_for
 from pdg_jax.reporting.runs import Answered
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from pdg_jax.evaluation.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
 from pdg_jax.reporting.comparison import MEAN, Column, Comparison
 from pdg_jax.reporting.drawing import chart, short
 from pdg_jax.reporting.page import Item, Section
@@ -15,7 +16,6 @@ from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
 from pdg_jax.sweeps.launch import failure_of
-from pdg_jax.tables import MISSING, SCORES, UNDEFINED, Table, percent
 
 CONTROL = "erm"
 

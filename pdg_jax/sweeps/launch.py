@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from pdg_jax import run_folder
 from pdg_jax.errors import UserError, require
+from pdg_jax.runs import run_folder
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pdg_jax.config import flatten
-from pdg_jax.data.benchmarks import for_seed
-from pdg_jax.data.sources import anchored
+from pdg_jax.data.readers.benchmarks import for_seed
+from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import listing, require, unknown
-from pdg_jax.experiment import Experiment
-from pdg_jax.run_folder import LISTING
-from pdg_jax.storage import fingerprint, read_versioned, write_json
+from pdg_jax.files.storage import fingerprint, read_versioned, write_json
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_folder import LISTING
 from pdg_jax.sweeps.studies import Arm
 
 KIND, VERSION = "sweep", 1

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax import run_folder
 from pdg_jax.config import DataConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
-from pdg_jax.experiment import Experiment
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import Task
 from pdg_jax.sweeps.studies import Arm

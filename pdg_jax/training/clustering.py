@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pdg_jax import discovery
 from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.discovery.clusters import CLASS_LIKE, agreements, cluster, without_class_means
+from pdg_jax.discovery.features import Embedder, twelfths, views_of
 from pdg_jax.models.lora import merged
-from pdg_jax.step import Step, TrainState
 from pdg_jax.training.plan import clustering_steps
+from pdg_jax.training.step import Step, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,11 @@ class Clustering:
         self.steps = clustering_steps(step.method, task.steps, task.steps_per_epoch)
         parts = (step.architecture, step.network.kernels, step.layout)
         if self.plan:
-            self.embedder = discovery.Embedder(*parts, discovery.views_of(self.plan))
+            self.embedder = Embedder(*parts, views_of(self.plan))
         if step.settings.train.track_clusters:
             statistic = self.plan.statistic if self.plan else "class_token"
-            blocks = discovery.twelfths(step.architecture.depth, WATCHED_BLOCKS)
-            self.watcher = discovery.Embedder(*parts, [(block, statistic) for block in blocks])
+            blocks = twelfths(step.architecture.depth, WATCHED_BLOCKS)
+            self.watcher = Embedder(*parts, [(block, statistic) for block in blocks])
 
     def before_update(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
         """The state with any new clusters, and what to log."""
@@ -44,14 +46,14 @@ class Clustering:
     def _recluster(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
         assert self.plan
         dataset, layout = self.dataset, self.step.layout
-        views = self.embedder(merged(state.params), dataset.prepared.records, dataset.train_rows)
+        views = self.embedder(merged(state.params), PlainImages(dataset.prepared.records, dataset.train_rows))
         previous = layout.fetch(state.clusters) if done else None
         labels = self._cluster(np.hstack(list(views.values())), dataset.train_labels, self.plan.clusters, previous)
         sizes = np.bincount(labels)
-        scores = discovery.agreements(labels, dataset.train_labels, dataset.train_domains, previous)
+        scores = agreements(labels, dataset.train_labels, dataset.train_domains, previous)
         described = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
         log.info("Clustered before step %d: sizes %s, %s", done + 1, sizes.tolist(), described)
-        if scores["nmi_class"] > discovery.CLASS_LIKE:
+        if scores["nmi_class"] > CLASS_LIKE:
             log.warning(
                 "The clusters follow the classes (NMI %.2f), so the prompts will not stand for domains. "
                 "Set method.centre_classes=True, and method.cluster_block=auto.",
@@ -65,18 +67,18 @@ class Clustering:
         self, features: np.ndarray, classes: np.ndarray, count: int, previous: np.ndarray | None
     ) -> np.ndarray:
         if self.plan and self.plan.centre_classes:
-            features = discovery.without_class_means(features, classes)
-        return discovery.cluster(features, count, self.step.settings.seed, self.step.layout, previous)
+            features = without_class_means(features, classes)
+        return cluster(features, count, self.step.settings.seed, self.step.layout, previous)
 
     def _watch(self, state: TrainState) -> dict[str, Any]:
         dataset, notes = self.dataset, dict[str, float]()
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_WATCHED)
         classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
-        views = self.watcher(merged(state.params), dataset.prepared.records, dataset.train_rows[chosen])
+        views = self.watcher(merged(state.params), PlainImages(dataset.prepared.records, dataset.train_rows[chosen]))
         for (block, _), features in views.items():
             name, count = f"block_{block}", self.plan.clusters if self.plan else WATCHED_CLUSTERS
             previous = self.watched.get(name)
             self.watched[name] = self._cluster(features, classes, count, previous)
-            scores = discovery.agreements(self.watched[name], classes, domains, previous)
+            scores = agreements(self.watched[name], classes, domains, previous)
             notes |= {f"{name}/{kind}": value for kind, value in scores.items()}
         return notes

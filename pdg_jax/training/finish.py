@@ -8,16 +8,16 @@ import jax
 import numpy as np
 import pandas as pd
 
-from pdg_jax import run_folder
-from pdg_jax.assessment import joined, outputs_on, results_of, scored
-from pdg_jax.calibration import Calibration, fit_familiarity, fit_temperature, fit_threshold
 from pdg_jax.config import Settings
 from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.evaluation.assessment import joined, outputs_on, results_of, scored
+from pdg_jax.evaluation.calibration import Calibration, fit_familiarity, fit_temperature, fit_threshold
+from pdg_jax.evaluation.results import answer_table
+from pdg_jax.evaluation.trained import Answers, Trained
+from pdg_jax.files.spreadsheets import write_csv
+from pdg_jax.files.storage import write_json, write_tensors
 from pdg_jax.methods.base import Prediction
-from pdg_jax.results import answer_table
-from pdg_jax.spreadsheets import write_csv
-from pdg_jax.storage import write_json, write_tensors
-from pdg_jax.trained import Answers, Trained
+from pdg_jax.runs import run_folder
 
 # What counts as familiar is learnt from this many training images, or this many for each class if that is more.
 FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20

@@ -9,8 +9,8 @@ from typing import Any
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from pdg_jax.run_folder import METRICS, read_metrics
-from pdg_jax.storage import replacing
+from pdg_jax.files.storage import replacing
+from pdg_jax.runs.run_folder import METRICS, read_metrics
 
 log = logging.getLogger(__name__)
 

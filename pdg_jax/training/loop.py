@@ -12,20 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pdg_jax.checkpoint import Checkpoints
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
+from pdg_jax.devices.hardware import choose_workers
+from pdg_jax.devices.mesh import own_rows
 from pdg_jax.errors import Interrupted, UserError
-from pdg_jax.hardware import choose_workers
-from pdg_jax.predictor import Predictor
+from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.sharding import own_rows
-from pdg_jax.step import Metrics, Step
+from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.training.clustering import Clustering
 from pdg_jax.training.journal import Journal
 from pdg_jax.training.selection import Selection
 from pdg_jax.training.signals import StopRequest, listening
 from pdg_jax.training.start import first_state, keys_of
+from pdg_jax.training.step import Metrics, Step
 
 log = logging.getLogger(__name__)
 

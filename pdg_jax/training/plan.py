@@ -8,14 +8,14 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from pdg_jax.config import AUTO, Settings, TrainConfig
-from pdg_jax.data.augment import PRESETS
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.images.augment import PRESETS
 from pdg_jax.data.manifest import folded
+from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require, unknown
-from pdg_jax.experiment import Experiment
 from pdg_jax.methods.base import Method
 from pdg_jax.models.classifier import Task
-from pdg_jax.sharding import Layout
+from pdg_jax.runs.experiment import Experiment
 
 log = logging.getLogger(__name__)
 

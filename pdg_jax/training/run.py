@@ -10,24 +10,24 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
-from pdg_jax import run_folder
-from pdg_jax.calibration import Calibration
-from pdg_jax.checkpoint import Checkpoints
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.devices.hardware import choose_kernels, choose_slices, enable_compilation_cache
+from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, brief, listing, require
-from pdg_jax.experiment import Experiment
-from pdg_jax.hardware import choose_kernels, choose_slices, enable_compilation_cache
-from pdg_jax.network import Network
-from pdg_jax.predictor import Predictor
+from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.evaluation.trained import Trained
+from pdg_jax.files.storage import read_json
+from pdg_jax.methods.network import Network
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.sharding import Layout
-from pdg_jax.step import Step
-from pdg_jax.storage import read_json
-from pdg_jax.trained import Trained
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.loop import Loop
 from pdg_jax.training.start import load_backbone, with_discovery_settled
+from pdg_jax.training.step import Step
 
 log = logging.getLogger(__name__)
 

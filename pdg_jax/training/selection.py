@@ -8,16 +8,17 @@ import jax
 import numpy as np
 from scipy import special
 
-from pdg_jax.assessment import joined
-from pdg_jax.checkpoint import Arrays, Checkpoints
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.metrics import Scores, selection_score
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.devices.passes import Pass
+from pdg_jax.evaluation.assessment import joined
+from pdg_jax.evaluation.metrics import Scores, selection_score
+from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.models.classifier import Params
-from pdg_jax.passes import Pass
-from pdg_jax.predictor import Predictor
-from pdg_jax.step import Step, TrainState
-from pdg_jax.swad import Valley
+from pdg_jax.runs.checkpoint import Arrays, Checkpoints
 from pdg_jax.training.plan import averaging_start
+from pdg_jax.training.step import Step, TrainState
+from pdg_jax.training.swad import Valley
 
 
 class Selection:
@@ -71,7 +72,7 @@ class Selection:
     def _logits(self, model: Params, sets: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         if not sets:
             return {}
-        logits = self.forward.over(model, self.dataset.prepared.records, joined(sets)).astype(np.float64)
+        logits = self.forward.over(model, PlainImages(self.dataset.prepared.records, joined(sets))).astype(np.float64)
         parts = np.split(logits, np.cumsum([len(rows) for rows in sets.values()])[:-1])
         return {name: (self.dataset.labels[rows], part) for (name, rows), part in zip(sets.items(), parts, strict=True)}
 

@@ -6,19 +6,21 @@ import warnings
 import jax
 import numpy as np
 
-from pdg_jax import discovery
 from pdg_jax.config import ModelConfig
 from pdg_jax.data.dataset import Dataset, sample
-from pdg_jax.experiment import Experiment
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.passes import Pass
+from pdg_jax.discovery.choosing import candidate_views, choose, is_open
+from pdg_jax.discovery.features import Embedder
+from pdg_jax.methods.network import rngs_for
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import parameters
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
-from pdg_jax.network import rngs_for
-from pdg_jax.passes import Pass
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.sharding import Layout
-from pdg_jax.step import Step, TrainState
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.step import Step, TrainState
 
 MOST_FOR_CHOOSING = 2000
 # The head is fitted on at most this many images, or this many for each class if that is more.
@@ -43,13 +45,13 @@ def with_discovery_settled(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
     plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
-    if not plan or not discovery.is_open(plan):
+    if not plan or not is_open(plan):
         return experiment
     params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], 0))))
     rows = sample(dataset.train_rows, MOST_FOR_CHOOSING)
-    embedder = discovery.Embedder(architecture, kernels, layout, discovery.candidate_views(plan, architecture.depth))
-    features = embedder(layout.put_state(_in_model(params)), dataset.prepared.records, rows)
-    chosen = discovery.choose(plan, features, dataset.labels[rows], seed, layout)
+    embedder = Embedder(architecture, kernels, layout, candidate_views(plan, architecture.depth))
+    features = embedder(layout.put_state(_in_model(params)), PlainImages(dataset.prepared.records, rows))
+    chosen = choose(plan, features, dataset.labels[rows], seed, layout)
     return dataclasses.replace(experiment, method=experiment.method.with_discovery(chosen))
 
 
@@ -67,7 +69,7 @@ def first_state(step: Step, weights: Weights, dataset: Dataset) -> TrainState:
         return step.network.bind(params).backbone(architecture.from_bytes(images))
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
-    features = Pass(embed, architecture, step.layout).over(state.params, dataset.prepared.records, rows)
+    features = Pass(embed, architecture, step.layout).over(state.params, PlainImages(dataset.prepared.records, rows))
     head = fit_head(
         features, dataset.labels[rows], step.task.classes, settings.train.probe_c, settings.data.balance != "none"
     )

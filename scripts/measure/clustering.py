@@ -20,7 +20,7 @@ class Rival:
         if self.ours:
             import jax
 
-            from pdg_jax.kmeans import kmeans
+            from pdg_jax.discovery.kmeans import kmeans
 
             return float(kmeans(self.points, len(self.points), CLUSTERS, jax.random.key(0), RESTARTS).inertia)
         from sklearn.cluster import KMeans

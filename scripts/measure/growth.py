@@ -15,10 +15,10 @@ from measure.sides import Side, alternate, peak_gigabytes, running, show, spread
 from measure.work import Work
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
-from pdg_jax.metrics import Scores
+from pdg_jax.data.loader import PlainImages, Sampler, TrainingBatches, training_stream
+from pdg_jax.devices.passes import Pass
+from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.passes import Pass
 from pdg_jax.training.clustering import Clustering
 
 SIZE, BATCH, STEPS = 32, 48, 50
@@ -44,7 +44,9 @@ class Stages:
 
     def scoring(self) -> None:
         forward, dataset = Pass(self.predictor, self.step.architecture, self.step.layout), self.dataset
-        outputs = forward.over(self.step.folded(self.state.params), dataset.prepared.records, dataset.train_rows)
+        outputs = forward.over(
+            self.step.folded(self.state.params), PlainImages(dataset.prepared.records, dataset.train_rows)
+        )
         Scores(dataset.train_labels, np.asarray(jax.nn.softmax(outputs.logits))).intervals(dataset.train_rows)
 
     def step_seconds(self) -> float:

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from measure.sides import Side, alternate, running, show, spread
-from pdg_jax.data.folders import image_files
-from pdg_jax.threads import cores
+from pdg_jax.data.readers.folders import image_files
+from pdg_jax.files.threads import cores
 
 SIZE, PHOTO = 224, (4288, 2848)
 # Far more than either side holds ready when a round begins.
@@ -25,8 +25,8 @@ class Ours:
         import jax
 
         from pdg_jax.config import DataConfig
-        from pdg_jax.data.colour import augment_colour
         from pdg_jax.data.dataset import Collection
+        from pdg_jax.data.images.colour import augment_colour
         from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
         from pdg_jax.models.architecture import Architecture
 

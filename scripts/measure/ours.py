@@ -14,20 +14,20 @@ from measure.sides import peak_gigabytes
 from measure.work import CLASSES, DOMAINS, SHARE, Work
 from pdg_jax import load_config
 from pdg_jax.data.loader import DRAWS
-from pdg_jax.experiment import Experiment
-from pdg_jax.hardware import choose_kernels, choose_slices
+from pdg_jax.devices.hardware import choose_kernels, choose_slices
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.passes import Pass
+from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.files.storage import write_tensors
 from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
-from pdg_jax.methods.prompt import PLDG
+from pdg_jax.methods.network import Network
+from pdg_jax.methods.prompts.doprompt import PLDG
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.network import Network
-from pdg_jax.passes import Pass
-from pdg_jax.predictor import Predictor
 from pdg_jax.pretrained.translate import to_timm
-from pdg_jax.sharding import Layout
-from pdg_jax.step import Step
-from pdg_jax.storage import write_tensors
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.step import Step
 
 
 @dataclass(frozen=True)

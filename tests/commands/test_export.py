@@ -11,12 +11,12 @@ import pandas as pd
 import pytest
 
 import pdg_jax
-from pdg_jax.data import images
+from pdg_jax.data.images import decoding
 from pdg_jax.deploy.card import model_card
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
+from pdg_jax.files.storage import read_tensors
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.run_folder import read_record
-from pdg_jax.storage import read_tensors
+from pdg_jax.runs.run_folder import read_record
 from tests.support import ROOT
 
 
@@ -28,7 +28,7 @@ def bundle(clinic, tmp_path_factory):
 @pytest.mark.parametrize("count", [1, 5, 40])
 def test_both_graphs_give_the_runs_answers_at_any_batch_size(clinic, bundle, count):
     table = pd.read_csv(clinic[0] / "predictions.csv")[:count]
-    pixels = np.stack([images.load(clinic[1].parent / path, 12) for path in table["path"]])
+    pixels = np.stack([decoding.load(clinic[1].parent / path, 12) for path in table["path"]])
     onnx.checker.check_model(bundle / "model.onnx", full_check=True)
     names = ["probabilities", "domain_weights", "distance"]
     served = onnxruntime.InferenceSession(bundle / "model.onnx").run(names, {"images": pixels})

@@ -4,11 +4,11 @@ import pytest
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.spreadsheets import read_csv, write_csv
+from pdg_jax.files.spreadsheets import read_csv, write_csv
 
 
 def test_a_table_keeps_its_order_and_a_bad_row_gets_an_error(clinic, tmp_path, monkeypatch):
-    monkeypatch.setattr("pdg_jax.passes.MOST_IMAGES", 16)
+    monkeypatch.setattr("pdg_jax.devices.passes.MOST_IMAGES", 16)
     run, table, _ = clinic
     scored = pd.read_csv(run / "predictions.csv")[::-1]
     (tmp_path / "page.jpg").write_text("<html>")

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import pdg_jax
-from pdg_jax.run_folder import read_metrics
+from pdg_jax.runs.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.studies import STUDIES
 from tests.support import cli, command, flags, shapes_copy, tiny_config, tiny_keys

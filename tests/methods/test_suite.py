@@ -5,7 +5,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.methods import METHODS
-from pdg_jax.run_folder import read_metrics
+from pdg_jax.runs.run_folder import read_metrics
 from tests.support import losses_of, tiny_config, train_until, weights_of
 
 PROMPTED = {"method.cluster_epochs": (0, 1, 3), "method.centre_classes": True}

@@ -12,12 +12,12 @@ import transformers
 from flax import nnx
 
 import pdg_jax
+from pdg_jax.files.storage import write_json, write_tensors
 from pdg_jax.models.classifier import binder
 from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.storage import write_json, write_tensors
 
 TOLERANCE = 1e-4
 TIMM_FAMILIES = [

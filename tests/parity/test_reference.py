@@ -15,14 +15,14 @@ import pytest
 
 from pdg_jax import methods
 from pdg_jax.config import OptimConfig, Settings
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.files.storage import read_tensors
 from pdg_jax.methods.base import Batch
+from pdg_jax.methods.network import Network
 from pdg_jax.models.classifier import Task
-from pdg_jax.network import Network
 from pdg_jax.pretrained.translate import Foreign
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.sharding import Layout
-from pdg_jax.step import Step
-from pdg_jax.storage import read_tensors
+from pdg_jax.training.step import Step
 
 FOLDER = Path(os.environ.get("PDG_JAX_REFERENCE", ""))
 pytestmark = pytest.mark.skipif("PDG_JAX_REFERENCE" not in os.environ, reason="PDG_JAX_REFERENCE is not set")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import pdg_jax
+from pdg_jax.files.storage import write_json, write_tensors
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.storage import write_json, write_tensors
 from tests.support import TINY, random_weights
 
 

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from pdg_jax import run_folder
 from pdg_jax.config import TrainConfig
+from pdg_jax.evaluation.score_tables import Table
+from pdg_jax.files.storage import write_json
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.sweep_sections import sweep_sections
-from pdg_jax.storage import write_json
+from pdg_jax.runs import run_folder
 from pdg_jax.sweeps.plan import Job, write_listing
-from pdg_jax.tables import Table
 
 
 def fake(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import linalg
 
-from pdg_jax.metrics import Scores
+from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.reporting import statistics
 from pdg_jax.reporting.runs import Answered
 

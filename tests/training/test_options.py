@@ -8,8 +8,8 @@ from sklearn.linear_model import LogisticRegression
 
 import pdg_jax
 from pdg_jax.config import RuntimeConfig
-from pdg_jax.data import images
-from pdg_jax.trained import Trained
+from pdg_jax.data.images import decoding
+from pdg_jax.evaluation.trained import Trained
 from pdg_jax.training.start import fit_head
 from tests.support import random_weights, tiny_config, train_until, weights_of
 
@@ -61,7 +61,7 @@ def test_resumes_and_exports(method, tmp_path):
         pdg_jax.export(tmp_path / "parts", tmp_path / "bundle"),
         pd.read_csv(tmp_path / "whole/predictions.csv"),
     )
-    pixels = np.stack([images.load(path, 12, config.data.preprocess) for path in table["path"]])
+    pixels = np.stack([decoding.load(path, 12, config.data.preprocess) for path in table["path"]])
     found = onnxruntime.InferenceSession(bundle / "model.onnx").run(["probabilities"], {"images": pixels})[0]
     np.testing.assert_allclose(found, table.filter(like="p_"), atol=1e-4)
 

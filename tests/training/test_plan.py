@@ -6,9 +6,9 @@ import pytest
 
 from pdg_jax.config import TrainConfig
 from pdg_jax.data.dataset import Collection
-from pdg_jax.experiment import Experiment
+from pdg_jax.devices.mesh import Layout
 from pdg_jax.methods import method_class
-from pdg_jax.sharding import Layout
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.plan import averaging_start, budget, resolve
 from tests.support import tiny_config
 

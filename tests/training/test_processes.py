@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import pdg_jax
-from pdg_jax.run_folder import read_metrics
-from pdg_jax.storage import cache_folder
+from pdg_jax.files.storage import cache_folder
+from pdg_jax.runs.run_folder import read_metrics
 from tests.support import ROOT, command, flags, losses_of, tiny_backbone, tiny_config
 
 

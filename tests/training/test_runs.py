@@ -10,11 +10,12 @@ import pytest
 from orbax.checkpoint._src.serialization import serialization
 
 import pdg_jax
-from pdg_jax import UserError, run_folder
-from pdg_jax.checkpoint import Checkpoints
+from pdg_jax import UserError
 from pdg_jax.data.loader import TrainingBatches
 from pdg_jax.main import main
-from pdg_jax.step import Step
+from pdg_jax.runs import run_folder
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.training.step import Step
 from tests.support import after_step, cli, flags, losses_of, picture, shapes_copy, tiny_config, train_until, weights_of
 
 
@@ -57,7 +58,7 @@ def test_shuffled_target_labels_change_nothing(clinic, tmp_path):
 
 
 def test_resuming_with_fsdp_on_eight_devices_gives_the_same_losses(tmp_path, use_devices, monkeypatch):
-    monkeypatch.setattr("pdg_jax.sharding.SMALLEST_SHARDED", 1)
+    monkeypatch.setattr("pdg_jax.devices.mesh.SMALLEST_SHARDED", 1)
     pdg_jax.train(tiny_config(), tmp_path / "whole")
     train_until(5, tiny_config(), tmp_path / "parts")
     use_devices(8)
@@ -68,7 +69,7 @@ def test_resuming_with_fsdp_on_eight_devices_gives_the_same_losses(tmp_path, use
 
 
 def test_each_image_counts_once_on_eight_devices(clinic, tmp_path, use_devices, monkeypatch):
-    monkeypatch.setattr("pdg_jax.passes.MOST_IMAGES", 4)
+    monkeypatch.setattr("pdg_jax.devices.passes.MOST_IMAGES", 4)
     use_devices(8)
     for count, name in ((1, "a"), (7, "b"), (201, "c")):
         for index in range(count):

@@ -1,0 +1,1 @@
+"""One image: decoding it, and augmenting it on the host and on the device."""

@@ -1,0 +1,1 @@
+"""Folders, tables and benchmarks, each read into a manifest."""

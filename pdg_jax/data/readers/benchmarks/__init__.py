@@ -1,0 +1,23 @@
+"""The benchmarks' own layouts. Each is a function from a folder to a manifest, named by `data.benchmark`."""
+
+import dataclasses
+from collections.abc import Callable, Container
+from pathlib import Path
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.readers.benchmarks.camelyon import camelyon17
+from pdg_jax.data.readers.benchmarks.domainbed import domainnet, officehome, pacs, vlcs
+from pdg_jax.data.readers.benchmarks.retina import retinopathy
+from pdg_jax.data.readers.benchmarks.skin import melanoma, trap_sets
+
+BENCHMARKS: dict[str, Callable[[Path, DataConfig], Manifest]] = {
+    reader.__name__: reader
+    for reader in (pacs, vlcs, officehome, domainnet, melanoma, trap_sets, retinopathy, camelyon17)
+}
+
+
+def for_seed(data: DataConfig, seed: int, given: Container[str]) -> DataConfig:
+    """In a sweep, each seed takes a published split of its own, unless the keys that were `given` choose one."""
+    repeated = data.benchmark == "trap_sets" and "data.trap_repeat" not in given
+    return dataclasses.replace(data, trap_repeat=seed + 1) if repeated else data

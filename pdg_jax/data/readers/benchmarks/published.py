@@ -1,0 +1,67 @@
+"""Finding a benchmark's files wherever its archives unpacked them, and comparing them with the published counts."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from pdg_jax.data.readers.folders import image_files
+from pdg_jax.errors import UserError, listing
+
+
+def plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name)).lower()
+
+
+def subfolder(root: Path, *names: str) -> Path | None:
+    """A folder in `root` under any of the names, whatever its case and punctuation."""
+    found = (each for each in sorted(root.iterdir()) if plain(each.name) in map(plain, names) and each.is_dir())
+    return next(found, None)
+
+
+class Files:
+    """Tables by name and images by stem, at any depth under a folder, in any letter case."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.images: dict[str, str] = {}
+        for file in image_files(root):
+            self.images.setdefault(stem(file), file)
+        self.tables = sorted(
+            Path(folder, name)
+            for folder, _, names in os.walk(root, followlinks=True)
+            for name in names
+            if name.lower().endswith((".csv", ".txt", ".xls", ".xlsx")) and not name.startswith((".", "~"))
+        )
+
+    def named(self, name: str) -> list[Path]:
+        return [table for table in self.tables if table.name.lower() == name.lower()]
+
+    def table(self, name: str) -> Path:
+        if not self.named(name):
+            raise UserError(f"There is no {name} under {self.root}. docs/benchmarks.md says where to get it.")
+        return self.named(name)[0]
+
+    def locate(self, names: pd.Series, suffix: str = "") -> pd.Series:
+        """Each name's image, or that with `suffix` added. A missing one gets a path at which it is then reported."""
+        find = self.images.get
+        return names.map(lambda name: find(stem(name)) or find(stem(name) + suffix) or str(self.root / name))
+
+
+def stem(path: str) -> str:
+    return path.rpartition("/")[2].rsplit(".", 1)[0].lower()
+
+
+def differences(name: str, found: pd.Series, published: Mapping[str, int]) -> list[str]:
+    """A note, if the rows of any part do not number what was published."""
+    counts = {plain(str(part)): count for part, count in found.value_counts().items()}
+    faults = [
+        f"{part} has {counts.get(plain(part), 0):,} images, not {count:,}"
+        for part, count in published.items()
+        if counts.get(plain(part), 0) != count
+    ]
+    faults += [f"{part} is not part of it" for part in found.unique() if plain(part) not in map(plain, published)]
+    return [f"This is not the published {name}, so scores are not comparable: {listing(faults, 12, '; ')}."] * bool(
+        faults
+    )

@@ -1,0 +1,77 @@
+"""Diabetic retinopathy, graded 0 to 4, from four sources."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
+from pdg_jax.data.readers.folders import tree_rows
+from pdg_jax.data.readers.sheets import open_sheet, read_columns, whole_numbers
+from pdg_jax.errors import listing, require
+
+GRADES = ("0", "1", "2", "3", "4")
+PUBLISHED = {"EyePACS": 35_126, "Messidor-1": 1200, "Messidor-2": 1744, "APTOS": 3662}
+FOLDERS = {
+    "EyePACS": "diabetic-retinopathy-detection",
+    "Messidor-1": "Messidor",
+    "APTOS": "aptos2019-blindness-detection",
+}
+
+
+def retinopathy(root: Path, config: DataConfig) -> Manifest:
+    """A folder for each source, holding its owner's files or the authors' `grade/image` tree."""
+    root = subfolder(root, "DG_DR_Classification") or root
+    folders = {name: subfolder(root, name, FOLDERS.get(name, name)) for name in PUBLISHED}
+    parts = [_source(name, folder).assign(domain=name) for name, folder in folders.items() if folder]
+    require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
+    rows = pd.concat(parts, ignore_index=True)
+    require(
+        rows["label"].isin(GRADES).all(), f"Grades run from 0 to 4, not {listing(set(rows['label']) - set(GRADES))}."
+    )
+    notes = differences("retinopathy benchmark", rows["domain"], PUBLISHED)
+    stems = rows["file"].map(stem)
+    # EyePACS names its files PATIENT_left and PATIENT_right.
+    rows["group"] = ("EyePACS " + stems.str.split("_").str[0]).where(rows["domain"] == "EyePACS", "")
+
+    # Messidor-2 contains most of Messidor-1. A shared image stays with the target, else with Messidor-2.
+    targets = [plain(name) for name in config.target.split(",")]
+    keeper, other = ("Messidor-1", "Messidor-2") if "messidor1" in targets else ("Messidor-2", "Messidor-1")
+    shared = (rows["domain"] == other) & stems.isin(stems[rows["domain"] == keeper]) & (plain(other) not in targets)
+    if shared.any():
+        notes.append(f"{shared.sum():,} images that {keeper} has too are left out of {other}.")
+    return Manifest.create(rows[~shared], GRADES, notes)
+
+
+def _source(name: str, folder: Path) -> pd.DataFrame:
+    if any((folder / grade).is_dir() for grade in GRADES):
+        return tree_rows(folder)
+    files = Files(folder)
+    table = READERS[name](files).set_axis(["image", "grade"], axis=1)
+    return pd.DataFrame({"file": files.locate(table["image"]), "label": whole_numbers(table["grade"])})
+
+
+def _messidor_1(files: Files) -> pd.DataFrame:
+    """One Excel sheet for each of twelve bases. Its four grades are used as 0 to 3, as in the paper."""
+    sheets = [table for table in files.tables if table.suffix.lower() != ".txt" and "base" in table.name.lower()]
+    require(sheets, f"There are no Annotation_Base*.xls sheets under {files.root}.")
+    return pd.concat([read_columns(sheet, ["Image name", "Retinopathy grade"]) for sheet in sheets], ignore_index=True)
+
+
+def _messidor_2(files: Files) -> pd.DataFrame:
+    """A common mirror renames the first two columns. Ungradable images have no grade."""
+    path = files.table("messidor_data.csv")
+    renamed = open_sheet(path, "adjudicated_gradable").has("id_code")
+    columns = ["id_code", "diagnosis"] if renamed else ["image_id", "adjudicated_dr_grade"]
+    table = read_columns(path, [*columns, "adjudicated_gradable"])
+    return table[whole_numbers(table["adjudicated_gradable"]) == "1"][columns]
+
+
+READERS: dict[str, Callable[[Files], pd.DataFrame]] = {
+    "EyePACS": lambda files: read_columns(files.table("trainLabels.csv"), ["image", "level"]),
+    "Messidor-1": _messidor_1,
+    "Messidor-2": _messidor_2,
+    "APTOS": lambda files: read_columns(files.table("train.csv"), ["id_code", "diagnosis"]),
+}

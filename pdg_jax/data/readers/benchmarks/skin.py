@@ -1,0 +1,117 @@
+"""Melanoma: ISIC 2019 with artifacts as domains, four outside test sets, and the trap sets."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.readers.benchmarks.published import Files, differences, stem
+from pdg_jax.data.readers.sheets import read_columns, whole_numbers
+from pdg_jax.errors import require
+
+CLASSES = ("benign", "melanoma")
+# An image's domain is the likeliest of these artifacts, if its probability is above the threshold.
+ARTIFACTS, THRESHOLD = ["dark_corner", "hair", "gel_bubble", "ruler"], 0.65
+TRAINING = {"clean": 2796, "dark_corner": 2351, "gel_bubble": 1640, "hair": 4884, "ruler": 672}
+OTHERS = {"validation": 2057, "isic": 6199, "derm7pt_dermoscopic": 872, "derm7pt_clinical": 839, "ph2": 200, "pad": 531}
+ISIC_IMAGES = 20_599
+LESIONS = "ISIC_2019_Training_Metadata.csv"
+
+
+def melanoma(root: Path, config: DataConfig) -> Manifest:
+    """The papers' split, and whichever outside test sets are there."""
+    files = Files(root)
+    outside = {
+        "derm7pt_dermoscopic": _derm7pt(files, "derm", "atlas-dermato-all.csv"),
+        "derm7pt_clinical": _derm7pt(files, "clinic", "atlas-clinical-all.csv"),
+        "ph2": _ph2(files),
+        "pad": _pad(files),
+    }
+    tests = [rows.assign(domain=name, split="test") for name, rows in outside.items() if rows is not None]
+    rows = pd.concat([_isic(files, "0_1"), *tests], ignore_index=True).fillna({"group": ""})
+    parts = rows["domain"].where(rows["split"] != "validation", "validation")
+    return _manifest(files, rows, config, differences("melanoma benchmark", parts, TRAINING | OTHERS))
+
+
+def trap_sets(root: Path, config: DataConfig) -> Manifest:
+    """The split in which artifacts mislead to the degree `data.trap_bias`."""
+    files = Files(root)
+    rows = _isic(files, f"{config.trap_bias:g}_{config.trap_repeat}")
+    return _manifest(files, rows, config, differences("trap set", pd.Series("ISIC", rows.index), {"ISIC": ISIC_IMAGES}))
+
+
+def _manifest(files: Files, rows: pd.DataFrame, config: DataConfig, notes: list[str]) -> Manifest:
+    if config.split != "auto":
+        require(
+            files.named(LESIONS),
+            f"A split by lesion needs {LESIONS}, from the ISIC 2019 challenge, under {files.root}.",
+        )
+        test = rows["split"] == "test"
+        leaked = test & (rows["group"] != "") & rows["group"].isin(rows["group"][~test])
+        notes = [*notes, f"{leaked.sum():,} ISIC test images that share a lesion with the sources are left out."]
+        rows = rows[~leaked]
+    # Some ids have a suffix in ISIC's own release.
+    file = files.locate(rows["image"], "_downsampled")
+    return Manifest.create(
+        rows.assign(file=file, label=rows["melanoma"].map(dict(zip((False, True), CLASSES, strict=True)))),
+        CLASSES,
+        notes,
+    )
+
+
+def _isic(files: Files, variant: str) -> pd.DataFrame:
+    parts = []
+    for name, split in (("train", "train"), ("val", "validation"), ("test", "test")):
+        table = read_columns(files.table(f"{name}_bias_{variant}.csv"), ["image", "label", *ARTIFACTS])
+        chances = table[ARTIFACTS].astype(float)
+        domain = chances.idxmax(axis=1).where(chances.max(axis=1) > THRESHOLD, "clean")
+        parts.append(_labelled(table, "image").assign(domain="isic" if split == "test" else domain, split=split))
+    rows = pd.concat(parts, ignore_index=True)
+    if not files.named(LESIONS):
+        return rows.assign(group="")
+    lesions = read_columns(files.table(LESIONS), ["image", "lesion_id"])
+    by_image = dict(zip(lesions["image"].str.removesuffix("_downsampled"), lesions["lesion_id"], strict=True))
+    return rows.assign(group=rows["image"].str.removesuffix("_downsampled").map(by_image).fillna(""))
+
+
+def _labelled(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """From the papers' files, whose `label` is right and whose `label_string` is not."""
+    return pd.DataFrame({"image": table[column], "melanoma": whole_numbers(table["label"]) == "1"})
+
+
+def _derm7pt(files: Files, column: str, listed: str) -> pd.DataFrame | None:
+    """The papers' list if it is there. Otherwise melanoma against nevi and seborrheic keratosis, from the owner's."""
+    if files.named(listed):
+        return _labelled(read_columns(files.table(listed), ["image", "label"]), "image")
+    if not files.named("meta.csv"):
+        return None
+    table = read_columns(files.table("meta.csv"), [column, "diagnosis"])
+    table = table[table["diagnosis"].str.contains("^melanoma|nevus|seborrheic keratosis")]
+    rows = pd.DataFrame({"image": table[column], "melanoma": table["diagnosis"].str.startswith("melanoma")})
+    return rows[~rows["image"].map(stem).duplicated()]
+
+
+def _ph2(files: Files) -> pd.DataFrame | None:
+    if files.named("ph2.csv"):
+        return _labelled(read_columns(files.table("ph2.csv"), ["image", "label"]), "image")
+    if not files.named("PH2_dataset.txt"):
+        return None
+    # || Name || Histological Diagnosis || Clinical Diagnosis || ...
+    text = files.table("PH2_dataset.txt").read_text(encoding="latin-1")
+    found = re.findall(r"\|\|\s*(IMD\d+)\s*\|\|[^|]*\|\|\s*(\d)\s*\|\|", text)
+    return pd.DataFrame([(name, diagnosis == "2") for name, diagnosis in found], columns=["image", "melanoma"])
+
+
+def _pad(files: Files) -> pd.DataFrame | None:
+    """Melanoma against nevi and seborrheic keratosis."""
+    owners = [table for table in files.named("metadata.csv") if b"diagnostic" in table.read_bytes()[:1000]]
+    tables = owners + files.named("padufes-test-wocarc.csv")
+    if not tables:
+        return None
+    table = read_columns(tables[0], ["img_id", "diagnostic", "patient_id"])
+    table = table[table["diagnostic"].isin(["MEL", "NEV", "SEK"])]
+    return pd.DataFrame(
+        {"image": table["img_id"], "melanoma": table["diagnostic"] == "MEL", "group": table["patient_id"]}
+    )

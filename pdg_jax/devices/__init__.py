@@ -1,0 +1,1 @@
+"""The machine: its mesh of devices, the kernels that suit it, and batched passes."""

@@ -1,0 +1,131 @@
+"""Fitting a run to its machines: the cluster, the kernels and their cache, the slices and the loader's workers."""
+
+import dataclasses
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pdg_jax.config import AUTO, RuntimeConfig
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.errors import UserError, require
+from pdg_jax.files.storage import cache_folder
+from pdg_jax.files.threads import cores
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.kernels import Kernels, attend
+
+log = logging.getLogger(__name__)
+
+# On a CPU, slices of about this many tokens keep the products efficient and the activations small.
+CPU_SLICE_TOKENS = 800
+MOST_WORKERS = 32
+
+
+def enable_compilation_cache() -> None:
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only process 0 stores programs. With JAX 0.12, its stored step deadlocks with the others' new one.
+        jax.config.update("jax_enable_compilation_cache", False)
+        return
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def join_cluster(runtime: RuntimeConfig) -> None:
+    """Only on request, because JAX's own search for a cluster uses the network."""
+    if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
+        return
+    if not runtime.coordinator:
+        require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError(
+                f"runtime.distributed found no Slurm job or TPU pod ({error}). Elsewhere, set runtime.coordinator, "
+                "runtime.processes and runtime.process."
+            ) from error
+        return
+    require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
+    jax.distributed.initialize(
+        runtime.coordinator,
+        runtime.processes,
+        runtime.process,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=runtime.coordinator,
+    )
+
+
+def choose_workers(runtime: RuntimeConfig, layout: Layout) -> int:
+    """Loader processes. Threads suffice, at 0, where the step itself runs on the CPU."""
+    if runtime.workers != AUTO:
+        return runtime.workers
+    return 0 if layout.platform == "cpu" else min(max(cores() - 2, 0), MOST_WORKERS)
+
+
+def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Architecture) -> Kernels:
+    """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a trial."""
+    device = layout.mesh.local_devices[0]
+    ampere_or_later = layout.platform == "gpu" and _capability(device) >= 8
+    dtype = runtime.precision
+    if dtype == "auto":
+        dtype = "bfloat16" if ampere_or_later or layout.platform == "tpu" else "float32"
+    narrow = dtype == "bfloat16" and layout.platform == "cpu"
+    kernels = Kernels("float32" if narrow else dtype, remat=runtime.remat, narrow_inputs=narrow)
+    fused = (
+        runtime.attention != "matmul"
+        and ampere_or_later
+        and dtype == "bfloat16"
+        and _cudnn_works(architecture.heads, architecture.width // architecture.heads, architecture.tokens)
+    )
+    require(
+        fused or runtime.attention != "cudnn",
+        "runtime.attention=cudnn needs bfloat16 and an NVIDIA GPU, Ampere or later, on which it works. Use auto.",
+    )
+    return dataclasses.replace(kernels, attention="cudnn") if fused else kernels
+
+
+def _capability(device: object) -> int:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+@functools.cache
+def _cudnn_works(heads: int, size: int, tokens: int) -> bool:
+    """Whether cuDNN accepts this shape and gives plain attention's gradients, to bfloat16's accuracy."""
+    plain, fused = Kernels("bfloat16"), Kernels("bfloat16", attention="cudnn")
+    shape = (3, 2, fused.padded_length(tokens), heads, size)
+    inputs = np.random.default_rng(0).normal(size=shape).astype(jnp.bfloat16)
+
+    def gradient(kernels: Kernels) -> np.ndarray:
+        def energy(qkv: jax.Array) -> jax.Array:
+            return jnp.square(attend(qkv[0], qkv[1], qkv[2], tokens, kernels).astype(jnp.float32)).sum()
+
+        return np.asarray(jax.jit(jax.grad(energy))(inputs), np.float32)
+
+    expected = gradient(plain)
+    try:
+        difference = np.abs(gradient(fused) - expected).max() / np.abs(expected).max()
+    except (RuntimeError, ValueError) as error:
+        log.warning("cuDNN's attention is not available (%s). Using plain attention.", str(error)[:200])
+        return False
+    if not difference < 0.05:
+        log.warning("cuDNN's attention differs from plain attention by %.2g. Using plain attention.", difference)
+    return bool(difference < 0.05)
+
+
+def choose_slices(runtime: RuntimeConfig, layout: Layout, tokens: int, batch_size: int, sliceable: bool) -> int:
+    """Into how many equal slices a step cuts its batch. Their gradients are summed, so the step is the same."""
+    require(
+        sliceable or runtime.slice_size <= 0,
+        "This method's loss couples the images of a batch, so runtime.slice_size would change it. "
+        "Save memory with runtime.remat=True or runtime.fsdp instead.",
+    )
+    if runtime.slice_size == 0 or not sliceable or (runtime.slice_size < 0 and layout.platform != "cpu"):
+        return 1
+    per_device = batch_size // layout.size
+    counts = [count for count in range(1, per_device + 1) if per_device % count == 0]
+    if runtime.slice_size > 0:
+        return min(count for count in counts if per_device // count <= runtime.slice_size)
+    return min(counts, key=lambda count: abs(np.log(per_device // count * tokens / CPU_SLICE_TOKENS)))

@@ -1,0 +1,53 @@
+"""Running a function over images without gradients: padded batches in, one row for each image out."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from pdg_jax.devices.mesh import Layout, own_rows
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.classifier import Params
+
+# For each device. A CPU is quickest while the activations fit its caches.
+CPU_TOKENS, ACCELERATOR_TOKENS, MOST_IMAGES = 1024, 16_384, 128
+
+
+class ImageSource(Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(self, size: int, batch_size: int, own: range) -> Iterable[np.ndarray]:
+        """The rows `own` of each batch, as bytes of side `size`. The last batch is padded."""
+
+
+class Pass:
+    """`function(params, images)`, compiled once. Every process gets all of its outputs, on the host."""
+
+    def __init__(self, function: Callable[[Params, Any], Any], architecture: Architecture, layout: Layout) -> None:
+        tokens = CPU_TOKENS if layout.platform == "cpu" else ACCELERATOR_TOKENS
+        self.batch_size = layout.size * min(max(tokens // architecture.tokens, 1), MOST_IMAGES)
+        self.layout, self.size = layout, architecture.image_size
+        self.function = jax.jit(function, out_shardings=layout.replicated)
+
+    def stream(self, params: Params, batches: Iterable[np.ndarray]) -> Iterator[Any]:
+        """Each batch is sent to the device before the last one's outputs are fetched."""
+        running: collections.deque[Any] = collections.deque()
+        for images in batches:
+            running.append(self.function(params, self.layout.put_rows(images)))
+            if len(running) > 1:
+                yield jax.device_get(running.popleft())
+        yield from map(jax.device_get, running)
+
+    def over(self, params: Params, images: ImageSource) -> Any:
+        """The outputs for these images, of which there is at least one."""
+        batches = images.batches(self.size, self.batch_size, own_rows(self.batch_size))
+        whole = None
+        for index, outputs in enumerate(self.stream(params, batches)):
+            if whole is None:
+                whole = jax.tree.map(lambda part: np.empty((len(images), *part.shape[1:]), part.dtype), outputs)
+            for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(outputs), strict=True):
+                window = into[index * self.batch_size : (index + 1) * self.batch_size]
+                window[...] = part[: len(window)]
+        return whole

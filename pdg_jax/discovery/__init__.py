@@ -1,0 +1,1 @@
+"""Finding domains without labels: embed the images, cluster them, and choose how."""

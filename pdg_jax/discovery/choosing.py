@@ -1,0 +1,61 @@
+"""Choosing the block, the statistic and the number of clusters, with no domain label."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+
+import jax
+import numpy as np
+
+from pdg_jax.config import AUTO
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.discovery.clusters import nmi, reduced, sharded, without_class_means
+from pdg_jax.discovery.features import View, twelfths
+from pdg_jax.discovery.kmeans import kmeans
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Discovery
+
+log = logging.getLogger(__name__)
+
+STATISTICS = ("class_token", "patch_statistics")
+CLUSTER_COUNTS, RESAMPLES = (2, 3, 4, 5, 6), 6
+
+
+def is_open(discovery: Discovery) -> bool:
+    return AUTO in (discovery.clusters, *discovery.blocks) or discovery.statistic == "auto"
+
+
+def candidate_views(discovery: Discovery, depth: int) -> list[View]:
+    blocks = twelfths(depth, (1, 3, 5, 7, 9)) if AUTO in discovery.blocks else discovery.blocks
+    return list(itertools.product(blocks, STATISTICS if discovery.statistic == "auto" else [discovery.statistic]))
+
+
+def choose(
+    discovery: Discovery, features: dict[View, np.ndarray], classes: np.ndarray, seed: int, layout: Layout
+) -> Discovery:
+    """Settles what is AUTO, by the highest stability less NMI with the classes. No domain label is read."""
+    require(len(classes) >= 4 * max(discovery.clusters, 2), "There are too few images to choose how to cluster them.")
+    counts = CLUSTER_COUNTS if discovery.clusters == AUTO else (discovery.clusters,)
+    merits = {}
+    for view, values in features.items():
+        values = without_class_means(values, classes) if discovery.centre_classes else values
+        points = layout.fetch(reduced(values, layout))[: len(classes)]
+        for count in counts:
+            if 4 * count <= len(classes):
+                merits[view, count] = merit(points, classes, count, seed, layout)
+    (block, statistic), count = max(merits, key=merits.__getitem__)
+    log.info("Chose %d clusters of the %s at block %d.", count, statistic.replace("_", " "), block)
+    return dataclasses.replace(discovery, clusters=count, blocks=(block,), statistic=statistic)
+
+
+def merit(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
+    """Clusters random halves and assigns all points by each: their mean NMI with one another, less with the classes."""
+    rng, fit = np.random.default_rng(seed), functools.partial(kmeans, count=len(points) // 2, clusters=clusters)
+    labellings = []
+    for resample in range(RESAMPLES):
+        half = sharded(points[rng.permutation(len(points))[: len(points) // 2]], layout)
+        centres = layout.fetch(fit(half, key=jax.random.key(resample)).centres)
+        labellings.append(np.argmin(np.square(centres).sum(1) - 2 * points @ centres.T, axis=1))
+    stability = np.mean([nmi(first, second) for first, second in itertools.combinations(labellings, 2)])
+    return float(stability - np.mean([nmi(labels, classes) for labels in labellings]))

@@ -1,0 +1,59 @@
+"""Clustering features, and how far clusters agree with other labellings."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.discovery.kmeans import kmeans, pca, relabel
+from pdg_jax.errors import require
+
+DIMENSIONS = 256
+# Above this NMI with the classes, clusters say more about what is shown than about how.
+CLASS_LIKE = 0.3
+
+
+def without_class_means(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    sums = np.zeros((labels.max() + 1, features.shape[1]))
+    np.add.at(sums, labels, features)
+    return features - (sums / np.maximum(np.bincount(labels), 1)[:, None]).astype(np.float32)[labels]
+
+
+def sharded(points: np.ndarray, layout: Layout) -> Array:
+    padded = np.pad(points, ((0, layout.round_up(len(points)) - len(points)), (0, 0)))
+    return jax.make_array_from_callback(padded.shape, layout.rows, padded.__getitem__)
+
+
+def reduced(features: np.ndarray, layout: Layout) -> Array:
+    count = len(features)
+    return pca(sharded(features, layout), count, max(min(DIMENSIONS, count - 1, features.shape[1]), 1))
+
+
+def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, previous: np.ndarray | None) -> np.ndarray:
+    """Each image's cluster, numbered to agree with `previous`."""
+    count = len(features)
+    require(clusters <= count, f"method.clusters={clusters} is more than the {count} training images.")
+    require(np.isfinite(features).all(), "The features to cluster are not finite. Lower optim.lr.")
+    found = kmeans(reduced(features, layout), count, clusters, jax.random.key(seed))
+    labels = layout.fetch(found.labels)[:count]
+    require(
+        len(np.unique(labels)) == clusters,
+        f"The training images have fewer than {clusters} distinct features. Are they copies? Lower method.clusters.",
+    )
+    return relabel(labels, previous, clusters)
+
+
+def agreements(
+    labels: np.ndarray, classes: np.ndarray, domains: np.ndarray, previous: np.ndarray | None
+) -> dict[str, float]:
+    """NMI with the classes, with the true domains if there are several, and with the clustering before."""
+    scores = {"nmi_class": nmi(labels, classes)}
+    scores |= {"nmi_domain": nmi(labels, domains)} if domains.any() else {}
+    return scores | ({} if previous is None else {"nmi_previous": nmi(labels, previous, "arithmetic")})
+
+
+def nmi(first: np.ndarray, second: np.ndarray, normaliser: str = "geometric") -> float:
+    """Normalised mutual information: 0 if exactly one labelling is constant, and 1 if both are."""
+    from sklearn.metrics import normalized_mutual_info_score
+
+    return float(normalized_mutual_info_score(first, second, average_method=normaliser))

@@ -1,0 +1,61 @@
+"""The features that are clustered."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.passes import ImageSource, Pass
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Discovery
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.classifier import Params, binder
+from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.vit import ViT
+
+# A block, counted from 1, and a statistic.
+View = tuple[int, str]
+
+
+class Embedder:
+    """Statistics of the residual stream, with no prompt, dropout or augmentation."""
+
+    def __init__(self, architecture: Architecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:
+        deepest = max(block for block, _ in views)
+        require(
+            deepest <= architecture.depth,
+            f"Clustering reads block {deepest}, and the backbone has {architecture.depth}. Lower method.cluster_block.",
+        )
+        self.views, self.special = tuple(views), 1 + architecture.registers
+        self.bind = binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))
+        self.forward = Pass(self._embed, architecture, layout)
+
+    def _embed(self, params: Params, images: Array) -> list[Array]:
+        backbone = self.bind(params)
+        tokens, found = backbone.embed(backbone.architecture.from_bytes(images)), {}
+        for start, stop in itertools.pairwise(sorted({0, *(block for block, _ in self.views)})):
+            tokens = backbone.advance(tokens, start, stop)
+            patches = tokens[:, self.special :]
+            found[stop, "class_token"] = tokens[:, 0]
+            found[stop, "patch_statistics"] = jnp.hstack([patches.mean(1), jnp.sqrt(patches.var(1) + 1e-5)])
+        return [found[view] for view in self.views]
+
+    def __call__(self, params: Params, images: ImageSource) -> dict[View, np.ndarray]:
+        backbone = {
+            name.removeprefix("backbone."): each for name, each in params.items() if name.startswith("backbone.")
+        }
+        return dict(zip(self.views, self.forward.over(backbone, images), strict=True))
+
+
+def views_of(discovery: Discovery) -> list[View]:
+    return [(block, discovery.statistic) for block in discovery.blocks]
+
+
+def twelfths(depth: int, blocks: Sequence[int]) -> list[int]:
+    """The blocks that lie as deep as these do among twelve."""
+    return sorted({math.ceil(block * depth / 12) for block in blocks})

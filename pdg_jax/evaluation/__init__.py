@@ -1,0 +1,1 @@
+"""A trained model: loading it, its answers, their calibration and their scores."""

@@ -1,0 +1,93 @@
+"""What is fitted after training, on source data only: a temperature, a threshold, and what counts as unfamiliar."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from pdg_jax.evaluation.metrics import Decision
+
+TEMPERATURES = (0.1, 10.0)
+# This share of the validation images is not flagged.
+FAMILIAR_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperature: float = 1.0
+    # Both or neither.
+    positive: int | None = None
+    threshold: float | None = None
+    # All or none. The centres are the training classes' means, whitened.
+    whitening: np.ndarray | None = None
+    centres: np.ndarray | None = None
+    farthest: float | None = None
+
+    @property
+    def decision(self) -> Decision | None:
+        return None if self.positive is None or self.threshold is None else Decision(self.positive, self.threshold)
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """In float64, where confident images still differ from one another and so keep their ranks."""
+        return special.softmax(logits.astype(np.float64) / self.temperature, axis=1)
+
+    def distances(self, features: Any) -> Any:
+        """The Mahalanobis distance of unit-length features from the nearest training class. For NumPy or JAX."""
+        assert self.centres is not None
+        white = _unit(features) @ self.whitening
+        squared = (white**2).sum(1, keepdims=True) - 2 * white @ self.centres.T + (self.centres**2).sum(1)
+        return abs(squared.min(1)) ** 0.5
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: np.asarray(value) for name, value in values.items() if value is not None}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Any]) -> "Calibration":
+        return cls(**{name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()})
+
+
+def _unit(features: Any) -> Any:
+    return features / ((features**2).sum(1, keepdims=True) + 1e-12) ** 0.5
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises cross-entropy. As in Platt's method the targets are softened by 1 / (n + 2), so that a small
+    validation set with no mistakes does not make the model infinitely sure."""
+    logits, doubt = logits.astype(np.float64), 1 / (len(labels) + 2)
+    own = logits[np.arange(len(labels)), labels]
+    target = (1 - doubt) * own + doubt * (logits.sum(1) - own) / max(logits.shape[1] - 1, 1)
+
+    def cross_entropy(log_temperature: float) -> float:
+        scale = np.exp(-log_temperature)
+        return np.mean(special.logsumexp(scale * logits, axis=1) - scale * target)
+
+    return float(np.exp(optimize.minimize_scalar(cross_entropy, bounds=np.log(TEMPERATURES), method="bounded").x))
+
+
+def fit_threshold(scores: np.ndarray, ill: np.ndarray, sensitivity: float) -> float | None:
+    """The highest threshold with this sensitivity or, for 0, that with the best sensitivity + specificity.
+
+    It lies halfway between two scores, so that rounding moves no validation image across it.
+    """
+    if ill.all() or not ill.any():
+        return None
+    levels = np.unique(scores)
+    missed, cleared = (np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (ill, ~ill))
+    chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(cleared - missed)
+    return float((levels[chosen] + (levels[chosen - 1] if chosen else 0)) / 2)
+
+
+def fit_familiarity(features: np.ndarray, labels: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
+    """The last three fields of a `Calibration`, from training features and their labels, and validation features."""
+    from sklearn.covariance import ledoit_wolf
+
+    unit = _unit(features.astype(np.float64))
+    present, members = np.unique(labels, return_inverse=True)
+    means = np.stack([unit[labels == each].mean(0) for each in present])
+    values, vectors = np.linalg.eigh(ledoit_wolf(unit - means[members], assume_centered=True)[0])
+    whitening = vectors / np.sqrt(np.maximum(values, 1e-7))
+    fitted = {"whitening": whitening.astype(np.float32), "centres": (means @ whitening).astype(np.float32)}
+    distances = Calibration.from_tensors(fitted).distances(validation.astype(np.float64))
+    return fitted | {"farthest": float(np.quantile(distances, FAMILIAR_SHARE))}

@@ -1,0 +1,1 @@
+"""Writing files safely, CSV, and threads for the host's work."""

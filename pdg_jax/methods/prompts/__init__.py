@@ -1,0 +1,1 @@
+"""The methods with domain prompts: DoPrompt, EPVT, PLDG and fastprompt."""

@@ -1,0 +1,66 @@
+"""DoPrompt's idea at about the cost of ERM."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pdg_jax.config import AUTO, at_least, auto_or_at_least
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Batch, Outcome, Prediction, State
+from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.classifier import Classifier
+from pdg_jax.models.kernels import normalise
+from pdg_jax.models.prompts import adapt, weight_loss
+from pdg_jax.models.vit import Features, Images, Tokens, ViT
+
+
+@dataclass(frozen=True)
+class FastPrompt(PromptModel):
+    """Loss = CE(f(x, P[d] or Q)) + weight_loss * L_w, from one pass.
+
+    A coin gives each image its domain's prompt or the adapted one, so the first term is an unbiased estimate of
+    (L_prompt + L_adapt) / 2. The adapter reads the class token after `entry_block` blocks, where the prompts then
+    enter; by default after a third of them. With `entry_block` 0 it reads a whole prompt-free pass, as in DoPrompt.
+    """
+
+    entry_block: int = auto_or_at_least(0, AUTO)
+    # Half of DoPrompt's, as the cross-entropy is.
+    weight_loss: float = at_least(0, 0.5)
+
+    def _enter(self, backbone: ViT, images: Images) -> tuple[Tokens, int, Features]:
+        """The tokens that the prompts join, the block that they go into, and what the adapter reads."""
+        depth = backbone.architecture.depth
+        start = depth // 3 if self.entry_block == AUTO else self.entry_block
+        require(start < depth, f"method.entry_block must be below the backbone's {depth} blocks.")
+        tokens = backbone.advance(backbone.embed(images), 0, start)
+        # The residual stream's scale differs from block to block and from backbone to backbone.
+        seen = normalise(tokens[:, 0], jnp.ones(()), jnp.zeros(()), 1e-6) if start else backbone.encode(tokens)
+        return tokens, start, jax.lax.stop_gradient(seen)
+
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        prompts = model.prompts()
+        tokens, start, seen = self._enter(model.backbone, batch.images)
+        adapted, scores = adapt(model.adapter, seen, prompts)
+        own = jax.vmap(lambda row_key: jax.random.bernoulli(jax.random.fold_in(row_key, 1)))(batch.keys)
+        features = model.backbone.encode(tokens, jnp.where(own[:, None, None], prompts[batch.domains], adapted), start)
+        terms = {
+            "prompt_loss": model.task.cross_entropy(model.head(model.drop(features, batch.keys)), batch.labels).mean(),
+            "weight_loss": weight_loss(scores, batch.domains),
+        }
+        return terms["prompt_loss"] + self.weight_loss * terms["weight_loss"], state, terms
+
+    def training_prompts(self, model: Classifier, batch: Batch) -> None:
+        return None
+
+    def predict(self, model: Classifier, images: Images) -> Prediction:
+        tokens, start, seen = self._enter(model.backbone, images)
+        adapted, scores = adapt(model.adapter, seen, model.prompts())
+        features = model.backbone.encode(tokens, adapted, start)
+        return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
+
+    def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
+        tokens, start, _ = self._enter(model.backbone, images)
+        return model.backbone.encode(tokens, prompt, start)

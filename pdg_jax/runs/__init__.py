@@ -1,0 +1,1 @@
+"""What describes and stores a run: configs, the run folder and its checkpoints."""

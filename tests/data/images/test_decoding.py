@@ -1,0 +1,157 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import png
+import pydicom
+import pytest
+from PIL import Image
+from pydicom.dataset import FileMetaDataset
+
+from pdg_jax.data.images import decoding
+
+RED, BLUE = (200, 30, 30), (30, 30, 200)
+
+
+def flag():
+    """Red, with a blue top left corner."""
+    image = Image.new("RGB", (48, 32), RED)
+    image.paste(BLUE, (0, 0, 16, 16))
+    return image
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def decoded(raw, preprocess="none"):
+    return np.asarray(decoding.decode(decoding.compact(raw, 32, preprocess))).astype(int)
+
+
+def assert_is_flag(pixels):
+    assert pixels.shape == (32, 48, 3)
+    np.testing.assert_allclose([pixels[6, 6], pixels[6, 40], pixels[26, 6]], [BLUE, RED, RED], atol=25)
+
+
+def png_of(rows, **options):
+    buffer = io.BytesIO()
+    png.Writer(len(rows[0]), len(rows), greyscale=True, **options).write(buffer, rows)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [(kind, "RGB") for kind in decoding.FORMATS] + [("JPEG", "CMYK"), ("TIFF", "CMYK"), ("PNG", "P"), ("PNG", "RGBA")],
+)
+def test_formats_and_modes(kind, mode):
+    assert_is_flag(decoded(saved(flag().quantize() if mode == "P" else flag().convert(mode), kind)))
+
+
+def test_grey_becomes_three_equal_channels():
+    assert (decoded(saved(Image.new("L", (4, 4), 77), "PNG")) == 77).all()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation(orientation):
+    upright = np.asarray(flag())
+    turned = upright.swapaxes(0, 1)
+    stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+    stored += [turned, turned[::-1], turned[::-1, ::-1], turned[:, ::-1]]
+    exif = Image.Exif()
+    exif[decoding.ORIENTATION_TAG] = orientation
+    assert_is_flag(decoded(saved(Image.fromarray(stored[orientation - 1]), "JPEG", exif=exif)))
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "GIF"), ("RGBA", "WEBP")])
+def test_black_strokes_on_a_clear_ground_stay_visible(mode, kind):
+    sketch = Image.new("RGBA", (16, 16), (0, 0, 0, 0))
+    sketch.paste((0, 0, 0, 255), (0, 0, 16, 4))
+    pixels = decoded(saved(sketch.convert(mode), kind))
+    assert pixels[0].max() < 10
+    assert pixels[-1].min() == 255
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_transparent_grey_level_is_white_at_any_depth(bits):
+    assert decoded(png_of([[0, 1]], bitdepth=bits, transparent=1))[0, :, 0].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize("top", [4095, 65535])
+def test_deep_grey_is_stretched(top):
+    assert decoded(png_of([[0, top // 3, top]], bitdepth=16))[0, :, 0].tolist() == [0, 85, 255]
+
+
+def test_flat_deep_grey_is_neither_black_nor_white():
+    assert (decoded(png_of([[9000, 9000]], bitdepth=16)) == 128).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "window", "expected"),
+    [
+        ("MONOCHROME2", None, [0, 51, 102, 255]),
+        ("MONOCHROME1", None, [255, 204, 153, 0]),
+        ("MONOCHROME2", (200.5, 401), [0, 64, 191, 255]),
+        ("MONOCHROME1", (200.5, 401), [255, 191, 64, 0]),
+    ],
+)
+def test_dicom_is_rescaled_and_windowed(kind, window, expected):
+    scan, buffer = pydicom.Dataset(), io.BytesIO()
+    scan.file_meta = FileMetaDataset()
+    scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    scan.set_pixel_data(np.array([[0, 100, 200, 500]], np.uint16), kind, 12)
+    scan.RescaleSlope, scan.RescaleIntercept = 2, -100
+    if window:
+        scan.WindowCenter, scan.WindowWidth = window
+    scan.save_as(buffer, enforce_file_format=True)
+    np.testing.assert_allclose(decoded(buffer.getvalue())[0, :, 0], expected, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"", "is empty"),
+        (b"<html>404</html>", "is not an image"),
+        (saved(Image.effect_noise((64, 64), 50), "JPEG")[:1500], "truncated"),
+        (saved(Image.effect_noise((64, 64), 50), "PNG")[:1500], "truncated"),
+    ],
+    ids=["empty", "html", "jpeg", "png"],
+)
+def test_damaged_files_say_what_is_wrong(raw, cause):
+    with pytest.raises(decoding.UnreadableImage, match=cause):
+        decoding.compact(raw, 32)
+
+
+def test_a_large_photo_is_shrunk_and_keeps_its_shape():
+    pixels = decoded(saved(flag().resize((4288, 2848), Image.Resampling.NEAREST), "JPEG"))
+    assert pixels.shape == (256, 385, 3)
+    np.testing.assert_allclose(pixels[50, 50], BLUE, atol=10)
+
+
+@pytest.mark.parametrize("side", [13_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
+    raw = saved(Image.new("L", (1, 1)), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + raw[24:29]
+    (tmp_path / "a.png").write_bytes(raw[:12] + header + struct.pack(">I", zlib.crc32(header)) + raw[33:])
+    with pytest.raises(decoding.UnreadableImage, match="150,000,000 pixels"):
+        decoding.load(tmp_path / "a.png", 32)
+
+
+def test_shades_of_grey_removes_a_tint():
+    grey = np.random.default_rng(0).uniform(40, 200, (16, 16, 1))
+    pixels = decoded(saved(Image.fromarray((grey * [1, 0.8, 0.5]).round().astype(np.uint8)), "PNG"), "shades_of_grey")
+    np.testing.assert_allclose(pixels, np.repeat(grey, 3, 2) * np.sqrt((1 + 0.64 + 0.25) / 3), atol=2)
+    assert not decoded(saved(Image.new("RGB", (4, 4)), "PNG"), "shades_of_grey").any()
+
+
+def test_the_fundus_is_cropped_past_a_caption():
+    rows, columns = np.indices((200, 320))
+    pixels = ((np.hypot(rows - 100, columns - 180) < 80)[..., None] * np.array([150, 70, 30])).astype(np.uint8)
+    pixels[5:40, 5:30] = 255
+    cropped = decoded(saved(Image.fromarray(pixels), "PNG"), "fundus")
+    assert cropped.shape[0] == cropped.shape[1] == pytest.approx(160, abs=4)
+    assert (cropped[..., 0] == 150).mean() == pytest.approx(np.pi / 4, abs=0.03)
+    assert cropped.max() == 150
+    assert decoded(saved(Image.new("RGB", (30, 20)), "PNG"), "fundus").shape == (20, 30, 3)

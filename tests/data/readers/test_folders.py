@@ -1,0 +1,103 @@
+import os
+import sys
+
+import pytest
+
+from pdg_jax import UserError
+from pdg_jax.config import DataConfig
+from pdg_jax.data import manifest
+from pdg_jax.data.checks.findings import cheap_findings
+from pdg_jax.data.dataset import Collection
+from pdg_jax.data.images import decoding
+from pdg_jax.data.readers.sources import read_manifest
+from tests.support import picture
+
+
+def tree(root, *names):
+    for seed, name in enumerate(names):
+        picture(root / name, seed, format="PNG")
+    return DataConfig(path=str(root))
+
+
+def test_labels_match_by_name_when_a_domain_lacks_a_class(tmp_path):
+    config = tree(tmp_path, "a/cat/1.png", "a/dog/1.png", "b/dog/1.png")
+    (tmp_path / "b/cat").mkdir()
+    dataset = Collection.load(config, 8).split(config, 0)
+    assert dataset.labels.tolist() == [0, 1, 1]
+    assert any("b has no cat" in finding.message for finding in cheap_findings(dataset))
+
+
+def test_litter_is_ignored(tmp_path):
+    litter = ["a/cat/.ipynb_checkpoints/1.png", "__MACOSX/a/cat/1.png", "a/cat/._1.jpg", "a/cat/Thumbs.db", "README"]
+    found = read_manifest(tree(tmp_path, "a/cat/1.png", "a/.ipynb_checkpoints/1.png", *litter))
+    assert found.rows["file"].tolist() == [str(tmp_path / "a/cat/1.png")]
+
+
+def test_spellings_of_one_class_are_merged(tmp_path):
+    names = ["a/Dog/1.png", "b/dog/1.png", "b/dog/2.png", "a/caf\u00e9/1.png", "b/cafe\u0301/1.png"]
+    assert read_manifest(tree(tmp_path, *names)).classes == ("caf\u00e9", "dog")
+
+
+def test_numbered_classes_keep_their_order_in_a_tree_without_domains(tmp_path):
+    found = read_manifest(tree(tmp_path, "0/a.png", "1/a.png", "10/a.png", "2/a.png"))
+    assert (found.classes, found.domains) == (("0", "1", "2", "10"), ("all",))
+
+
+def test_any_extension_and_name_is_read_by_its_content(tmp_path):
+    names = [
+        "a.JPG",
+        "b.jpeg",
+        "c.webp",
+        "d.bmp",
+        "e.tif",
+        "f.gif",
+        "g.IMA",
+        "h.j2k",
+        "i.pnm",
+        "cr\u00e8me br\u00fbl\u00e9e.jpg",
+    ]
+    loaded = Collection.load(tree(tmp_path, *(f"my class/{name}" for name in names)), 8)
+    assert [loaded.prepared.records.image(row).size for row in range(10)] == [(20, 16)] * 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such a name themselves.")
+def test_a_name_that_is_not_utf8_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)not UTF-8.*caf\\xe9"):
+        read_manifest(tree(tmp_path, "a/1.png", os.fsdecode(b"a/caf\xe9.png")))
+
+
+def test_an_image_at_another_depth_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"stray\.png"):
+        read_manifest(tree(tmp_path, "a/cat/1.png", "a/cat/2.png", "a/stray.png"))
+
+
+def test_unreadable_files_are_all_named_or_skipped(tmp_path):
+    config = tree(tmp_path, "cat/1.png", "dog/1.png")
+    (tmp_path / "cat/empty.jpg").touch()
+    (tmp_path / "dog/page.jpg").write_text("<html>")
+    with pytest.raises(UserError, match=r"(?s)skip_unreadable.*empty\.jpg is empty.*page\.jpg is not an image"):
+        Collection.load(config, 8)
+    skipping = DataConfig(path=str(tmp_path), skip_unreadable=True)
+    assert Collection.load(skipping, 8).split(skipping, 0).train_rows.tolist() == [0, 2]
+
+
+def test_images_are_prepared_once_and_again_after_any_change(tmp_path, monkeypatch):
+    config = tree(tmp_path, "cat/1.png", "dog/1.png")
+    first = Collection.load(config, 8)
+    with monkeypatch.context() as patch:
+        patch.delattr(decoding, "compact")
+        assert Collection.load(config, 8).prepared.records == first.prepared.records
+    before = (tmp_path / "cat/1.png").stat()
+    picture(tmp_path / "cat/1.png", seed=9)
+    os.utime(tmp_path / "cat/1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed = Collection.load(config, 8)
+    assert changed.prepared.records.image(0).tobytes() != first.prepared.records.image(0).tobytes()
+    picture(tmp_path / "cat/2.png")
+    assert len({first.fingerprint, changed.fingerprint, Collection.load(config, 8).fingerprint}) == 3
+
+
+@pytest.mark.parametrize(("limit", "words"), [("MAX_ROWS", "limit of 2 images"), ("MAX_CLASSES", "3 classes")])
+def test_limits(tmp_path, monkeypatch, limit, words):
+    monkeypatch.setattr(manifest, limit, 2)
+    with pytest.raises(UserError, match=words):
+        read_manifest(tree(tmp_path, "a/1.png", "b/1.png", "c/1.png"))
