@@ -37,6 +37,7 @@ class DataConfig:
     group_column: str = "group"
     split_column: str = "split"
     label_map: tuple[str, ...] = ()
+    classes: str = ""
     image_folder: str = ""
     sheet: str = ""
     encoding: str = "utf-8"

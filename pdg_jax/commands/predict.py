@@ -13,6 +13,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from pdg_jax.data.images import decoding
+from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import unlabelled_files
 from pdg_jax.errors import require
 from pdg_jax.evaluation.results import answer_table
@@ -78,7 +79,8 @@ def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.D
         try:
             if not file:
                 raise decoding.UnreadableImage("names no file, or several")
-            return Loaded(name, decoding.load(file, forward.size, predictor.preprocess), "")
+            compacted = decoding.compact(embedded.read_bytes(file), forward.size, predictor.preprocess)
+            return Loaded(name, decoding.resize(decoding.decode(compacted), forward.size), "")
         except decoding.UnreadableImage as error:
             return Loaded(name, None, str(error))
 

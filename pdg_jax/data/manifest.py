@@ -1,13 +1,14 @@
 """The one form that every kind of data takes: a row for each image."""
 
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pandas as pd
 
-from pdg_jax.errors import require
+from pdg_jax.errors import listing, require
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
@@ -16,10 +17,21 @@ ONLY_DOMAIN = "all"
 
 
 @dataclass(frozen=True)
+class Remark:
+    """Something that a reader guessed, ignored or dropped. Each becomes a finding of `audit` and a warning of `train`."""
+
+    kind: str
+    count: int
+    message: str
+    advice: str
+    examples: list[list[str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Manifest:
     """`rows` has these text columns:
 
-    file    where the image is
+    file    where the image is; `readers.embedded.read_bytes` reads it
     path    what predictions call it
     label   one of `classes`
     domain  one of `domains`
@@ -32,6 +44,11 @@ class Manifest:
     domains: tuple[str, ...]
     # How a benchmark's files differ from the published ones.
     notes: tuple[str, ...] = ()
+    # Whether `classes` are grades, lowest first: `data.classes` gave their order, or all are numbers.
+    ordered: bool = False
+    # Sentences that say which folder level or column became the domain, split, class and group.
+    reading: tuple[str, ...] = ()
+    remarks: tuple[Remark, ...] = ()
 
     @classmethod
     def create(cls, rows: pd.DataFrame, classes: Sequence[str] = (), notes: Sequence[str] = ()) -> "Manifest":
@@ -43,8 +60,24 @@ class Manifest:
         rows = rows[["file", "path", "label", "domain", "group", "split"]].astype(str).reset_index(drop=True)
         rows = rows.assign(label=_one_spelling(rows["label"]), domain=_one_spelling(rows["domain"]))
         check_classes(rows["label"].nunique())
-        classes = tuple(classes) or ordered(rows["label"].unique())
-        return cls(rows, classes, tuple(sorted(rows["domain"].unique())), tuple(notes))
+        classes = tuple(classes) or sorted_classes(rows["label"].unique())
+        return cls(rows, classes, tuple(sorted(rows["domain"].unique())), tuple(notes), all_numbers(classes))
+
+    def with_grades(self, listed: str) -> "Manifest":
+        """Returns a copy whose classes are those of `data.classes`, in its order and spelling."""
+        classes = tuple(name.strip() for name in listed.split(","))
+        known = {folded(name): name for name in classes}
+        require(all(classes) and len(known) == len(classes), f"data.classes has a blank or a repeated name: {listed}")
+        labels = {name: known.get(folded(name)) for name in self.rows["label"].unique()}
+        unlisted = sorted(name for name, label in labels.items() if label is None)
+        require(
+            not unlisted,
+            f"The data have labels that data.classes lacks: {listing(unlisted)}. It has {listing(classes)}. "
+            "Add them, or rename or drop them with data.label_map.",
+        )
+        rows = self.rows.assign(label=self.rows["label"].map(labels))
+        reading = (*self.reading, f"The classes are grades, in the order of data.classes: {listing(classes, 12)}.")
+        return dataclasses.replace(self, rows=rows, classes=classes, ordered=True, reading=reading)
 
 
 def check_rows(count: int) -> None:
@@ -63,10 +96,14 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def ordered(classes: Iterable[str]) -> tuple[str, ...]:
+def all_numbers(names: Iterable[str]) -> bool:
+    return all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
+
+
+def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     """By value if all are numbers, so that grades keep their order; otherwise by code point, as in DomainBed."""
     names = sorted(classes)
-    return tuple(sorted(names, key=float) if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names) else names)
+    return tuple(sorted(names, key=float) if all_numbers(names) else names)
 
 
 def _one_spelling(names: pd.Series) -> pd.Series:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images import decoding
+from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.storage import building, cache_folder, fingerprint, read_json, write_json
@@ -52,7 +53,7 @@ def _state_of(files: list[str]) -> str:
     digest = hashlib.sha256()
     for file in files:
         try:
-            status = os.stat(file)  # noqa: PTH116 - building a Path costs more than the call
+            status = os.stat(embedded.file_on_disk(file))  # noqa: PTH116 - building a Path costs more than the call
             digest.update(ascii((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         except OSError as error:
             digest.update(ascii((file, error.errno)).encode())
@@ -76,7 +77,7 @@ def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> 
 
     def compacted(row: int) -> bytes:
         try:
-            raw = decoding.read(files[row])
+            raw = embedded.read_bytes(files[row])
             digests[row] = hashlib.sha256(raw).digest()[:16]
             return decoding.compact(raw, image_size, preprocess)
         except decoding.UnreadableImage as error:

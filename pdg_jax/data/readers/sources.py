@@ -26,6 +26,11 @@ def anchored(config: DataConfig) -> DataConfig:
 
 
 def read_manifest(config: DataConfig) -> Manifest:
+    manifest = _read_source(config)
+    return manifest.with_grades(config.classes) if config.classes else manifest
+
+
+def _read_source(config: DataConfig) -> Manifest:
     require(config.path, "Say where the images are: --config.data.path=FOLDER_OR_TABLE")
     if config.path.startswith("tfds:"):
         from pdg_jax.data.readers.catalogue import read_catalogue
