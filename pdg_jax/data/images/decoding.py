@@ -3,10 +3,12 @@
 Exported bundles carry a copy of this file, so it needs NumPy and Pillow only (and pydicom for DICOM).
 """
 
+import contextlib
 import io
 import math
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ MAX_PIXELS = 150_000_000
 # Pillow knows more formats, but some of its readers start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
 ORIENTATION_TAG = 0x0112
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 # `check_size` is the guard. Pillow's own warns about scans that we accept.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -30,9 +34,54 @@ class TooManyPixels(UnreadableImage):
         super().__init__(f"has more than the limit of {MAX_PIXELS:,} pixels")
 
 
-def load(path: str | os.PathLike[str], size: int, preprocess: str = "none") -> np.ndarray:
-    """The (size, size, 3) bytes that the model is given for a file."""
-    return resize(decode(compact(read(path), size, preprocess)), size)
+def load(source: Source, size: int, preprocess: str = "none") -> np.ndarray:
+    """Returns the uint8 array of (size, size, 3) that the model is given for an image.
+
+    `source` is a path, a file's bytes, a Pillow image, or a uint8 array of (height, width) or (height, width, channels)
+    whose channels are grey, RGB or RGBA. Raises `UnreadableImage` with the cause.
+    """
+    return resize(decode(compact(_as_file(source), size, preprocess)), size)
+
+
+def _as_file(source: Source) -> bytes:
+    """The bytes of a file that holds the picture, so that every kind of source takes the same route."""
+    if isinstance(source, np.ndarray):
+        source = _from_array(source)
+    if isinstance(source, Image.Image):
+        return _from_pillow(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        check_size(bytes(source))
+        return bytes(source)
+    if isinstance(source, str | os.PathLike):
+        return read(source)
+    raise UnreadableImage(f"is a {type(source).__name__}, and not a path, bytes, a Pillow image or a NumPy array")
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8:
+        raise UnreadableImage(f"is an array of {pixels.dtype}; give uint8 values from 0 to 255")
+    if not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise UnreadableImage(f"has the shape {pixels.shape}; give (height, width) or (height, width, 1, 3 or 4)")
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _from_pillow(image: Image.Image) -> bytes:
+    if image.width * image.height > MAX_PIXELS:
+        raise TooManyPixels
+    # Until Pillow has decoded an opened file, nothing can have edited it. The file itself is then the better source:
+    # it has all the bits of 16-bit colour, and a large JPEG is shrunk as it was in training.
+    if getattr(image, "tile", None) and image.format in (*FORMATS, "MPO") and not image.tell():
+        file = getattr(image, "fp", None)
+        if isinstance(file, io.BytesIO) and not file.closed:
+            return file.getvalue()
+        if name := getattr(image, "filename", ""):
+            return read(name)
+    buffer = io.BytesIO()
+    with _naming_faults():
+        upright = _rgb(ImageOps.exif_transpose(image))
+        upright.info.clear()
+        upright.save(buffer, "PPM")
+    return buffer.getvalue()
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
@@ -43,14 +92,15 @@ def read(path: str | os.PathLike[str]) -> bytes:
         raise UnreadableImage(f"cannot be opened ({error.strerror})") from error
 
 
-def check_size(path: str | os.PathLike[str]) -> None:
+def check_size(source: str | os.PathLike[str] | bytes) -> None:
     """Refuses too many pixels from the header alone. Any other fault shows when the file is decoded."""
     try:
-        with Path(path).open("rb") as file:
+        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
             if _is_dicom(file.read(132)):
                 import pydicom
 
-                header = pydicom.dcmread(path, stop_before_pixels=True)
+                file.seek(0)
+                header = pydicom.dcmread(file, stop_before_pixels=True)
                 pixels = header.Rows * header.Columns
             else:
                 pixels = math.prod(Image.open(file, formats=FORMATS).size)
@@ -62,6 +112,18 @@ def check_size(path: str | os.PathLike[str]) -> None:
         raise TooManyPixels
 
 
+@contextlib.contextmanager
+def _naming_faults() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableImage:
+        raise
+    except Image.UnidentifiedImageError as error:
+        raise UnreadableImage("is not an image") from error
+    except Exception as error:  # Decoders raise nearly every kind of error on a damaged file.
+        raise UnreadableImage(f"cannot be decoded ({' '.join(str(error).split())[:200]})") from error
+
+
 def stored_side(size: int) -> int:
     """A longer short side is shrunk to this, which leaves the random crops their detail."""
     return max(256, size * 3 // 2)
@@ -70,14 +132,10 @@ def stored_side(size: int) -> int:
 def compact(raw: bytes, size: int, preprocess: str = "none") -> bytes:
     """A file's bytes as a plain RGB image that is quick to decode, after decoding all of it to find any fault."""
     side = stored_side(size)
-    try:
+    if not raw:
+        raise UnreadableImage("is empty")
+    with _naming_faults():
         image, plain = (_dicom(raw), False) if _is_dicom(raw) else _upright(raw, side)
-    except UnreadableImage:
-        raise
-    except Image.UnidentifiedImageError as error:
-        raise UnreadableImage("is not an image" if raw else "is empty") from error
-    except Exception as error:  # Decoders raise nearly every kind of error on a damaged file.
-        raise UnreadableImage(f"cannot be decoded ({' '.join(str(error).split())[:200]})") from error
     if preprocess == "fundus":
         image = crop_fundus(image)
     large = min(image.size) > side

@@ -137,6 +137,39 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "a.png").write_bytes(raw[:12] + header + struct.pack(">I", zlib.crc32(header)) + raw[33:])
     with pytest.raises(decoding.UnreadableImage, match="150,000,000 pixels"):
         decoding.load(tmp_path / "a.png", 32)
+    with pytest.raises(decoding.UnreadableImage, match="150,000,000 pixels"):
+        decoding.load((tmp_path / "a.png").read_bytes(), 32)
+
+
+@pytest.mark.parametrize("preprocess", ["none", "fundus", "shades_of_grey"])
+@pytest.mark.parametrize("shape", [(20, 30), (20, 30, 3), (20, 30, 4), (300, 280, 3)])
+def test_bytes_pillow_images_and_arrays_give_the_pixels_of_the_file(tmp_path, shape, preprocess):
+    pixels, file = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), tmp_path / "a.png"
+    Image.fromarray(pixels).save(file)
+    expected = decoding.load(file, 32, preprocess)
+    for source in (str(file), file.read_bytes(), Image.open(file), Image.fromarray(pixels), pixels):
+        np.testing.assert_array_equal(decoding.load(source, 32, preprocess), expected)
+
+
+def test_an_opened_photo_is_read_as_its_file_unless_it_was_edited(tmp_path):
+    exif, file = Image.Exif(), tmp_path / "a.jpg"
+    exif[decoding.ORIENTATION_TAG] = 6
+    flag().resize((1200, 800)).save(file, exif=exif)
+    expected = decoding.load(file, 32)
+    for opened in (Image.open(file), Image.open(io.BytesIO(file.read_bytes()))):
+        np.testing.assert_array_equal(decoding.load(opened, 32), expected)
+    np.testing.assert_allclose(decoding.load(opened.copy(), 32), expected.astype(int), atol=4)
+    opened.paste((0, 0, 0), (0, 0, 1200, 800))
+    assert not decoding.load(opened, 32).any()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(np.zeros((8, 8, 3)), "float64"), (np.zeros((3, 8, 8), np.uint8), r"\(3, 8, 8\)"), (None, "NoneType")],
+)
+def test_other_sources_say_what_is_wanted(source, cause):
+    with pytest.raises(decoding.UnreadableImage, match=cause):
+        decoding.load(source, 32)
 
 
 def test_shades_of_grey_removes_a_tint():
