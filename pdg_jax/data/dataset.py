@@ -3,19 +3,24 @@
 import functools
 import hashlib
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.images.first_decoder import Change
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.prepare import SKIP_HINT, Prepared, prepare
+from pdg_jax.data.prepare import SKIP_HINT, Prepared, changes_since_first_release, prepare
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, named_domains, split_rows
 from pdg_jax.errors import bullets, require
 
 log = logging.getLogger(__name__)
+
+# Ends the fingerprint of data that have DICOM files or 16-bit colour, which the first release decoded by other rules.
+DECODER_MARK = "-decoder2"
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,31 @@ class Collection:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the files' contents, labels and order, and not of where they are."""
+        return self._digest(self.prepared.faults) + (DECODER_MARK if self.prepared.revised else "")
+
+    def fingerprint_for(self, recorded: str) -> str:
+        """The fingerprint to compare with the one that a run `recorded`.
+
+        Refuses a run of the first release whose files are unchanged, but would now be decoded differently.
+        """
+        if recorded == self.fingerprint or recorded.endswith(DECODER_MARK):
+            return self.fingerprint
+        changes = changes_since_first_release(self.manifest.rows["file"].tolist(), self.prepared)
+        flipped = {row for row, change in changes.items() if change != Change.PIXELS}
+        as_before = self._digest(set(self.prepared.faults) ^ flipped)
+        described = bullets(f"{self.manifest.rows['path'][row]} {change}" for row, change in changes.items())
+        require(
+            as_before != recorded or not changes,
+            f"This run was made by an earlier release, which decoded {len(changes):,} of its images differently:"
+            f"{described}\nIts scores would no longer be those of the images that it learnt from, so the run is left "
+            "as it is. Train again in another --workdir, or go on with the release that made it.",
+        )
+        return as_before
+
+    def _digest(self, unreadable: Iterable[int]) -> str:
         rows = self.manifest.rows[["label", "domain", "group", "split"]].to_csv(index=False, lineterminator="\n")
         # Installing a decoder can change which files are skipped, and so the splits.
-        skipped = ",".join(map(str, sorted(self.prepared.faults)))
+        skipped = ",".join(map(str, sorted(unreadable)))
         return hashlib.sha256(self.prepared.digests.tobytes() + (rows + skipped).encode()).hexdigest()[:20]
 
     def split(self, config: DataConfig, seed: int) -> "Dataset":

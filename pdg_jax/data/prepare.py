@@ -1,5 +1,7 @@
 """Reading every file of a manifest once, into a cached TFDS data set of compact images."""
 
+import collections
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -12,15 +14,18 @@ from tqdm import tqdm
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images import decoding
+from pdg_jax.data.images.decoding import Trait
+from pdg_jax.data.images.first_decoder import Change, change_in
+from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
-from pdg_jax.errors import bullets, require
+from pdg_jax.errors import UserError, brief, bullets, require
 from pdg_jax.files.storage import building, cache_folder, fingerprint, read_json, write_json
 from pdg_jax.files.threads import threaded
 
 # Part of the cache's key. Raise it when `decoding.compact` changes its output.
-REVISION = 1
-DICOM_DECODERS = ("pydicom", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
+REVISION = 2
+DICOM_DECODERS = ("pydicom", "imagecodecs", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
 SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
 
 
@@ -32,20 +37,57 @@ class Prepared:
     digests: np.ndarray
     # The rows that have no image, and why.
     faults: dict[int, str]
+    # The rows that have each trait.
+    traits: dict[Trait, list[int]]
+
+    @property
+    def revised(self) -> list[int]:
+        """The rows of the kinds that the first release decoded by other rules."""
+        return sorted(self.traits.get(Trait.DICOM, []) + self.traits.get(Trait.DEEP_COLOUR, []))
 
 
 def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
     # Installing a decoder can make a file readable.
     decoders = [PIL.__version__, [name for name in DICOM_DECODERS if importlib.util.find_spec(name)]]
     key = [REVISION, decoders, decoding.stored_side(image_size), config.preprocess, _state_of(files)]
-    folder = cache_folder("prepared") / fingerprint(key)
-    with building(folder) as scratch:
-        if scratch:
-            if not config.skip_unreadable:
-                _refuse_oversized(files)
-            _write(files, scratch, image_size, config.preprocess)
+    try:
+        folder = cache_folder("prepared") / fingerprint(key)
+        discard_if_damaged(folder)
+        with building(folder) as scratch:
+            if scratch:
+                if not config.skip_unreadable:
+                    _refuse_oversized(files)
+                _write(files, scratch, image_size, config.preprocess)
+    except OSError as error:
+        raise UserError(
+            f"The prepared images could not be written to the cache: {brief(error)}\n"
+            "Free some space there, or set PDG_JAX_CACHE to a folder that you can write to and that has room. "
+            "Then give the same command again."
+        ) from error
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
-    return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults)
+    traits = {Trait(name): rows for name, rows in read_json(folder / "traits.json").items()}
+    return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults, traits)
+
+
+def changes_since_first_release(files: list[str], prepared: Prepared) -> dict[int, Change]:
+    """The rows that the first release decoded otherwise. Finding them decodes files twice, so the answer is cached."""
+    cached = prepared.records.folder / "changes.json"
+    with contextlib.suppress(OSError, UserError, ValueError):
+        return {int(row): Change(change) for row, change in read_json(cached).items()}
+
+    def change_of(row: int) -> Change:
+        try:
+            return change_in(embedded.read_bytes(files[row]))
+        except decoding.UnreadableImage:
+            return Change.NONE
+
+    rows = sorted([*prepared.revised, *prepared.faults])
+    found = zip(
+        rows, threaded(change_of, tqdm(rows, "Comparing", unit="image", leave=False, disable=None)), strict=True
+    )
+    changes: dict[int, Change] = {row: change for row, change in found if change != Change.NONE}
+    write_json(cached, changes)
+    return changes
 
 
 def _state_of(files: list[str]) -> str:
@@ -73,18 +115,27 @@ def _refuse_oversized(files: list[str]) -> None:
 
 def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> None:
     digests = np.zeros(len(files), "S16")
-    faults = {}
+    faults, traits = {}, {}
 
     def compacted(row: int) -> bytes:
         try:
             raw = embedded.read_bytes(files[row])
             digests[row] = hashlib.sha256(raw).digest()[:16]
-            return decoding.compact(raw, image_size, preprocess)
+            image, found = decoding.compact_with_traits(raw, image_size, preprocess)
         except decoding.UnreadableImage as error:
             faults[row] = str(error)
             return b"unreadable"
+        if found:
+            traits[row] = found
+        return image
 
     progress = tqdm(range(len(files)), "Preparing", unit="image", leave=False, disable=None)
     write_records(folder, threaded(compacted, progress), len(files))
     np.save(folder / "digests.npy", digests)
     write_json(folder / "faults.json", dict(sorted(faults.items())))
+    rows_with = collections.defaultdict(list)
+    for row in sorted(traits):
+        for trait in sorted(traits[row]):
+            rows_with[trait].append(row)
+    write_json(folder / "traits.json", rows_with)
+    write_inventory(folder)

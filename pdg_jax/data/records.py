@@ -12,6 +12,8 @@ from typing import Any
 from PIL import Image
 
 from pdg_jax.data.images.decoding import decode
+from pdg_jax.data.inventory import INVENTORY
+from pdg_jax.errors import UserError, brief
 
 DATASET = "prepared_images/1.0.0"
 # TFDS holds a shard in memory while it writes, and a reader keeps each shard's file open.
@@ -27,11 +29,23 @@ class Records:
     @classmethod
     def open(cls, folder: Path) -> "Records":
         """Reads one record now. TFDS imports its parts on first use, and two threads that do so can deadlock."""
-        _reader(folder)(0)
-        return cls(folder)
+        records = cls(folder)
+        records._encoded(0)
+        return records
 
     def image(self, row: int) -> Image.Image:
-        return decode(_reader(self.folder)(int(row)))
+        return decode(self._encoded(int(row)))
+
+    def _encoded(self, row: int) -> bytes:
+        try:
+            return _reader(self.folder)(row)
+        except (RuntimeError, OSError) as error:  # ArrayRecord checks each chunk's hash as it reads.
+            # Without its inventory, the folder is prepared again.
+            (self.folder / INVENTORY).unlink(missing_ok=True)
+            raise UserError(
+                f"The cached images in {self.folder} cannot be read: {brief(error)}\n"
+                "Give the same command again, which prepares them anew."
+            ) from error
 
 
 @functools.lru_cache(maxsize=2)
@@ -46,8 +60,11 @@ def _reader(folder: Path) -> Callable[[int], bytes]:
 
 
 def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:
+    """Raises `OSError` if they cannot be written."""
     import tensorflow_datasets as tfds
 
+    # These records may take the place of damaged ones that are still open.
+    _reader.cache_clear()
     rows = max(SHARD_ROWS, math.ceil(count / MOST_SHARDS))
 
     def shard() -> Iterator[tuple[int, dict[str, bytes]]]:
@@ -68,4 +85,7 @@ def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:
     # TFDS would print that it is "Downloading".
     with contextlib.redirect_stdout(None):
         builder = PreparedImages(data_dir=folder, file_format="array_record")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        try:
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        except RuntimeError as error:  # ArrayRecord's error for a write that failed.
+            raise OSError(brief(error)) from error

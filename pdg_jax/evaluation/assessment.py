@@ -25,7 +25,7 @@ def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Datase
     )
     dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
     require(
-        dataset.fingerprint == record["fingerprints"]["data"],
+        dataset.fingerprint_for(record["fingerprints"]["data"]) == record["fingerprints"]["data"],
         f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
         "again. To score them as they are now, give evaluate --data PATH.",
     )

@@ -40,11 +40,14 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         _check_configs(folder, configs, {SHARED.name, *(job.arm for job in begun)})
 
     @functools.cache
-    def fingerprint_of(data: DataConfig, size: int) -> str:
-        return Collection.load(data, size).fingerprint
+    def fingerprint_of(data: DataConfig, size: int, recorded: str = "") -> str:
+        collection = Collection.load(data, size)
+        return collection.fingerprint_for(recorded) if recorded else collection.fingerprint
 
     def check_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
-        found = fingerprint_of(_deciding_the_images(data), record["model"]["image_size"])
+        found = fingerprint_of(
+            _deciding_the_images(data), record["model"]["image_size"], record["fingerprints"]["data"]
+        )
         run_folder.check_fingerprints(run, record, {"data": found})
         run_folder.follow_data(run, record, data)
 

@@ -41,6 +41,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     fingerprints = {"data": dataset.fingerprint, "weights": weights_fingerprint}
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
+        fingerprints["data"] = dataset.fingerprint_for(record["fingerprints"]["data"])
         run_folder.check_fingerprints(run, record, fingerprints)
         if jax.process_index() == 0:
             run_folder.follow_data(run, record, requested.settings.data)

@@ -2,14 +2,14 @@ import io
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import png
-import pydicom
 import pytest
 from PIL import Image
-from pydicom.dataset import FileMetaDataset
 
 from pdg_jax.data.images import decoding
+from tests.scans import deep_png
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 
@@ -88,25 +88,54 @@ def test_flat_deep_grey_is_neither_black_nor_white():
     assert (decoded(png_of([[9000, 9000]], bitdepth=16)) == 128).all()
 
 
+TWELVE_BITS = np.random.default_rng(0).integers(100, 4000, (6, 9, 3), dtype=np.uint16)
+
+
 @pytest.mark.parametrize(
-    ("kind", "window", "expected"),
+    "write",
     [
-        ("MONOCHROME2", None, [0, 51, 102, 255]),
-        ("MONOCHROME1", None, [255, 204, 153, 0]),
-        ("MONOCHROME2", (200.5, 401), [0, 64, 191, 255]),
-        ("MONOCHROME1", (200.5, 401), [255, 191, 64, 0]),
+        deep_png,
+        lambda samples: deep_png(samples, interlace=True),
+        lambda samples: deep_png(np.dstack([samples, np.full(samples.shape[:2], 65535)])),
+        lambda samples: deep_png(np.dstack([samples, np.full(samples.shape[:2], 4095)])),
+        lambda samples: imagecodecs.tiff_encode(samples, photometric="rgb"),
+        lambda samples: imagecodecs.tiff_encode(samples, photometric="rgb", byteorder=">"),
+        lambda samples: imagecodecs.tiff_encode(samples, photometric="rgb", compression="lzw"),
+        lambda samples: imagecodecs.tiff_encode(
+            np.moveaxis(samples, 2, 0).copy(), photometric="rgb", planarconfig="separate"
+        ),
+        lambda samples: imagecodecs.jpeg2k_encode(samples, reversible=True),
+        lambda samples: b"P6 9 6 65535\n" + samples.astype(">u2").tobytes(),
     ],
 )
-def test_dicom_is_rescaled_and_windowed(kind, window, expected):
-    scan, buffer = pydicom.Dataset(), io.BytesIO()
-    scan.file_meta = FileMetaDataset()
-    scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
-    scan.set_pixel_data(np.array([[0, 100, 200, 500]], np.uint16), kind, 12)
-    scan.RescaleSlope, scan.RescaleIntercept = 2, -100
-    if window:
-        scan.WindowCenter, scan.WindowWidth = window
-    scan.save_as(buffer, enforce_file_format=True)
-    np.testing.assert_allclose(decoded(buffer.getvalue())[0, :, 0], expected, atol=1)
+def test_deep_colour_is_stretched_as_grey_is(write):
+    as_grey = decoded(png_of(TWELVE_BITS.reshape(6, 27).tolist(), bitdepth=16))[..., 0]
+    np.testing.assert_array_equal(decoded(write(TWELVE_BITS.copy())), as_grey.reshape(6, 9, 3))
+
+
+def test_a_16_bit_export_of_a_photo_is_that_photo():
+    photo = np.random.default_rng(0).integers(40, 160, (6, 9, 3))
+    planes = np.moveaxis(photo * 257, 2, 0).astype(np.uint16, order="C")
+    for raw in (deep_png(photo * 257), imagecodecs.tiff_encode(planes, photometric="rgb", planarconfig="separate")):
+        np.testing.assert_array_equal(decoded(raw), photo)
+
+
+def test_deep_colour_keeps_its_transparency():
+    grey_and_alpha = np.array([[[0, 65535], [900, 65535], [300, 65535], [0, 0]]])
+    assert decoded(deep_png(grey_and_alpha))[0, :, 0].tolist() == [0, 255, 85, 255]
+    samples = np.array([[[0, 0, 0], [0, 0, 1], [3000, 1000, 0]]])
+    assert decoded(deep_png(samples, transparent=(0, 0, 1)))[0].tolist() == [[0, 0, 0], [255] * 3, [255, 85, 0]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_deep_colour_is_turned_upright(orientation):
+    exif, raw = Image.Exif(), deep_png(TWELVE_BITS)
+    exif[decoding.ORIENTATION_TAG] = orientation
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    tagged = raw[:33] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + raw[33:]
+    expected = decoded(saved(Image.fromarray(decoded(raw).astype(np.uint8)), "PNG", exif=exif))
+    np.testing.assert_array_equal(decoded(tagged), expected)
+    np.testing.assert_array_equal(decoding._turned(decoded(raw), orientation), expected)
 
 
 @pytest.mark.parametrize(
