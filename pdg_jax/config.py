@@ -123,6 +123,8 @@ class RuntimeConfig:
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "matmul", "cudnn"] = "auto"
+    residual: Literal["auto", "float32", "bfloat16"] = "auto"
+    deterministic: bool = False
     slice_size: int = auto_or_at_least(0, AUTO)
     remat: bool = False
     fsdp: int = at_least(1, 1)

@@ -125,6 +125,10 @@ def _dispatch(arguments: list[str]) -> None:
     elif command in OVERRIDING:
         flags["overrides"] = overrides
     if command == "sweep":
+        import jax
+
+        # A config or a method's file may start JAX, which would claim the memory that the sweep's runs need.
+        jax.config.update("jax_platforms", "cpu")
         grid, slurm = ([each.partition("=")[::2] for each in flags[name]] for name in ("grid", "slurm"))
         require(len(dict(grid)) == len(grid), "--grid names a key twice. Give its values together: KEY=A,B")
         flags["grid"] = {key: _names(values) for key, values in grid}

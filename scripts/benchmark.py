@@ -3,10 +3,16 @@
 Run it on an idle machine, in the environment that `make parity` creates:
 
     .venv-parity/bin/python scripts/benchmark.py steps
+
+`compile` times nothing. It needs no GPU, and runs in the environment that `make gpu-plan` creates.
 """
 
 import argparse
 import importlib
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(each) for each in text.split(",")]
 
 
 def main() -> None:
@@ -25,6 +31,19 @@ def main() -> None:
     add("--steps", type=int, default=1, help="in each timed round")
     add("--rounds", type=int, default=3)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key, for our side")
+
+    add = parts.add_parser("compile", help="XLA's plan for the step on H100s, without a card").add_argument
+    add("--methods", default="erm,doprompt,pldg", help="or all")
+    add("--size", default="B", choices=("mini", "Ti", "S", "B", "L"))
+    add("--depth", type=int, default=0, help="fewer blocks than the size has")
+    add("--image-size", type=int, default=224)
+    add("--patch-size", type=int, default=16)
+    add("--batch", type=int, default=96)
+    add("--devices", type=_numbers, default=[1], metavar="1,8", help="numbers of H100s")
+    add("--fsdp", type=_numbers, default=[1], metavar="1,8", help="values of runtime.fsdp")
+    add("--recipe", choices=("papers", "recommended"))
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key")
+    add("--details", action="store_true", help="list the heaviest fusions, and each collective")
 
     add = parts.add_parser("loading", help="the input pipeline, beside torchvision's").add_argument
     add("--data", required=True, help="a domain/class/image tree, such as PACS")

@@ -90,15 +90,15 @@ def cli(*arguments, **options):
 
 
 def after_step(step, action):
-    """Patches the loop so that `action` happens once this step is logged."""
-    write = Journal.write
+    """Patches the loop so that `action` happens once this step has been sent to the device."""
+    advance = Journal.advance
 
-    def write_then_act(self, done, values):
-        write(self, done, values)
+    def advance_then_act(self, done):
+        advance(self, done)
         if done == step:
             action()
 
-    return mock.patch.object(Journal, "write", write_then_act)
+    return mock.patch.object(Journal, "advance", advance_then_act)
 
 
 def train_until(step, config, run):

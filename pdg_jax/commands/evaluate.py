@@ -40,7 +40,7 @@ def evaluate(
     own = record["data"] | (
         {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": ""} if data else {}
     )
-    config, runtime = reading_settings(own, record["runtime"]["precision"], overrides or {})
+    config, runtime = reading_settings(own, record["requested"]["runtime"]["precision"], overrides or {})
     join_cluster(runtime)
     trained = Trained.open(run, runtime)
     results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))

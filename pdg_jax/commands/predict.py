@@ -48,7 +48,7 @@ def predict(
     folder, reading, precision, spared = Path(workdir).expanduser(), {"path": os.fspath(data)}, "float32", [Path(data)]
     if not (folder / BUNDLE).exists():
         record = run_folder.read_record(folder)
-        reading["path_column"], precision = record["data"]["path_column"], record["runtime"]["precision"]
+        reading["path_column"], precision = record["data"]["path_column"], record["requested"]["runtime"]["precision"]
         spared += run_folder.own_files(folder, record)
     config, runtime = reading_settings(reading, precision, overrides or {})
     table = output_file(out, ".csv", [*spared, Path(config.path)])
@@ -85,7 +85,7 @@ def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.D
             return Loaded(name, None, str(error))
 
     def batches() -> Iterator[np.ndarray]:
-        loaded = threaded(load, files)
+        loaded = threaded(load, files, ahead=2 * forward.batch_size)
         while part := list(itertools.islice(loaded, forward.batch_size)):
             waiting.append(part)
             batch = np.zeros((forward.batch_size, forward.size, forward.size, 3), np.uint8)

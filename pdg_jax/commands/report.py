@@ -57,7 +57,7 @@ def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
 def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
     if not run.finished:
         return
-    data, runtime = reading_settings(run.record["data"], run.record["runtime"]["precision"], {})
+    data, runtime = reading_settings(run.record["data"], run.record["requested"]["runtime"]["precision"], {})
     try:
         dataset = own_dataset(run.folder, run.record, data)
         yield from mistakes(run, dataset)

@@ -3,16 +3,12 @@
 A row depends on (seed, step, row) alone. So workers and processes change nothing, and resuming is slicing.
 """
 
-import contextlib
-import multiprocessing
-import os
-import signal
-import threading
+import functools
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import grain
 import numpy as np
 
 from pdg_jax.config import DataConfig
@@ -20,10 +16,12 @@ from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.augment import PRESETS, augment
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.data.records import Records
-from pdg_jax.files.threads import cores
+from pdg_jax.data.workers import made_ahead
 
 # How many uniform numbers each row carries for `colour.augment_colour`.
 DRAWS = 18
+# A process takes seconds to start, in which threads would have decoded about this many images.
+FEWEST_FOR_WORKERS = 30_000
 
 
 @dataclass(frozen=True)
@@ -80,28 +78,11 @@ class TrainingBatches:
         return {"images": images, "examples": examples, "draws": draws, "labels": labels, "domains": domains}
 
 
-@contextlib.contextmanager
-def training_stream(batches: TrainingBatches, start: int, stop: int, workers: int) -> Iterator[Iterator[Any]]:
+def training_stream(
+    batches: TrainingBatches, start: int, stop: int, workers: int
+) -> AbstractContextManager[Iterator[Any]]:
     """Steps `start` to `stop`, made ahead by threads, or by `workers` processes."""
-    steps = grain.MapDataset.range(start, stop).map(batches)
-    if workers:
-        stream = steps.to_iter_dataset(grain.ReadOptions(0, 0))
-        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2), _follow_parent)
-    else:
-        stream = steps.to_iter_dataset(_threads())
-    with contextlib.closing(iter(stream)) as iterator:
-        yield iterator
-
-
-def _follow_parent(index: int, count: int) -> None:
-    """A loader process leaves Ctrl-C to the run, which saves first, and does not outlive a run that is killed."""
-
-    def watch(parent: Any) -> None:
-        parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()
+    return made_ahead(batches, range(start, stop), len(batches.rows) * 3 * batches.size**2, workers)
 
 
 @dataclass(frozen=True)
@@ -114,20 +95,15 @@ class PlainImages:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batches(self, size: int, batch_size: int, own: range) -> Iterator[np.ndarray]:
+    def batches(self, size: int, batch_size: int, own: range, workers: int = 0) -> Iterator[np.ndarray]:
         """Batches that are padded with black. Of each, this process gets the rows `own`."""
+        make, starts = functools.partial(self._batch, size, own), range(0, len(self), batch_size)
+        workers = workers if len(self) >= FEWEST_FOR_WORKERS else 0
+        with made_ahead(make, starts, len(own) * 3 * size**2, workers) as stream:
+            yield from stream
 
-        def batch(start: int) -> np.ndarray:
-            images = np.zeros((len(own), size, size, 3), np.uint8)
-            for index, row in enumerate(self.rows[start + own.start : start + own.stop]):
-                images[index] = resize(self.records.image(row), size)
-            return images
-
-        stream = grain.MapDataset.range(0, len(self), batch_size).map(batch).to_iter_dataset(_threads())
-        with contextlib.closing(iter(stream)) as iterator:
-            yield from iterator
-
-
-def _threads() -> grain.ReadOptions:
-    threads = min(cores(), 8)
-    return grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1)
+    def _batch(self, size: int, own: range, start: int) -> np.ndarray:
+        images = np.zeros((len(own), size, size, 3), np.uint8)
+        for index, row in enumerate(self.rows[start + own.start : start + own.stop]):
+            images[index] = resize(self.records.image(row), size)
+        return images

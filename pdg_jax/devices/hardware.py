@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -57,33 +59,43 @@ def join_cluster(runtime: RuntimeConfig) -> None:
     )
 
 
-def choose_workers(runtime: RuntimeConfig, layout: Layout) -> int:
-    """Loader processes. Threads suffice, at 0, where the step itself runs on the CPU."""
-    if runtime.workers != AUTO:
-        return runtime.workers
-    return 0 if layout.platform == "cpu" else min(max(cores() - 2, 0), MOST_WORKERS)
+def choose_layout(runtime: RuntimeConfig, devices: Sequence[Any] | None = None) -> Layout:
+    """On `devices`, or on all. It has only the workers that `runtime` names; `with_workers` chooses more."""
+    layout = Layout.create(runtime.fsdp, devices) if devices else Layout.create(runtime.fsdp)
+    return dataclasses.replace(layout, deterministic=runtime.deterministic, workers=max(runtime.workers, 0))
+
+
+def with_workers(runtime: RuntimeConfig, layout: Layout) -> Layout:
+    """For training: on an accelerator, a loader process for most cores. Threads suffice for a CPU's step."""
+    if runtime.workers != AUTO or layout.platform == "cpu":
+        return layout
+    return dataclasses.replace(layout, workers=min(max(cores() - 2, 0), MOST_WORKERS))
 
 
 def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Architecture) -> Kernels:
     """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a trial."""
-    device = layout.mesh.local_devices[0]
-    ampere_or_later = layout.platform == "gpu" and _capability(device) >= 8
-    dtype = runtime.precision
-    if dtype == "auto":
-        dtype = "bfloat16" if ampere_or_later or layout.platform == "tpu" else "float32"
-    narrow = dtype == "bfloat16" and layout.platform == "cpu"
-    kernels = Kernels("float32" if narrow else dtype, remat=runtime.remat, narrow_inputs=narrow)
+    ampere_or_later = layout.platform == "gpu" and _capability(layout.mesh.local_devices[0]) >= 8
+    native = ampere_or_later or layout.platform == "tpu"
+    bfloat16 = runtime.precision == "bfloat16" or (runtime.precision == "auto" and native)
     fused = (
         runtime.attention != "matmul"
         and ampere_or_later
-        and dtype == "bfloat16"
+        and bfloat16
         and _cudnn_works(architecture.heads, architecture.width // architecture.heads, architecture.tokens)
     )
     require(
         fused or runtime.attention != "cudnn",
         "runtime.attention=cudnn needs bfloat16 and an NVIDIA GPU, Ampere or later, on which it works. Use auto.",
     )
-    return dataclasses.replace(kernels, attention="cudnn") if fused else kernels
+    if bfloat16 and layout.platform != "cpu":
+        return accelerator_kernels(runtime, "cudnn" if fused else "matmul")
+    require(runtime.residual != "bfloat16", "runtime.residual=bfloat16 needs bfloat16 on a GPU or a TPU. Use auto.")
+    return Kernels(remat=runtime.remat, narrow_inputs=bfloat16)
+
+
+def accelerator_kernels(runtime: RuntimeConfig, attention: Literal["matmul", "cudnn", "xla"]) -> Kernels:
+    residual = "bfloat16" if runtime.residual == "auto" else runtime.residual
+    return Kernels("bfloat16", attention, runtime.remat, residual=residual, absorb_affines=True)
 
 
 def _capability(device: object) -> int:
@@ -93,14 +105,16 @@ def _capability(device: object) -> int:
 
 @functools.cache
 def _cudnn_works(heads: int, size: int, tokens: int) -> bool:
-    """Whether cuDNN accepts this shape and gives plain attention's gradients, to bfloat16's accuracy."""
+    """Whether cuDNN takes this shape, padded or not, and gives plain attention's gradients to bfloat16's accuracy."""
     plain, fused = Kernels("bfloat16"), Kernels("bfloat16", attention="cudnn")
-    shape = (3, 2, fused.padded_length(tokens), heads, size)
+    padded = fused.padded_length(tokens)
+    shape = (3, 2, padded, heads, size)
     inputs = np.random.default_rng(0).normal(size=shape).astype(jnp.bfloat16)
 
     def gradient(kernels: Kernels) -> np.ndarray:
         def energy(qkv: jax.Array) -> jax.Array:
-            return jnp.square(attend(qkv[0], qkv[1], qkv[2], tokens, kernels).astype(jnp.float32)).sum()
+            outputs = [attend(qkv[0], qkv[1], qkv[2], length, kernels) for length in (padded - 1, padded)]
+            return jnp.square(jnp.stack(outputs).astype(jnp.float32)).sum()
 
         return np.asarray(jax.jit(jax.grad(energy))(inputs), np.float32)
 

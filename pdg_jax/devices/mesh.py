@@ -3,8 +3,9 @@
 Losses are written over the global batch, so `NamedSharding` is all there is to data parallelism and FSDP.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from pdg_jax.errors import require
+from pdg_jax.models.kernels import AXES
 
-AXES = ("data", "fsdp")
 # Below this many entries, gathering a tensor costs more than its copies do.
 SMALLEST_SHARDED = 4096
 
@@ -24,6 +25,10 @@ class Layout:
     """Batches are split over all devices; with FSDP, each large tensor of the state is split over `fsdp` of them."""
 
     mesh: Mesh
+    # Whether a GPU must repeat its results bit for bit.
+    deterministic: bool = False
+    # How many processes may decode images for these devices. With none, threads do.
+    workers: int = 0
 
     @classmethod
     def create(cls, fsdp: int = 1, devices: Sequence[Any] | None = None) -> "Layout":
@@ -43,12 +48,39 @@ class Layout:
         return self.mesh.devices.flat[0].platform
 
     @property
+    def repeats_exactly(self) -> bool:
+        return self.deterministic or self.platform != "gpu"
+
+    def describe(self) -> str:
+        return f"{self.size} x {self.mesh.devices.flat[0].device_kind}"
+
+    @property
     def rows(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(AXES))
 
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        """`jax.jit` for these devices: it sets the compiler's options, and shows the mesh to the model's layers."""
+
+        @functools.wraps(function, updated=())
+        def on_mesh(*arguments: Any, **named: Any) -> Any:
+            with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+                return function(*arguments, **named)
+
+        return jax.jit(on_mesh, compiler_options=self.compiler_options, **options)
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        if self.platform != "gpu":
+            return {}
+        # XLA would merge the products for query, key and value, and then copy the three out of the result.
+        options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+        if self.deterministic:
+            options["xla_gpu_deterministic_ops"] = True
+        return options
 
     def of_state(self, tree: Any) -> Any:
         """The sharding of each leaf: along its longest axis that `fsdp` divides."""

@@ -18,7 +18,7 @@ CPU_TOKENS, ACCELERATOR_TOKENS, MOST_IMAGES = 1024, 16_384, 128
 class ImageSource(Protocol):
     def __len__(self) -> int: ...
 
-    def batches(self, size: int, batch_size: int, own: range) -> Iterable[np.ndarray]:
+    def batches(self, size: int, batch_size: int, own: range, workers: int) -> Iterable[np.ndarray]:
         """The rows `own` of each batch, as bytes of side `size`. The last batch is padded."""
 
 
@@ -29,7 +29,7 @@ class Pass:
         tokens = CPU_TOKENS if layout.platform == "cpu" else ACCELERATOR_TOKENS
         self.batch_size = layout.size * min(max(tokens // architecture.tokens, 1), MOST_IMAGES)
         self.layout, self.size = layout, architecture.image_size
-        self.function = jax.jit(function, out_shardings=layout.replicated)
+        self.function = layout.jit(function, out_shardings=layout.replicated)
 
     def stream(self, params: Params, batches: Iterable[np.ndarray]) -> Iterator[Any]:
         """Each batch is sent to the device before the last one's outputs are fetched."""
@@ -42,7 +42,7 @@ class Pass:
 
     def over(self, params: Params, images: ImageSource) -> Any:
         """The outputs for these images, of which there is at least one."""
-        batches = images.batches(self.size, self.batch_size, own_rows(self.batch_size))
+        batches = images.batches(self.size, self.batch_size, own_rows(self.batch_size), self.layout.workers)
         whole = None
         for index, outputs in enumerate(self.stream(params, batches)):
             if whole is None:

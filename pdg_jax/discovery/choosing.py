@@ -1,7 +1,6 @@
 """Choosing the block, the statistic and the number of clusters, with no domain label."""
 
 import dataclasses
-import functools
 import itertools
 import logging
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from pdg_jax.config import AUTO
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.discovery.clusters import nmi, reduced, sharded, without_class_means
+from pdg_jax.discovery.clusters import compiled, nmi, reduced, sharded, without_class_means
 from pdg_jax.discovery.features import View, twelfths
 from pdg_jax.discovery.kmeans import kmeans
 from pdg_jax.errors import require
@@ -51,7 +50,7 @@ def choose(
 
 def merit(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
     """Clusters random halves and assigns all points by each: their mean NMI with one another, less with the classes."""
-    rng, fit = np.random.default_rng(seed), functools.partial(kmeans, count=len(points) // 2, clusters=clusters)
+    rng, fit = np.random.default_rng(seed), compiled(kmeans, layout, count=len(points) // 2, clusters=clusters)
     labellings = []
     for resample in range(RESAMPLES):
         half = sharded(points[rng.permutation(len(points))[: len(points) // 2]], layout)

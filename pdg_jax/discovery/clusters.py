@@ -1,5 +1,9 @@
 """Clustering features, and how far clusters agree with other labellings."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
@@ -19,6 +23,12 @@ def without_class_means(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return features - (sums / np.maximum(np.bincount(labels), 1)[:, None]).astype(np.float32)[labels]
 
 
+@functools.lru_cache(maxsize=32)
+def compiled(function: Callable[..., Any], layout: Layout, **static: int) -> Callable[..., Any]:
+    """With the layout's compiler options, so that a deterministic run finds the same clusters again."""
+    return layout.jit(functools.partial(function, **static))
+
+
 def sharded(points: np.ndarray, layout: Layout) -> Array:
     padded = np.pad(points, ((0, layout.round_up(len(points)) - len(points)), (0, 0)))
     return jax.make_array_from_callback(padded.shape, layout.rows, padded.__getitem__)
@@ -26,7 +36,8 @@ def sharded(points: np.ndarray, layout: Layout) -> Array:
 
 def reduced(features: np.ndarray, layout: Layout) -> Array:
     count = len(features)
-    return pca(sharded(features, layout), count, max(min(DIMENSIONS, count - 1, features.shape[1]), 1))
+    dimensions = max(min(DIMENSIONS, count - 1, features.shape[1]), 1)
+    return compiled(pca, layout, count=count, dimensions=dimensions)(sharded(features, layout))
 
 
 def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, previous: np.ndarray | None) -> np.ndarray:
@@ -34,7 +45,9 @@ def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, prev
     count = len(features)
     require(clusters <= count, f"method.clusters={clusters} is more than the {count} training images.")
     require(np.isfinite(features).all(), "The features to cluster are not finite. Lower optim.lr.")
-    found = kmeans(reduced(features, layout), count, clusters, jax.random.key(seed))
+    found = compiled(kmeans, layout, count=count, clusters=clusters)(
+        reduced(features, layout), key=jax.random.key(seed)
+    )
     labels = layout.fetch(found.labels)[:count]
     require(
         len(np.unique(labels)) == clusters,

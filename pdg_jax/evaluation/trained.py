@@ -12,7 +12,7 @@ import numpy as np
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.records import Records
-from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
+from pdg_jax.devices.hardware import choose_kernels, choose_layout, enable_compilation_cache
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import Pass
 from pdg_jax.errors import require
@@ -59,7 +59,7 @@ class Trained:
             log.warning("%s has not finished. Using its model of step %d, without calibration.", folder, step)
         calibration = Calibration.from_tensors(read_tensors(fitted) if fitted.exists() else {})
         enable_compilation_cache()
-        predictor, layout = Predictor.from_json(stored["predictor"]), Layout.create(runtime.fsdp)
+        predictor, layout = Predictor.from_json(stored["predictor"]), choose_layout(runtime)
         kernels = choose_kernels(runtime, layout, predictor.architecture)
         return cls(dataclasses.replace(predictor, kernels=kernels), params, calibration, step, layout)
 

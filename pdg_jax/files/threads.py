@@ -9,15 +9,21 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# Each may hold a decoded photograph of tens of megabytes.
+MOST_THREADS = 64
 
-def threaded(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, on all cores and only a little ahead of the reader. Pillow works outside Python's lock."""
-    threads = min(cores(), 16)
+
+def threaded(function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0) -> Iterator[Result]:
+    """Like `map`, on all cores. Pillow works outside Python's lock.
+
+    It runs `ahead` items before the reader, and at least two for each thread.
+    """
+    threads = min(cores(), MOST_THREADS)
     pending: collections.deque = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
+            if len(pending) > max(ahead, 2 * threads):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

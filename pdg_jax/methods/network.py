@@ -8,7 +8,6 @@ from typing import Any
 import jax
 from flax import nnx
 from jax import Array
-from jax.sharding import NamedSharding
 
 from pdg_jax.methods.base import Method
 from pdg_jax.models.architecture import Architecture
@@ -29,10 +28,9 @@ class Network:
     task: Task
     dropout: float = 0.0
     kernels: Kernels = FULL_PRECISION
-    rows: NamedSharding | None = None
 
     def build(self, key: Array) -> Classifier:
-        backbone = ViT(self.architecture, rngs_for(key, 0), self.kernels, self.rows)
+        backbone = ViT(self.architecture, rngs_for(key, 0), self.kernels)
         model = Classifier(backbone, self.task, self.dropout, rngs_for(key, 1))
         for name, module in self.method.modules(self.task, rngs_for(key, 2)).items():
             setattr(model, name, module)

@@ -1,28 +1,38 @@
 """The arithmetic of a transformer block, in the forms that suit each kind of device.
 
-Weights, the residual stream, LayerNorm and softmax are always float32. Only the large products take `dtype`.
+Stored weights are always float32, and so is the arithmetic inside LayerNorm, softmax and the activation.
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 from jaxtyping import Float
+
+# The axes of the mesh under which `devices.mesh.Layout.jit` traces. A batch's rows are split over both.
+AXES = ("data", "fsdp")
 
 
 @dataclass(frozen=True)
 class Kernels:
     """Choices that change speed and memory, and results by rounding only."""
 
+    # Of the large products' inputs and results.
     dtype: Literal["float32", "bfloat16"] = "float32"
     # "xla" takes the padded route of "cudnn" on any device.
     attention: Literal["matmul", "cudnn", "xla"] = "matmul"
     remat: bool = False
     # bfloat16 for a CPU: `dtype` stays float32, and only a dense layer's two inputs are rounded.
     narrow_inputs: bool = False
+    # Of the tokens that pass from block to block.
+    residual: Literal["float32", "bfloat16"] = "float32"
+    # See `models.affines`. It trades work on activations for work on weights, which pays at an accelerator's batch.
+    absorb_affines: bool = False
 
     def dense(self, rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
         return _narrow_dense(rows, kernel) if self.narrow_inputs else self.product("ni,io->no", rows, kernel)
@@ -33,10 +43,25 @@ class Kernels:
 
     def padded_length(self, tokens: int) -> int:
         """cuDNN's backward pass refuses odd lengths, such as 197 and 201."""
-        return tokens if self.attention == "matmul" else math.ceil(tokens / 8) * 8
+        return tokens if self.attention == "matmul" else tokens + tokens % 2
+
+    def describe(self) -> dict[str, str]:
+        precision = "bfloat16" if self.narrow_inputs else self.dtype
+        return {"precision": precision, "attention": self.attention, "residual": self.residual}
 
 
 FULL_PRECISION = Kernels()
+
+
+def _can_split(x: Array) -> bool:
+    """Whether this is traced for several devices, which divide the rows of `x`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.axis_names == AXES and mesh.size > 1 and len(x) % mesh.size == 0
+
+
+def split_by_rows(x: Array) -> Array:
+    """Keeps each row on its device. Otherwise XLA may follow FSDP's weights, and exchange activations."""
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(AXES)) if _can_split(x) else x
 
 
 def _narrow_product(equation: str, left: Array, right: Array) -> Array:
@@ -69,19 +94,37 @@ def attend(
 ) -> Float[Array, "batch queries heads size"]:
     """Unmasked attention over the first `length` keys; the others are padding."""
     if kernels.attention != "matmul":
-        # The selection also zeroes the padding's gradient, which a fused kernel need not write.
-        real = (jnp.arange(key.shape[1]) < length)[:, None, None]
-        return jax.nn.dot_product_attention(
-            query,
-            jnp.where(real, key, 0),
-            jnp.where(real, value, 0),
-            key_value_seq_lengths=jnp.full(len(key), length, jnp.int32),
-            implementation=kernels.attention,
-        )
+        fused = functools.partial(_fused_attention, length=length, implementation=kernels.attention)
+        if not _can_split(query):
+            return fused(query, key, value)
+        # Each device attends within its own rows. Left to partition cuDNN's call, JAX would write a callback's
+        # address into the program, which would then never be found in the compilation cache.
+        rows = PartitionSpec(AXES)
+        return jax.shard_map(fused, in_specs=rows, out_specs=rows, check_vma=False)(query, key, value)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key[:, :length], value[:, :length]))
     scores = kernels.product("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
     weights = jax.nn.softmax(scores.astype(jnp.float32))
     return kernels.product("bhqk,bhkd->bhqd", weights, value).swapaxes(1, 2)
+
+
+def _fused_attention(query: Array, key: Array, value: Array, length: int, implementation: Any) -> Array:
+    if length == key.shape[1]:
+        return jax.nn.dot_product_attention(query, key, value, implementation=implementation)
+    key, value, lengths = _guard(key, length), _guard(value, length), jnp.full(len(key), length, jnp.int32)
+    return jax.nn.dot_product_attention(query, key, value, key_value_seq_lengths=lengths, implementation=implementation)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _guard(tokens: Array, length: int) -> Array:
+    """The identity. It zeroes the padding's gradient, in place, because cuDNN does not promise to write it."""
+    return tokens
+
+
+def _zero_padding(length: int, _: None, gradient: Array) -> tuple[Array]:
+    return (jax.lax.dynamic_update_slice_in_dim(gradient, jnp.zeros_like(gradient[:, length:]), length, axis=1),)
+
+
+_guard.defvjp(lambda tokens, length: (tokens, None), _zero_padding)
 
 
 def attend_once(
@@ -89,15 +132,20 @@ def attend_once(
     tokens: Float[Array, "batch tokens width"],
     key_kernel: Float[Array, "width width"],
     value_kernel: Float[Array, "width width"],
+    length: int,
     kernels: Kernels,
 ) -> Float[Array, "batch heads size"]:
-    """Attention for one query, without the values' bias. The keys' bias would cancel in the softmax.
+    """One query's attention to the first `length` tokens, without the values' bias.
 
-    The kernels multiply the query and the pooled tokens, so no token's key or value is ever computed.
+    The keys' bias would cancel in the softmax. The kernels multiply the query and the pooled tokens, so no token's key
+    or value is ever computed.
     """
     key_kernel, value_kernel = (each.reshape(-1, *query.shape[1:]) for each in (key_kernel, value_kernel))
     sought = kernels.product("bhd,ihd->bhi", query / math.sqrt(query.shape[-1]), key_kernel)
-    weights = jax.nn.softmax(kernels.product("bhi,bki->bhk", sought, tokens).astype(jnp.float32))
+    scores = kernels.product("bhi,bki->bhk", sought, tokens).astype(jnp.float32)
+    if length < tokens.shape[1]:
+        scores = jnp.where(jnp.arange(tokens.shape[1]) < length, scores, -jnp.inf)
+    weights = jax.nn.softmax(scores)
     return kernels.product("bhi,ihd->bhd", kernels.product("bhk,bki->bhi", weights, tokens), value_kernel)
 
 
@@ -113,5 +161,6 @@ def activate(x: Array, name: str) -> Array:
 
 def normalise(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
     """LayerNorm with the two-pass variance; Flax's default formula loses digits on large activations."""
+    x = x.astype(jnp.float32)
     centred = x - x.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon) * scale + bias

@@ -16,6 +16,14 @@ def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = 0.02) -> nnx.Par
     return nnx.Param(std * jax.random.normal(rngs.params(), shape))
 
 
+def linear(x: Array, kernel: Array, bias: Array | None, kernels: Kernels) -> Array:
+    # As one 2-D product, XLA's CPU backend needs no transposed copy for the kernel's gradient.
+    y = kernels.dense(x.reshape(-1, x.shape[-1]), kernel)
+    if bias is not None:
+        y = y + bias.astype(y.dtype)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
+
+
 class Dense(nnx.Module):
     """A linear layer whose kernel, (inputs, outputs), and bias start uniform in +-1/sqrt(inputs)."""
 
@@ -26,11 +34,7 @@ class Dense(nnx.Module):
         self.bias = nnx.Param(drawn[-1]) if bias else None
 
     def __call__(self, x: Array, kernels: Kernels = FULL_PRECISION) -> Array:
-        # As one 2-D product, XLA's CPU backend needs no transposed copy for the kernel's gradient.
-        y = kernels.dense(x.reshape(-1, x.shape[-1]), self.kernel[...])
-        if self.bias is not None:
-            y = y + self.bias[...].astype(y.dtype)
-        return y.reshape(*x.shape[:-1], y.shape[-1])
+        return linear(x, self.kernel[...], None if self.bias is None else self.bias[...], kernels)
 
 
 class LayerNorm(nnx.Module):

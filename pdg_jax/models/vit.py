@@ -1,16 +1,17 @@
 """A pre-norm vision transformer that accepts prompt tokens."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import NamedSharding
 from jaxtyping import Float
 
+from pdg_jax.models.affines import absorb_affines
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once
+from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once, split_by_rows
 from pdg_jax.models.layers import Dense, LayerNorm, normal
 
 Images = Float[Array, "batch height width 3"]
@@ -43,44 +44,39 @@ class Block(nnx.Module):
 
     def __call__(self, tokens: Tokens, length: int, kernels: Kernels, class_only: bool) -> Tokens:
         """With `class_only`, the other tokens are attended to and then dropped."""
-        normed = self.norm1(tokens)
+        layers: Any = absorb_affines(self, kernels) if kernels.absorb_affines else self
+        normed = layers.norm1(tokens)
         if class_only:
-            tokens, attended = tokens[:, :1], self._attend_from_class(normed[:, :length], kernels)
+            tokens, attended = tokens[:, :1], self._attend_from_class(layers, normed, length, kernels)
         else:
-            query, key, value = (self._by_head(layer(normed, kernels)) for layer in (self.query, self.key, self.value))
+            projections = (layers.query, layers.key, layers.value)
+            query, key, value = (self._by_head(layer(normed, kernels)) for layer in projections)
             attended = attend(query, key, value, length, kernels).reshape(tokens.shape)
-        tokens = tokens + _scaled(self.out(attended, kernels), self.scale1)
-        hidden = activate(self.up(self.norm2(tokens), kernels), self.architecture.activation)
-        return tokens + _scaled(self.down(hidden, kernels), self.scale2)
+        tokens = _add_branch(tokens, layers.out(attended, kernels), layers.scale1)
+        hidden = activate(layers.up(layers.norm2(tokens), kernels), self.architecture.activation)
+        return _add_branch(tokens, layers.down(hidden, kernels), layers.scale2)
 
     def _by_head(self, x: Array) -> Array:
         return x.reshape(*x.shape[:-1], self.architecture.heads, x.shape[-1] // self.architecture.heads)
 
-    def _attend_from_class(self, normed: Tokens, kernels: Kernels) -> Tokens:
-        query = self._by_head(self.query(normed[:, 0], kernels))
-        attended = attend_once(query, normed, self.key.kernel[...], self.value.kernel[...], kernels)
+    def _attend_from_class(self, layers: Any, normed: Tokens, length: int, kernels: Kernels) -> Tokens:
+        query = self._by_head(layers.query(normed[:, 0], kernels))
+        attended = attend_once(query, normed, layers.key.kernel[...], layers.value.kernel[...], length, kernels)
         attended = attended.reshape(-1, 1, self.architecture.width)
-        return attended if self.value.bias is None else attended + self.value.bias[...]
+        return attended if layers.value.bias is None else attended + layers.value.bias[...]
 
 
-def _scaled(x: Array, scale: nnx.Param | None) -> Array:
-    return x if scale is None else x * scale[...]
+def _add_branch(tokens: Tokens, branch: Tokens, scale: nnx.Param | None) -> Tokens:
+    return (tokens + (branch if scale is None else branch * scale[...])).astype(tokens.dtype)
 
 
 class ViT(nnx.Module):
     """`encode(embed(images), prompts)` is the papers' f(x, P). It is cut in two so that passes share the embedding."""
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        rngs: nnx.Rngs,
-        kernels: Kernels = FULL_PRECISION,
-        rows: NamedSharding | None = None,
-    ) -> None:
+    def __init__(self, architecture: Architecture, rngs: nnx.Rngs, kernels: Kernels = FULL_PRECISION) -> None:
         width = architecture.width
         self.architecture = architecture
         self.kernels = kernels
-        self.rows = rows
         self.patches = Dense(3 * architecture.patch_size**2, width, rngs, architecture.patch_bias)
         self.class_token = normal(rngs, (1, width))
         self.registers = normal(rngs, (architecture.registers, width)) if architecture.registers else None
@@ -106,16 +102,15 @@ class ViT(nnx.Module):
     def advance(self, tokens: Tokens, start: int, stop: int, class_only: bool = False) -> Tokens:
         """Runs `blocks[start:stop]`. With `class_only`, the last of them computes and returns the class token alone."""
         length = tokens.shape[1]
-        tokens = jnp.pad(tokens, ((0, 0), (0, self.kernels.padded_length(length) - length), (0, 0)))
+        padding = self.kernels.padded_length(length) - length
+        tokens = jnp.pad(tokens.astype(self.kernels.residual), ((0, 0), (0, padding), (0, 0)))
         for index in range(start, stop):
             block = functools.partial(
                 self.blocks[index], length=length, kernels=self.kernels, class_only=class_only and index == stop - 1
             )
-            if self.rows is not None:
-                # Otherwise XLA may follow FSDP's weights and split the activations by width.
-                tokens = jax.lax.with_sharding_constraint(tokens, self.rows)
+            tokens = split_by_rows(tokens)
             tokens = jax.checkpoint(block)(tokens) if self.kernels.remat else block(tokens)
-        return tokens[:, :length]
+        return tokens[:, :length].astype(jnp.float32)
 
     def encode(self, tokens: Tokens, prompts: Prompts | None = None, start: int = 0) -> Features:
         """The normalised class token. Prompts join before block `start`, with no position embedding."""

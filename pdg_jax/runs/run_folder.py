@@ -94,6 +94,14 @@ def follow_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
         write_json(run / RECORD, record | {"data": moved})
 
 
+def note_machine(run: Path, step: int, machine: dict[str, Any]) -> None:
+    """Records the devices and kernels that train after `step`, unless they are those that trained up to it."""
+    record = read_record(run)
+    machines = [each for each in record.get("machines", []) if each["after_step"] < step]
+    if not machines or machines[-1] != machines[-1] | machine:
+        write_json(run / RECORD, record | {"machines": [*machines, {"after_step": step, **machine}]})
+
+
 def own_files(run: Path, record: dict[str, Any]) -> list[Path]:
     """What no `--out` may replace: the run's files, and the table that it was trained from."""
     return [*(run / name for name in OWN_FILES), Path(record["data"]["path"])]

@@ -27,8 +27,8 @@ class Journal:
         self.bar = tqdm(total=steps, initial=done, unit="step", leave=False, disable=None, dynamic_ncols=True)
         self.last = (done, time.perf_counter())
 
-    def advance(self) -> None:
-        self.bar.update()
+    def advance(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         with self.path.open("a") as file:

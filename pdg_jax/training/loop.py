@@ -7,14 +7,13 @@ import math
 import time
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
-from pdg_jax.devices.hardware import choose_workers
 from pdg_jax.devices.mesh import own_rows
 from pdg_jax.errors import Interrupted, UserError
 from pdg_jax.evaluation.predictor import Predictor
@@ -40,13 +39,32 @@ def _all_finite(tree: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
+class QueuedStep(NamedTuple):
+    """A step that the device may still be working on."""
+
+    step: int
+    metrics: Metrics
+    # What to log beside the metrics, or None if the step is not logged.
+    notes: dict[str, Any] | None
+    vote: jax.Array | None
+
+
+def _require_finite(step: int, metrics: Metrics) -> None:
+    if not math.isfinite(metrics["loss"]):
+        terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
+        raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
+
+
 class Loop:
     def __init__(self, run: Path, step: Step, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints) -> None:
         self.run, self.step, self.dataset, self.checkpoints = run, step, dataset, checkpoints
         self.config = step.settings.train
         self.steps = self.config.steps if step.method.takes_steps else 0
         self.selection, self.clustering = Selection(step, predictor, dataset), Clustering(step, dataset, {})
-        self.running: collections.deque[tuple[int, Metrics]] = collections.deque()
+        self.queued: collections.deque[QueuedStep] = collections.deque()
+        self.journal: Journal | None = None
+        # With several processes, the signal that all of them know of at this step.
+        self.agreed_signal = 0
         self.done, self.saved, self.finished = 0, checkpoints.latest, False
         # Of all the processes that have worked on this run, up to its last checkpoint.
         self.seconds, self.began = 0.0, time.perf_counter()
@@ -67,7 +85,7 @@ class Loop:
         if self.finished:
             return
         try:
-            with listening() as request, contextlib.ExitStack() as stack:
+            with listening(self.step.layout) as request, contextlib.ExitStack() as stack:
                 self._train(request, stack)
             self._save(final=True)
         except FloatingPointError as error:
@@ -81,35 +99,37 @@ class Loop:
 
     def _train(self, request: StopRequest, stack: contextlib.ExitStack) -> None:
         config, layout, first = self.config, self.step.layout, self.done
-        journal = Journal(self.run, self.done, self.steps, config.batch_size) if jax.process_index() == 0 else None
-        if journal:
-            stack.callback(journal.close)
+        if jax.process_index() == 0:
+            self.journal = stack.enter_context(
+                contextlib.closing(Journal(self.run, self.done, self.steps, config.batch_size))
+            )
         key = jax.jit(lambda: keys_of(self.step.settings.seed)[1], out_shardings=layout.replicated)()
-        profile = stack.enter_context(contextlib.ExitStack())
+        profile, alone = stack.enter_context(contextlib.ExitStack()), jax.process_count() == 1
         for rows in stack.enter_context(contextlib.closing(self._batches(request))):
             if self.step.settings.runtime.profile and self.done - first == PROFILED.start:
                 profile.enter_context(jax.profiler.trace(self.run / "tensorboard"))
             self.state, notes = self.clustering.before_update(self.state, self.done)
             self.state, metrics = self.step.compiled(self.state, layout.put_rows(rows), key)
             self.done += 1
-            self.running.append((self.done, metrics))
             last = self.done == self.steps
             evaluating = last or self.done % config.eval_every == 0
             logged = bool(notes) or evaluating or self.done == 1 or self.done % config.log_every == 0
-            self._await(0 if logged or self.done - first == PROFILED.stop else AHEAD)
-            if self.done - first == PROFILED.stop:
-                profile.close()
             if evaluating:
+                self._collect(ahead=0)
+                _require_finite(self.done, metrics)
                 notes |= self.selection.evaluate(self.state, self.done)
-            if journal:
-                journal.advance()
-                if logged:
-                    values = {name: float(value) for name, value in jax.device_get(metrics).items()}
-                    journal.write(self.done, {"loss": values["loss"]} | values | notes)
+            vote = request.vote() if logged and not alone else None
+            self.queued.append(QueuedStep(self.done, metrics, notes if logged else None, vote))
+            self._collect(ahead=0 if evaluating or self.done == 1 else AHEAD)
+            if self.step.settings.runtime.profile and self.done - first == PROFILED.stop:
+                jax.block_until_ready(metrics)
+                profile.close()
+            if self.journal:
+                self.journal.advance(self.done)
             if last or self.selection.ended:
                 break
             self.checkpoints.check()
-            if number := request.agreed(logged):
+            if number := request.signal if alone else self.agreed_signal:
                 self._interrupt(number)
             if self.done % config.checkpoint_every == 0:
                 self._save(final=False)
@@ -123,9 +143,7 @@ class Loop:
             self.dataset, settings.data, sampler, own_rows(size), settings.model.image_size, settings.seed
         )
         try:
-            with training_stream(
-                batches, self.done, self.steps, choose_workers(settings.runtime, self.step.layout)
-            ) as stream:
+            with training_stream(batches, self.done, self.steps, self.step.layout.workers) as stream:
                 yield from stream
         except Exception as error:
             # A scheduler's SIGTERM reaches the loader's processes too.
@@ -138,12 +156,16 @@ class Loop:
                 'A script must call pdg_jax.train under `if __name__ == "__main__":`.'
             ) from error
 
-    def _await(self, ahead: int) -> None:
-        while len(self.running) > ahead:
-            step, metrics = self.running.popleft()
-            if not math.isfinite(metrics["loss"]):
-                terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
-                raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
+    def _collect(self, ahead: int) -> None:
+        """Waits for all but the last `ahead` of the queued steps, and logs them."""
+        while len(self.queued) > ahead:
+            step, metrics, notes, vote = self.queued.popleft()
+            _require_finite(step, metrics)
+            if vote is not None:
+                self.agreed_signal = int(vote)
+            if self.journal and notes is not None:
+                values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+                self.journal.write(step, {"loss": values["loss"]} | values | notes)
 
     def _interrupt(self, number: int) -> None:
         if self.done and self.done != self.saved:
@@ -151,7 +173,7 @@ class Loop:
         raise Interrupted(f"Stopped and saved after step {self.done}. The same command resumes {self.run}.", number)
 
     def _save(self, final: bool) -> None:
-        self._await(0)
+        self._collect(ahead=0)
         if not _all_finite(self.state.params):
             raise FloatingPointError
         step, selected = self.selection.selected(self.state, self.done, final)

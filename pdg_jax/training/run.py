@@ -11,7 +11,13 @@ import jax
 from jax.experimental import multihost_utils
 
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.devices.hardware import choose_kernels, choose_slices, enable_compilation_cache
+from pdg_jax.devices.hardware import (
+    choose_kernels,
+    choose_layout,
+    choose_slices,
+    enable_compilation_cache,
+    with_workers,
+)
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation.calibration import Calibration
@@ -19,6 +25,7 @@ from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.trained import Trained
 from pdg_jax.files.storage import read_json
 from pdg_jax.methods.network import Network
+from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
@@ -36,7 +43,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     """`record` is that of the run to resume, if there is one."""
     enable_compilation_cache()
     runtime = requested.settings.runtime
-    layout = Layout.create(runtime.fsdp)
+    layout = with_workers(runtime, choose_layout(runtime))
     weights, weights_fingerprint = load_backbone(requested.settings.model)
     fingerprints = {"data": dataset.fingerprint, "weights": weights_fingerprint}
     kernels = choose_kernels(runtime, layout, weights.architecture)
@@ -63,7 +70,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
         run_folder.write_record(
             run,
-            experiment.plain(),
+            _as_run(experiment, kernels),
             requested=requested.plain(),
             predictor=predictor.to_json(),
             training_images=counts,
@@ -73,6 +80,12 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     with _explaining_memory():
         trained = _train(run, step, predictor, dataset, weights)
         return finish(run, experiment.plain(), experiment.settings, trained, dataset)
+
+
+def _as_run(experiment: Experiment, kernels: Kernels) -> dict[str, Any]:
+    """The resolved config, with the kernels that `auto` came to."""
+    config = experiment.plain()
+    return config | {"runtime": config["runtime"] | kernels.describe()}
 
 
 def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
@@ -85,8 +98,7 @@ def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
 def _step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> Step:
     settings, method, architecture = experiment.settings, experiment.method, predictor.architecture
     task = plan.task_of(settings, dataset, len(predictor.domains), architecture.width)
-    rows = layout.rows if layout.size > 1 else None
-    network = Network(architecture, method, task, settings.model.dropout, predictor.kernels, rows)
+    network = Network(architecture, method, task, settings.model.dropout, predictor.kernels)
     slices = choose_slices(settings.runtime, layout, architecture.tokens, settings.train.batch_size, method.sliceable)
     return Step(network, settings, layout, len(dataset.train_rows), slices)
 
@@ -94,8 +106,8 @@ def _step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout
 def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layout) -> None:
     train = experiment.settings.train
     log.info(
-        "Training %s in %s on %d x %s: %s images of %s; held out: %s.",
-        *(experiment.method_name, run, layout.size, layout.mesh.devices.flat[0].device_kind),
+        "Training %s in %s on %s: %s images of %s; held out: %s.",
+        *(experiment.method_name, run, layout.describe()),
         *(f"{len(dataset.train_rows):,}", listing(dataset.sources), listing(dataset.parts.targets) or "nothing"),
     )
     if experiment.method.takes_steps:
@@ -109,6 +121,9 @@ def _train(run: Path, step: Step, predictor: Predictor, dataset: Dataset, weight
     with contextlib.closing(Checkpoints(run, writing=True)) as checkpoints:
         loop = Loop(run, step, predictor, dataset, checkpoints)
         loop.start(weights)
+        if jax.process_index() == 0:
+            machine = {"devices": step.layout.describe(), "deterministic": step.layout.repeats_exactly}
+            run_folder.note_machine(run, loop.done, machine | predictor.kernels.describe())
         weights.params.clear()
         loop.complete()
     # Read back, so that what is scored is what `evaluate` will find.

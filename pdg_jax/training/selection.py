@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import special
 
@@ -36,7 +35,7 @@ class Selection:
 
     @functools.cached_property
     def _folded(self) -> Any:
-        return jax.jit(self.step.folded)
+        return self.step.layout.jit(self.step.folded)
 
     def _model(self, state: TrainState, done: int) -> Params:
         """The weights that validation sees: a moving average's, but not SWAD's."""

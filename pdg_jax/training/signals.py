@@ -7,12 +7,14 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+
+from pdg_jax.devices.mesh import Layout
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.signal = 0
+    def __init__(self, layout: Layout) -> None:
+        self.signal, self.layout = 0, layout
+        self._highest = jax.jit(lambda signals: signals.max(), out_shardings=layout.replicated)
 
     def receive(self, number: int, frame: object) -> None:
         """A second Ctrl-C does not wait."""
@@ -20,16 +22,14 @@ class StopRequest:
             raise KeyboardInterrupt
         self.signal = number
 
-    def agreed(self, may_ask: bool) -> int:
-        """The signal, or 0. Several processes must stop at one step, so they ask one another when `may_ask`."""
-        if jax.process_count() == 1:
-            return self.signal
-        return int(multihost_utils.process_allgather(np.int32(self.signal)).max()) if may_ask else 0
+    def vote(self) -> jax.Array:
+        """The highest signal that any process has received, or 0. It is queued like a step, and waits for none."""
+        return self._highest(self.layout.put_rows(np.full(len(self.layout.mesh.local_devices), self.signal, np.int32)))
 
 
 @contextlib.contextmanager
-def listening() -> Iterator[StopRequest]:
-    request = StopRequest()
+def listening(layout: Layout) -> Iterator[StopRequest]:
+    request = StopRequest(layout)
     # Python lets only the main thread handle signals.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, request.receive) for number in numbers}

@@ -92,7 +92,7 @@ class Step:
 
     def initial_state(self, key: Array, given: Params) -> TrainState:
         """Made already sharded, so that no device ever holds all of it. `given` replace drawn parameters."""
-        return jax.jit(self._initial_state, out_shardings=self.shardings)(key, self.layout.put_state(given))
+        return self.layout.jit(self._initial_state, out_shardings=self.shardings)(key, self.layout.put_state(given))
 
     def folded(self, params: Params) -> Params:
         """The finished model's parameters: LoRA merged, prompts multiplied out, and training's own modules gone."""
@@ -104,7 +104,7 @@ class Step:
     def compiled(self) -> Callable[[TrainState, dict[str, Array], Array], tuple[TrainState, Metrics]]:
         """The step on the loader's rows and the run's key. It uses up the state that it is given."""
         layout = self.layout
-        return jax.jit(
+        return layout.jit(
             self._step,
             in_shardings=(self.shardings, layout.rows, layout.replicated),
             out_shardings=(self.shardings, layout.replicated),

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,7 @@ from measure.sides import peak_gigabytes
 from measure.work import CLASSES, DOMAINS, SHARE, Work
 from pdg_jax import load_config
 from pdg_jax.data.loader import DRAWS
-from pdg_jax.devices.hardware import choose_kernels, choose_slices
-from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout, choose_slices
 from pdg_jax.devices.passes import Pass
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import write_tensors
@@ -24,7 +24,6 @@ from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.network import Network
 from pdg_jax.methods.prompts.doprompt import PLDG
 from pdg_jax.models.classifier import Task
-from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.step import Step
@@ -40,18 +39,32 @@ class FixedPartners(PLDG):
 
 
 def build_step(
-    work: Work, overrides: dict[str, Any], examples: int, kernels: Kernels | None = None
+    work: Work,
+    overrides: dict[str, Any],
+    examples: int,
+    planned: Sequence[Any] | None = None,
+    recipe: str | None = None,
 ) -> tuple[Step, Predictor]:
+    """For this machine, or for `planned` devices, on which no kernel can be tried first."""
     plain = {"model.dropout": 0, "data.augmentation": "none", "runtime.precision": work.precision}
-    experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides))
-    method, runtime = FixedPartners() if work.method == "pldg" else experiment.method, experiment.settings.runtime
-    layout = Layout.create(runtime.fsdp)
-    kernels = kernels or choose_kernels(runtime, layout, work.architecture)
+    experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides, recipe=recipe))
+    method, runtime = experiment.method, experiment.settings.runtime
+    layout = choose_layout(runtime, planned)
+    kernels = accelerator_kernels(runtime, "cudnn") if planned else choose_kernels(runtime, layout, work.architecture)
+    if work.method == "pldg" and not planned:
+        method = FixedPartners()
     task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000)
-    network = Network(work.architecture, method, task, 0.0, kernels, layout.rows if layout.size > 1 else None)
+    network = Network(work.architecture, method, task, 0.0, kernels)
     slices = choose_slices(runtime, layout, work.architecture.tokens, work.batch, method.sliceable)
     predictor = Predictor.create(experiment, work.architecture, tuple("abcdefg"), tuple("xyz"))
     return Step(network, experiment.settings, layout, examples, slices), dataclasses.replace(predictor, kernels=kernels)
+
+
+def compile_step(step: Step, work: Work) -> Any:
+    rows = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in work.rows().items()}
+    rows |= {"examples": rows["labels"], "draws": jax.ShapeDtypeStruct((work.batch, DRAWS), "float32")}
+    jitted: Any = step.compiled
+    return jitted.lower(step.abstract_state, rows, jax.eval_shape(jax.random.key, 0)).compile()
 
 
 class Ours:

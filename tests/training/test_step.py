@@ -10,7 +10,7 @@ import pytest
 from pdg_jax import UserError, methods
 from pdg_jax.config import ModelConfig, OptimConfig, RuntimeConfig, Settings, TrainConfig
 from pdg_jax.data.loader import DRAWS
-from pdg_jax.devices.hardware import choose_slices
+from pdg_jax.devices.hardware import accelerator_kernels, choose_slices
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.methods.network import Network
@@ -48,10 +48,11 @@ def plain():
         ({"slices": 3}, 1e-5),
         ({"kernels": Kernels(remat=True)}, 1e-5),
         ({"kernels": Kernels(attention="xla")}, 1e-5),
-        ({"kernels": Kernels("bfloat16", attention="xla")}, 5e-2),
+        ({"kernels": Kernels(attention="xla", absorb_affines=True)}, 1e-5),
+        ({"kernels": accelerator_kernels(RuntimeConfig(), "xla")}, 5e-2),
         ({"kernels": Kernels(narrow_inputs=True)}, 5e-2),
     ],
-    ids=["slices", "remat", "padded attention", "bfloat16", "bfloat16 on a CPU"],
+    ids=["slices", "remat", "padded attention", "absorbed affines", "bfloat16", "bfloat16 on a CPU"],
 )
 def test_the_gradient_is_the_same(plain, options, tolerance):
     case, expected = plain
@@ -65,7 +66,7 @@ def test_a_loss_that_couples_the_batch_is_not_sliced():
 
 
 def abstract_step(architecture, layout, kernels):
-    network = Network(architecture, methods.PLDG(), Task(7, 4, architecture.width), 0.1, kernels, layout.rows)
+    network = Network(architecture, methods.PLDG(), Task(7, 4, architecture.width), 0.1, kernels)
     return Step(network, Settings(), layout, 1000)
 
 

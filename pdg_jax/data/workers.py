@@ -1,0 +1,79 @@
+"""Making batches ahead of the device, in threads or in processes."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import grain
+
+from pdg_jax.files.threads import cores
+
+log = logging.getLogger(__name__)
+
+# Grain's processes pass their batches through it.
+SHARED_MEMORY = Path("/dev/shm")
+# A worker has this many batches queued, and besides one that it is filling and one that is being read.
+QUEUED = 2
+# What threads may hold ready.
+MOST_BYTES_AHEAD = 2**31
+
+
+@contextlib.contextmanager
+def made_ahead(make: Callable[[int], Any], indices: range, batch_bytes: int, workers: int) -> Iterator[Iterator[Any]]:
+    """`map(make, indices)`, by up to `workers` processes or else by a thread for each core."""
+    batches = grain.MapDataset.range(indices.start, indices.stop, indices.step).map(make)
+    with contextlib.ExitStack() as stack:
+        if workers := fitting_workers(workers, batch_bytes):
+            stack.enter_context(_children_on_the_cpu())
+            options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=QUEUED)
+            stream = batches.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _follow_parent)
+        else:
+            threads = max(min(cores(), MOST_BYTES_AHEAD // batch_bytes), 1)
+            stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1))
+        yield stack.enter_context(contextlib.closing(iter(stream)))
+
+
+def fitting_workers(wanted: int, batch_bytes: int) -> int:
+    """As many as half of the free shared memory has room for. Past its end, a process dies with a bus error."""
+    if not wanted or not SHARED_MEMORY.is_dir():
+        return wanted
+    free, each = shutil.disk_usage(SHARED_MEMORY).free, 2 * (QUEUED + 2) * batch_bytes
+    if free // each < wanted:
+        log.warning(
+            "%s has %d MB free, which is room for %d of %d loader processes, so the device may wait for images. "
+            "Give it %d MB, as with docker run --shm-size.",
+            *(SHARED_MEMORY, free // 10**6, free // each, wanted, wanted * each // 10**6 + 1),
+        )
+    return min(wanted, free // each)
+
+
+@contextlib.contextmanager
+def _children_on_the_cpu() -> Iterator[None]:
+    """A worker imports the user's script again. If that starts JAX, it must not claim the accelerator's memory."""
+    before = os.environ.get("JAX_PLATFORMS")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["JAX_PLATFORMS"]
+        else:
+            os.environ["JAX_PLATFORMS"] = before
+
+
+def _follow_parent(index: int, count: int) -> None:
+    """A loader process leaves Ctrl-C to the run, which saves first, and does not outlive a run that is killed."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()

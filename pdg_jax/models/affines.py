@@ -1,0 +1,102 @@
+"""A block rewritten so that an accelerator reads and writes its activations as seldom as it can.
+
+Every scale and shift of the activations moves into a neighbouring dense layer, which gives the same function:
+
+    LayerNorm    (u * scale + bias) W + b  =  u (scale * W) + (bias W + b)
+    LayerScale   (h W + b) * scale         =  h (W * scale) + b * scale
+    the values' bias passes through attention unchanged, since its weights sum to 1, and joins the output's bias
+    the keys' bias adds the same to each of a query's scores, which the softmax ignores
+
+Their gradients then come from the kernels' gradients, with no pass over the activations. The backward pass keeps only
+u, which the dense layer needs anyway, so the matrix products can add to the residual stream in place.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.layers import LayerNorm, linear
+
+
+class Linear(NamedTuple):
+    """Stands in for a `Dense` whose weights are computed from the stored ones."""
+
+    kernel: Array
+    bias: Array | None
+
+    def __call__(self, x: Array, kernels: Kernels) -> Array:
+        return linear(x, self.kernel, self.bias, kernels)
+
+
+class AbsorbedBlock(NamedTuple):
+    """Has the attributes of `vit.Block`."""
+
+    norm1: Callable[[Array], Array]
+    query: Linear
+    key: Linear
+    value: Linear
+    out: Linear
+    norm2: Callable[[Array], Array]
+    up: Linear
+    down: Linear
+    scale1: None = None
+    scale2: None = None
+
+
+def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
+    norm = functools.partial(_standardise, epsilon=block.norm1.epsilon, dtype=kernels.dtype)
+    query, key, value = (_after_norm(block.norm1, layer) for layer in (block.query, block.key, block.value))
+    out = Linear(block.out.kernel[...], _shifted_bias(value.bias, block.out))
+    return AbsorbedBlock(
+        norm1=norm,
+        query=query,
+        key=key._replace(bias=None),
+        value=value._replace(bias=None),
+        out=_before_scale(out, block.scale1),
+        norm2=norm,
+        up=_after_norm(block.norm2, block.up),
+        down=_before_scale(block.down, block.scale2),
+    )
+
+
+def _shifted_bias(shift: Any, layer: Any) -> Array:
+    """The bias with which `layer` gives for x what it gave for x + shift."""
+    bias = (shift[:, None] * layer.kernel[...]).sum(0)
+    return bias if layer.bias is None else bias + layer.bias[...]
+
+
+def _after_norm(norm: LayerNorm, layer: Any) -> Linear:
+    return Linear(norm.scale[...][:, None] * layer.kernel[...], _shifted_bias(norm.bias[...], layer))
+
+
+def _before_scale(layer: Any, scale: Any) -> Linear:
+    if scale is None:
+        return Linear(layer.kernel[...], layer.bias[...])
+    return Linear(layer.kernel[...] * scale[...], layer.bias[...] * scale[...])
+
+
+def _standardised(x: Array, epsilon: float, dtype: str) -> tuple[Array, Array]:
+    """Each token with mean 0 and variance 1, and the inverse of the deviation that it had."""
+    wide = x.astype(jnp.float32)
+    centred = wide - wide.mean(-1, keepdims=True)
+    inverse = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+    return (centred * inverse).astype(dtype), inverse
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnames=("epsilon", "dtype"))
+def _standardise(x: Array, epsilon: float, dtype: str) -> Array:
+    return _standardised(x, epsilon, dtype)[0]
+
+
+@_standardise.defjvp
+def _standardise_derivative(epsilon: float, dtype: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """In terms of the output alone. Without the barrier, XLA keeps the input and computes the output again from it."""
+    unit, inverse = jax.lax.optimization_barrier(_standardised(primals[0], epsilon, dtype))
+    wide, change = unit.astype(jnp.float32), tangents[0].astype(jnp.float32)
+    change = change - change.mean(-1, keepdims=True) - wide * (wide * change).mean(-1, keepdims=True)
+    return unit, (inverse * change).astype(dtype)
