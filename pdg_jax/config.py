@@ -5,6 +5,7 @@ A method's own settings are the fields of its class.
 
 import dataclasses
 import math
+import os
 import typing
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,8 +27,32 @@ def auto_or_at_least(minimum: float, default: Any) -> Any:
 
 
 @dataclass(frozen=True)
+class SourceConfig:
+    """One entry of `data.sources`. A key that is None takes the value that `data` has."""
+
+    name: str = ""
+    path: str = ""
+    part: Literal["", "train", "validation", "test"] = ""
+    label_map: tuple[str, ...] = ()
+    path_column: str | None = None
+    label_column: str | None = None
+    domain_column: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    levels: str | None = None
+    image_folder: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self.name.strip() and self.path, "Each of data.sources needs a name and a path.")
+        require("," not in self.name, f"The source {self.name!r} needs a name with no comma, for data.target's sake.")
+
+
+@dataclass(frozen=True)
 class DataConfig:
     path: str = ""
+    sources: tuple[SourceConfig, ...] = ()
     benchmark: str = ""
     target: str = ""
     target_part: Literal["all", "in"] = "all"
@@ -36,6 +61,7 @@ class DataConfig:
     domain_column: str = "domain"
     group_column: str = "group"
     split_column: str = "split"
+    levels: str = ""
     label_map: tuple[str, ...] = ()
     classes: str = ""
     image_folder: str = ""
@@ -176,7 +202,14 @@ def parse_section(kind: type[Section], values: dict[str, Any], prefix: str = "")
 
 def _parse_value(hint: Any, value: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        require(hasattr(value, "items"), f"{key} takes keys and their values, as a dict does, not {value!r}.")
         return parse_section(hint, value, f"{key}.")
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if hint == str | None:
+        return None if value is None else _parse_value(str, value, key)
+    if key.endswith(".label_map") and hint is not str:
+        value = _label_pairs(value)
     if typing.get_origin(hint) is Literal:
         if value not in typing.get_args(hint):
             raise unknown(key, str(value), typing.get_args(hint))
@@ -193,6 +226,13 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
         wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}[hint]
         raise UserError(f"{key} must be {wanted}, not {value!r}.")
     return value
+
+
+def _label_pairs(label_map: Any) -> Any:
+    """A label map may also be written as a dict, or as on the command line."""
+    if hasattr(label_map, "items"):
+        return [f"{'' if old is None else old}={'' if new is None else new}" for old, new in label_map.items()]
+    return [pair for pair in label_map.split(",") if pair.strip()] if isinstance(label_map, str) else label_map
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

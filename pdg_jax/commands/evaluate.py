@@ -1,6 +1,7 @@
 """`evaluate`: a run's selected model, scored again on its own targets or on other labelled data."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from pdg_jax.files.storage import output_file, read_json, write_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 
+log = logging.getLogger(__name__)
+
 
 def evaluate(
     workdir: str | os.PathLike[str],
@@ -38,7 +41,9 @@ def evaluate(
     record = run_folder.read_record(run)
     file = output_file(out, ".json", run_folder.own_files(run, record)) if out else None
     own = record["data"] | (
-        {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": ""} if data else {}
+        {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": "", "sources": (), "levels": ""}
+        if data
+        else {}
     )
     config, runtime = reading_settings(own, record["requested"]["runtime"]["precision"], overrides or {})
     join_cluster(runtime)
@@ -61,12 +66,14 @@ def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: Da
 def _on_other_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
     """Labels match the model's classes by name. The validation scores are the run's own."""
     manifest, classes = read_manifest(config), trained.predictor.classes
+    for remark in manifest.remarks:
+        log.warning("%s %s", remark.message, remark.advice)
     known = {folded(name): name for name in classes}
     foreign = [name for name in manifest.rows["label"].unique() if folded(name) not in known]
     require(
         not foreign,
         f"{config.path} has labels that the model does not know: {listing(foreign)}. It knows {listing(classes)}. "
-        "For a table, --config.data.label_map=FROM=TO renames labels.",
+        "--config.data.label_map=FROM=TO renames labels.",
     )
     rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[folded(name)]))
     collection = Collection.of(

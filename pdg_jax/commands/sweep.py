@@ -57,7 +57,9 @@ def sweep(
     gpus: Sequence[str | None] = launch.local_gpus() if launcher == "gpus" else [None]
     if len(gpus) > 1 and base.runtime.workers == AUTO and "runtime.workers" not in (grid or {}):
         overrides["runtime.workers"] = max(cores() // len(gpus) - 1, 0)
-    held_out = _targets(parse_section(DataConfig, base.data.to_dict(), "data."), targets, rule)
+    data = parse_section(DataConfig, base.data.to_dict(), "data.")
+    resuming.check_reading(folder, data)
+    held_out = _targets(data, targets, rule)
     settings = plan.settings_to_try(grid or {}, random)
     arms = _arms(methods, study, base.method.name)
     planned = list(plan.plan_jobs(load, arms, held_out, seeds or [base.seed], settings, overrides, rule))

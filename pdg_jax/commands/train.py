@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from pdg_jax.config import flatten
+from pdg_jax.config import Settings, flatten
 from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.hardware import join_cluster
-from pdg_jax.files.storage import fingerprint
+from pdg_jax.errors import UserError
+from pdg_jax.files.storage import fingerprint, read_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_data import own_collection
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,11 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
     join_cluster(settings.runtime)
     with run_folder.holding(run) if jax.process_index() == 0 else contextlib.nullcontext():
         record = run_folder.earlier_record(run, experiment.plain())
-        dataset = Collection.load(settings.data, settings.model.image_size).split(settings.data, settings.seed)
+        if record:
+            collection = own_collection(run, record, settings.data)
+        else:
+            collection = Collection.load(settings.data, settings.model.image_size)
+        dataset = collection.split(settings.data, settings.seed)
         for finding in cheap_findings(dataset):
             log.warning("%s %s", finding.message, finding.advice)
 
@@ -45,6 +52,19 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
 
 
 def _default_folder(experiment: Experiment) -> Path:
-    deciding = {key: value for key, value in flatten(experiment.plain()).items() if not run_folder.is_free(key)}
-    digest = fingerprint([deciding, experiment.settings.data.path])[:8]
-    return Path("runs", f"{type(experiment.method).__name__.lower()}-{digest}")
+    """An earlier release had fewer keys to name its folder by. That folder serves while newer keys are unset."""
+    values, name = flatten(experiment.plain()), type(experiment.method).__name__.lower()
+    defaults = flatten(dataclasses.replace(experiment, settings=Settings(), method=type(experiment.method)()).plain())
+
+    def named_by(keys: Container[str]) -> Path:
+        deciding = {key: value for key, value in values.items() if key in keys and not run_folder.is_free(key)}
+        where = [values["data.path"], values["data.sources"]] if values["data.sources"] else values["data.path"]
+        return Path("runs", f"{name}-{fingerprint([deciding, where])[:8]}")
+
+    for record in sorted(Path("runs").glob(f"{name}-*/{run_folder.RECORD}")):
+        with contextlib.suppress(UserError, KeyError, TypeError, AttributeError):
+            known = flatten(read_json(record)["requested"])
+            newer = [key for key in values if key not in known and not run_folder.is_free(key)]
+            if named_by(known) == record.parent and all(values[key] == defaults[key] for key in newer):
+                return record.parent
+    return named_by(values)

@@ -14,17 +14,41 @@ MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
 # The domain of data that name none.
 ONLY_DOMAIN = "all"
+# Dashes and curly apostrophes become plain. Soft hyphens, zero-width spaces and marks of direction go.
+TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
 @dataclass(frozen=True)
 class Remark:
-    """Something that a reader guessed, ignored or dropped. Each becomes a finding of `audit` and a warning of `train`."""
+    """Something that a reader guessed, ignored or dropped: a finding of `audit`, and a warning of `train`."""
 
     kind: str
     count: int
     message: str
     advice: str
     examples: list[list[str]] = field(default_factory=list)
+
+
+@dataclass
+class Account:
+    """What a reader has to tell, gathered as it goes. The fields become those of the manifest."""
+
+    reading: list[str] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
+    new_rules: list[str] = field(default_factory=list)
+
+    def say(self, sentence: str) -> None:
+        self.reading.append(sentence)
+
+    def remark(self, kind: str, items: Iterable[object], message: str, advice: str) -> None:
+        """Adds a remark about `items`, if there are any. `message` follows their number."""
+        if examples := [[str(item)] for item in items]:
+            self.remarks.append(Remark(kind, len(examples), f"{len(examples):,} {message}", advice, examples))
+
+    def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
+        self.reading += [prefix + sentence for sentence in other.reading]
+        self.remarks += [dataclasses.replace(each, message=prefix + each.message) for each in other.remarks]
+        self.new_rules += other.new_rules
 
 
 @dataclass(frozen=True)
@@ -49,19 +73,33 @@ class Manifest:
     # Sentences that say which folder level or column became the domain, split, class and group.
     reading: tuple[str, ...] = ()
     remarks: tuple[Remark, ...] = ()
+    # The rules that shaped `rows` and that the first release lacked. They explain why its runs' fingerprints differ.
+    new_rules: tuple[str, ...] = ()
 
     @classmethod
-    def create(cls, rows: pd.DataFrame, classes: Sequence[str] = (), notes: Sequence[str] = ()) -> "Manifest":
-        """From `file` and `label`, and any of the other columns. Spellings that differ by case become one."""
+    def create(
+        cls, rows: pd.DataFrame, classes: Sequence[str] = (), notes: Sequence[str] = (), account: Account | None = None
+    ) -> "Manifest":
+        """From `file` and `label`, and any of the other columns. Names that are the same once `folded` become one."""
         check_rows(len(rows))
         require(len(rows), "The data have no labelled images.")
+        account = account or Account()
         defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": ""}
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
         rows = rows[["file", "path", "label", "domain", "group", "split"]].astype(str).reset_index(drop=True)
-        rows = rows.assign(label=_one_spelling(rows["label"]), domain=_one_spelling(rows["domain"]))
+        rows = rows.assign(**{role: _one_spelling(rows[role], role, account) for role in ("label", "domain", "group")})
         check_classes(rows["label"].nunique())
         classes = tuple(classes) or sorted_classes(rows["label"].unique())
-        return cls(rows, classes, tuple(sorted(rows["domain"].unique())), tuple(notes), all_numbers(classes))
+        return cls(
+            rows,
+            classes,
+            domains=tuple(sorted(rows["domain"].unique())),
+            notes=tuple(notes),
+            ordered=all_numbers(classes),
+            reading=tuple(account.reading),
+            remarks=tuple(account.remarks),
+            new_rules=tuple(dict.fromkeys(account.new_rules)),
+        )
 
     def with_grades(self, listed: str) -> "Manifest":
         """Returns a copy whose classes are those of `data.classes`, in its order and spelling."""
@@ -92,8 +130,15 @@ def check_classes(count: int) -> None:
 
 
 def folded(name: str) -> str:
-    """What two spellings of one name share. macOS decomposes accents, and people vary case and spacing."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """What two spellings of one name share.
+
+    People vary case and spacing, macOS decomposes accents, East Asian keyboards give full-width characters, pasted
+    text brings invisible ones, and pandas writes 1 as 1.0.
+    """
+    if not name.isascii():
+        name = unicodedata.normalize("NFKC", name).translate(TYPOGRAPHY)
+    name = " ".join(name.casefold().split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name) if name.endswith("0") and "." in name else name
 
 
 def all_numbers(names: Iterable[str]) -> bool:
@@ -106,10 +151,26 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=float) if all_numbers(names) else names)
 
 
-def _one_spelling(names: pd.Series) -> pd.Series:
-    """The commonest spelling stands for all."""
-    chosen: dict[str, str] = {}
-    counts = names.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    for name in counts.index:
-        chosen.setdefault(folded(name), " ".join(unicodedata.normalize("NFC", name).split()))
-    return names.map({name: chosen[folded(name)] for name in counts.index})
+def _one_spelling(names: pd.Series, role: str, account: Account) -> pd.Series:
+    """The commonest spelling stands for all, unless it has characters that only look like another's."""
+    spellings: dict[str, list[str]] = {}
+    for name in names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist():
+        spellings.setdefault(folded(name), []).append(name)
+    merged = [each for each in spellings.values() if len(each) > 1]
+    chosen = {name: min(each, key=_has_lookalikes) for each in merged for name in each}
+    if merged:
+        examples = listing((" = ".join(map(repr, each)) for each in merged), 4, "; ")
+        account.say(f"Spellings of one {role} are merged: {examples}.")
+    if any(role == "group" or len({_tidied(name).casefold() for name in each}) > 1 for each in merged):
+        account.new_rules.append(f"spellings of one {role} are now merged ({examples})")
+    if role != "group":
+        chosen = {name: _tidied(chosen.get(name, name)) for each in spellings.values() for name in each}
+    return names.map(chosen).fillna(names) if chosen else names
+
+
+def _tidied(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def _has_lookalikes(name: str) -> bool:
+    return unicodedata.normalize("NFKC", _tidied(name)).translate(TYPOGRAPHY) != _tidied(name)

@@ -23,6 +23,10 @@ class Split:
     targets: dict[str, np.ndarray]
     # The part of each held-out domain that would have validated. Only the oracle rule reads it.
     oracle: dict[str, np.ndarray]
+    # The share of the sources that was to be drawn for validation: 0 if the data or the config name its images.
+    drawn_fraction: float
+    # The rows that DomainBed's permutation parted from their group or their copies. They are not used.
+    parted: np.ndarray
 
 
 def domainbed_order(seed: int, domain_index: int, count: int) -> np.ndarray:
@@ -32,17 +36,25 @@ def domainbed_order(seed: int, domain_index: int, count: int) -> np.ndarray:
 
 
 def named_domains(names: str, manifest: Manifest, key: str) -> list[str]:
-    """Domains from a comma-separated list, in any letter case. A name that itself has a comma can stand alone."""
+    """Domains from a comma-separated list, in any letter case. A name that itself has a comma can stand alone.
+
+    The name of a source stands for all its domains, which are called SOURCE/DOMAIN.
+    """
 
     def plain(name: str) -> str:
         return folded(name.replace("_", " "))
 
     known = {plain(domain): domain for domain in manifest.domains} | {domain: domain for domain in manifest.domains}
     wanted = [names] if plain(names) in known else [name.strip() for name in names.split(",") if name.strip()]
+    found = []
     for name in wanted:
-        if plain(name) not in known:
+        if plain(name) in known:
+            found.append(known.get(name, known[plain(name)]))
+        elif inside := [domain for domain in manifest.domains if plain(domain).startswith(f"{plain(name)}/")]:
+            found += inside
+        else:
             raise unknown(f"domain in {key}", name, manifest.domains)
-    return [known.get(name, known[plain(name)]) for name in wanted]
+    return found
 
 
 def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.ndarray, usable: np.ndarray) -> Split:
@@ -62,26 +74,34 @@ def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.nd
         return chosen
 
     supplied = source & (rows["split"] == "validation").to_numpy()
+    drawn_fraction, parted = 0.0, np.zeros(len(rows), bool)
     if validators.any():
         validation = source & validators.to_numpy()
     elif config.split == "auto" and supplied.any():
-        validation = supplied
+        # Among several sources, some may supply no split.
+        validation = supplied | out_part(source & (rows["split"] == "").to_numpy())
     else:
-        validation = out_part(source)
+        validation, drawn_fraction = out_part(source), config.validation_fraction
         # DomainBed's permutation knows nothing of groups or copies. Those that it parted are left out of validation.
         units = np.full(len(rows), -1)
         units[source] = _units(rows[source])
-        usable = usable & ~(validation & np.isin(units, units[source & ~validation]))
+        parted = validation & np.isin(units, units[source & ~validation])
+        usable = usable & ~parted
     oracle = out_part(held_out)
 
     def by_domain(part: np.ndarray) -> dict[str, np.ndarray]:
         return {str(name): each.index.to_numpy() for name, each in rows[part & usable].groupby("domain")}
 
     train = by_domain(source & ~validation)
+    require(
+        train or not rows["split"].isin(["validation", "test"]).all(),
+        "No images are left to train on: the supplied split has only validation and test images. Give data.path the "
+        "training images too.",
+    )
     require(train, f"No images are left to train on. The domains are {listing(manifest.domains)}; check data.target.")
     targets = by_domain(held_out & ~oracle if config.target_part == "in" else held_out)
     targets |= {f"{name}:test" if name in train else name: each for name, each in by_domain(test).items()}
-    return Split(train, by_domain(validation), targets, by_domain(oracle))
+    return Split(train, by_domain(validation), targets, by_domain(oracle), drawn_fraction, np.flatnonzero(parted))
 
 
 def _domainbed_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float, seed: int) -> np.ndarray:

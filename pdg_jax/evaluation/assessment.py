@@ -9,27 +9,16 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.readers.sources import SCHEMES
-from pdg_jax.errors import require
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.results import Scored, describe_calibration, describe_targets, describe_validation
 from pdg_jax.evaluation.trained import Trained, answers
 from pdg_jax.methods.base import Prediction
+from pdg_jax.runs.run_data import own_collection
 
 
 def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Dataset:
     """The data and splits that a run was trained on."""
-    require(
-        config.path.startswith(SCHEMES) or Path(config.path).exists(),
-        f"The run's data are no longer at {config.path}. Put them back, or tell evaluate: --config.data.path=PATH",
-    )
-    dataset = Collection.load(config, record["model"]["image_size"]).split(config, record["seed"])
-    require(
-        dataset.fingerprint_for(record["fingerprints"]["data"]) == record["fingerprints"]["data"],
-        f"The images or labels at {config.path} have changed since {run} was trained, so its splits cannot be drawn "
-        "again. To score them as they are now, give evaluate --data PATH.",
-    )
-    return dataset
+    return own_collection(run, record, config).split(config, record["seed"])
 
 
 def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:

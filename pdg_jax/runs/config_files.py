@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.resources
+import json
 import logging
 import operator
 import os
@@ -38,7 +39,7 @@ RECOMMENDED = {
 RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
     *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
-    *("label_map", "image_folder", "sheet", "encoding", "skip_unreadable"),
+    *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable"),
 )
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -135,6 +136,13 @@ def reading_settings(
 def _from_text(key: str, text: str, like: Any) -> Any:
     if isinstance(like, str):
         return text
+    if key == "data.sources":
+        try:
+            return tuple(json.loads(text or "[]"))
+        except (ValueError, TypeError) as error:
+            raise UserError(
+                f'{key} takes JSON, as in [{{"name": "north", "path": "north.csv"}}], or a list in a config file.'
+            ) from error
     if isinstance(like, tuple | list):
         items = [item.strip(" '\"") for item in re.sub(r"^[(\[](.*)[)\]]$", r"\1", text).split(",")]
         return tuple(_from_text(key, item, like[0] if like else "") for item in items if item)

@@ -25,7 +25,9 @@ LISTING = "sweep.json"
 LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
-FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.image_folder")
+FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.image_folder", "data.sources")
+# A record's key for the generation of rules by which its data were read. The first release wrote none.
+READING_RULES = "reading_rules"
 # A process that was just killed may take a moment to let go.
 LOCK_SECONDS = 3
 
@@ -38,6 +40,7 @@ def read_record(run: Path) -> dict[str, Any]:
 def write_record(run: Path, resolved: dict[str, Any], **more: Any) -> None:
     """The resolved config's sections are at the top level, so that `["train"]["steps"]` finds a setting."""
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in LIBRARIES}
+    more[READING_RULES] = 2
     write_json(run / RECORD, {"format": KIND, "format_version": VERSION, **resolved, "versions": versions, **more})
 
 
@@ -87,9 +90,15 @@ def check_fingerprints(run: Path, record: dict[str, Any], now: dict[str, str]) -
         )
 
 
+def whereabouts(data: DataConfig) -> dict[str, Any]:
+    """The keys of `data` that say where its images lie, as a record has them."""
+    sources = json.loads(json.dumps([vars(source) for source in data.sources]))
+    return {"path": data.path, "image_folder": data.image_folder, "sources": sources, "levels": data.levels}
+
+
 def follow_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
     """Notes where data with the run's fingerprint lie now, so that `evaluate` and `report` find them."""
-    moved = record["data"] | {"path": data.path, "image_folder": data.image_folder}
+    moved = record["data"] | {key: value for key, value in whereabouts(data).items() if value or key in record["data"]}
     if moved != record["data"]:
         write_json(run / RECORD, record | {"data": moved})
 
@@ -103,8 +112,10 @@ def note_machine(run: Path, step: int, machine: dict[str, Any]) -> None:
 
 
 def own_files(run: Path, record: dict[str, Any]) -> list[Path]:
-    """What no `--out` may replace: the run's files, and the table that it was trained from."""
-    return [*(run / name for name in OWN_FILES), Path(record["data"]["path"])]
+    """What no `--out` may replace: the run's files, and the tables that it was trained from."""
+    data = Path(record["data"]["path"])
+    sources = (data / Path(source["path"]).expanduser() for source in record["data"].get("sources", ()))
+    return [*(run / name for name in OWN_FILES), data, *sources]
 
 
 @contextlib.contextmanager

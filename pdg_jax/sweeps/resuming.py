@@ -1,7 +1,6 @@
 """What a sweep has left to run, and whether that can be compared with the runs that its folder already holds."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_data import is_of_first_release, own_collection
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import Task
 from pdg_jax.sweeps.studies import Arm
@@ -34,29 +34,24 @@ def configs_of(load: plan.Loader, arms: Sequence[Arm], overrides: Mapping[str, A
 
 def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[Task]:
     """Refuses a folder of other settings or data, and prepares the images here, once, instead of in the runs."""
-    listed = plan.read_listing(folder)[1] if (folder / run_folder.LISTING).exists() else []
-    begun = [job for job in listed if (folder / job.folder / run_folder.RECORD).exists()]
+    begun = _begun(folder)
     if begun:
         _check_configs(folder, configs, {SHARED.name, *(job.arm for job in begun)})
 
-    @functools.cache
-    def fingerprint_of(data: DataConfig, size: int, recorded: str = "") -> str:
-        collection = Collection.load(data, size)
-        return collection.fingerprint_for(recorded) if recorded else collection.fingerprint
+    checked = set()
 
     def check_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
-        found = fingerprint_of(
-            _deciding_the_images(data), record["model"]["image_size"], record["fingerprints"]["data"]
-        )
-        run_folder.check_fingerprints(run, record, {"data": found})
+        key = (_deciding_the_images(data), record["model"]["image_size"], record["fingerprints"]["data"])
+        if key not in checked:
+            own_collection(run, record, data)
+            checked.add(key)
         run_folder.follow_data(run, record, data)
 
     now = next(iter(experiments.values())).settings.data
     for job in begun:
         if folder / job.folder not in experiments and not any(map(run_folder.is_free, job.settings)):
             stored = run_folder.read_record(folder / job.folder)
-            where = {"path": now.path, "image_folder": now.image_folder}
-            check_data(folder / job.folder, stored, parse_section(DataConfig, stored["data"] | where))
+            check_data(folder / job.folder, stored, _moved(stored, now))
 
     prepared = set()
     for run, experiment in experiments.items():
@@ -65,8 +60,26 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
             check_data(run, record, data)
         elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
             prepared.add(key)
-            fingerprint_of(_deciding_the_images(data), size)
+            Collection.load(_deciding_the_images(data), size)
     return [Task(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()]
+
+
+def check_reading(folder: Path, data: DataConfig) -> None:
+    """Refuses a sweep of the first release whose data are now read otherwise, before its targets are looked for."""
+    for job in _begun(folder)[:1]:
+        record = run_folder.read_record(folder / job.folder)
+        if is_of_first_release(record) and not any(map(run_folder.is_free, job.settings)):
+            own_collection(folder / job.folder, record, _moved(record, data))
+
+
+def _begun(folder: Path) -> list[plan.Job]:
+    listed = plan.read_listing(folder)[1] if (folder / run_folder.LISTING).exists() else []
+    return [job for job in listed if (folder / job.folder / run_folder.RECORD).exists()]
+
+
+def _moved(record: dict[str, Any], now: DataConfig) -> DataConfig:
+    """A run's own way of reading its data, in the place where they now lie."""
+    return parse_section(DataConfig, record["data"] | run_folder.whereabouts(now))
 
 
 def _deciding_the_images(data: DataConfig) -> DataConfig:

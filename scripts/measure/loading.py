@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from measure.sides import Side, alternate, running, show, spread
-from pdg_jax.data.readers.folders import image_files
+from pdg_jax.data.readers.walking import image_files
 from pdg_jax.files.threads import cores
 
 SIZE, PHOTO = 224, (4288, 2848)

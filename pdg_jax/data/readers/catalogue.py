@@ -9,7 +9,7 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import Account, Manifest, Remark
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import building, cache_folder, fingerprint
 
@@ -17,7 +17,9 @@ from pdg_jax.files.storage import building, cache_folder, fingerprint
 def read_catalogue(names: str) -> Manifest:
     """Names are comma-separated. The domain is the `domain` feature, else the config's name, else the split."""
     builders = [_builder(name.strip()) for name in names.split(",")]
-    return Manifest.create(pd.concat([_unpacked(builder, len(builders) > 1) for builder in builders]))
+    account = Account()
+    rows = pd.concat([_unpacked(builder, len(builders) > 1, account) for builder in builders])
+    return Manifest.create(rows, account=account)
 
 
 def _builder(name: str) -> Any:
@@ -42,7 +44,7 @@ def _builder(name: str) -> Any:
     return builder
 
 
-def _unpacked(builder: Any, by_config: bool) -> pd.DataFrame:
+def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
     features = builder.info.features
     image, label = _feature(builder, "image", tfds.features.Image), _feature(builder, "label", tfds.features.ClassLabel)
     stored = sorted((each.name, each.stat().st_mtime_ns) for each in Path(builder.data_dir).iterdir())
@@ -64,6 +66,19 @@ def _unpacked(builder: Any, by_config: bool) -> pd.DataFrame:
     table = pd.read_csv(folder / "rows.csv", dtype=str, keep_default_na=False)
     if "domain" not in features:
         table["domain"] = (builder.info.config_name or builder.name) if by_config else table["part"]
+    domain = "the feature 'domain'" if "domain" in features else "its name" if by_config else "its split"
+    account.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
+    if "domain" in features or by_config:
+        splits = sorted(table["part"].unique())
+        account.remark(
+            "splits_pooled",
+            splits if len(splits) > 1 else [],
+            f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",
+            "Score on a held-out domain, since this set's own test images may train.",
+        )
+    if unlabelled := builder.info.splits.total_num_examples - len(table):
+        message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."
+        account.remarks.append(Remark("labels_dropped", unlabelled, message, "Nothing: its owner withholds them."))
     return table.assign(file=f"{folder}{os.sep}" + table["path"], path=f"{builder.info.full_name}/" + table["path"])
 
 

@@ -1,14 +1,32 @@
 """Finding the file that a table's cell means."""
 
+import functools
+import itertools
 import os
+import re
 from pathlib import Path
+from typing import NamedTuple
 
-from pdg_jax.data.manifest import folded
-from pdg_jax.data.readers.folders import EXTENSIONS
+from pdg_jax.data.manifest import MAX_ROWS, folded
+from pdg_jax.data.readers.walking import EXTENSIONS, all_files
+from pdg_jax.errors import listing
+
+# From the top of a disk, a home folder or a server.
+ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
+# A search gives up on a folder with more files than this, since it could not tell that a name is unique.
+MOST_SEARCHED = 2 * MAX_ROWS
+
+
+class Found(NamedTuple):
+    # One file, unless the cell's is missing or ambiguous.
+    files: list[str]
+    # Whether the file lies elsewhere than the cell says, and whether that overrules folders that the cell names.
+    searched: bool = False
+    moved: bool = False
 
 
 class Finder:
-    """Resolves paths under `root` that may have backslashes, another letter case, or no extension.
+    """Resolves paths under `root` that may have backslashes, another letter case, no extension, or other folders.
 
     Each folder is listed once, which on a network drive is far quicker than asking for every file.
     """
@@ -17,26 +35,80 @@ class Finder:
         self.root = root
         self._listings: dict[str, _Listing] = {}
 
-    def matches(self, cell: str) -> list[str]:
-        """The files that `cell` could mean: one, unless it is missing or ambiguous."""
-        folder, slash, name = cell.replace("\\", "/").rpartition("/")
-        if folder + slash not in self._listings:
-            self._listings[folder + slash] = _Listing(self._folder(Path(folder + slash)))
-        return self._listings[folder + slash].matches(name)
+    def find(self, cell: str) -> Found:
+        folder, name = _cut(cell)
+        if folder not in self._listings:
+            self._listings[folder] = _Listing(self._folder(Path(folder)))
+        listed = self._listings[folder]
+        files = listed.matches(name)
+        return Found(files) if files or not name else self._search(folder, name, listed)
+
+    def cause(self, cell: str) -> str:
+        """Why `find` gives no one file, to follow the cell in a message."""
+        if files := self.find(cell).files:
+            cure = "its extension" if len({Path(file).parent for file in files}) == 1 else "its folder"
+            return f"could be {listing(map(self._relative, files), 3, ' or ')}; add {cure}"
+        folder, name = _cut(cell)
+        alike = self._below.get(folded(name)) or self._below.get(folded(Path(name).stem))
+        if alike:
+            return f"is not there, though {listing(map(self._relative, alike), 3)} is"
+        if ABSOLUTE.match(folder) and not self._listings[folder].exists:
+            return "is a path from another machine, and no file here has its name"
+        return "is not there"
+
+    def _search(self, folder: str, name: str, listed: "_Listing") -> Found:
+        """A file elsewhere must agree with the cell's folders: one site's `1.jpg` is not another's."""
+        if folder and listed.exists:
+            return Found([file for file in self._below.get(folded(name), []) if file.startswith(listed.prefix)], True)
+        wanted = [folded(each) for each in folder.split("/") if each not in ("", ".", "..")]
+        files = self._below.get(folded(name), [])
+        # A name that many folders have is narrowed by the nearest folder, without a visit to each of them.
+        if wanted and len(files) > 1:
+            files = self._by_folder.get((wanted[-1], folded(name)), files)
+        agreeing = {}
+        for file in files:
+            own = [folded(each) for each in self._relative(file).split(os.sep)[:-1]]  # noqa: PTH206 - a Path is slow
+            shared = len(list(itertools.takewhile(bool, map(str.__eq__, own[::-1], wanted[::-1]))))
+            if shared == min(len(own), len(wanted)) or ABSOLUTE.match(folder):
+                agreeing[file] = shared
+        best = max(agreeing.values(), default=0)
+        return Found([file for file, shared in agreeing.items() if shared == best], True, best < len(wanted))
+
+    @functools.cached_property
+    def _below(self) -> dict[str, list[str]]:
+        """Every file under the root, by its spellings. Only a cell that is not where it says brings on this walk."""
+        files = list(itertools.islice(all_files(self.root, pass_locked=True), MOST_SEARCHED + 1))
+        index: dict[str, list[str]] = {}
+        for file in files if len(files) <= MOST_SEARCHED else ():
+            for spelling in _spellings(file.rpartition(os.sep)[2]):
+                index.setdefault(spelling, []).append(file)
+        return index
+
+    @functools.cached_property
+    def _by_folder(self) -> dict[tuple[str, str], list[str]]:
+        index: dict[tuple[str, str], list[str]] = {}
+        for spelling, files in self._below.items():
+            for file in files if len(files) > 1 else ():
+                index.setdefault((folded(file.rsplit(os.sep, 2)[-2]), spelling), []).append(file)
+        return index
+
+    def _relative(self, file: str) -> str:
+        return file.removeprefix(f"{self.root}{os.sep}")
 
     def _folder(self, relative: Path) -> Path:
         folder = self.root / relative
-        if folder.is_dir() or relative == relative.parent:
+        if _is_folder(folder) or relative == relative.parent:
             return folder
         parent = self._folder(relative.parent)
-        alike = [each for each in _names(parent) if folded(each) == folded(relative.name)]
+        alike = [each.name for each in _entries(parent) if folded(each.name) == folded(relative.name)]
         return parent / alike[0] if len(alike) == 1 else folder
 
 
 class _Listing:
     def __init__(self, folder: Path) -> None:
         self.prefix = f"{folder}{os.sep}"
-        self.names = set(_names(folder))
+        self.exists = _is_folder(folder)
+        self.names = {entry.name for entry in _entries(folder) if not entry.is_dir()}
         self.loose: dict[str, list[str]] | None = None
 
     def matches(self, name: str) -> list[str]:
@@ -45,11 +117,25 @@ class _Listing:
         if self.loose is None:
             self.loose = {}
             for each in sorted(self.names):
-                stem, dot, extension = folded(each).rpartition(".")
-                for spelling in [stem + dot + extension] + [stem] * (dot + extension in EXTENSIONS):
+                for spelling in _spellings(each):
                     self.loose.setdefault(spelling, []).append(each)
         return [self.prefix + each for each in self.loose.get(folded(name), [])]
 
 
-def _names(folder: Path) -> list[str]:
-    return os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 - names alone, for millions of files
+def _cut(cell: str) -> tuple[str, str]:
+    """The folder, with its last slash, and the name."""
+    folder, slash, name = cell.replace("\\", "/").rpartition("/")
+    return folder + slash, name
+
+
+def _spellings(name: str) -> list[str]:
+    stem, dot, extension = folded(name).rpartition(".")
+    return [folded(name), folded(stem)] if dot + extension in EXTENSIONS else [folded(name)]
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 - Path.is_dir raises for a cell too long to be a name
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    return list(os.scandir(folder)) if _is_folder(folder) else []

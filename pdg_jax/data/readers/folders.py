@@ -1,85 +1,156 @@
-"""Manifests from `domain/class/image` and `class/image` trees."""
+"""Rows from a tree of folders, such as `domain/class/image` or `split/class/image`."""
 
-import logging
+import collections
 import os
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
-from pdg_jax.data.manifest import Manifest, check_rows
+from pdg_jax.data.manifest import Account, check_rows
+from pdg_jax.data.readers.levels import (
+    SET_LEVELS,
+    WRAPPER,
+    Folder,
+    Roles,
+    classes_are_disjoint,
+    given_roles,
+    inferred_roles,
+)
+from pdg_jax.data.readers.parquet import is_parquet, is_shard
+from pdg_jax.data.readers.sheets import SUFFIXES
+from pdg_jax.data.readers.split_names import split_name
+from pdg_jax.data.readers.walking import all_files, is_image, printable
 from pdg_jax.errors import bullets, listing, require
 
-log = logging.getLogger(__name__)
-
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".dcm", ".dicom", ".ima"),
-    # We cannot decode these. Listing them makes that a message instead of a silent gap.
-    *(".heic", ".heif", ".avif"),
+# Files that nobody would expect to be read as images.
+PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|dicomdir|icon\r).*"
+    r"|.*\.(db|ini|txt|md|rst|csv|tsv|xlsx?|jsonl?|xml|ya?ml|html?|pdf|docx?|log|py|ipynb|sh|url|lnk|identifier)",
+    re.IGNORECASE | re.DOTALL,
 )
-SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
 
 
-def image_files(folder: Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every image under `folder`, in order of code point, following links but not round in circles."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
-            continue
-        if entry.is_dir():
-            yield from image_files(Path(entry.path), above | {real})
-        elif entry.name.lower().endswith(EXTENSIONS) or _is_bare_dicom(entry):
-            yield entry.path
+@dataclass(frozen=True)
+class Contents:
+    """The files under `root`, by kind."""
+
+    root: Path
+    images: list[str] = field(default_factory=list)
+    parquet: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, root: Path) -> "Contents":
+        found = cls(root)
+        for file in all_files(root):
+            (found.images if is_image(file) else found.parquet if is_parquet(file) else found.others).append(file)
+            check_rows(len(found.images))
+        return found
+
+    @property
+    def are_shards(self) -> bool:
+        """Whether the Parquet files are the data, and not merely something kept beside a tree."""
+        if any(map(is_shard, self.parquet)):
+            return True
+        return bool(self.parquet) and len({file.rpartition(os.sep)[0] for file in self.images}) < 2
 
 
-def _is_bare_dicom(entry: os.DirEntry[str]) -> bool:
-    """Scanners write files with no extension, or named by a dotted number."""
-    suffix = entry.name.rpartition(".")[2] if "." in entry.name else "0"
-    if not suffix.isdigit() or entry.name == "DICOMDIR" or not entry.is_file():
-        return False
-    with Path(entry.path).open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
-def printable(file: str) -> str:
-    """With any bytes that are not UTF-8 spelt out."""
-    return os.fsencode(file).decode(errors="backslashreplace")
-
-
-def tree_rows(root: Path) -> pd.DataFrame:
-    """The depth of most images decides the layout. In `domain/class`, deeper folders belong to their class."""
-    files = []
-    for file in image_files(root):
-        files.append(file)
-        check_rows(len(files))
-    require(files, f"{root} has no images. Expected domain/class/image or class/image under it.")
+def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame:
+    """`levels` is `data.levels`. Without it, the folders' names and depths decide."""
+    root, files = contents.root, contents.images
+    require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
     garbled = [printable(file) for file in files if printable(file) != file]
     require(not garbled, f"{len(garbled)} file name(s) are not UTF-8. Rename them:{bullets(garbled)}")
-    parts = [Path(file).parts[len(root.parts) :] for file in files]
-    depths = pd.Series([min(len(each), 3) for each in parts])
-    depth = depths.mode().max()
-    require(depth > 1, f"The images in {root} are not in class folders. Give the folder above, or a table of labels.")
-    stray = [file for file, own in zip(files, depths, strict=True) if own != depth]
-    require(
-        not stray,
-        f"Most images in {root} lie in {'domain/class' if depth == 3 else 'class'} folders, but {len(stray)} do not. "
-        f"Move these, or list the images in a table:{bullets(stray)}",
+    start = len(os.path.join(root, ""))  # noqa: PTH118 - to end with one separator
+    folders = [tuple(file[start:].split(os.sep)[:-1]) for file in files]  # noqa: PTH206 - a Path for each is slow
+    counts = collections.Counter(folders)
+    roles = given_roles(counts, levels) if levels else inferred_roles(counts, account)
+    _refuse_strays(
+        contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
-    deeper = sum(len(each) > 3 for each in parts)
-    if deeper > len(parts) / 2:
-        log.warning(
-            "The images in %s lie more than two folders deep. Reading %s as domains: is data.path one folder too high?",
-            root,
-            listing(sorted({each[0] for each in parts})),
+
+    rows = pd.DataFrame({"file": files})
+    for role, column in COLUMNS.items():
+        if used := {folder: each[role] for folder, each in roles.items() if role in each}:
+            rows[column] = [used[folder][1] if folder in used else "" for folder in folders]
+            account.say(_described(role, used))
+        else:
+            account.say(f"No folder level gives a {role}.")
+    if not levels:
+        _remark_on_layout(roles, files, folders, account)
+    account.remark(
+        "files_ignored",
+        [printable(file) for file in contents.parquet + contents.others if not PAPERWORK.fullmatch(Path(file).name)],
+        f"file(s) under {root} have no image's extension, and are left out.",
+        "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
+    )
+    return rows
+
+
+def _described(role: str, used: dict[Folder, tuple[int, str]]) -> str:
+    where = " or ".join(map(str, sorted({at + 1 for at, _ in used.values()})))
+    names = {name for _, name in used.values()}
+    if role == "split":
+        names = {name if folder[at] == name else f"{folder[at]} ({name})" for folder, (at, name) in used.items()}
+    return f"The {role} is folder level {where}: {listing(sorted(names))}."
+
+
+def _refuse_strays(contents: Contents, levels: str, roles: dict[Folder, Roles], strays: dict[str, Folder]) -> None:
+    if not strays:
+        return
+    root = contents.root
+    require(not levels, f"{len(strays)} image(s) lie less deep than data.levels, {levels}, says:{bullets(strays)}")
+    splits = sorted({"/".join(folder) for folder in set(strays.values()) if any(map(split_name, folder))})
+    require(
+        not splits or roles,
+        f"The folders {listing(splits)} in {root} are named for splits, and have no class folders under them. Sort "
+        f"the images into class folders, or give a table of labels.{_hint(contents)}",
+    )
+    require(
+        roles,
+        f"The images in {root} are not in class folders. Give the folder above, or a table of labels.{_hint(contents)}",
+    )
+    layout = "domain/class" if any("domain" in each for each in roles.values()) else "class"
+    require(
+        not strays,
+        f"Most images in {root} lie in {layout} folders, but {len(strays)} do not"
+        + (f", among them those of the split folder(s) {listing(splits)}" if splits else "")
+        + f". Move these, or list the images in a table:{bullets(strays)}",
+    )
+
+
+def _hint(contents: Contents) -> str:
+    tables = [file for file in contents.others if file.lower().endswith(SUFFIXES)] + contents.parquet
+    return f" If the labels are in {listing(tables, 3, ' or ')}, give that as data.path." if tables else ""
+
+
+def _remark_on_layout(roles: dict[Folder, Roles], files: list[str], folders: list[Folder], account: Account) -> None:
+    deeper = {
+        folder
+        for folder, each in roles.items()
+        if any(not WRAPPER.fullmatch(name.lower()) for name in folder[max(at for at, _ in each.values()) + 1 :])
+    }
+    account.remark(
+        "folders_below_classes",
+        [file for file, folder in zip(files, folders, strict=True) if folder in deeper],
+        "image(s) lie in folders below their class's, whose names are ignored.",
+        f"If those are patients, or the true classes, or data.path is a folder too high, {SET_LEVELS}.",
+    )
+    pairs = {(each["domain"][1], each["class"][1]) for each in roles.values() if "domain" in each}
+    if classes_are_disjoint(pairs):
+        account.remark(
+            "no_class_in_common",
+            sorted({domain for domain, _ in pairs}),
+            "folders are read as domains, but no two have a class in common.",
+            "If they are the classes, set data.levels=class, or class/group if each patient has a folder.",
         )
-    rows = pd.DataFrame({"file": files, "label": [each[depth - 2] for each in parts]})
-    return rows.assign(domain=[each[0] for each in parts]) if depth == 3 else rows
-
-
-def read_tree(root: Path) -> Manifest:
-    return Manifest.create(tree_rows(root))
+    labels = {each["class"][1] for each in roles.values()}
+    account.remark(
+        "unlikely_class",
+        sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels")),
+        "folder name(s) are read as classes, though they seem to name a kind of file.",
+        f"Move away what is not to be classified, or {SET_LEVELS}.",
+    )

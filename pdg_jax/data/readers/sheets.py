@@ -1,18 +1,22 @@
 """CSV, TSV and XLSX files, as people save them, to columns of text."""
 
+import abc
 import csv
+import inspect
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.data.manifest import MAX_ROWS, check_rows, folded
+from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import UserError, bullets, listing, require, unknown
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *WORKBOOKS)
 DELIMITERS = ",;\t|"
 # Titles and notes may take this many rows above the header.
 HEADER_WITHIN = 50
@@ -20,13 +24,18 @@ HEADER_WITHIN = 50
 Row = tuple[int, Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A table whose header has been found. `rows` yields each later row once, with its number in the file."""
+class NoHeader(UserError):
+    """No row has the heading that was looked for."""
 
+
+@dataclass(frozen=True)
+class Table(abc.ABC):
     path: Path
     header: Sequence[str]
-    rows: Iterator[Row]
+
+    @abc.abstractmethod
+    def read(self, columns: dict[str, int]) -> pd.DataFrame:
+        """The cells at the given positions, as trimmed text, indexed by what messages call each row."""
 
     def has(self, column: str) -> bool:
         return bool(column) and folded(column) in map(folded, self.header)
@@ -45,12 +54,20 @@ class Sheet:
         )
         return chosen[0]
 
+
+@dataclass(frozen=True)
+class Sheet(Table):
+    """A table whose header has been found. `rows` yields each later row once, with its number in the file."""
+
+    rows: Iterator[Row]
+    # Where the header is, in words.
+    layout: str
+
     def filled_rows(self) -> Iterator[Row]:
         """Without blank rows and repeats of the header."""
         return ((number, row) for number, row in self.rows if "".join(row).strip() and row != self.header)
 
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
-        """The cells at the given positions, trimmed, indexed by row number."""
         width = len(self.header)
         numbers, cells, overlong = [], [], []
         for number, row in self.filled_rows():
@@ -62,26 +79,77 @@ class Sheet:
         return pd.DataFrame(cells, index=numbers, columns=list(columns), dtype=str)
 
 
-def open_sheet(path: Path, column: str, key: str = "", encoding: str = "utf-8", sheet: str = "") -> Sheet:
-    """Finds the header, and with it the delimiter or the worksheet, by a column that the table must have."""
+def open_sheet(
+    path: Path,
+    column: str,
+    key: str = "",
+    encoding: str = "utf-8",
+    sheet: str = "",
+    names_image: Callable[[str], bool] = has_image_extension,
+) -> Sheet:
+    """Finds the header, and with it the delimiter or the worksheet, by a column that the table must have.
+
+    `names_image` tells a cell of that column from other text, so that rows of data are not taken for titles or notes.
+    """
     require(path.is_file(), f"{path} does not exist.")
-    workbook = path.suffix.lower() in (".xlsx", ".xlsm", ".xls")
-    readings = _worksheets(path, sheet) if workbook else _delimited(path, encoding)
-    found, widest = {}, list[str]()
-    for name, rows in readings.items():
-        for _, row in itertools.islice(rows, HEADER_WITHIN):
-            if folded(column) in map(folded, row):
-                found[name] = Sheet(path, row, rows)
-                break
-            widest = max(widest, [cell for cell in row if cell.strip()], key=len)
-    require(found or widest, f"{path} is empty.")
+    workbook = path.suffix.lower() in WORKBOOKS
+    found, widest, faults = {}, list[str](), []
+    for name, rows in readings(path, encoding, sheet).items():
+        above: list[Row] = []
+        try:
+            for number, row in itertools.islice(rows, HEADER_WITHIN):
+                if folded(column) in map(folded, row):
+                    found[name] = (above, (number, row), rows)
+                    break
+                above.append((number, row))
+                widest = max(widest, [cell for cell in row if cell.strip()], key=len)
+        except UserError as error:
+            # Under another delimiter, the quotation marks may pair up.
+            faults.append(error)
     if not found:
-        raise UserError(f"{path}: {unknown('column', column, widest)}" + (f" Set {key}." if key else ""))
+        require(widest or faults, f"{path} is empty.")
+        raise faults[0] if faults else NoHeader(f"{path}: {unknown('column', column, widest)}{key and f' Set {key}.'}")
     require(
         not workbook or len(found) == 1,
         f"{path}: the sheets {listing(map(repr, found))} each have a {column!r} column. Choose one with data.sheet.",
     )
-    return max(found.values(), key=lambda each: len(each.header))
+    name = max(found, key=lambda each: len(found[each][1][1]))
+    above, (number, header), rows = found[name]
+    at = list(map(folded, header)).index(folded(column))
+
+    def is_data(row: Sequence[str]) -> bool:
+        return len(row) > at and len(row) >= min(len(header), 2) and names_image(row[at].strip(' "'))
+
+    misplaced = [f"row {each}: {row[at]}" for each, row in above if is_data(row) and sum(map(bool, row)) > 1]
+    require(not misplaced, f"{path}: images are listed above the header. Move row {number} up:{bullets(misplaced)}")
+    if workbook:
+        return Sheet(path, header, rows, f"The headings are in row {number} of the sheet {name!r} of {path}.")
+    rows = without_swallowed_rows(path, itertools.chain([(number, header)], rows), name, is_data)
+    return Sheet(path, next(rows)[1], rows, f"The headings are in row {number} of {path}.")
+
+
+def readings(path: Path, encoding: str, sheet: str) -> dict[str, Iterator[Row]]:
+    """The rows of each worksheet, or those that each delimiter gives."""
+    return _worksheets(path, sheet) if path.suffix.lower() in WORKBOOKS else _delimited(path, encoding)
+
+
+def without_swallowed_rows(
+    path: Path, rows: Iterable[Row], delimiter: str, is_data: Callable[[Sequence[str]], bool]
+) -> Iterator[Row]:
+    """Refuses a cell that has rows of data inside it: two stray quotation marks have paired up around them."""
+    for number, row in rows:
+        text = "".join(row)
+        if "\n" in text or "\r" in text:
+            inside = (line.split(delimiter) for cell in row for line in cell.splitlines()[1:])
+            require(not any(map(is_data, inside)), _open_quote(path, number))
+        yield number, row
+
+
+def _open_quote(path: Path, number: int) -> str:
+    return (
+        f"{path}: a quotation mark in row {number} opens a cell that takes in the rows after it. Close or remove it, "
+        "or save the table again from a spreadsheet."
+    )
 
 
 def read_columns(path: Path, columns: Sequence[str]) -> pd.DataFrame:
@@ -106,17 +174,28 @@ def _delimited(path: Path, encoding: str) -> dict[str, Iterator[Row]]:
     return {delimiter: _records(path, encoding, delimiter) for delimiter in DELIMITERS}
 
 
-def _records(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+def lines(path: Path, encoding: str) -> Generator[str, None, None]:
     try:
         with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="") as file:
-            yield from enumerate(csv.reader(file, delimiter=delimiter, skipinitialspace=True), 1)
+            yield from file
     except (UnicodeError, LookupError) as error:
         raise UserError(
             f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding: "
             "for example cp1252, or utf-16 for Excel's 'Unicode Text'."
         ) from error
+
+
+def _records(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
+    """`csv`'s strict mode would find an open quotation mark too, but it refuses harmless cells such as `"big" mole`."""
+    number, source = 0, lines(path, encoding)
+    try:
+        for number, row in enumerate(csv.reader(source, delimiter=delimiter, skipinitialspace=True), 1):
+            # The reader looks past the last line before it gives a row only if that row's last cell is still open.
+            if inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
+                require(len(row[-1].strip().splitlines()) < 2, _open_quote(path, number))
+            yield number, row
     except csv.Error as error:
-        raise UserError(f"{path} cannot be read as a table: {error}. Is a quotation mark left open?") from error
+        raise UserError(f"{path}: row {number + 1} cannot be read ({error}). Is a quotation mark left open?") from error
 
 
 def _worksheets(path: Path, wanted: str) -> dict[str, Iterator[Row]]:

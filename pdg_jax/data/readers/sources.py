@@ -1,73 +1,199 @@
-"""From `data.path` to a manifest, whatever it points at."""
+"""From `data.path` and `data.sources` to a manifest, whatever they point at."""
 
 import dataclasses
 import difflib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.readers.benchmarks import BENCHMARKS
-from pdg_jax.data.readers.folders import image_files, printable, read_tree
-from pdg_jax.data.readers.sheets import SUFFIXES
+import pandas as pd
+
+from pdg_jax.config import DataConfig, SourceConfig
+from pdg_jax.data.manifest import Account, Manifest, folded
+from pdg_jax.data.readers import parquet, sheets
+from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
+from pdg_jax.data.readers.finder import Finder
+from pdg_jax.data.readers.folders import Contents, tree_rows
+from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.readers.synthetic import shapes_folder
-from pdg_jax.data.readers.tables import open_table, read_table
+from pdg_jax.data.readers.tables import open_table, table_rows
+from pdg_jax.data.readers.walking import all_files, image_files, printable
 from pdg_jax.errors import UserError, listing, require, unknown
 
+log = logging.getLogger(__name__)
+
 SCHEMES = ("tfds:", "synthetic:")
+TABLES = (*sheets.SUFFIXES, *parquet.SUFFIXES)
 
 
 def anchored(config: DataConfig) -> DataConfig:
     """With a path that means the same from any working folder."""
-    if not config.path or config.path.startswith(SCHEMES):
+    relative = [each for each in config.sources if not each.path.startswith((*SCHEMES, "/", "~"))]
+    if not (config.path or relative) or config.path.startswith(SCHEMES):
         return config
     return dataclasses.replace(config, path=os.path.abspath(Path(config.path).expanduser()))  # noqa: PTH100 - no '..'
 
 
 def read_manifest(config: DataConfig) -> Manifest:
-    manifest = _read_source(config)
+    manifest = _read_sources(config) if config.sources else _read_path(config)
     return manifest.with_grades(config.classes) if config.classes else manifest
 
 
-def _read_source(config: DataConfig) -> Manifest:
+def _read_path(config: DataConfig) -> Manifest:
     require(config.path, "Say where the images are: --config.data.path=FOLDER_OR_TABLE")
     if config.path.startswith("tfds:"):
         from pdg_jax.data.readers.catalogue import read_catalogue
 
-        return read_catalogue(config.path.removeprefix("tfds:"))
-    if config.path.startswith("synthetic:"):
-        return read_tree(shapes_folder(config.path.removeprefix("synthetic:")))
-    path = existing(config.path)
+        return _relabelled(read_catalogue(config.path.removeprefix("tfds:")), config)
+    synthetic = config.path.startswith("synthetic:")
+    path = shapes_folder(config.path.removeprefix("synthetic:")) if synthetic else existing(config.path)
+    account = Account()
     if not path.is_dir():
         require(
-            path.suffix.lower() in SUFFIXES,
-            f"{path} is neither a folder nor a table ({listing(SUFFIXES)}). Unpack an archive first.",
+            path.suffix.lower() in TABLES,
+            f"{path} is neither a folder nor a table ({listing(TABLES, 12)}). Unpack an archive first.",
         )
-        return read_table(path, config)
-    if config.benchmark and config.benchmark not in BENCHMARKS:
+        shards = [str(path)] if parquet.is_parquet(path.name) else []
+    elif config.benchmark and not synthetic and not any(map(parquet.is_shard, _top_parquet(path))):
+        return _relabelled(_read_benchmark(path, config), config)
+    elif (contents := Contents.of(path)).are_shards:
+        shards = contents.parquet
+        account.new_rules.append("a folder of Parquet files is now read as a table")
+    else:
+        return _relabelled(Manifest.create(tree_rows(contents, config.levels, account), account=account), config)
+    if shards and config.benchmark in PARQUET_COPIES:
+        unmapped = dataclasses.replace(config, label_map=())
+        return _relabelled(PARQUET_COPIES[config.benchmark](path, shards, unmapped), config)
+    rows = table_rows(*open_table(path, config, shards), config, account)
+    if path.is_dir():
+        account.remark(
+            "files_ignored",
+            map(printable, sorted(set(contents.images) - set(rows["file"]))),
+            f"image file(s) under {path} are in none of its Parquet files, and are left out.",
+            "To read a tree of images instead, give its own folder as data.path.",
+        )
+    return Manifest.create(rows, account=account)
+
+
+def _top_parquet(folder: Path) -> list[str]:
+    """The Parquet files where a download from the hub has them, without a walk through a benchmark's images."""
+    return [str(file) for each in (folder, folder / "data") for file in each.glob("*.parquet")]
+
+
+def _read_benchmark(path: Path, config: DataConfig) -> Manifest:
+    if config.benchmark not in BENCHMARKS:
         raise unknown("data.benchmark", config.benchmark, BENCHMARKS)
-    return BENCHMARKS[config.benchmark](path, config) if config.benchmark else read_tree(path)
+    manifest = BENCHMARKS[config.benchmark](path, config)
+    sentence = f"{path} is read as the benchmark {config.benchmark}, whose layout docs/benchmarks.md describes."
+    return dataclasses.replace(manifest, reading=(sentence, *manifest.reading))
+
+
+def _relabelled(manifest: Manifest, config: DataConfig) -> Manifest:
+    """Applies the label map to data that are not a table. A table applies it earlier, to name rows by number."""
+    if not config.label_map:
+        return manifest
+    account = Account()
+    account.extend(manifest)
+    rows = mapped(manifest.rows, config.label_map, config.path, manifest.rows["path"], account)
+    if not rows["label"].equals(manifest.rows["label"]):
+        account.new_rules.append("data.label_map now applies to folders, benchmarks and TFDS sets, not only to tables")
+    return Manifest.create(rows, notes=manifest.notes, account=account)
+
+
+def _read_sources(config: DataConfig) -> Manifest:
+    """Each source is a domain. `data.path`, if it is given, is the folder that their paths start from."""
+    require(not config.benchmark, "A benchmark has its own sources. Give data.benchmark or data.sources, not both.")
+    require(
+        not config.path.startswith(SCHEMES) and existing(config.path).is_dir(),
+        f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
+        "Set data.path='', or list it as another source.",
+    )
+    account, parts, owners = Account(), [], list[pd.DataFrame]()
+    for source in config.sources:
+        try:
+            manifest = _read_source(source, config)
+        except UserError as error:
+            raise UserError(f"In the source {source.name!r}, whose own keys replace data.*: {error}") from error
+        account.extend(manifest, f"{source.name}: ")
+        rows, prefix = manifest.rows, f"{source.name.strip()}/"
+        owners.append(pd.DataFrame({"source": folded(source.name), "group": rows["group"].unique()}))
+        parts.append(
+            rows.assign(
+                path=(prefix + rows["path"]).where(rows["path"] != rows["file"], rows["path"]),
+                domain=prefix + rows["domain"] if len(manifest.domains) > 1 else source.name,
+                group=(prefix + rows["group"]).where(rows["group"] != "", ""),
+                split=source.part or rows["split"],
+            )
+        )
+        whole = f", and all of it is the split {source.part}" if source.part else ""
+        account.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{whole}.")
+    groups = pd.concat(owners).drop_duplicates()["group"]
+    if shared := sorted(set(groups[groups.duplicated()]) - {""}):
+        account.say(
+            f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}."
+        )
+    return Manifest.create(pd.concat(parts), account=account)
+
+
+def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:
+    """The source's own label map comes first, and then the one that all share."""
+    own = {key: value for key, value in vars(source).items() if value is not None and key not in ("name", "part")}
+    own |= {"path": source_path(source, config), "label_map": source.label_map or config.label_map, "sources": ()}
+    alone = dataclasses.replace(config, **own)
+    manifest = _read_path(alone)
+    return (
+        _relabelled(manifest, dataclasses.replace(alone, label_map=config.label_map)) if source.label_map else manifest
+    )
+
+
+def source_path(source: SourceConfig, config: DataConfig) -> str:
+    if source.path.startswith(SCHEMES):
+        return source.path
+    return str(Path(config.path).expanduser() / Path(source.path).expanduser())
 
 
 def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
     """(name, file) for one image, a tree or a table, in their order. A file that cannot be found is blank."""
-    if config.path.startswith(SCHEMES):
+    if config.path.startswith(SCHEMES) or config.sources:
         rows = read_manifest(config).rows
         yield from zip(rows["path"], rows["file"], strict=True)
         return
     path = existing(config.path)
     if path.is_dir():
-        yield from ((printable(file), file) for file in image_files(path))
-    elif path.suffix.lower() in SUFFIXES:
-        sheet, finder = open_table(path, config)
-        position = sheet.position(config.path_column, "data.path_column")
-        for _, row in sheet.filled_rows():
-            cell = row[position].strip() if position < len(row) else ""
-            matches = finder.matches(cell)
-            yield cell, matches[0] if len(matches) == 1 else ""
+        # Listing only the Parquet files first keeps a tree of any size streaming.
+        shards = [file for file in all_files(path) if parquet.is_parquet(file)]
+        if shards and Contents.of(path).are_shards:
+            yield from _listed_files(path, config, shards)
+        else:
+            yield from ((printable(file), file) for file in image_files(path))
+    elif path.suffix.lower() in TABLES:
+        yield from _listed_files(path, config, [str(path)] if parquet.is_parquet(path.name) else [])
     else:
         yield printable(str(path)), str(path)
+
+
+def _listed_files(path: Path, config: DataConfig, shards: list[str]) -> Iterator[tuple[str, str]]:
+    table, finder = open_table(path, config, shards)
+    if isinstance(table, parquet.Shards):
+        named = table.has(config.path_column)
+        rows = table.read({"path": table.position(config.path_column, "data.path_column")} if named else {})
+        cells = zip(rows["path"], rows["file"] if table.image_column else [""] * len(rows), strict=True)
+        return _found(cells, finder)
+    at = table.position(config.path_column, "data.path_column")
+    return _found(((row[at].strip() if at < len(row) else "", "") for _, row in table.filled_rows()), finder)
+
+
+def _found(cells: Iterator[tuple[str, str]], finder: Finder) -> Iterator[tuple[str, str]]:
+    """Fills in each blank file, if its cell names exactly one."""
+    warned = False
+    for cell, file in cells:
+        if not file and len((found := finder.find(cell)).files) == 1:
+            file = found.files[0]
+            if found.moved and not warned:
+                log.warning("Paths whose folders are not here are matched by their ends: %s is read as %s.", cell, file)
+                warned = True
+        yield cell, file
 
 
 def existing(name: str) -> Path:

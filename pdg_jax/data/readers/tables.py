@@ -1,143 +1,233 @@
-"""Manifests from a user's table."""
+"""Rows from a user's table: a spreadsheet, a list, or Parquet."""
 
-import logging
+import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest, check_classes, folded
+from pdg_jax.data.manifest import Account, check_classes, folded
 from pdg_jax.data.readers.finder import Finder
-from pdg_jax.data.readers.sheets import Sheet, open_sheet, whole_numbers
+from pdg_jax.data.readers.labels import mapped, parse_map
+from pdg_jax.data.readers.levels import SITE
+from pdg_jax.data.readers.lists import open_list
+from pdg_jax.data.readers.parquet import Shards
+from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
+from pdg_jax.data.readers.split_names import has_pair, split_names
+from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import bullets, listing, require
 
-log = logging.getLogger(__name__)
-
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 TICKED = ("1", "true", "yes", "x")
 UNTICKED = ("0", "false", "no", "")
 # Headings that suggest an optional column, with or without an "id" after them, and what is lost if it goes unread.
 LIKELY_HEADINGS = {
     "group": ("patient|lesion|subject|slide|case", "one patient's images may both train and validate"),
-    "domain": ("site|hospital|centre|center|clinic|institution", "all images count as one domain"),
+    "domain": (SITE, "all images count as one domain"),
+    "split": (
+        "set|subset|partition|(data|official)[ _-]?split|split[ _-]?name|train[ _/-]?test",
+        "test images may train",
+    ),
 }
 
 
-def open_table(path: Path, config: DataConfig) -> tuple[Sheet, Finder]:
-    sheet = open_sheet(path, config.path_column, "data.path_column", config.encoding, config.sheet)
-    return sheet, Finder(path.parent / Path(config.image_folder).expanduser())
+def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tuple[Sheet | Shards, Finder]:
+    """`shards` are the Parquet files that `path` is or holds."""
+    finder = Finder((path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser())
+    if shards:
+        return Shards.open(path, [Path(shard) for shard in shards], config.path_column), finder
+
+    def names_image(cell: str) -> bool:
+        return has_image_extension(cell) or any(map(has_image_extension, finder.find(cell).files))
+
+    try:
+        sheet = open_sheet(path, config.path_column, "data.path_column", config.encoding, config.sheet, names_image)
+    except NoHeader:
+        if listed := open_list(path, config, names_image):
+            return listed, finder
+        raise
+    return sheet, finder
 
 
-def read_table(path: Path, config: DataConfig) -> Manifest:
-    sheet, finder = open_table(path, config)
-    label_map = _parse_map(config.label_map)
-    one_hot = _one_hot_columns(sheet, config, label_map)
-    columns = {f"is {name}": sheet.position(name, "data.label_column") for name in one_hot}
-    for role in ("path", "label", "domain", "group", "split"):
-        name = getattr(config, f"{role}_column")
-        # An optional column may be absent under its default name. One that the user named must be there.
-        needed = not one_hot if role == "label" else role == "path" or sheet.has(name) or name not in (role, "")
-        if needed:
-            columns[role] = sheet.position(name, f"data.{role}_column")
-    _warn_of_unread_columns(sheet, config, columns)
-    rows = sheet.read(columns)
+def table_rows(table: Sheet | Shards, finder: Finder, config: DataConfig, account: Account) -> pd.DataFrame:
+    path, label_map = table.path, parse_map(config.label_map)
+    one_hot = _one_hot_columns(table, config, label_map)
+    columns = _columns(table, config, one_hot)
+    rows = table.read(columns)
     require(len(rows), f"{path} has a header and no rows.")
-    rows = rows.assign(**{name: whole_numbers(rows[name]) for name in rows if name != "path"})
+    rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
+    if isinstance(table, Shards):
+        account.say(f"{path} is read as {len(table.files):,} Parquet file(s).")
+        open_roles = [role for role in ("split", "domain") if role not in rows and getattr(config, f"{role}_column")]
+        rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, account))
+    else:
+        account.say(table.layout)
+    _describe_columns(table, config, columns, rows, account)
 
     if one_hot:
-        rows["label"] = _from_one_hot(path, rows, one_hot)
+        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map)
     check_classes(rows["label"].nunique())
     for role in ("path", "label", "domain"):
-        if role in rows:
-            _refuse(path, f"have a blank {role}", rows["path"][rows[role] == ""])
+        if role in rows and not (role == "label" and "" in label_map):
+            cure = " (in data.label_map, '=CLASS' gives blanks a class, and '=' leaves them out)" * (role == "label")
+            _refuse(path, f"have a blank {role}{cure}", rows["path"][rows[role] == ""])
     if label_map:
-        rows = _mapped(path, rows, label_map)
-    if "split" in rows:
-        named = rows["split"].str.lower().map(SPLITS)
-        _refuse(
-            path,
-            "have a split other than train, validation or test (to ignore the column, set data.split_column='')",
-            rows["split"][named.isna()],
-        )
-        rows["split"] = named
-    rows["file"] = _files(path, rows["path"], finder)
-    return Manifest.create(_without_repeats(path, rows))
+        rows = mapped(rows, config.label_map, path, _row_names(rows["path"]), account)
+        require(len(rows), f"{path}: the label map leaves out every row.")
+    if "split" in columns:
+        rows["split"] = _splits(path, rows["split"], account)
+    outside = rows["file"] == "" if "file" in rows else pd.Series(True, rows.index)
+    if outside.any():
+        rows.loc[outside, "file"] = _files(path, rows["path"][outside], finder, account)
+    if "split" not in rows and config.split_column:
+        _remark_on_split_folders(rows["file"][outside], account)
+    return _without_repeats(path, rows, account)
 
 
-def _warn_of_unread_columns(sheet: Sheet, config: DataConfig, columns: dict[str, int]) -> None:
-    unread = [name.strip() for index, name in enumerate(sheet.header) if index not in columns.values()]
+def _columns(table: Table, config: DataConfig, one_hot: list[str]) -> dict[str, int]:
+    columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
+    for role in ("path", "label", "domain", "group", "split"):
+        name = getattr(config, f"{role}_column")
+        if role == "label":
+            needed = not one_hot
+        elif role == "path":
+            needed = table.has(name) or not _image_column(table)
+        else:
+            # An optional column may be absent under its default name. One that the user named must be there.
+            needed = table.has(name) or name not in (role, "")
+        if needed:
+            columns[role] = table.position(name, f"data.{role}_column")
+    return columns
+
+
+def _image_column(table: Table) -> str:
+    return table.image_column if isinstance(table, Shards) else ""
+
+
+def _describe_columns(
+    table: Table, config: DataConfig, columns: dict[str, int], rows: pd.DataFrame, account: Account
+) -> None:
+    headings = {role: repr(table.header[at].strip()) for role, at in columns.items()}
+    if _image_column(table):
+        account.say(f"The images are stored in the column {_image_column(table)!r}.")
+    else:
+        account.say(f"The image is named by the column {headings['path']}.")
+    if "label" in headings:
+        account.say(f"The class is the column {headings['label']}.")
+    else:
+        one_hot = [heading for role, heading in headings.items() if role.startswith("is ")]
+        account.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
+    unread = [name.strip() for at, name in enumerate(table.header) if at not in columns.values()]
     for role, (words, loss) in LIKELY_HEADINGS.items():
-        likely = [name for name in unread if re.fullmatch(rf"({words})[ _-]?(id)?", name, re.IGNORECASE)]
-        if likely and role not in columns and getattr(config, f"{role}_column"):
-            log.warning(
-                f"%s has no {role} column, so {loss}. If %s is one, set data.{role}_column to it; if not, to ''.",
-                sheet.path,
-                listing(map(repr, likely), separator=" or "),
+        if role in headings:
+            account.say(f"The {role} is the column {headings[role]}.")
+        elif role not in rows:
+            account.say(f"No column gives a {role}.")
+            likely = [name for name in unread if re.fullmatch(rf"({words})[ _-]?(id)?", name, re.IGNORECASE)]
+            account.remark(
+                f"unread_{role}_column",
+                likely if getattr(config, f"{role}_column") else [],
+                f"column(s) of {table.path} may give the {role}, but none is read as that, so {loss}.",
+                f"If {listing(map(repr, likely), separator=' or ')} does, set data.{role}_column to it; if not, to ''.",
             )
 
 
+def _row_names(cells: pd.Series) -> pd.Series:
+    return pd.Series([f"row {number}: {cell}" for number, cell in cells.items()], cells.index, dtype=object)
+
+
 def _refuse(path: Path, fault: str, cells: pd.Series) -> None:
-    require(
-        cells.empty,
-        f"{path}: {len(cells)} row(s) {fault}:" + bullets(f"row {number}: {cell}" for number, cell in cells.items()),
-    )
+    require(cells.empty, f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
 
 
-def _parse_map(pairs: tuple[str, ...]) -> dict[str, str]:
-    require(all("=" in pair for pair in pairs), "data.label_map takes FROM=TO pairs, as in MEL=melanoma,NV=benign.")
-    return {folded(pair.rpartition("=")[0]): pair.rpartition("=")[2].strip() for pair in pairs}
-
-
-def _one_hot_columns(sheet: Sheet, config: DataConfig, label_map: dict[str, str]) -> list[str]:
+def _one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str]) -> list[str]:
     """With no label column: the columns that `data.label_column` lists, or else those that the map names."""
-    if sheet.has(config.label_column):
+    if table.has(config.label_column):
         return []
     if "," in config.label_column:
         return [name.strip() for name in config.label_column.split(",")]
-    return [name.strip() for name in sheet.header if folded(name) in label_map]
+    return [name.strip() for name in table.header if name.strip() and folded(name) in label_map]
 
 
-def _from_one_hot(path: Path, rows: pd.DataFrame, names: list[str]) -> pd.Series:
+def _from_one_hot(path: Path, rows: pd.DataFrame, names: list[str], may_be_blank: bool) -> pd.Series:
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
     ticked = cells.isin(TICKED)
-    wrong = (ticked.sum(axis=1) != 1) | ~(ticked | cells.isin(UNTICKED)).all(axis=1)
+    ticks = ticked.sum(axis=1)
+    wrong = (ticks > 1) | ((ticks == 0) & (not may_be_blank)) | ~(ticked | cells.isin(UNTICKED)).all(axis=1)
     _refuse(
         path,
         f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
         rows["path"][wrong],
     )
-    return ticked.idxmax(axis=1).astype(str)
+    return ticked.idxmax(axis=1).astype(str).where(ticks == 1, "")
 
 
-def _mapped(path: Path, rows: pd.DataFrame, label_map: dict[str, str]) -> pd.DataFrame:
-    """A label that the map leads to needs no entry of its own. One mapped to nothing is left out."""
-    known = {folded(name): name for name in label_map.values()} | label_map
-    labels = rows["label"].map({name: known.get(folded(name)) for name in rows["label"].unique()})
-    unmapped = rows["label"][labels.isna()]
-    _refuse(path, f"have a label that data.label_map lacks ({listing(unmapped.unique())})", unmapped)
-    return rows.assign(label=labels)[labels != ""]
+def _splits(path: Path, cells: pd.Series, account: Account) -> pd.Series:
+    named = {name: found.split for name, found in split_names(cells.unique()).items() if not found.rest}
+    _refuse(
+        path,
+        "have a split other than train, validation or test (to ignore the column, set data.split_column='')",
+        cells[~cells.isin(list(named))],
+    )
+    if renamed := [f"{name} as {split}" for name, split in sorted(named.items()) if name != split]:
+        account.say(f"Splits are read by their names: {listing(renamed)}.")
+    return cells.map(named)
 
 
-def _files(path: Path, cells: pd.Series, finder: Finder) -> pd.Series:
-    matches = cells.map(finder.matches)
-    counts = matches.map(len)
-    _refuse(path, f"name no file under {finder.root} (data.image_folder sets that folder)", cells[counts == 0])
-    _refuse(path, "could mean several files; add the extension", matches[counts > 1].map(listing))
-    return matches.map(lambda found: found[0])
+def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd.Series:
+    found = pd.DataFrame([finder.find(cell) for cell in cells], cells.index)
+    counts = found["files"].map(len)
+    faults = {
+        f"name no file under {finder.root} (data.image_folder sets that folder)": counts == 0,
+        f"could mean several files under {finder.root} (data.image_folder narrows the search)": counts > 1,
+    }
+    for fault, wrong in faults.items():
+        # Only the rows that a message shows need their cause.
+        causes = [f"{cell} {finder.cause(cell)}" if at < 8 else cell for at, cell in enumerate(cells[wrong])]
+        _refuse(path, fault, pd.Series(causes, cells.index[wrong], dtype=object))
+    files = found["files"].map(lambda each: each[0])
+
+    if found["moved"].any():
+        folders = cells.str.replace("\\", "/").str.rpartition("/")[0].map(folded)
+        shared = found["moved"] & (folders.groupby(files).transform("nunique") > 1)
+        _refuse(path, "name no file, and the only one of that name is also another row's", cells[shared])
+    account.remark(
+        "paths_replaced",
+        _row_names(cells + " is read as " + files)[found["moved"]],
+        f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
+        "Check the examples. Paths relative to the table, or to data.image_folder, need no matching.",
+    )
+    if searched := (found["searched"] & ~found["moved"]).sum():
+        account.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
+    return files
 
 
-def _without_repeats(path: Path, rows: pd.DataFrame) -> pd.DataFrame:
+def _remark_on_split_folders(files: pd.Series, account: Account) -> None:
+    paths = [Path(folder).parts for folder in {file.rpartition("/")[0] for file in files}]
+    for level in itertools.zip_longest(*paths, fillvalue=""):
+        if has_pair(named := split_names(set(level))):
+            account.remark(
+                "split_folders_unread",
+                sorted(named),
+                f"folders that the table points into are named for splits ({listing(sorted(named))}), but it has no "
+                "split column, so all their images may train.",
+                "Add a split column, or set data.split_column='' to pool them.",
+            )
+            return
+
+
+def _without_repeats(path: Path, rows: pd.DataFrame, account: Account) -> pd.DataFrame:
     repeated = rows[rows["file"].duplicated(keep=False)]
     for role in ("label", "domain", "group", "split"):
         if role in rows:
             differs = repeated[role].map(folded).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
             _refuse(path, f"repeat an image with another {role}", cells[differs])
-    if len(repeated):
-        log.warning("%s lists %d image(s) more than once. Each counts once.", path, repeated["file"].nunique())
+    account.remark(
+        "rows_repeated",
+        _row_names(rows["path"][rows["file"].duplicated()]),
+        f"row(s) of {path} repeat an earlier one, and are left out.",
+        "Remove them, or correct their paths if they were meant for other images.",
+    )
     return rows.drop_duplicates("file")

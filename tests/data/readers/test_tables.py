@@ -139,6 +139,6 @@ def test_a_column_of_ids_as_labels_is_refused(read):
         ("anatom_site,patient_age", {}, []),
     ],
 )
-def test_an_unread_column_that_looks_like_patients_or_sites_gets_a_warning(read, caplog, header, keys, warned):
-    read(CLEAN.replace("domain,group", header), **keys)
-    assert [word for word in caplog.text.split() if word.startswith("data.")] == warned
+def test_an_unread_column_that_looks_like_patients_or_sites_is_remarked_on(read, header, keys, warned):
+    advice = " ".join(each.advice for each in read(CLEAN.replace("domain,group", header), **keys).remarks)
+    assert [word for word in advice.split() if word.startswith("data.")] == warned

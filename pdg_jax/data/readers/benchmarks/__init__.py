@@ -1,19 +1,24 @@
 """The benchmarks' own layouts. Each is a function from a folder to a manifest, named by `data.benchmark`."""
 
 import dataclasses
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.readers.benchmarks.camelyon import camelyon17
-from pdg_jax.data.readers.benchmarks.domainbed import domainnet, officehome, pacs, vlcs
+from pdg_jax.data.readers.benchmarks.camelyon import camelyon17, camelyon17_parquet
+from pdg_jax.data.readers.benchmarks.domainbed import PUBLISHED, domainbed_parquet, domainbed_tree
 from pdg_jax.data.readers.benchmarks.retina import retinopathy
 from pdg_jax.data.readers.benchmarks.skin import melanoma, trap_sets
 
 BENCHMARKS: dict[str, Callable[[Path, DataConfig], Manifest]] = {
-    reader.__name__: reader
-    for reader in (pacs, vlcs, officehome, domainnet, melanoma, trap_sets, retinopathy, camelyon17)
+    **dict.fromkeys(PUBLISHED, domainbed_tree),
+    **{reader.__name__: reader for reader in (melanoma, trap_sets, retinopathy, camelyon17)},
+}
+# For a copy in Parquet files, which are the second argument.
+PARQUET_COPIES: dict[str, Callable[[Path, Sequence[str], DataConfig], Manifest]] = {
+    **dict.fromkeys(PUBLISHED, domainbed_parquet),
+    "camelyon17": camelyon17_parquet,
 }
 
 

@@ -1,15 +1,28 @@
 """Camelyon17-WILDS: tumour in lymph-node patches from five hospitals."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks.published import differences, subfolder
 from pdg_jax.data.readers.sheets import read_columns
+from pdg_jax.data.readers.tables import open_table, table_rows
+from pdg_jax.errors import listing, require
 
 PUBLISHED = {"train": 302_436, "in-distribution validation": 33_560, "center_1": 34_904, "center_2": 85_054}
+# A copy on the Hugging Face hub names the centres and the labels.
+CENTRES = {
+    "train-center1": "0",
+    "validation-center": "1",
+    "test-center": "2",
+    "train-center2": "3",
+    "train-center3": "4",
+}
+LABELS = {"0": "normal", "1": "tumour", "non-tumor": "normal", "tumor": "tumour"}
 
 
 def camelyon17(root: Path, config: DataConfig) -> Manifest:
@@ -24,17 +37,43 @@ def camelyon17(root: Path, config: DataConfig) -> Manifest:
     # A spreadsheet that re-saved the file has dropped the patient's zeros.
     node = "patient_" + table["patient"].str.zfill(3) + "_node_" + table["node"]
     path = "patches/" + node + "/patch_" + node + "_x_" + table["x_coord"] + "_y_" + table["y_coord"] + ".png"
-    domain = "center_" + table["center"]
-    in_distribution = table["split"].map({"0": "train", "1": "in-distribution validation"})
-    part = domain.where(table["center"].isin(["1", "2"]), in_distribution)
     rows = pd.DataFrame(
         {
             "file": f"{root}/" + path,
             "path": path,
-            "label": table["tumor"].map({"0": "normal", "1": "tumour"}),
-            "domain": domain,
-            "group": "slide " + table["slide"],
-            "split": part.map({"train": "train", "center_1": "validation"}).fillna("test"),
+            "label": table["tumor"],
+            "domain": table["center"],
+            "group": table["slide"],
+            "split": table["split"].map({"0": "train", "1": "validation"}),
         }
     )
-    return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED))
+    return _official(rows, Account())
+
+
+def camelyon17_parquet(path: Path, shards: Sequence[str], config: DataConfig) -> Manifest:
+    """The same splits, from a copy with the columns `image`, `label`, `center` and `slide`."""
+    account, config = Account(), dataclasses.replace(config, domain_column="center", group_column="slide")
+    rows = table_rows(*open_table(path, config, shards), config, account)
+    rows = rows.assign(domain=rows["domain"].replace(CENTRES), split=rows.get("split", "train"))
+    foreign = sorted({*rows["domain"].unique()} - {*CENTRES.values()} | {*rows["label"].unique()} - {*LABELS})
+    require(
+        not foreign,
+        f"{path} has centres or labels that Camelyon17 does not: {listing(foreign)}. To read it as any other table, "
+        "set data.benchmark=''.",
+    )
+    return _official(rows, account)
+
+
+def _official(rows: pd.DataFrame, account: Account) -> Manifest:
+    """From rows whose domain is the centre's number, and whose group is the slide's."""
+    domain = "center_" + rows["domain"]
+    in_distribution = rows["split"].map({"train": "train", "validation": "in-distribution validation"})
+    part = domain.where(rows["domain"].isin(["1", "2"]), in_distribution).fillna("test")
+    rows = rows.assign(
+        label=rows["label"].map(LABELS),
+        domain=domain,
+        group="slide " + rows["group"],
+        split=part.map({"train": "train", "center_1": "validation"}).fillna("test"),
+    )
+    account.say("The domain is the centre, and the group the slide. Centre 1 validates, and centre 2 is the test.")
+    return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED), account)

@@ -1,46 +1,68 @@
-"""PACS, VLCS, OfficeHome and DomainNet, in DomainBed's data folder or as their archives unpack."""
+"""PACS, VLCS, OfficeHome and DomainNet: in DomainBed's data folder, as their archives unpack, or in Parquet."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks.published import differences, subfolder
-from pdg_jax.data.readers.folders import read_tree
+from pdg_jax.data.readers.folders import Contents, tree_rows
+from pdg_jax.data.readers.tables import open_table, table_rows
 
 
-def pacs(root: Path, config: DataConfig) -> Manifest:
-    counts = {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}
-    return _tree(root, ("PACS", "kfold"), counts, classes=7)
+class Published(NamedTuple):
+    # The benchmark's name, and then what else its folder may be called.
+    folders: tuple[str, ...]
+    classes: int
+    counts: dict[str, int]
 
 
-def vlcs(root: Path, config: DataConfig) -> Manifest:
-    return _tree(root, ("VLCS",), {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376}, classes=5)
+PUBLISHED = {
+    "pacs": Published(("PACS", "kfold"), 7, {"art_painting": 2048, "cartoon": 2344, "photo": 1670, "sketch": 3929}),
+    "vlcs": Published(("VLCS",), 5, {"Caltech101": 1415, "LabelMe": 2656, "SUN09": 3282, "VOC2007": 3376}),
+    "officehome": Published(
+        ("OfficeHome", "OfficeHomeDataset_10072016"),
+        65,
+        {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real World": 4357},
+    ),
+    "domainnet": Published(
+        ("DomainNet",),
+        345,
+        {
+            "clipart": 48_129,
+            "infograph": 51_605,
+            "painting": 72_266,
+            "quickdraw": 172_500,
+            "real": 172_947,
+            "sketch": 69_128,
+        },
+    ),
+}
 
 
-def officehome(root: Path, config: DataConfig) -> Manifest:
-    counts = {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real World": 4357}
-    return _tree(root, ("OfficeHome", "OfficeHomeDataset_10072016"), counts, classes=65)
-
-
-def domainnet(root: Path, config: DataConfig) -> Manifest:
-    """As in DomainBed, the official train and test lists are not used."""
-    counts = {
-        "clipart": 48_129,
-        "infograph": 51_605,
-        "painting": 72_266,
-        "quickdraw": 172_500,
-        "real": 172_947,
-        "sketch": 69_128,
-    }
-    return _tree(root, ("DomainNet",), counts, classes=345)
-
-
-def _tree(root: Path, folders: tuple[str, ...], counts: dict[str, int], classes: int) -> Manifest:
-    while inner := subfolder(root, *folders):
+def domainbed_tree(root: Path, config: DataConfig) -> Manifest:
+    """As in DomainBed, DomainNet's official train and test lists are not used."""
+    published = PUBLISHED[config.benchmark]
+    while inner := subfolder(root, *published.folders):
         root = inner
-    manifest = read_tree(root)
-    notes = differences(folders[0], manifest.rows["domain"], counts)
-    if len(manifest.classes) != classes:
-        notes.append(f"The published {folders[0]} has {classes} classes, and these data have {len(manifest.classes)}.")
+    account = Account()
+    return _compared(Manifest.create(tree_rows(Contents.of(root), config.levels, account), account=account), published)
+
+
+def domainbed_parquet(path: Path, shards: Sequence[str], config: DataConfig) -> Manifest:
+    """The shards' splits are pooled, since DomainBed draws its own."""
+    account, config = Account(), dataclasses.replace(config, split_column="")
+    rows = table_rows(*open_table(path, config, shards), config, account)
+    manifest = _compared(Manifest.create(rows, account=account), PUBLISHED[config.benchmark])
+    note = "A Parquet copy has its own order of rows, so a seed need not give the split that it gives in DomainBed."
+    return dataclasses.replace(manifest, notes=(*manifest.notes, note))
+
+
+def _compared(manifest: Manifest, published: Published) -> Manifest:
+    name, classes = published.folders[0], len(manifest.classes)
+    notes = differences(name, manifest.rows["domain"], published.counts)
+    if classes != published.classes:
+        notes.append(f"The published {name} has {published.classes} classes, and these data have {classes}.")
     return dataclasses.replace(manifest, notes=tuple(notes))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pdg_jax.data.readers.folders import image_files
+from pdg_jax.data.readers.walking import image_files
 from pdg_jax.errors import UserError, listing
 
 

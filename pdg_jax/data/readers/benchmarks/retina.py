@@ -6,10 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
-from pdg_jax.data.readers.folders import tree_rows
+from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.sheets import open_sheet, read_columns, whole_numbers
+from pdg_jax.data.readers.walking import image_files
 from pdg_jax.errors import listing, require
 
 GRADES = ("0", "1", "2", "3", "4")
@@ -25,8 +26,16 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     """A folder for each source, holding its owner's files or the authors' `grade/image` tree."""
     root = subfolder(root, "DG_DR_Classification") or root
     folders = {name: subfolder(root, name, FOLDERS.get(name, name)) for name in PUBLISHED}
-    parts = [_source(name, folder).assign(domain=name) for name, folder in folders.items() if folder]
+    account = Account()
+    parts = [_source(name, folder, account).assign(domain=name) for name, folder in folders.items() if folder]
     require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
+    others = [each for each in sorted(root.iterdir()) if each.is_dir() and each not in folders.values()]
+    account.remark(
+        "folders_ignored",
+        [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
+        f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
+        "To train on other sets too, list them all in data.sources.",
+    )
     rows = pd.concat(parts, ignore_index=True)
     require(
         rows["label"].isin(GRADES).all(), f"Grades run from 0 to 4, not {listing(set(rows['label']) - set(GRADES))}."
@@ -42,12 +51,15 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     shared = (rows["domain"] == other) & stems.isin(stems[rows["domain"] == keeper]) & (plain(other) not in targets)
     if shared.any():
         notes.append(f"{shared.sum():,} images that {keeper} has too are left out of {other}.")
-    return Manifest.create(rows[~shared], GRADES, notes)
+    return Manifest.create(rows[~shared], GRADES, notes, account)
 
 
-def _source(name: str, folder: Path) -> pd.DataFrame:
+def _source(name: str, folder: Path, account: Account) -> pd.DataFrame:
     if any((folder / grade).is_dir() for grade in GRADES):
-        return tree_rows(folder)
+        own = Account()
+        rows = tree_rows(Contents.of(folder), "class", own)
+        account.extend(own, f"{name}: ")
+        return rows
     files = Files(folder)
     table = READERS[name](files).set_axis(["image", "grade"], axis=1)
     return pd.DataFrame({"file": files.locate(table["image"]), "label": whole_numbers(table["grade"])})

@@ -1,0 +1,58 @@
+"""`data.label_map`, which renames, merges and drops the labels of any kind of source."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.readers.sheets import whole_numbers
+from pdg_jax.errors import bullets, listing, require
+
+
+def parse_map(pairs: Sequence[str]) -> dict[str, str]:
+    """New labels by folded old ones, which are read as a table's cells are. A blank is a label like any other."""
+    require(not pairs or "=" in pairs[-1], "data.label_map takes FROM=TO pairs, as in MEL=melanoma,NV=benign,unsure=.")
+    label_map: dict[str, str] = {}
+    pieces: list[str] = []
+    for pair in pairs:
+        # The command line cuts the map at every comma, and so also inside a label such as `nevus, blue`.
+        if "=" not in pair:
+            pieces.append(pair)
+            continue
+        old, _, new = pair.rpartition("=")
+        spellings = pd.Series([comma.join([*pieces, old]).strip() for comma in (",", ", ")])
+        for key in map(folded, whole_numbers(spellings)):
+            earlier = label_map.setdefault(key, new.strip())
+            require(folded(earlier) == folded(new), f"data.label_map maps {key!r} to both {earlier!r} and {new!r}.")
+        pieces = []
+    return label_map
+
+
+def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, account: Account) -> pd.DataFrame:
+    """Applies a label map. `where` is the source, and `names` what messages call each row.
+
+    A label that the map leads to needs no entry of its own, and a map of blanks alone leaves the others as they are.
+    A label mapped to nothing is left out.
+    """
+    label_map, found = parse_map(pairs), rows["label"].unique()
+    known = {folded(name): name for name in label_map.values()} | label_map
+    renamed = {name: known.get(folded(name), name if set(label_map) == {""} else None) for name in found}
+    lacking = [name for name, new in renamed.items() if new is None]
+    unmapped = rows["label"].isin(lacking)
+    require(
+        not lacking,
+        f"{where}: {unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)}). Add "
+        f"LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}",
+    )
+    changes = [f"{old or 'a blank'} to {new}" for old, new in sorted(renamed.items()) if new and new != old]
+    if changes:
+        account.say(f"The label map turns {listing(changes, 12)}.")
+    labels = rows["label"].map(renamed)
+    dropped = listing(sorted(old or "a blank" for old, new in renamed.items() if not new))
+    account.remark(
+        "labels_dropped",
+        names[labels == ""],
+        f"image(s) are left out, because the label map drops {dropped}.",
+        "Nothing, if you meant that. Scores say nothing about such images.",
+    )
+    return rows.assign(label=labels)[labels != ""]

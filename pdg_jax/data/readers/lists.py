@@ -1,0 +1,78 @@
+"""Lists with no heading, such as DomainNet's: on each line an image, and perhaps its label."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import folded
+from pdg_jax.data.readers import sheets
+from pdg_jax.data.readers.sheets import Row, Sheet
+from pdg_jax.data.readers.walking import EXTENSIONS, has_image_extension
+
+# The path ends with its extension, so both it and the label may have spaces.
+PATH_THEN_REST = re.compile(
+    rf"""["']?(.+?(?:{"|".join(map(re.escape, EXTENSIONS))}))["']?(?:\s+(.*))?""", re.IGNORECASE
+)
+
+
+def open_list(path: Path, config: DataConfig, names_image: Callable[[str], bool]) -> Sheet | None:
+    """The list under the headings that `config` expects, or None if its first line names no image."""
+    workbook = path.suffix.lower() in sheets.WORKBOOKS
+    for name, rows in sheets.readings(path, config.encoding, config.sheet).items():
+        first, rows = _peek(rows)
+        width = max((at + 1 for at, cell in enumerate(first) if cell.strip()), default=0)
+        images = [at for at, cell in enumerate(first) if names_image(cell.strip())]
+        if images and (width > 1 or workbook) and not PATH_THEN_REST.fullmatch(first[0].strip() * (images[0] > 0)):
+            # Where a label such as 1 is also an image's id, the cell with an extension is the image.
+            at = max(images, key=lambda each: has_image_extension(first[each].strip()))
+            if not workbook:
+                rows = sheets.without_swallowed_rows(path, rows, name, _has_image_at(at, names_image))
+            return _sheet(path, config, rows, width, at)
+    return None if workbook else _spaced(path, config, names_image)
+
+
+def _spaced(path: Path, config: DataConfig, names_image: Callable[[str], bool]) -> Sheet | None:
+    numbered = enumerate(sheets.lines(path, config.encoding), 1)
+    first, rows = _peek((number, [line.strip()]) for number, line in numbered)
+    if not first:
+        return None
+    header = first[0].split()
+    if folded(config.path_column) in map(folded, header[:1]):
+        cut = ((number, _cells(line, len(header))) for number, (line,) in itertools.islice(rows, 1, None))
+        return Sheet(path, header, cut, f"The first line of {path} has the headings, with spaces between them.")
+    if names_image(first[0]) and not (len(header) > 1 and names_image(" ".join(header[1:]))):
+        return _sheet(path, config, rows, 1, 0)
+    cells = _cells(first[0], 2)
+    if names_image(cells[0]):
+        numbers = re.fullmatch(r"[-\d.]+(\s+[-\d.]+)+", cells[1])
+        width = len(cells[1].split()) + 1 if numbers else 2
+        return _sheet(path, config, ((number, _cells(line, width)) for number, (line,) in rows), width, 0)
+    if len(header) > 1 and names_image(first[0].split(maxsplit=1)[1]):
+        return _sheet(path, config, ((number, line.split(maxsplit=1)) for number, (line,) in rows), 2, 1)
+    return None
+
+
+def _cells(line: str, width: int) -> list[str]:
+    if found := PATH_THEN_REST.fullmatch(line):
+        return [found[1], *(found[2] or "").split(maxsplit=max(width - 2, 0))]
+    return line.rsplit(maxsplit=width - 1)
+
+
+def _peek(rows: Iterable[Row]) -> tuple[Sequence[str], Iterator[Row]]:
+    """The first row that is neither blank nor a comment, and the rows from it on."""
+    rest = itertools.dropwhile(lambda row: "".join(row[1]).strip()[:1] in ("", "#"), rows)
+    first = next(rest, None)
+    return (first[1], itertools.chain([first], rest)) if first else ([], rest)
+
+
+def _has_image_at(at: int, names_image: Callable[[str], bool]) -> Callable[[Sequence[str]], bool]:
+    return lambda row: len(row) > max(at, 1) and names_image(row[at].strip(' "'))
+
+
+def _sheet(path: Path, config: DataConfig, rows: Iterator[Row], width: int, at: int) -> Sheet:
+    """With more than two columns nothing says which is the label, so they are known by number."""
+    header = [config.label_column if width == 2 else f"column {index + 1}" for index in range(width)]
+    header[at] = config.path_column
+    return Sheet(path, header, rows, f"{path} is a list with no heading, whose column {at + 1} names the images.")

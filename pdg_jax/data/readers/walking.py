@@ -1,0 +1,57 @@
+"""The files under a folder, and which of them are images."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".dcm", ".dicom", ".ima"),
+    # We cannot decode these. Listing them makes that a message instead of a silent gap.
+    *(".heic", ".heif", ".avif"),
+)
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+
+
+def all_files(folder: Path, pass_locked: bool = False, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Every file under `folder` that is not hidden, in order of code point, following links but not round in circles.
+
+    With `pass_locked`, a folder that may not be read counts as empty.
+    """
+    real = os.path.realpath(folder)
+    if real in above or (pass_locked and not os.access(folder, os.R_OK | os.X_OK)):
+        return
+    with os.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
+            continue
+        if entry.is_dir():
+            yield from all_files(Path(entry.path), pass_locked, above | {real})
+        else:
+            yield entry.path
+
+
+def image_files(folder: Path) -> Iterator[str]:
+    return filter(is_image, all_files(folder))
+
+
+def has_image_extension(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def is_image(file: str) -> bool:
+    return has_image_extension(file) or _is_bare_dicom(Path(file))
+
+
+def _is_bare_dicom(file: Path) -> bool:
+    """Scanners write files with no extension, or named by a dotted number."""
+    if not (file.suffix[1:] or "0").isdigit() or file.name == "DICOMDIR" or not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return opened.read(132)[128:] == b"DICM"
+
+
+def printable(file: str) -> str:
+    """With any bytes that are not UTF-8 spelt out."""
+    return os.fsencode(file).decode(errors="backslashreplace")

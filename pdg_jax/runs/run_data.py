@@ -1,0 +1,62 @@
+"""The data that a run was trained on: reading them again, and making sure that they are the same."""
+
+from pathlib import Path
+from typing import Any
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.dataset import Collection
+from pdg_jax.data.manifest import ONLY_DOMAIN
+from pdg_jax.data.readers.sources import SCHEMES, read_manifest
+from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.runs.run_folder import READING_RULES
+
+
+def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Collection:
+    """Refuses, with the cause, unless `config` gives the very images, labels and classes that `record` describes."""
+    require(
+        config.path.startswith(SCHEMES) or Path(config.path).exists(),
+        f"The run's data are no longer at {config.path}. Put them back, or say where they are: --config.data.path=PATH",
+    )
+    try:
+        manifest = read_manifest(config)
+    except UserError as error:
+        if not is_of_first_release(record):
+            raise
+        raise UserError(
+            f"{error}\n{run} was begun by an earlier release, which accepted some data that are now refused. "
+            + _ways_on(record, by_levels=Path(config.path).is_dir() and not config.benchmark)
+        ) from error
+    collection = Collection.of(manifest, config, record["model"]["image_size"])
+    recorded, classes = record["fingerprints"]["data"], tuple(record["predictor"]["classes"])
+    require(
+        manifest.classes == classes or config.classes == record["data"].get("classes", ""),
+        f"{run} was begun with the classes {listing(classes, 12)}, in that order, and data.classes gives others. "
+        "Leave it out, or train again in another --workdir.",
+    )
+    if collection.fingerprint_for(recorded) == recorded:
+        return collection
+    if is_of_first_release(record) and manifest.new_rules:
+        by_levels = all(rule.startswith("folders") for rule in manifest.new_rules)
+        raise UserError(
+            f"{run} was begun by an earlier release, and its data would now be read differently:"
+            f"{bullets(manifest.new_rules)}\n{_ways_on(record, by_levels)}"
+        )
+    source = "that data.sources gives" if config.sources else f"at {config.path}"
+    raise UserError(
+        f"The images or labels {source} have changed since the run in {run} began, so its splits cannot be drawn "
+        "again. Restore them, or start again in another --workdir. To score them as they are now, give evaluate "
+        "--data PATH."
+    )
+
+
+def is_of_first_release(record: dict[str, Any]) -> bool:
+    return READING_RULES not in record
+
+
+def _ways_on(record: dict[str, Any], by_levels: bool) -> str:
+    levels = "class" if list(record["training_images"]) == [ONLY_DOMAIN] else "domain/class"
+    as_before = f"read them as before with --config.data.levels={levels}" if by_levels else "use that release"
+    return (
+        "The run is left as it is, and its model still predicts and scores other data. Train again in another "
+        f"--workdir, or, to go on with this run, {as_before}."
+    )
