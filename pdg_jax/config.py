@@ -208,7 +208,7 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
         value = os.fspath(value)
     if hint == str | None:
         return None if value is None else _parse_value(str, value, key)
-    if key.endswith(".label_map") and hint is not str:
+    if key.endswith("label_map") and hint is not str:
         value = _label_pairs(value)
     if typing.get_origin(hint) is Literal:
         if value not in typing.get_args(hint):
