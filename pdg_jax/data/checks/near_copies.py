@@ -1,39 +1,113 @@
-"""Images that are one picture saved twice: resized, re-compressed, or changed in brightness."""
+"""Images that are one picture saved twice: resized, re-compressed, or changed in brightness.
+
+All retinas are a bright disc, so a likeness of outline proves nothing. The search has three steps:
+
+1. Every pair is compared by its outline, a block at a time. Most pairs end here.
+2. Each image keeps the few earlier images whose texture is most like its own. So memory is linear, even where all
+   are alike, and a set of any size still hangs together: each of its members is linked to an earlier one.
+3. Those candidates are confirmed on fine detail, place by place.
+"""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
-from scipy import fft
-from scipy.sparse import coo_array, csgraph
+from scipy import fft, ndimage
+from scipy.cluster.hierarchy import DisjointSet
+from tqdm import tqdm
 
-from pdg_jax.data.records import Records
 from pdg_jax.files.threads import threaded
 
-SIDE, FREQUENCIES = 48, 16
-# Resized and re-compressed copies lie above this. Different lesions inside one dermoscope's dark ring reach 0.97.
-SIMILARITY = 0.98
-BLOCK = 2048
+# Outlines and textures are the lowest frequencies of a thumbnail. Copies' cosines lie above the LEAST values.
+THUMBNAIL, OUTLINE_FREQUENCIES, TEXTURE_FREQUENCIES = 48, 16, 24
+LEAST_OUTLINE, LEAST_TEXTURE = 0.95, 0.7
+BLOCK, CANDIDATES = 2048, 4
+# Detail is compared at this side, or the smaller image's, in windows of this many pixels.
+DETAIL_SIDE, WINDOW = 128, 7
+# A window has detail if that exceeds the pair's noise, which is taken to lie between these grey levels (RMS).
+LEAST_NOISE, MOST_NOISE = 0.4, 1.5
+# The shares of the windows with any detail, and of those with strong detail, in which copies may disagree.
+MOST_FAINT, MOST_STRONG = 0.09, 0.025
 
 
-def signature(image: Image.Image) -> np.ndarray:
-    """Low frequencies of the grey image, as a unit vector; zero for a flat image.
+def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> np.ndarray:
+    """Returns a number for each row, which near copies share."""
+    outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
+    textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
+    progress = tqdm(rows, "Looking for copies", unit="image", leave=False, disable=None)
+    for place, both in enumerate(threaded(lambda row: _signatures(image_of(row)), progress)):
+        outlines[place], textures[place] = both
 
-    Each is weighted by its frequency. Otherwise all pictures of a dark spot on a light ground would match.
-    """
-    grey = np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.float32)
-    weights = np.hypot(*np.indices((FREQUENCIES, FREQUENCIES), np.float32)) ** 1.5
-    vector = (fft.dctn(grey, norm="ortho")[:FREQUENCIES, :FREQUENCIES] * weights).ravel()
-    return vector / max(float(np.linalg.norm(vector)), 100.0)
+    @functools.lru_cache(maxsize=64)
+    def grey_of(place: int) -> Image.Image:
+        return image_of(rows[place]).convert("L")
+
+    sets = DisjointSet(range(len(rows)))
+    for start in range(0, len(rows), BLOCK):
+        for later, earlier in _candidates(outlines, textures, start):
+            if not sets.connected(later, earlier) and same_detail(grey_of(later), grey_of(earlier)):
+                sets.merge(later, earlier)
+    return np.array([sets[place] for place in range(len(rows))], int)
 
 
-def near_copy_sets(records: Records, rows: np.ndarray) -> np.ndarray:
-    """A number for each row, shared by near copies. Every pair is compared, a block at a time."""
-    signatures = np.stack(list(threaded(lambda row: signature(records.image(row)), rows)))
-    pairs = [
-        np.argwhere(signatures[first : first + BLOCK] @ signatures[second : second + BLOCK].T > SIMILARITY)
-        + np.array([first, second])
-        for first in range(0, len(rows), BLOCK)
-        for second in range(first, len(rows), BLOCK)
-    ]
-    starts, ends = np.concatenate(pairs).T
-    graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(rows), len(rows)))
-    return csgraph.connected_components(graph, directed=False)[1]
+def _signatures(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+    """The outline and the texture, as unit vectors. They are shorter for a flat image, which so matches nothing."""
+    grey = _pixels(image.convert("L"), THUMBNAIL)
+    # Unless each frequency is weighted by its height, all pictures of a dark spot on a light ground match.
+    weights = np.hypot(*np.indices((OUTLINE_FREQUENCIES, OUTLINE_FREQUENCIES), np.float32)) ** 1.5
+    outline = (fft.dctn(grey, norm="ortho")[:OUTLINE_FREQUENCIES, :OUTLINE_FREQUENCIES] * weights).ravel()
+    # With local contrast evened out, faint vessels count as much as the disc's rim.
+    detail = _band_pass(grey)
+    evened = detail / np.sqrt(_local_mean(detail**2) + LEAST_NOISE**2)
+    texture = fft.dctn(evened, norm="ortho")[:TEXTURE_FREQUENCIES, :TEXTURE_FREQUENCIES].ravel()
+    return outline / max(np.linalg.norm(outline), 100), texture / max(np.linalg.norm(texture), 1)
+
+
+def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[tuple[int, int]]:
+    """Pairs each image of the block at `start` with the earlier images that are most like it, the best first."""
+    own = slice(start, start + BLOCK)
+    scores = np.zeros((len(outlines[own]), CANDIDATES), np.float32)
+    partners = np.zeros(scores.shape, int)
+    for first in range(0, start + 1, BLOCK):
+        other = slice(first, first + BLOCK)
+        alike = outlines[own] @ outlines[other].T > LEAST_OUTLINE
+        if first == start:
+            alike = np.tril(alike, -1)
+        down, across = np.flatnonzero(alike.any(1)), np.flatnonzero(alike.any(0))
+        found = textures[own][down].astype(np.float32) @ textures[other][across].astype(np.float32).T
+        pooled = np.hstack([scores[down], found * alike[np.ix_(down, across)]])
+        named = np.hstack([partners[down], np.broadcast_to(first + across, found.shape)])
+        best = np.argpartition(-pooled, range(CANDIDATES), axis=1)[:, :CANDIDATES]
+        scores[down], partners[down] = np.take_along_axis(pooled, best, 1), np.take_along_axis(named, best, 1)
+    return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > LEAST_TEXTURE)]
+
+
+def same_detail(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two grey images' fine detail correlates in nearly every window where either has some."""
+    side = min(DETAIL_SIDE, *first.size, *second.size)
+    greys = _pixels(first, side), _pixels(second, side)
+    one, other = map(_band_pass, greys)
+    energies = _local_mean(one**2).clip(0), _local_mean(other**2).clip(0)
+    shared = _local_mean(one * other)
+    # Noise differs everywhere alike, so the median window tells its size. Twice that is rare.
+    noise = np.clip(2 * np.median(energies[0] + energies[1] - 2 * shared), LEAST_NOISE**2, MOST_NOISE**2)
+    apart = shared < 0.5 * np.sqrt(energies[0] * energies[1])
+    # Faint vessels differ in many windows, and two small lesions in a few, but strongly.
+    detailed, strong = (np.maximum(*energies) > floor for floor in (noise, MOST_NOISE**2))
+    return bool(
+        (apart & detailed).sum() <= MOST_FAINT * detailed.sum() and (apart & strong).sum() <= MOST_STRONG * strong.sum()
+    )
+
+
+def _pixels(grey: Image.Image, side: int) -> np.ndarray:
+    return np.asarray(grey.resize((side, side), Image.Resampling.BILINEAR), np.float32)
+
+
+def _band_pass(grey: np.ndarray) -> np.ndarray:
+    """Drops shading, and also the finest grain, which resizing and compression alter."""
+    return ndimage.gaussian_filter(grey, 0.8) - ndimage.gaussian_filter(grey, 2)
+
+
+def _local_mean(values: np.ndarray) -> np.ndarray:
+    return ndimage.uniform_filter(values, WINDOW)
