@@ -50,7 +50,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command in ("evaluate", "predict", "export"):
         add("--workdir", required=True, metavar="RUN", help="a run's folder" + ", or a bundle" * (command == "predict"))
     if command in ("evaluate", "audit"):
-        add("--out", metavar="FILE.json", help="also write everything here")
+        page = ", and draw the page in FILE.html" if command == "audit" else ""
+        add("--out", metavar="FILE.json", help="also write everything here" + page)
     if command == "evaluate":
         add("--data", metavar="PATH", help="other labelled data: a tree or a table")
     if command == "predict":
@@ -133,6 +134,9 @@ def _dispatch(arguments: list[str]) -> None:
         require(len(dict(grid)) == len(grid), "--grid names a key twice. Give its values together: KEY=A,B")
         flags["grid"] = {key: _names(values) for key, values in grid}
         flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
+    if command == "audit":
+        # It asks which devices there are, and must not take a GPU's memory from a run.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcome = getattr(pdg_jax, command)(**flags)
     if command in ("train", "evaluate", "soup"):
         from pdg_jax.evaluation.results import summary

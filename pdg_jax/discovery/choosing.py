@@ -30,11 +30,15 @@ def candidate_views(discovery: Discovery, depth: int) -> list[View]:
     return list(itertools.product(blocks, STATISTICS if discovery.statistic == "auto" else [discovery.statistic]))
 
 
+def check_enough_to_choose(discovery: Discovery, images: int) -> None:
+    require(images >= 4 * max(discovery.clusters, 2), "There are too few images to choose how to cluster them.")
+
+
 def choose(
     discovery: Discovery, features: dict[View, np.ndarray], classes: np.ndarray, seed: int, layout: Layout
 ) -> Discovery:
     """Settles what is AUTO, by the highest stability less NMI with the classes. No domain label is read."""
-    require(len(classes) >= 4 * max(discovery.clusters, 2), "There are too few images to choose how to cluster them.")
+    check_enough_to_choose(discovery, len(classes))
     counts = CLUSTER_COUNTS if discovery.clusters == AUTO else (discovery.clusters,)
     merits = {}
     for view, values in features.items():

@@ -40,10 +40,14 @@ def reduced(features: np.ndarray, layout: Layout) -> Array:
     return compiled(pca, layout, count=count, dimensions=dimensions)(sharded(features, layout))
 
 
+def check_enough_to_cluster(clusters: int, images: int) -> None:
+    require(clusters <= images, f"method.clusters={clusters} is more than the {images} training images.")
+
+
 def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, previous: np.ndarray | None) -> np.ndarray:
     """Each image's cluster, numbered to agree with `previous`."""
     count = len(features)
-    require(clusters <= count, f"method.clusters={clusters} is more than the {count} training images.")
+    check_enough_to_cluster(clusters, count)
     require(np.isfinite(features).all(), "The features to cluster are not finite. Lower optim.lr.")
     found = compiled(kmeans, layout, count=count, clusters=clusters)(
         reduced(features, layout), key=jax.random.key(seed)

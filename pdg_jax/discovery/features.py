@@ -22,15 +22,19 @@ from pdg_jax.models.vit import ViT
 View = tuple[int, str]
 
 
+def check_depth(views: Sequence[View], architecture: Architecture) -> None:
+    deepest = max(block for block, _ in views)
+    require(
+        deepest <= architecture.depth,
+        f"Clustering reads block {deepest}, and the backbone has {architecture.depth}. Lower method.cluster_block.",
+    )
+
+
 class Embedder:
     """Statistics of the residual stream, with no prompt, dropout or augmentation."""
 
     def __init__(self, architecture: Architecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:
-        deepest = max(block for block, _ in views)
-        require(
-            deepest <= architecture.depth,
-            f"Clustering reads block {deepest}, and the backbone has {architecture.depth}. Lower method.cluster_block.",
-        )
+        check_depth(views, architecture)
         self.views, self.special = tuple(views), 1 + architecture.registers
         self.bind = binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))
         self.forward = Pass(self._embed, architecture, layout)

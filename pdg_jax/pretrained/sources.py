@@ -53,10 +53,15 @@ def _documents(folder: Path) -> dict[str, Any]:
     return {path.stem: read_json(path) for path in paths if path.is_file()}
 
 
-def _download(name: str) -> Path:
-    """A model that is in the hub's cache needs no network."""
-    import huggingface_hub
+def needs_download(name: str) -> bool:
+    """Whether `read_source` may use the network. Refuses a name that it would refuse at sight."""
+    if name.startswith("torchvision:"):
+        _torch(_torchvision_file(name.removeprefix("torchvision:")))
+        return True
+    return not Path(name).expanduser().exists() and not _in_hub_cache(_repository(name))
 
+
+def _repository(name: str) -> str:
     repository = re.sub(r"^hf[-_]hub:", "", name)
     if re.fullmatch(r"(vit|deit3?)_\w+(\.\w+)?", repository):
         repository = f"timm/{repository}"
@@ -66,10 +71,24 @@ def _download(name: str) -> Path:
         and not Path(repository).parent.is_dir(),
         f"{name} does not exist. Weights are a file, a folder, or a hub name such as facebook/dinov2-small.",
     )
+    return repository
+
+
+def _in_hub_cache(repository: str) -> Path | None:
+    import huggingface_hub
+
     config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
     complete = isinstance(config, str) and _weight_files(Path(config).parent) and _normalised(Path(config).parent)
-    if complete:
-        return Path(str(config)).parent
+    return Path(str(config)).parent if complete else None
+
+
+def _download(name: str) -> Path:
+    """A model that is in the hub's cache needs no network."""
+    import huggingface_hub
+
+    repository = _repository(name)
+    if cached := _in_hub_cache(repository):
+        return cached
     try:
         for pattern in WEIGHT_FILES[:3]:
             folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*config.json", pattern]))
@@ -99,11 +118,15 @@ def _read_file(path: Path) -> dict[str, np.ndarray]:
     return read_tensors(path)
 
 
-def _torchvision(name: str) -> dict[str, np.ndarray]:
+def _torchvision_file(name: str) -> str:
     if name not in TORCHVISION_FILES:
         raise unknown("torchvision model", name, TORCHVISION_FILES)
-    url = TORCHVISION_HOME + TORCHVISION_FILES[name]
-    hub = _torch(TORCHVISION_FILES[name]).hub
+    return TORCHVISION_FILES[name]
+
+
+def _torchvision(name: str) -> dict[str, np.ndarray]:
+    file = _torchvision_file(name)
+    url, hub = TORCHVISION_HOME + file, _torch(file).hub
     try:
         return _arrays(hub.load_state_dict_from_url(url, map_location="cpu", check_hash=True, weights_only=True))
     except (OSError, RuntimeError) as error:

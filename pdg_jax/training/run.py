@@ -65,7 +65,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources
     predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
     predictor = dataclasses.replace(predictor, kernels=kernels)
-    step = _step(experiment, predictor, dataset, layout)
+    step = build_step(experiment, predictor, dataset, layout)
     if jax.process_index() == 0 and not record:
         counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
         run_folder.write_record(
@@ -95,7 +95,7 @@ def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
     return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free})
 
 
-def _step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> Step:
+def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> Step:
     settings, method, architecture = experiment.settings, experiment.method, predictor.architecture
     task = plan.task_of(settings, dataset, len(predictor.domains), architecture.width)
     network = Network(architecture, method, task, settings.model.dropout, predictor.kernels)

@@ -108,5 +108,6 @@ def test_scoring_such_a_run_says_so(tmp_path):
     config = DataConfig(path=str(tmp_path))
     recorded = Collection.load(config, 32).fingerprint.removesuffix(DECODER_MARK)
     record = {"model": {"image_size": 32}, "seed": 0, "fingerprints": {"data": recorded}}
+    record["predictor"] = {"classes": ["a", "b"]}
     with pytest.raises(UserError, match="decoded 4 of its images differently"):
         own_dataset(tmp_path, record, config)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pdg_jax.data.checks.decoded import decoding_remarks
 from pdg_jax.data.checks.reading import reading_remarks
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.errors import listing
@@ -43,7 +44,7 @@ def cheap_findings(dataset: Dataset) -> list[Finding]:
             Finding("benchmark", 1, note, "docs/benchmarks.md describes the published data.")
             for note in dataset.manifest.notes
         ),
-        *(Finding(**vars(remark)) for remark in reading_remarks(dataset)),
+        *(Finding(**vars(remark)) for remark in (*reading_remarks(dataset), *decoding_remarks(dataset))),
         *crossings(rows, rows["group"][rows["group"] != ""], "group", "a group"),
         *crossings(rows, copies, "duplicate", "their bytes"),
         *_missing_classes(rows, dataset.manifest.classes),

@@ -21,7 +21,7 @@ from pdg_jax.data.readers.levels import (
 from pdg_jax.data.readers.parquet import is_parquet, is_shard
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.data.readers.walking import all_files, is_image, printable
+from pdg_jax.data.readers.walking import all_files, is_image, lacks_preamble, printable
 from pdg_jax.errors import bullets, listing, require
 
 # Files that nobody would expect to be read as images.
@@ -81,6 +81,8 @@ def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame
             account.say(f"No folder level gives a {role}.")
     if not levels:
         _remark_on_layout(roles, files, folders, account)
+    if example := next(filter(lacks_preamble, files), None):
+        account.new_rules.append(f"DICOM files with no extension and no preamble are now read, such as {example}")
     account.remark(
         "files_ignored",
         [printable(file) for file in contents.parquet + contents.others if not PAPERWORK.fullmatch(Path(file).name)],

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from pdg_jax.data.images.decoding import is_dicom
+
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".dcm", ".dicom", ".ima"),
@@ -48,8 +50,17 @@ def _is_bare_dicom(file: Path) -> bool:
     """Scanners write files with no extension, or named by a dotted number."""
     if not (file.suffix[1:] or "0").isdigit() or file.name == "DICOMDIR" or not file.is_file():
         return False
+    return is_dicom(_start(file))
+
+
+def lacks_preamble(image: str) -> bool:
+    """Whether an image is DICOM that neither an extension nor the usual mark shows to be one."""
+    return not has_image_extension(image) and _start(Path(image))[128:] != b"DICM"
+
+
+def _start(file: Path) -> bytes:
     with file.open("rb") as opened:
-        return opened.read(132)[128:] == b"DICM"
+        return opened.read(132)
 
 
 def printable(file: str) -> str:

@@ -1,0 +1,59 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageEnhance
+
+from pdg_jax.data.checks import near_copies
+from pdg_jax.data.checks.near_copies import near_copy_sets
+
+
+def retina(seed, side=256, vessels=6, contrast=40):
+    """One disc and optic nerve for all seeds, with the seed's own vessels, a pixel wide."""
+    rng, image = np.random.default_rng(seed), Image.new("RGB", (side, side))
+    draw = ImageDraw.Draw(image)
+    draw.circle((side / 2, side / 2), 0.46 * side, (200, 100, 50))
+    draw.circle((0.6 * side, side / 2), 0.06 * side, (250, 220, 150))
+    for _ in range(vessels):
+        angles = rng.uniform(0, 2 * np.pi) + np.cumsum(rng.normal(0, 0.3, 11))
+        points = [0.6, 0.5] + 0.03 * np.cumsum(np.column_stack([np.cos(angles), np.sin(angles)]), 0)
+        draw.line((side * points).ravel().tolist(), (200 - contrast, 100 - contrast // 2, 50))
+    return image
+
+
+def as_jpeg(image, quality=70):
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=quality)
+    return Image.open(buffer).convert("RGB")
+
+
+def sets_of(images):
+    numbers = near_copy_sets(images.__getitem__, np.arange(len(images)))
+    sets = (np.flatnonzero(numbers == each).tolist() for each in set(numbers))
+    return sorted(each for each in sets if len(each) > 1)
+
+
+@pytest.mark.parametrize(("side", "contrast"), [(256, 25), (96, 60)])
+def test_among_discs_with_different_vessels_only_the_planted_copies_are_found(monkeypatch, side, contrast):
+    monkeypatch.setattr(near_copies, "BLOCK", 16)
+    images = [retina(seed, side, contrast=contrast) for seed in range(40)]
+    images += [
+        as_jpeg(images[3].resize((side * 5 // 8,) * 2)),
+        as_jpeg(images[17], 60),
+        ImageEnhance.Brightness(images[38]).enhance(0.7),
+        images[3].resize((side * 2, side * 3 // 2)),
+    ]
+    assert sets_of(images) == [[3, 40, 43], [17, 41], [38, 42]]
+
+
+def test_flat_images_match_nothing():
+    assert sets_of([Image.new("RGB", (32, 32), (level,) * 3) for level in (0, 1, 200, 201)]) == []
+
+
+def test_frames_of_one_scene_are_one_set_though_each_has_few_candidates(monkeypatch):
+    monkeypatch.setattr(near_copies, "BLOCK", 64)
+    scene, rng = np.asarray(retina(0, 32)), np.random.default_rng(0)
+    frames = [Image.fromarray(scene + rng.integers(4, size=scene.shape, dtype=np.uint8)) for _ in range(150)]
+    assert sets_of(frames) == [list(range(150))]
+    outlines, textures = map(np.stack, zip(*map(near_copies._signatures, frames), strict=True))
+    assert len(near_copies._candidates(outlines, textures, 64)) == 64 * near_copies.CANDIDATES
