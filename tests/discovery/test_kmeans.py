@@ -81,4 +81,4 @@ def test_choosing_prefers_stable_clusters_that_are_not_the_classes():
 def test_nmi():
     first, second = np.array([0, 0, 1, 1]), np.arange(4)
     assert (nmi(first, second), nmi(first, second, "arithmetic")) == pytest.approx((np.sqrt(0.5), 2 / 3))
-    assert (nmi(first, 0 * first)(0 * first, 0 * first)) == (0, 1)
+    assert (nmi(first, 0 * first), nmi(0 * first, 0 * first)) == (0, 1)
