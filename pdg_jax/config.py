@@ -10,7 +10,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdg_jax.errors import UserError, require, unknown
+from pdg_jax.errors import UserError, require, require_local, unknown
 
 
 def at_least(minimum: float, default: Any) -> Any:
@@ -46,6 +46,8 @@ class SourceConfig:
 
     def __post_init__(self) -> None:
         require(self.name.strip() and self.path, "Each of data.sources needs a name and a path.")
+        for path in (self.path, self.image_folder or ""):
+            require_local(path, f"The source {self.name!r}")
         require("," not in self.name, f"The source {self.name!r} needs a name with no comma, for data.target's sake.")
 
 
@@ -74,6 +76,7 @@ class DataConfig:
     trap_repeat: int = at_least(1, 1)
     balance: Literal["none", "weights", "sampling"] = "none"
     positive: str = ""
+    group_rule: Literal["mean", "worst"] = "mean"
     preprocess: Literal["none", "shades_of_grey", "fundus"] = "none"
     augmentation: Literal["domainbed", "medical", "trivial", "gentle", "none"] = "domainbed"
     stain_jitter: float = at_least(0, 0.0)
@@ -81,6 +84,8 @@ class DataConfig:
     skip_unreadable: bool = False
 
     def __post_init__(self) -> None:
+        require_local(self.path, "data.path")
+        require_local(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
 
@@ -97,6 +102,7 @@ class ModelConfig:
     test_flips: Literal["auto", "none", "horizontal", "both"] = "none"
 
     def __post_init__(self) -> None:
+        require_local(self.pretrained, "model.pretrained")
         require(self.dropout < 1, "model.dropout must be below 1.")
         require(self.image_size <= 2048, "model.image_size must be at most 2048.")
 
@@ -177,7 +183,7 @@ class Settings:
         require(self.seed < 2**32, "seed must be below 2**32.")
         require(
             self.data.positive or not self.train.sensitivity,
-            "train.sensitivity is about one class. Name it, as in --config.data.positive=melanoma",
+            "train.sensitivity is about the positive classes. Name them, as in --config.data.positive=melanoma",
         )
 
 
@@ -204,6 +210,8 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         require(hasattr(value, "items"), f"{key} takes keys and their values, as a dict does, not {value!r}.")
         return parse_section(hint, value, f"{key}.")
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if hint == str | None:

@@ -1,6 +1,7 @@
 """Mistakes that the user can mend, and the wording they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -39,6 +40,14 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def require_local(path: str, argument: str) -> None:
+    """`pathlib` turns `gs://bucket` into `gs:/bucket`, so one slash is enough. One letter is a drive."""
+    require(
+        not re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", path),
+        f"{argument} takes a path on this machine, and {path} is a URL. Copy or mount it here, and give that path.",
+    )
 
 
 def brief(error: Exception) -> str:

@@ -18,7 +18,8 @@ from pdg_jax.data.prepare import SKIP_HINT, prepare
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
 from pdg_jax.errors import UserError, listing, require
-from pdg_jax.files.storage import cache_folder, fingerprint, output_file, write_json
+from pdg_jax.files.paths import json_with, output_file
+from pdg_jax.files.storage import cache_folder, fingerprint, write_json
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.rehearsal import rehearse
@@ -33,7 +34,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     experiment = Experiment.parse(config)
     settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
     experiment = dataclasses.replace(experiment, settings=settings)
-    file = output_file(out, ".json") if out else None
+    file = output_file(out, ".json", json_with("counts", "findings")) if out else None
     page = _page_for(file, experiment)
     dataset = _dataset(experiment)
     manifest, digests = dataset.manifest, pd.Series(pd.factorize(dataset.prepared.digests)[0])

@@ -5,7 +5,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdg_jax.pretrained.weights import Weights
+from pdg_jax.errors import require
+from pdg_jax.files.paths import json_with, local_path
+from pdg_jax.files.storage import digest_of, read_tensors
+from pdg_jax.pretrained.weights import DESCRIPTION, TENSORS, Weights
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +26,25 @@ def convert(
 
     The other arguments say what a bare file of tensors cannot.
     """
+    folder = local_path(out, "--out")
+    local_path(source, "SOURCE")
+    require(not folder.is_file(), f"{out} is a file. --out takes a folder.")
     weights = Weights.load(os.fspath(source), heads=heads, activation=activation, mean=mean, std=std)
-    folder, model = Path(out).expanduser(), weights.architecture
+    _require_room(folder, weights)
     weights.save(folder)
+    model = weights.architecture
     log.info(
         "Wrote a ViT of width %d, depth %d and patch size %d. Train with --config.model.pretrained=%s",
         *(model.width, model.depth, model.patch_size, folder),
     )
     return folder
+
+
+def _require_room(folder: Path, weights: Weights) -> None:
+    """Replaces an earlier conversion, or the tensors of this one if it was stopped halfway, and nothing else."""
+    description, tensors = folder / DESCRIPTION, folder / TENSORS
+    if description.exists():
+        taken, ours = description, json_with("format", "architecture", "fingerprint")(description)
+    else:
+        taken, ours = tensors, not tensors.exists() or digest_of(read_tensors(tensors)) == weights.fingerprint
+    require(ours, f"--out would overwrite {taken}, which convert did not write. Choose another folder.")

@@ -16,9 +16,12 @@ from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.devices.hardware import join_cluster
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.assessment import outputs_on, own_dataset, results_of, scored
-from pdg_jax.evaluation.trained import Trained
-from pdg_jax.files.storage import output_file, read_json, write_json
+from pdg_jax.evaluation.assessment import open_model, outputs_on, own_dataset, results_of, scored
+from pdg_jax.evaluation.results import stored_results
+from pdg_jax.evaluation.seen import notes_on_seen
+from pdg_jax.evaluation.trained import Trained, is_bundle
+from pdg_jax.files.paths import json_with, local_path, output_file
+from pdg_jax.files.storage import write_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 
@@ -37,9 +40,12 @@ def evaluate(
     Each domain of `data` is scored whole, as a target. `overrides` are `data.*` and `runtime.*` keys: they say how to
     read `data`, or, without it, where the run's own data now lie.
     """
-    run = Path(workdir).expanduser()
+    run = local_path(workdir, "--workdir")
+    require(not is_bundle(run), f"{workdir} is a bundle, which predict takes. evaluate needs the run.")
     record = run_folder.read_record(run)
-    file = output_file(out, ".json", run_folder.own_files(run, record)) if out else None
+    file = output_file(out, ".json", _is_evaluation, run_folder.own_files(run, record)) if out else None
+    if data is not None:
+        local_path(data, "--data")
     own = record["data"] | (
         {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": "", "sources": (), "levels": ""}
         if data
@@ -47,11 +53,16 @@ def evaluate(
     )
     config, runtime = reading_settings(own, record["requested"]["runtime"]["precision"], overrides or {})
     join_cluster(runtime)
-    trained = Trained.open(run, runtime)
+    trained = open_model(run, runtime).with_group_rule(config.group_rule)
     results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
     if file and jax.process_index() == 0:
         write_json(file, results)
     return results
+
+
+def _is_evaluation(file: Path) -> bool:
+    of_a_run = file.name == run_folder.RESULTS and file.with_name(run_folder.RECORD).exists()
+    return not of_a_run and json_with("selected_step", "validation", "targets")(file)
 
 
 def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
@@ -83,5 +94,10 @@ def _on_other_data(run: Path, record: dict[str, Any], trained: Trained, config: 
     parts = {name: members for name, members in parts.items() if len(members)}
     targets = scored(trained, trained.calibration, collection, parts, outputs_on(trained, collection, parts))
     results = results_of(record, trained, trained.calibration, collection, None, targets)
-    earlier = read_json(run / run_folder.RESULTS) if (run / run_folder.RESULTS).exists() else {}
+    for note in notes_on_seen(run, collection, parts):
+        log.warning("%s", note)
+        results["notes"].append(note)
+    earlier = stored_results(run, record) if (run / run_folder.RESULTS).exists() else {}
+    if earlier.get("group_rule") != results["group_rule"]:
+        earlier.pop("validation_by_group", None)
     return results | {key: value for key, value in earlier.items() if "validation" in key}

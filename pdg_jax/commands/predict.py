@@ -16,10 +16,12 @@ from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import unlabelled_files
 from pdg_jax.errors import require
-from pdg_jax.evaluation.results import answer_table
-from pdg_jax.evaluation.trained import BUNDLE, Trained, answers
+from pdg_jax.evaluation.answers import answer_table, answers
+from pdg_jax.evaluation.assessment import open_model
+from pdg_jax.evaluation.trained import Trained, is_bundle
+from pdg_jax.files.paths import csv_between, local_path, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv
-from pdg_jax.files.storage import output_file, replacing
+from pdg_jax.files.storage import replacing
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
@@ -44,18 +46,19 @@ def predict(
 
     An image that cannot be read gets an `error` and no answer. `overrides` are `data.*` and `runtime.*` keys.
     """
+    folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
     # A bundle answers in float32, as its graphs do.
-    folder, reading, precision, spared = Path(workdir).expanduser(), {"path": os.fspath(data)}, "float32", [Path(data)]
-    if not (folder / BUNDLE).exists():
+    reading, precision = {"path": os.fspath(data)}, "float32"
+    if not is_bundle(folder):
         record = run_folder.read_record(folder)
         reading["path_column"], precision = record["data"]["path_column"], record["requested"]["runtime"]["precision"]
         spared += run_folder.own_files(folder, record)
     config, runtime = reading_settings(reading, precision, overrides or {})
-    table = output_file(out, ".csv", [*spared, Path(config.path)])
+    table = output_file(out, ".csv", csv_between("path", "error"), [*spared, Path(config.path)])
     files = unlabelled_files(config)
     first = next(files, None)
     require(first, f"{data} has no images.")
-    trained = Trained.open(folder, runtime)
+    trained = open_model(folder, runtime)
 
     counts: collections.Counter[str] = collections.Counter()
     with replacing(table) as scratch, open_csv(scratch) as file, tqdm(unit="image", leave=False, disable=None) as bar:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdg_jax.errors import UserError, require
-from pdg_jax.evaluation.assessment import own_dataset
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.assessment import open_model, own_dataset
+from pdg_jax.files.paths import local_path
 from pdg_jax.reporting.analyses import Analysis, mistakes
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.page import Item, Section, write_report
@@ -27,7 +27,7 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
 
     Without `analyses`, the model is not run.
     """
-    root = Path(folder).expanduser()
+    root = local_path(folder, "DIR")
     require(
         (root / LISTING).exists() or (root / run_folder.RECORD).exists(),
         f"{folder} is neither a run nor a sweep: it has no {run_folder.RECORD} or {LISTING}.",
@@ -63,7 +63,7 @@ def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
         yield from mistakes(run, dataset)
         if analyses:
             log.info("Analysing %s.", run.folder)
-            yield from Analysis(run, dataset, Trained.open(run.folder, runtime)).items()
+            yield from Analysis(run, dataset, open_model(run.folder, runtime)).items()
     except UserError as error:
         cause = re.split(r"\.\s", str(error))[0]
         log.warning("The figures that need the images or the model are left out. %s.", cause)

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import RuntimeConfig, flatten
+from pdg_jax.config import RuntimeConfig, Settings, flatten, parse_section
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import own_dataset
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.trained import Trained
+from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.finish import finish
 
 # What gives the runs one start, one split and one model.
@@ -27,26 +27,28 @@ SHARED = (
 
 def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, Any]:
     """Averages finished runs that differ only in how they trained. Returns the scores of the new run folder, `out`."""
-    folders, target = [Path(run).expanduser() for run in runs], Path(out).expanduser()
+    require(not isinstance(runs, str | os.PathLike), "A soup needs a list of two runs or more, not one path.")
+    folders, target = [local_path(run, "RUN") for run in runs], local_path(out, "--out")
     require(len(folders) > 1, "A soup needs two runs or more.")
     records = [run_folder.read_record(folder) for folder in folders]
     for folder, record in zip(folders, records, strict=True):
         _check(folder, record, records[0])
-    settings = Experiment.parse(run_folder.resolved_config(records[0])).settings
+    sections = run_folder.resolved_config(records[0])
+    settings = parse_section(Settings, {name: each for name, each in sections.items() if name != "method"})
 
     with run_folder.holding(target):
         _make_room(target)
         dataset = own_dataset(folders[0], records[0], settings.data)
         total: dict[str, Any] = {}
         for folder in folders:
-            trained = Trained.open(folder, RuntimeConfig(precision=settings.runtime.precision))
+            trained = Trained.open(folder, RuntimeConfig(precision=settings.runtime.precision), Calibration())
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
-        run_folder.write_record(target, run_folder.resolved_config(records[0]), **kept, soup=len(folders))
+        run_folder.write_record(target, sections, **kept, soup=len(folders))
         with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
-        averaged = dataclasses.replace(trained, params=mean, calibration=Calibration())
+        averaged = dataclasses.replace(trained, params=mean)
         return finish(target, records[0], settings, averaged, dataset)
 
 
@@ -57,6 +59,7 @@ def _make_room(target: Path) -> None:
         shutil.rmtree(target / "checkpoints", ignore_errors=True)
     else:
         require(not taken, f"{target} already holds a run or a sweep. Choose another --out.")
+        run_folder.require_no_own_files(target, "--out")
 
 
 def _check(folder: Path, record: dict[str, Any], first: dict[str, Any]) -> None:

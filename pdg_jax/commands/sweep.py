@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import bullets, listing, require, unknown
+from pdg_jax.files.paths import local_path
 from pdg_jax.files.threads import cores
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import load_config
@@ -47,7 +49,9 @@ def sweep(
         if name not in valid:
             raise unknown(kind, name, valid)
     require(launcher == "slurm" or not slurm, "--slurm needs --launcher slurm.")
-    folder, overrides = Path(workdir).expanduser().absolute(), dict(overrides or {})
+    folder, overrides = local_path(workdir, "--workdir").absolute(), dict(overrides or {})
+    methods = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
+    seeds = None if seeds is None else np.atleast_1d(seeds).tolist()
     require(not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own.")
 
     def load(method: str, keys: Mapping[str, Any]) -> ConfigDict:

@@ -17,6 +17,7 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.hardware import join_cluster
 from pdg_jax.errors import UserError
+from pdg_jax.files.paths import local_path
 from pdg_jax.files.storage import fingerprint, read_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
@@ -33,7 +34,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
     experiment = Experiment.parse(config)
     settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
     experiment = dataclasses.replace(experiment, settings=settings)
-    run = Path(workdir).expanduser() if workdir else _default_folder(experiment)
+    run = local_path(workdir, "--workdir") if workdir else _default_folder(experiment)
     join_cluster(settings.runtime)
     with run_folder.holding(run) if jax.process_index() == 0 else contextlib.nullcontext():
         record = run_folder.earlier_record(run, experiment.plain())

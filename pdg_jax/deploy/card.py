@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 
 from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
+from pdg_jax.evaluation.results import rules_in_words
 from pdg_jax.evaluation.score_tables import in_markdown, score_table
 from pdg_jax.runs.run_folder import validation_chose
 
@@ -24,6 +25,7 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
         validation_chose=validation_chose(record, results),
         unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
+        rules=rules_in_words(results),
         scores=score_table(results).markdown(),
     )
 

@@ -22,7 +22,8 @@ MOST_BYTES = 2_000_000_000
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def serving_function(trained: Trained) -> Serve:
+def serving_function(trained: Trained, raw: bool = False) -> Serve:
+    """With `raw` it also gives the `features` and the uncalibrated `logits`."""
     size, calibration = sum(each.nbytes for each in trained.params.values()), trained.calibration
     require(size < MOST_BYTES, f"The model has {size / 1e9:.1f} GB of weights, and export takes up to 2 GB.")
 
@@ -32,6 +33,8 @@ def serving_function(trained: Trained) -> Serve:
         if calibration.centres is not None:
             with jax.default_matmul_precision("highest"):
                 outputs["distance"] = calibration.distances(prediction.features)
+        if raw:
+            outputs |= {"logits": prediction.logits, "features": prediction.features}
         return outputs | ({} if prediction.domain_weights is None else {"domain_weights": prediction.domain_weights})
 
     return serve

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -26,12 +27,19 @@ MOST_WORKERS = 32
 
 
 def enable_compilation_cache() -> None:
+    """The cache only saves time, so work goes on without one."""
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # Only process 0 stores programs. With JAX 0.12, its stored step deadlocks with the others' new one.
         jax.config.update("jax_enable_compilation_cache", False)
         return
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        try:
+            folder = cache_folder("compiled")
+            require(os.access(folder, os.W_OK), f"{folder} is read-only. Set PDG_JAX_CACHE to a writable folder.")
+        except UserError as error:
+            log.info("Compiled programs will not be kept. %s", error)
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

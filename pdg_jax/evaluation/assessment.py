@@ -1,5 +1,7 @@
 """Scoring a trained model on a run's own splits. Training ends with this, and `evaluate` repeats it."""
 
+import dataclasses
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,13 +9,67 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pdg_jax.config import DataConfig
-from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.results import Scored, describe_calibration, describe_targets, describe_validation
-from pdg_jax.evaluation.trained import Trained, answers
+from pdg_jax.config import DataConfig, RuntimeConfig, parse_section
+from pdg_jax.data.dataset import Collection, Dataset, sample
+from pdg_jax.errors import UserError
+from pdg_jax.evaluation.answers import answers
+from pdg_jax.evaluation.calibration import Calibration, fit_familiarity
+from pdg_jax.evaluation.results import (
+    Scored,
+    describe_calibration,
+    describe_targets,
+    describe_validation,
+    positive_classes,
+)
+from pdg_jax.evaluation.trained import LostCalibration, Trained
 from pdg_jax.methods.base import Prediction
+from pdg_jax.runs import run_folder
 from pdg_jax.runs.run_data import own_collection
+
+log = logging.getLogger(__name__)
+
+# What counts as familiar is learnt from this many training images, or this many for each class if that is more.
+FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
+
+
+def open_model(folder: Path, runtime: RuntimeConfig) -> Trained:
+    """Opens a run or a bundle. A finished run that has lost its calibration gets it again, if its data are there."""
+    try:
+        return Trained.open(folder, runtime)
+    except LostCalibration as lost:
+        record, cure = run_folder.read_record(folder), run_folder.FINISH_AGAIN
+        try:
+            dataset = own_dataset(folder, record, parse_section(DataConfig, record["data"]))
+        except UserError as error:
+            raise UserError(
+                f"{lost} {run_folder.RESTORE} It can also be fitted again, but only from the run's data.\n{error}"
+            ) from error
+        log.warning("%s Fitting it again from the run's data, for this command. %s", lost, cure)
+        return _recalibrated(Trained.open(folder, runtime, Calibration()), run_folder.read_results(folder), dataset)
+
+
+def _recalibrated(trained: Trained, results: dict[str, Any], dataset: Dataset) -> Trained:
+    """The numbers that the run reported stay as they are. Only the arrays need the images."""
+    reported, outputs = results["calibration"], outputs_on(trained, dataset, dataset.parts.validation)
+    familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
+    calibration = Calibration(
+        reported["temperature"],
+        tuple(map(trained.predictor.classes.index, positive_classes(results))),
+        reported["threshold"],
+        by_expected_grade=reported.get("grade_rule") == "expected",
+        **familiar | {"farthest": reported["distance_threshold"]},
+    )
+    return dataclasses.replace(trained, calibration=calibration)
+
+
+def familiarity(trained: Trained, dataset: Dataset, validation: Prediction) -> dict[str, Any]:
+    """The fields of a `Calibration` that say what is unfamiliar. Too few training images give none."""
+    classes = len(trained.predictor.classes)
+    rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * classes))
+    if len(rows) <= classes:
+        return {}
+    features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
+    return fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
 
 
 def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Dataset:
@@ -57,7 +113,8 @@ def results_of(
         "metric": metric,
         **describe_validation(validation, metric),
         **describe_targets(targets, metric),
-        "calibration": describe_calibration(calibration, trained.predictor.classes),
+        "calibration": describe_calibration(calibration, trained.predictor),
+        "group_rule": trained.predictor.group_rule,
         "skipped_images": len(collection.prepared.faults),
         "notes": list(collection.manifest.notes),
     }

@@ -1,12 +1,15 @@
-"""What is fitted after training, on source data only: a temperature, a threshold, and what counts as unfamiliar."""
+"""Fitted after training, on source data only: a temperature, a threshold, a grade rule, and what is unfamiliar."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import optimize, special
 
-from pdg_jax.evaluation.metrics import Decision
+from pdg_jax.errors import require
+from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.files.storage import read_tensors
 
 TEMPERATURES = (0.1, 10.0)
 # This share of the validation images is not flagged.
@@ -16,17 +19,15 @@ FAMILIAR_SHARE = 0.95
 @dataclass(frozen=True)
 class Calibration:
     temperature: float = 1.0
-    # Both or neither.
-    positive: int | None = None
+    # The classes whose probabilities are summed, and the sum at which an image is called positive.
+    positive: tuple[int, ...] = ()
     threshold: float | None = None
     # All or none. The centres are the training classes' means, whitened.
     whitening: np.ndarray | None = None
     centres: np.ndarray | None = None
     farthest: float | None = None
-
-    @property
-    def decision(self) -> Decision | None:
-        return None if self.positive is None or self.threshold is None else Decision(self.positive, self.threshold)
+    # Whether the prediction is the rounded expected grade, and not the likeliest class.
+    by_expected_grade: bool = False
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """In float64, where confident images still differ from one another and so keep their ranks."""
@@ -39,13 +40,57 @@ class Calibration:
         squared = (white**2).sum(1, keepdims=True) - 2 * white @ self.centres.T + (self.centres**2).sum(1)
         return abs(squared.min(1)) ** 0.5
 
+    def predictions(self, probabilities: np.ndarray) -> np.ndarray:
+        return rounded_grade(probabilities) if self.by_expected_grade else probabilities.argmax(1)
+
+    def positive_probability(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities[:, list(self.positive)].sum(1)
+
+    def fitted_numbers(self) -> dict[str, float | None]:
+        """Under their names in `results.json` and `bundle.json`."""
+        return {"temperature": self.temperature, "threshold": self.threshold, "distance_threshold": self.farthest}
+
     def tensors(self) -> dict[str, np.ndarray]:
+        """What is unset is left out, and one positive class is a scalar."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["positive"] = np.squeeze(self.positive) if self.positive else None
+        values["by_expected_grade"] = self.by_expected_grade or None
         return {name: np.asarray(value) for name, value in values.items() if value is not None}
 
     @classmethod
     def from_tensors(cls, tensors: dict[str, Any]) -> "Calibration":
-        return cls(**{name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()})
+        values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()}
+        return cls(**values | {"positive": tuple(np.ravel(tensors.get("positive", ())).tolist())})
+
+    @classmethod
+    def read(cls, file: Path, classes: int) -> "Calibration":
+        tensors, damaged = read_tensors(file), f"{file} is damaged. Restore it from a copy."
+        require({"temperature"} <= set(tensors) <= {each.name for each in fields(cls)}, damaged)
+        require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
+        calibration = cls.from_tensors(tensors)
+        require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
+        return calibration
+
+
+def expected_grade(probabilities: np.ndarray) -> np.ndarray:
+    """The sum of k p_k, where k counts the grades from 0."""
+    return probabilities @ np.arange(probabilities.shape[1])
+
+
+def rounded_grade(probabilities: np.ndarray) -> np.ndarray:
+    """The grade nearest the expected one. A half goes up."""
+    return np.floor(expected_grade(probabilities) + 0.5).astype(int)
+
+
+def kappa_by_grade_rule(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
+    rules = {"likeliest": probabilities.argmax(1), "expected": rounded_grade(probabilities)}
+    return {name: Scores(labels, probabilities, predictions=each).block()["kappa"] for name, each in rules.items()}
+
+
+def prefers_expected_grade(labels: np.ndarray, probabilities: np.ndarray) -> bool:
+    """Whether its kappa is higher than the likeliest grade's, which wins a tie."""
+    likeliest, expected = kappa_by_grade_rule(labels, probabilities).values()
+    return likeliest is not None and expected is not None and expected > likeliest + 1e-12
 
 
 def _unit(features: Any) -> Any:
@@ -80,7 +125,7 @@ def fit_threshold(scores: np.ndarray, ill: np.ndarray, sensitivity: float) -> fl
 
 
 def fit_familiarity(features: np.ndarray, labels: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
-    """The last three fields of a `Calibration`, from training features and their labels, and validation features."""
+    """`whitening`, `centres` and `farthest`, from training features and their labels, and validation features."""
     from sklearn.covariance import ledoit_wolf
 
     unit = _unit(features.astype(np.float64))

@@ -4,6 +4,7 @@ Every score takes a weight for each image, so a bootstrap resample costs a few s
 against which these are tested, each resample would check and sort its input again.
 """
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,11 @@ MOST_RESAMPLED_SCORES = 2_000_000
 
 @dataclass(frozen=True)
 class Decision:
-    """An image is called positive if its probability of the class `positive` is at least `threshold`."""
+    """An image is called positive if its `probability` of being in the classes `positive` reaches `threshold`."""
 
-    positive: int
-    threshold: float
+    positive: tuple[int, ...]
+    probability: np.ndarray
+    threshold: float | None
 
 
 class _Ranking:
@@ -39,12 +41,23 @@ class _Ranking:
 
 
 class Scores:
-    """Means over classes cover those that occur in `labels`. What is undefined is None."""
+    """Means over classes cover those that occur in `labels`. What is undefined is None, as kappa is unless `ordered`.
 
-    def __init__(self, labels: np.ndarray, probabilities: np.ndarray, decision: Decision | None = None) -> None:
-        self.labels, self.probabilities, self.decision = labels, probabilities, decision
-        self.predictions = probabilities.argmax(1)
-        self.right = self.predictions == labels
+    `predictions` are by default the likeliest classes. Calibration is always about those.
+    """
+
+    def __init__(
+        self,
+        labels: np.ndarray,
+        probabilities: np.ndarray,
+        decision: Decision | None = None,
+        predictions: np.ndarray | None = None,
+        ordered: bool = True,
+    ) -> None:
+        self.labels, self.probabilities, self.decision, self.ordered = labels, probabilities, decision, ordered
+        likeliest = probabilities.argmax(1)
+        self.predictions = likeliest if predictions is None else predictions
+        self.right, self.likeliest_right = self.predictions == labels, likeliest == labels
         self.confidence = probabilities.max(1)
         self.bins = np.minimum(self.confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
 
@@ -53,24 +66,36 @@ class Scores:
         scored = [1] if self.probabilities.shape[1] == 2 else np.unique(self.labels)
         return (_Ranking(self.labels == each, self.probabilities[:, each]) for each in scored)
 
+    @functools.cached_property
+    def _ill(self) -> np.ndarray:
+        assert self.decision
+        return np.isin(self.labels, self.decision.positive)
+
+    @functools.cached_property
+    def _positive_ranking(self) -> _Ranking:
+        assert self.decision
+        return _Ranking(self._ill, self.decision.probability)
+
     def _weighted(self, weights: np.ndarray, rankings: Any) -> dict[str, float]:
         classes, total = self.probabilities.shape[1], weights.sum()
         actual, predicted = (np.bincount(each, weights, classes) for each in (self.labels, self.predictions))
         right, present, grades = np.bincount(self.labels, weights * self.right, classes), actual > 0, np.arange(classes)
         aucs = [auc for ranking in rankings if not np.isnan(auc := ranking.auc(weights))]
         by_chance = (actual + predicted) @ grades**2 - 2 * (actual @ grades) * (predicted @ grades) / total
+        overconfidence = np.bincount(self.bins, weights * (self.confidence - self.likeliest_right))
         scores = {
             "accuracy": right.sum() / total,
             "balanced_accuracy": np.mean(right[present] / actual[present]),
             "macro_f1": np.mean(2 * right[present] / (actual + predicted)[present]),
             "auc": np.mean(aucs) if aucs else np.nan,
-            "kappa": 1 - _ratio(weights @ (self.labels - self.predictions) ** 2, by_chance),
-            "calibration_error": np.abs(np.bincount(self.bins, weights * (self.confidence - self.right))).sum() / total,
+            "kappa": 1 - _ratio(weights @ (self.labels - self.predictions) ** 2, by_chance) if self.ordered else np.nan,
+            "calibration_error": np.abs(overconfidence).sum() / total,
             "majority_rate": actual.max() / total,
         }
-        if self.decision:
-            ill = self.labels == self.decision.positive
-            called = self.probabilities[:, self.decision.positive] >= self.decision.threshold
+        if self.decision and classes > 2:
+            scores["positive_auc"] = self._positive_ranking.auc(weights)
+        if self.decision and self.decision.threshold is not None:
+            ill, called = self._ill, self.decision.probability >= self.decision.threshold
             scores["sensitivity"] = _ratio(weights @ (ill & called), weights @ ill)
             scores["specificity"] = _ratio(weights @ (~ill & ~called), weights @ ~ill)
         return scores
@@ -103,7 +128,8 @@ class Scores:
 
     def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each bin of confidence that has images: their number, mean confidence and accuracy."""
-        images, confidence, right = (np.bincount(self.bins, each) for each in (None, self.confidence, self.right))
+        summed = (None, self.confidence, self.likeliest_right)
+        images, confidence, right = (np.bincount(self.bins, each) for each in summed)
         used = images > 0
         return images[used], confidence[used] / images[used], right[used] / images[used]
 

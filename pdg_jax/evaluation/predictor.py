@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import UInt8
 
+from pdg_jax.data.manifest import all_numbers
+from pdg_jax.errors import require
+from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.network import Network
 from pdg_jax.models.architecture import Architecture
@@ -23,9 +27,14 @@ Bytes = UInt8[Array, "batch height width 3"]
 VIEWS: dict[str, list[tuple[int, ...]]] = {"none": [], "horizontal": [(2,)], "both": [(2,), (1,), (1, 2)]}
 
 
+def have_order(classes: Sequence[str], grades: bool) -> bool:
+    """Whether kappa means anything: the classes are grades or numbers, or are two, whose order does not change it."""
+    return grades or len(classes) == 2 or all_numbers(classes)
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """All but `kernels` is stored, in run folders and in bundles."""
+    """All but `kernels` and `may_import` is stored, in run folders and in bundles."""
 
     architecture: Architecture
     # None is the plain classifier, which most methods leave behind.
@@ -36,6 +45,12 @@ class Predictor:
     flips: str
     preprocess: str
     kernels: Kernels = FULL_PRECISION
+    # Whether `data.classes` gave the classes, as grades from the lowest.
+    grades: bool = False
+    # How a group's images make one answer: "mean" or "worst".
+    group_rule: str = "mean"
+    # False for a bundle, which may come from anyone.
+    may_import: bool = True
 
     @classmethod
     def create(
@@ -43,19 +58,51 @@ class Predictor:
     ) -> "Predictor":
         finished, settings = experiment.method.for_prediction(), experiment.settings
         method = None if type(finished) is Method else {"name": experiment.method_name, **dataclasses.asdict(finished)}
-        return cls(architecture, method, classes, domains, settings.model.test_flips, settings.data.preprocess)
+        data, flips = settings.data, settings.model.test_flips
+        grades, rule = bool(data.classes), data.group_rule
+        return cls(architecture, method, classes, domains, flips, data.preprocess, grades=grades, group_rule=rule)
+
+    @property
+    def ordered(self) -> bool:
+        return have_order(self.classes, self.grades)
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether `predict` is that of a user's method."""
+        return self.method is not None and self.method["name"] not in METHODS
+
+    def summary(self) -> dict[str, Any]:
+        """What a program that serves the exported graphs needs to know."""
+        return {
+            "classes": list(self.classes),
+            "domains": list(self.domains),
+            "image_size": self.architecture.image_size,
+            "preprocess": self.preprocess,
+            "group_rule": self.group_rule,
+        }
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in dataclasses.asdict(self).items() if name != "kernels"}
+        """Fields with a default are left out while they have it, so that older runs describe one model alike."""
+        defaults = {each.name for each in dataclasses.fields(self) if getattr(self, each.name) == each.default}
+        left_out = defaults | {"kernels", "may_import"}
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Predictor":
         names: dict[str, Any] = {name: tuple(stored[name]) for name in ("classes", "domains")}
         names["architecture"] = Architecture.from_json(stored["architecture"])
-        return cls(**stored | names)
+        predictor = cls(**stored | names)
+        require(predictor.flips in VIEWS, f"flips is {predictor.flips!r}")
+        require(predictor.method is None or isinstance(predictor.method["name"], str), "the method has no name")
+        return predictor
 
     @functools.cached_property
     def network(self) -> Network:
+        require(
+            self.may_import or not self.has_own_code,
+            "This bundle's method has its own `predict`, and a bundle's code is never imported. "
+            "For the Flax module, open the run that it was exported from.",
+        )
         task = Task(len(self.classes), len(self.domains), self.architecture.width)
         method = Method() if self.method is None else parse_method(self.method)
         return Network(self.architecture, method, task, kernels=self.kernels)

@@ -2,32 +2,24 @@
 
 import operator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.metrics import Scores
-from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.trained import Answers
+from pdg_jax.evaluation.answers import Answers, answer_table, group_answers, group_labels, group_numbers
+from pdg_jax.evaluation.calibration import Calibration, kappa_by_grade_rule
+from pdg_jax.evaluation.metrics import Decision, Scores
+from pdg_jax.evaluation.predictor import Predictor, have_order
+from pdg_jax.runs import run_folder
 
-
-def answer_table(answers: Answers, predictor: Predictor, calibration: Calibration) -> pd.DataFrame:
-    """The columns that `predictions.csv` and `predict` share."""
-    probabilities = answers.probabilities
-    columns: dict[str, Any] = {"prediction": np.array(predictor.classes, object)[probabilities.argmax(1)]}
-    columns |= {f"p_{name}": values for name, values in zip(predictor.classes, probabilities.T, strict=True)}
-    if decision := calibration.decision:
-        columns["above_threshold"] = probabilities[:, decision.positive] >= decision.threshold
-    if answers.domain_weights is not None:
-        columns |= {
-            f"weight_{name}": each for name, each in zip(predictor.domains, answers.domain_weights.T, strict=True)
-        }
-    if answers.distances is not None:
-        columns |= {"distance": answers.distances, "unfamiliar": answers.distances > calibration.farthest}
-    return pd.DataFrame(columns)
+GROUP_RULES = {
+    "mean": "A group's answer comes from its images' mean probabilities, and its label is their commonest.",
+    "worst": "A group's answer is that of its worst image, and its label is the worst of its images' labels.",
+}
+GRADE_RULES = {"likeliest": "the likeliest grade", "expected": "the expected grade, rounded"}
 
 
 @dataclass(frozen=True)
@@ -45,12 +37,16 @@ class Scored:
 
     @property
     def groups(self) -> np.ndarray:
-        """A number for each row. A row with no group is one of its own."""
-        named = pd.factorize(self.rows["group"])[0]
-        return pd.factorize(np.where(self.rows["group"] == "", -1 - np.arange(len(named)), named))[0]
+        return group_numbers(self.rows)
+
+    @property
+    def has_groups(self) -> bool:
+        return bool((self.rows["group"] != "").any())
 
     def scores(self) -> Scores:
-        return Scores(self.labels, self.answers.probabilities, self.calibration.decision)
+        found, fitted = self.answers, self.calibration
+        decision = None if found.positive is None else Decision(fitted.positive, found.positive, fitted.threshold)
+        return Scores(self.labels, found.probabilities, decision, found.predictions, self.predictor.ordered)
 
     def block(self) -> dict[str, Any]:
         distances = self.answers.distances
@@ -69,12 +65,12 @@ class Scored:
         }
 
     def by_group(self) -> "Scored":
-        """One row for each group, or for each of its labels if it has several, with its mean probabilities."""
-        keys = [self.rows["domain"].to_numpy(), self.groups, self.labels]
-        means = pd.DataFrame(self.answers.probabilities).groupby(keys).mean().to_numpy()
-        grouped = self.rows.groupby(keys)
-        rows = grouped.first().assign(images=grouped.size()).reset_index(drop=True)
-        return Scored(rows, Answers(means, None, None), self.predictor, self.calibration)
+        """One row for each group of each domain, by the model's group rule."""
+        groups = self.rows.groupby([self.rows["domain"].to_numpy(), self.groups]).ngroup().to_numpy()
+        grouped, model = self.rows.groupby(groups), (self.predictor, self.calibration)
+        labels = np.array(self.predictor.classes, object)[group_labels(self.labels, groups, *model)]
+        rows = grouped.first().assign(label=labels, images=grouped.size(), mixed=grouped["label"].nunique() > 1)
+        return Scored(rows, group_answers(self.answers, groups, *model), *model)
 
     def table(self, columns: tuple[str, ...] = ("path", "domain", "label")) -> pd.DataFrame:
         known = self.rows[list(columns)].reset_index(drop=True)
@@ -84,10 +80,15 @@ class Scored:
 def describe_validation(validation: Scored | None, metric: str) -> dict[str, Any]:
     """The parts of `results.json` about source validation."""
     blocks = {name: part.block() for name, part in validation.by_domain().items()} if validation else {}
+    graded, grouped = validation and validation.predictor.grades, validation and validation.has_groups
     return {
         "validation": validation.block() if validation else None,
         "validation_domains": blocks,
         "validation_intervals": validation.scores().intervals(validation.groups) if validation else None,
+        "validation_by_group": _group_block(validation.by_group()) if validation and grouped else None,
+        "validation_kappa_by_grade_rule": (
+            kappa_by_grade_rule(validation.labels, validation.answers.probabilities) if validation and graded else None
+        ),
         "worst_validation_domain": _worst(blocks, metric),
     }
 
@@ -95,22 +96,88 @@ def describe_validation(validation: Scored | None, metric: str) -> dict[str, Any
 def describe_targets(targets: Scored | None, metric: str) -> dict[str, Any]:
     parts = targets.by_domain() if targets else {}
     blocks = {name: part.block() for name, part in parts.items()}
-    grouped = {name: part.by_group() for name, part in parts.items() if (part.rows["group"] != "").any()}
+    grouped = {name: part.by_group() for name, part in parts.items() if part.has_groups}
     return {
         "targets": blocks,
         "target_intervals": {name: part.scores().intervals(part.groups) for name, part in parts.items()},
-        "targets_by_group": {name: part.scores().block() for name, part in grouped.items()},
+        "targets_by_group": {name: _group_block(part) for name, part in grouped.items()},
+        "target_intervals_by_group": {name: part.scores().intervals(part.groups) for name, part in grouped.items()},
         "worst_target": _worst(blocks, metric),
     }
 
 
-def describe_calibration(calibration: Calibration, classes: tuple[str, ...]) -> dict[str, Any]:
-    return {
-        "temperature": calibration.temperature,
-        "positive": None if calibration.positive is None else classes[calibration.positive],
-        "threshold": calibration.threshold,
-        "distance_threshold": calibration.farthest,
+def _group_block(groups: Scored) -> dict[str, Any]:
+    return groups.scores().block() | {"groups_with_mixed_labels": int(groups.rows["mixed"].sum())}
+
+
+def describe_calibration(calibration: Calibration, predictor: Predictor) -> dict[str, Any]:
+    """`positive` is written as `data.positive` is. `grade_rule` is None unless the classes are grades."""
+    positive = [predictor.classes[index] for index in calibration.positive]
+    rule = "expected" if calibration.by_expected_grade else "likeliest"
+    return calibration.fitted_numbers() | {
+        "positive": ",".join(positive) or None,
+        "positive_classes": positive,
+        "grade_rule": rule if predictor.grades else None,
     }
+
+
+def positive_classes(results: dict[str, Any]) -> list[str]:
+    """The first runs name one class, or none."""
+    fitted = results["calibration"]
+    return fitted.get("positive_classes", [fitted["positive"]] if fitted["positive"] else [])
+
+
+def stored_results(run: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """A finished run's results, without any kappa that an earlier release took over words in alphabetical order."""
+    results, predictor = run_folder.read_results(run), record["predictor"]
+    if have_order(predictor["classes"], predictor.get("grades", False)):
+        return results
+    cleared = _without_kappa(results)
+    if cleared != results and results["metric"] == "kappa":
+        note = (
+            "This run was selected by a kappa that took its classes in alphabetical order, so that kappa is not shown. "
+            "To select by the true one, train again with data.classes."
+        )
+        cleared["notes"] = [*results["notes"], note]
+    return cleared
+
+
+def _without_kappa(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    return {
+        key: None if key == "kappa" and not isinstance(value, dict) else _without_kappa(value)
+        for key, value in part.items()
+    }
+
+
+def rules_in_words(results: dict[str, Any]) -> list[str]:
+    """Sentences that say how probabilities became answers, for the terminal, the report and the model card."""
+    fitted, positive, sentences = results["calibration"], positive_classes(results), []
+    if fitted["threshold"] is not None:
+        summed = "summed probability" if len(positive) > 1 else "probability"
+        sentences.append(
+            f"Sensitivity and specificity are for calling {' or '.join(positive)} (data.positive) at a {summed} of "
+            f"{fitted['threshold']:.4g} or more."
+        )
+    if rule := fitted.get("grade_rule"):
+        sentences.append(f"The prediction is {GRADE_RULES[rule]}.")
+        kappas = results.get("validation_kappa_by_grade_rule")
+        if kappas and None not in kappas.values():
+            sentences[-1] += (
+                f" On source validation, kappa was {100 * kappas['expected']:.1f} by the expected grade and "
+                f"{100 * kappas['likeliest']:.1f} by the likeliest."
+            )
+    if grouped := list(filter(None, [results.get("validation_by_group"), *results["targets_by_group"].values()])):
+        if "group_rule" not in results:
+            sentences.append(
+                "In this older run, a group with several labels counts once for each. evaluate mends that."
+            )
+            return sentences
+        sentences.append(GROUP_RULES[results["group_rule"]])
+        if mixed := sum(block["groups_with_mixed_labels"] for block in grouped):
+            sentences[-1] += f" {mixed:,} group(s) have images that differ in label; see data.group_rule."
+    return sentences
 
 
 def _worst(blocks: dict[str, Any], metric: str) -> dict[str, Any] | None:
@@ -123,19 +190,20 @@ def summary(results: dict[str, Any]) -> str:
     """A few lines for the terminal."""
     sets = {"source validation": (results["validation"], results["validation_intervals"])}
     sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
+    for name, block in results["targets_by_group"].items():
+        sets[f"target {name}, by group"] = (block, results.get("target_intervals_by_group", {}).get(name, {}))
     if not any(block for block, _ in sets.values()):
         return f"{results['method']} at step {results['selected_step']} has no validation or target images to score."
-    shown = dict.fromkeys([results["metric"], "accuracy", "balanced_accuracy", "auc", "sensitivity", "specificity"])
+    kappa = ["kappa"] if results["calibration"].get("grade_rule") else []
+    shown = [results["metric"], "accuracy", "balanced_accuracy", *kappa, "auc", "positive_auc"]
     lines = [f"{results['method']} at step {results['selected_step']}, in percent with 95% intervals:"]
     for title, (block, intervals) in sets.items():
         if block:
-            lines.append(f"  {title}, {block['n']:,} images")
+            lines.append(f"  {title}, {block['n']:,} {'groups' if title.endswith(', by group') else 'images'}")
             lines += [
                 f"    {name:<18}{100 * block[name]:5.1f}"
-                + ("  ({:.1f} to {:.1f})".format(*np.multiply(100, intervals[name])) if intervals[name] else "")
-                for name in shown
+                + ("  ({:.1f} to {:.1f})".format(*np.multiply(100, intervals[name])) if intervals.get(name) else "")
+                for name in dict.fromkeys([*shown, "sensitivity", "specificity"])
                 if block.get(name) is not None
             ]
-    if positive := results["calibration"]["positive"]:
-        lines.append(f"  Sensitivity is about the class {positive!r}; data.positive chooses it.")
-    return "\n".join(lines)
+    return "\n".join(lines + [f"  {sentence}" for sentence in rules_in_words(results)])

@@ -26,6 +26,7 @@ SCORES = {
     "balanced_accuracy": "balanced accuracy",
     "macro_f1": "macro F1",
     "auc": "ROC-AUC",
+    "positive_auc": "ROC-AUC of the positive classes",
     "kappa": "quadratic kappa",
     "calibration_error": "calibration error",
     "majority_rate": "majority-class rate",
@@ -79,7 +80,10 @@ def score_table(results: dict[str, Any]) -> Table:
         {"source validation": (results["validation"], results["validation_intervals"])} if results["validation"] else {}
     )
     sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
-    sets |= {f"target {name}, by group": (block, {}) for name, block in results["targets_by_group"].items()}
+    if results.get("validation_by_group"):
+        sets["source validation, by group"] = (results["validation_by_group"], {})
+    for name, block in results["targets_by_group"].items():
+        sets[f"target {name}, by group"] = (block, results.get("target_intervals_by_group", {}).get(name, {}))
     rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
     rows += [
         [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]

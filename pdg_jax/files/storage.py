@@ -1,11 +1,13 @@
 """Writing files so that a crash leaves the old one or the new one, and reading the formats that carry a version."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,20 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from pdg_jax.errors import UserError, require
+from pdg_jax.errors import UserError, listing, require, require_local
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def cache_folder(name: str) -> Path:
     """A folder of things that can be made again: prepared images, compiled programs."""
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "pdg_jax"
-    folder = Path(os.environ.get("PDG_JAX_CACHE", default)).expanduser().absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    root = os.environ.get("PDG_JAX_CACHE") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
+    require_local(root, "PDG_JAX_CACHE")
+    try:
+        folder = Path(root).expanduser().absolute() / name
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # The second is for a user who has no home folder.
+        raise UserError(f"Cannot make the cache in {root}: {error}. Set PDG_JAX_CACHE to a writable folder.") from error
     return folder
 
 
@@ -38,28 +46,40 @@ def digest_of(tensors: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()[:20]
 
 
-def output_file(out: str | os.PathLike[str], suffix: str, spared: Iterable[Path] = ()) -> Path:
-    """The file that `--out` names, unless writing it would destroy one of `spared`, or a file of another kind."""
-    path = Path(out).expanduser()
-    require(path.suffix.lower() == suffix, f"--out takes the name of a {suffix} file, which {out} is not.")
-    kept = {each.expanduser().resolve() for each in spared}
-    require(path.resolve() not in kept, f"--out would overwrite {out}, which belongs to the data or the model.")
-    return path
+def file_digest(path: Path) -> str:
+    """As `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch file that takes the place of `path` once the block has ended well."""
+    """Yields a scratch file, which no other writer shares. It becomes `path` once the block has ended well."""
     require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.incomplete")
+    scratch = path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.incomplete")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.touch(exist_ok=False)
+    except OSError as error:
+        raise _unwritable(path, error) from error
     try:
         yield scratch
         with scratch.open("rb") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise _unwritable(path, error) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _unwritable(path: Path, error: OSError) -> UserError:
+    if error.errno in NO_ROOM:
+        return UserError(f"Cannot write {path}: {error.strerror}. Free some space there, and try again.")
+    cause = "part of its path is a file" if error.errno in (errno.EEXIST, errno.ENOTDIR) else error.strerror
+    return UserError(f"Cannot write {path}: {cause}. Choose a folder in which you may write.")
 
 
 @contextlib.contextmanager
@@ -105,6 +125,13 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path} is not a whole .safetensors file: {error}") from error
 
 
+def require_keys(content: Any, types: Mapping[str, Any], path: Path, cure: str) -> None:
+    """Refuses the content of a JSON file unless it has these keys, with values of these types."""
+    require(isinstance(content, dict), f"{path} is damaged or was edited: it is not a JSON object. {cure}")
+    wrong = [key for key, kind in types.items() if key not in content or not isinstance(content[key], kind)]
+    require(not wrong, f"{path} is damaged or was edited: it lacks a usable {listing(wrong)}. {cure}")
+
+
 def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     """Reads the JSON file that describes a stored thing, refusing other kinds and later versions."""
     require(path.is_file(), f"{path.parent} is not a {kind}: it has no {path.name}.")
@@ -113,6 +140,7 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
         isinstance(content, dict) and content.get("format") == kind,
         f"{path.parent} is not a {kind}: its {path.name} describes something else.",
     )
+    require_keys(content, {"format_version": int}, path, "Restore it from a copy.")
     require(
         content["format_version"] <= newest,
         f"{path.parent} has format version {content['format_version']}, and this release reads up to {newest}. "

@@ -1,15 +1,22 @@
-"""Orbax checkpoints. Each holds the train state, the selected model and the loop's progress, all or nothing."""
+"""Orbax checkpoints. Each holds the train state, the selected model and the loop's progress, all or nothing.
+
+Orbax does not notice changed bytes inside an array, so the progress holds a digest of each of the others.
+"""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
 from pdg_jax.errors import UserError, brief, require
+from pdg_jax.files.storage import digest_of, fingerprint
+from pdg_jax.files.threads import threaded
 
 Arrays = dict[str, np.ndarray]
 
@@ -22,7 +29,10 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1 if writing else None, create=writing, read_only=not writing, cleanup_tmp_directories=writing
         )
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+        try:
+            self._manager = ocp.CheckpointManager(self.folder, options=options)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{self.folder} is damaged or was copied in part: {brief(error)}") from error
 
     @property
     def latest(self) -> int | None:
@@ -31,6 +41,9 @@ class Checkpoints:
     def save(self, step: int, state: Any, progress: dict[str, Any], **arrays: Arrays) -> None:
         """Returns once the arrays are on the host; they are written in the background."""
         items = {name: ocp.args.StandardSave(each) for name, each in ({"state": _flat(state)} | arrays).items() if each}
+        digests = {name: _digest(each) for name, each in arrays.items()}
+        digests |= {"state": _checksum(_flat(state)), "progress": fingerprint(json.loads(json.dumps(progress)))}
+        progress = progress | {"digests": digests}
         with self._saving():
             self._manager.save(step, args=ocp.args.Composite(progress=ocp.args.JsonSave(progress), **items), force=True)
 
@@ -57,20 +70,57 @@ class Checkpoints:
         """On the devices that `abstract` names, whichever devices saved it."""
         flat = _flat(abstract)
         restored = self._restore("state", ocp.args.StandardRestore(flat))
+        self._verify("state", _checksum(restored))
         return jax.tree.unflatten(jax.tree.structure(abstract), [restored[name] for name in flat])
 
     def progress(self) -> dict[str, Any]:
-        return self._restore("progress", ocp.args.JsonRestore())
+        progress = self._restore("progress", ocp.args.JsonRestore())
+        if not isinstance(progress, dict) or "selected_step" not in progress:
+            raise self._damaged("its progress lacks the selected step")
+        progress.pop("digests", None)
+        self._verify("progress", fingerprint(progress))
+        return progress
 
     def arrays(self, name: str) -> Arrays:
-        return self._restore(name, ocp.args.StandardRestore())
+        """`selected`, or another of the items that `save` was given by name."""
+        arrays = self._restore(name, ocp.args.StandardRestore())
+        self._verify(name, _checksum(arrays) if name == "state" else _digest(arrays))
+        return arrays
+
+    def _verify(self, name: str, found: str) -> None:
+        """The first checkpoints have no digests."""
+        progress = self._restore("progress", ocp.args.JsonRestore())
+        if isinstance(progress, dict) and progress.get("digests", {}).get(name, found) != found:
+            raise self._damaged(f"its part {name!r} differs from what was saved")
 
     def _restore(self, name: str, arguments: Any) -> Any:
         require(self.latest is not None, f"{self.folder} has no checkpoint yet.")
         try:
             return self._manager.restore(self.latest, args=ocp.args.Composite(**{name: arguments}))[name]
         except Exception as error:
-            raise UserError(f"{self.folder}/{self.latest} is damaged or was copied in part: {brief(error)}") from error
+            raise self._damaged(brief(error)) from error
+
+    def _damaged(self, cause: str) -> UserError:
+        return UserError(
+            f"{self.folder}/{self.latest} is damaged or was copied in part: {cause}\n"
+            "Copy it again from a whole copy of the run, or train again in another --workdir."
+        )
+
+
+def _digest(arrays: Arrays) -> str:
+    return fingerprint(list(threaded(lambda name: digest_of({name: arrays[name]}), sorted(arrays))))
+
+
+def _checksum(arrays: dict[str, Any]) -> str:
+    """Summed on the devices, so that the train state is not fetched twice. Sharding does not change it."""
+    return fingerprint({name: int(_sum_of_bits(each)) for name, each in arrays.items()})
+
+
+@jax.jit
+def _sum_of_bits(array: jax.Array) -> jax.Array:
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    return jnp.sum(jnp.atleast_1d(array).view(f"uint{min(8 * array.dtype.itemsize, 32)}"), dtype=jnp.uint32)
 
 
 def _flat(state: Any) -> dict[str, Any]:

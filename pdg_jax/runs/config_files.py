@@ -16,7 +16,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pdg_jax.config import AUTO, DataConfig, RuntimeConfig, Settings, flatten, parse_section
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, listing, require, require_local, unknown
 from pdg_jax.methods import method_class
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ RECOMMENDED = {
 RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
     *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
-    *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable"),
+    *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable", "group_rule"),
 )
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -59,6 +59,12 @@ def load_config(
     name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, recipe: str | None = None
 ) -> ConfigDict:
     """`name` is FILE or FILE:METHOD, where FILE is a path or a shipped config. Overrides have dotted keys."""
+    require(
+        isinstance(name, str | os.PathLike),
+        f"Give the config by its name or file, such as 'pacs:erm', not as a {type(name).__name__}. "
+        "Its changed keys go in `overrides`.",
+    )
+    require_local(os.fspath(name), "--config")
     file, _, method = os.fspath(name).partition(":")
     path = _find(file)
     get_config = runpy.run_path(str(path)).get("get_config")
@@ -102,6 +108,7 @@ def _apply_recipe(config: ConfigDict, recipe: str) -> None:
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     """Text, as a command line gives it, is read as the type of the value that it replaces."""
+    require(isinstance(overrides, Mapping), "Overrides are a dictionary, such as {'optim.lr': 1e-5}.")
     current = flatten(config.to_dict())
     # Steps win over epochs, so the config's own steps must give way to epochs that are asked for here.
     released = {"train.steps": AUTO} if "train.epochs" in overrides and "train.steps" in current else {}
@@ -109,13 +116,21 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
         require(key not in ("method", "method.name"), "Choose the method with the config: --config FILE:METHOD")
         if key not in current:
             raise unknown("config key", key, current)
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = _plain(value)
         value = _from_text(key, value, current[key]) if isinstance(value, str) else value
         *sections, name = key.split(".")
         section = functools.reduce(operator.getitem, sections, config)
         with section.ignore_type():
             # A `ConfigDict` key that held a whole number would refuse a fraction later.
             section[name] = float(value) if type(current[key]) is float and type(value) is int else value
+
+
+def _plain(value: Any) -> Any:
+    """Paths, and NumPy's and JAX's numbers and arrays, as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def reading_settings(

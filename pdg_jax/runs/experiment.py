@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdg_jax.config import Settings, parse_section
+from pdg_jax.errors import require
 from pdg_jax.methods import method_class
 from pdg_jax.methods.base import Method
 
@@ -19,6 +20,10 @@ class Experiment:
     @classmethod
     def parse(cls, config: Any) -> "Experiment":
         """From a `ConfigDict`, or the dictionary that `plain` gives."""
+        require(
+            hasattr(config, "keys") and "method" in config,
+            f"This takes a config, not {config!r:.60}. Make one with pdg_jax.load_config(NAME, overrides).",
+        )
         values = config.to_dict() if hasattr(config, "to_dict") else dict(config)
         method = values.pop("method")
         return cls(parse_section(Settings, values), method["name"], parse_method(method))

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
 import platform
 from collections.abc import Iterator
@@ -11,15 +12,34 @@ from typing import Any
 
 import filelock
 
-from pdg_jax.config import DataConfig, flatten
+from pdg_jax.config import DataConfig, Settings, flatten, parse_section
 from pdg_jax.errors import UserError, bullets, listing, require
-from pdg_jax.files.storage import read_versioned, write_json
+from pdg_jax.files.storage import file_digest, fingerprint, read_json, read_versioned, require_keys, write_json
+from pdg_jax.methods import METHODS
+
+log = logging.getLogger(__name__)
 
 KIND, VERSION = "run folder", 1
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
 CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
 GROUPS, IMAGE_GROUPS, CLUSTERS = "groups.csv", "image_groups.csv", "clusters.csv"
-OWN_FILES = (RECORD, METRICS, RESULTS, COST, CALIBRATION, PREDICTIONS, VALIDATION, GROUPS, IMAGE_GROUPS, CLUSTERS)
+SEEN, DIGESTS = "seen.safetensors", "digests.json"
+OWN_FILES = (
+    *(RECORD, METRICS, RESULTS, COST, CALIBRATION, PREDICTIONS, VALIDATION),
+    *(GROUPS, IMAGE_GROUPS, CLUSTERS, SEEN, DIGESTS),
+)
+RESTORE = "Restore it from a copy of the run."
+# The cure for any file that the end of a run writes.
+FINISH_AGAIN = f"To write it again, delete the run's {RESULTS} and repeat the command that trained it."
+RECORD_KEYS = dict.fromkeys(("requested", "predictor", "fingerprints", "training_images", "versions"), dict)
+RESULTS_KEYS = {
+    "method": str,
+    "metric": str,
+    "selected_step": int,
+    "notes": list,
+    **dict.fromkeys(("validation", "validation_intervals"), dict | None),
+    **dict.fromkeys(("validation_domains", "targets", "target_intervals", "targets_by_group", "calibration"), dict),
+}
 # What marks the folder of a sweep.
 LISTING = "sweep.json"
 LOCK, HOLDER = ".lock", ".holder"
@@ -34,14 +54,75 @@ LOCK_SECONDS = 3
 
 def read_record(run: Path) -> dict[str, Any]:
     require(run.is_dir(), f"{run} does not exist, or is not a folder.")
-    return read_versioned(run / RECORD, KIND, VERSION)
+    file = run / RECORD
+    record = read_versioned(file, KIND, VERSION)
+    require_keys(record, RECORD_KEYS, file, RESTORE)
+    require_keys(record, {name: type(section) for name, section in record["requested"].items()}, file, RESTORE)
+    require_keys(flatten(resolved_config(record)), dict.fromkeys(flatten(record["requested"]), object), file, RESTORE)
+    try:
+        parse_section(Settings, {name: each for name, each in resolved_config(record).items() if name != "method"})
+    except UserError as error:
+        raise UserError(f"{file} is damaged or was edited: {error} {RESTORE}") from error
+    unedited = record.get("predictor_digest") in (None, predictor_digest(record["predictor"]))
+    require(unedited, f'The "predictor" of {file} was edited. {RESTORE}')
+    return record
+
+
+def predictor_digest(stored: dict[str, Any]) -> str:
+    """Of a predictor's description, but for its method's name: a user's file may move."""
+    return fingerprint({key: value for key, value in flatten(stored).items() if key != "method.name"})
+
+
+def announce_import(run: Path, method: str) -> None:
+    """To be called before a method is imported that a run's record names, and the user did not."""
+    if method not in METHODS:
+        log.warning("Importing %s, the method that %s names. This runs the code in its file.", method, run / RECORD)
+
+
+def write_results(run: Path, results: dict[str, Any]) -> None:
+    """Marks the run as finished, after noting the digests of what the model and its card are later made from."""
+    digests = {name: file_digest(run / name) for name in (CALIBRATION, SEEN)}
+    write_json(run / DIGESTS, digests | {RESULTS: fingerprint(results)})
+    write_json(run / RESULTS, results)
+
+
+def read_results(run: Path) -> dict[str, Any]:
+    try:
+        results = read_json(run / RESULTS)
+    except UserError as error:
+        raise UserError(f"{error}. {FINISH_AGAIN}") from error
+    require_keys(results, RESULTS_KEYS, run / RESULTS, FINISH_AGAIN)
+    unedited = _digests(run).get(RESULTS) in (None, fingerprint(results))
+    require(unedited, f"{run / RESULTS} is damaged or was edited. {FINISH_AGAIN}")
+    return results
+
+
+def whole_file(run: Path, name: str) -> Path:
+    """The finished run's file of this name, checked against its digest."""
+    file, expected = run / name, _digests(run).get(name)
+    require(file.is_file(), f"{file} is missing. {FINISH_AGAIN}")
+    require(expected in (None, file_digest(file)), f"{file} is damaged or was edited. {FINISH_AGAIN}")
+    return file
+
+
+def _digests(run: Path) -> dict[str, str]:
+    """The first runs have none."""
+    if not (run / DIGESTS).exists():
+        return {}
+    try:
+        digests = read_json(run / DIGESTS)
+    except UserError as error:
+        raise UserError(f"{error}. {FINISH_AGAIN}") from error
+    require_keys(digests, {RESULTS: str}, run / DIGESTS, FINISH_AGAIN)
+    return digests
 
 
 def write_record(run: Path, resolved: dict[str, Any], **more: Any) -> None:
     """The resolved config's sections are at the top level, so that `["train"]["steps"]` finds a setting."""
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in LIBRARIES}
     more[READING_RULES] = 2
-    write_json(run / RECORD, {"format": KIND, "format_version": VERSION, **resolved, "versions": versions, **more})
+    record = {"format": KIND, "format_version": VERSION, **resolved, "versions": versions, **more}
+    write_json(run / RECORD, record | {"predictor_digest": predictor_digest(record["predictor"])})
 
 
 def resolved_config(record: dict[str, Any]) -> dict[str, Any]:
@@ -63,12 +144,14 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
     """The record of the run that this config resumes, or None in a new folder."""
     if not (run / RECORD).exists():
         require(not (run / LISTING).exists(), f"{run} is a sweep's folder. Give the run one of its own.")
-        ours = [name for name in (METRICS, RESULTS, "checkpoints") if (run / name).exists()]
-        require(not ours, f"{run} has {listing(ours)} but no {RECORD}. Choose another --workdir.")
+        require_no_own_files(run, "--workdir")
         return None
     record = read_record(run)
-    before, chosen, now = flatten(record["requested"]), flatten(resolved_config(record)), flatten(requested)
-    # A key that the record lacks is newer than the run, or belongs to another method, whose name then differs.
+    # The first runs had this rule, and no key for it.
+    defaults = {"data.group_rule": "mean"}
+    before, chosen = defaults | flatten(record["requested"]), defaults | flatten(resolved_config(record))
+    now = flatten(requested)
+    # Any other key that the record lacks is newer, or belongs to another method, whose name then differs.
     changed = [
         f"{key} was {before[key]!r}, and is now {value!r}"
         for key, value in now.items()
@@ -76,6 +159,12 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
     ]
     require(not changed, f"{run} holds a run of another config. Choose another --workdir, or undo:{bullets(changed)}")
     return record
+
+
+def require_no_own_files(folder: Path, argument: str) -> None:
+    """A folder that holds no run may hold a user's own files, under names that a run would write."""
+    taken = [name for name in (*OWN_FILES, "checkpoints") if (folder / name).exists()]
+    require(not taken, f"{folder} has {listing(taken)} but no {RECORD}. Choose another {argument}.")
 
 
 def check_fingerprints(run: Path, record: dict[str, Any], now: dict[str, str]) -> None:
@@ -144,5 +233,12 @@ def holding(folder: Path) -> Iterator[None]:
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """The whole lines: a crash may have cut the last one short."""
-    text = (run / METRICS).read_text() if (run / METRICS).exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    text = (run / METRICS).read_bytes() if (run / METRICS).exists() else b""
+    lines = []
+    for number, line in enumerate(text.split(b"\n")[:-1], 1):
+        try:
+            lines.append(json.loads(line))
+        except ValueError as error:
+            raise UserError(f"Line {number} of {run / METRICS} is damaged. Delete that line.") from error
+        require_keys(lines[-1], {"step": int}, run / METRICS, f"Delete line {number}.")
+    return lines

@@ -1,5 +1,6 @@
 """The end of a run: calibrate the selected model, score it, and write the results."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -9,37 +10,34 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.config import Settings
-from pdg_jax.data.dataset import Dataset, sample
-from pdg_jax.evaluation.assessment import joined, outputs_on, results_of, scored
-from pdg_jax.evaluation.calibration import Calibration, fit_familiarity, fit_temperature, fit_threshold
-from pdg_jax.evaluation.results import answer_table
-from pdg_jax.evaluation.trained import Answers, Trained
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.evaluation.answers import Answers, answer_table
+from pdg_jax.evaluation.assessment import familiarity, joined, outputs_on, results_of, scored
+from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
+from pdg_jax.evaluation.seen import write_seen
+from pdg_jax.evaluation.trained import Trained
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json, write_tensors
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs import run_folder
-
-# What counts as familiar is learnt from this many training images, or this many for each class if that is more.
-FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
+from pdg_jax.training.plan import positive_indices
 
 
 def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation: Prediction | None) -> Calibration:
     """`validation` is the model's outputs on source validation, if there is any."""
+    positive = positive_indices(settings.data.positive, trained.predictor.classes)
     if validation is None:
-        return Calibration()
-    labels, classes = dataset.labels[joined(dataset.parts.validation)], trained.predictor.classes
-    logits = np.asarray(validation.logits)
-    fitted: dict[str, Any] = {"temperature": fit_temperature(logits, labels)}
-    if settings.data.positive:
-        positive = classes.index(settings.data.positive)
-        chances = Calibration(**fitted).probabilities(logits)[:, positive]
-        threshold = fit_threshold(chances, labels == positive, settings.train.sensitivity)
-        fitted |= {} if threshold is None else {"positive": positive, "threshold": threshold}
-    rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * len(classes)))
-    if len(rows) > len(classes):
-        features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
-        fitted |= fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
-    return Calibration(**fitted)
+        return Calibration(positive=positive)
+    labels, logits = dataset.labels[joined(dataset.parts.validation)], np.asarray(validation.logits)
+    scaled = Calibration(fit_temperature(logits, labels), positive)
+    probabilities = scaled.probabilities(logits)
+    ill, sensitivity = np.isin(labels, positive), settings.train.sensitivity
+    return dataclasses.replace(
+        scaled,
+        threshold=fit_threshold(scaled.positive_probability(probabilities), ill, sensitivity),
+        by_expected_grade=trained.predictor.grades and prefers_expected_grade(labels, probabilities),
+        **familiarity(trained, dataset, validation),
+    )
 
 
 def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Trained, dataset: Dataset) -> dict[str, Any]:
@@ -52,7 +50,7 @@ def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Train
     results = results_of(record, trained, calibration, dataset, validation, targets)
     if jax.process_index() == 0:
         write_tensors(run / run_folder.CALIBRATION, calibration.tensors())
-        nothing = Answers(np.zeros((0, len(trained.predictor.classes))), None, None)
+        nothing = Answers.of(np.zeros((0, len(trained.predictor.classes))), calibration)
         empty = pd.DataFrame(
             columns=["path", "domain", "label", *answer_table(nothing, trained.predictor, calibration)]
         )
@@ -61,8 +59,9 @@ def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Train
         if targets and results["targets_by_group"]:
             table = targets.by_group().table(("group", "domain", "label", "images"))
             write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
-            write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group"]])
-        write_json(run / run_folder.RESULTS, results)
+            write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
+        write_seen(run, dataset)
+        run_folder.write_results(run, results)
     return results
 
 

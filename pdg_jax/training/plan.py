@@ -13,6 +13,7 @@ from pdg_jax.data.images.augment import PRESETS
 from pdg_jax.data.manifest import folded
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require, unknown
+from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.base import Method
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
@@ -66,7 +67,7 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
         head_lr=head_rate if pretrained else SCRATCH_RATE,
         warmup_steps=steps // 10,
     )
-    data = dataclasses.replace(settings.data, positive=_positive(settings.data.positive, dataset.manifest.classes))
+    data = dataclasses.replace(settings.data, positive=_positive(settings, dataset.manifest.classes))
     model = dataclasses.replace(settings.model, tune=tune, test_flips=_test_flips(settings))
     return dataclasses.replace(
         experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
@@ -143,14 +144,34 @@ def _check_devices(batch: int, pools: int, layout: Layout) -> None:
     )
 
 
-def _positive(name: str, classes: tuple[str, ...]) -> str:
-    """The class that sensitivity is about: by default the second of two."""
-    if not name:
-        return classes[1] if len(classes) == 2 else ""
-    known = {folded(each): each for each in classes}
-    if folded(name) not in known:
-        raise unknown("class in data.positive", name, classes)
-    return known[folded(name)]
+def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
+    """`data.positive` in the classes' own spelling, after checking what else needs an order or a positive class."""
+    data, positive = settings.data, positive_indices(settings.data.positive, classes)
+    ordered = have_order(classes, bool(data.classes))
+    cure = f"List {listing(classes, 12)} from the lowest grade, as in --config.data.classes=none,mild,severe"
+    require(
+        ordered or settings.train.metric != "kappa",
+        f"train.metric=kappa needs the classes' order, which their names do not give. {cure}",
+    )
+    require(
+        ordered or positive or data.group_rule != "worst",
+        f"data.group_rule=worst needs data.positive, or the classes' order. {cure}",
+    )
+    return ",".join(classes[index] for index in positive)
+
+
+def positive_indices(listed: str, classes: tuple[str, ...]) -> tuple[int, ...]:
+    """The classes that sensitivity is about: by default the second of two. A name with a comma can stand alone."""
+    known = {folded(each): index for index, each in enumerate(classes)}
+    names = [listed] if folded(listed) in known else [name.strip() for name in listed.split(",") if name.strip()]
+    if not names:
+        return (1,) if len(classes) == 2 else ()
+    for name in names:
+        if folded(name) not in known:
+            raise unknown("class in data.positive", name, classes)
+    indices = tuple(sorted({known[folded(name)] for name in names}))
+    require(len(indices) < len(classes), "data.positive names every class. Leave out those that are negative.")
+    return indices
 
 
 def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:

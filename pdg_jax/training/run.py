@@ -22,8 +22,8 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.evaluation.results import stored_results
 from pdg_jax.evaluation.trained import Trained
-from pdg_jax.files.storage import read_json
 from pdg_jax.methods.network import Network
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.weights import Weights
@@ -54,7 +54,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
             run_folder.follow_data(run, record, requested.settings.data)
         if (run / run_folder.RESULTS).exists():
             log.info("%s has already finished.", run)
-            return read_json(run / run_folder.RESULTS)
+            return stored_results(run, record)
         experiment = _resumed(record, requested)
         batch = experiment.settings.train.batch_size
         require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")

@@ -31,13 +31,13 @@ def test_scores_are_scikit_learns(classes):
 
 def test_calibration_error_sensitivity_and_specificity():
     chances = np.array([0.9, 0.9, 0.9, 0.3, 0.3])
-    block = Scores(np.array([1, 1, 0, 0, 1]), np.c_[1 - chances, chances], Decision(1, 0.9)).block()
+    block = Scores(np.array([1, 1, 0, 0, 1]), np.c_[1 - chances, chances], Decision((1,), chances, 0.9)).block()
     assert block["calibration_error"] == pytest.approx(0.6 * (0.9 - 2 / 3) + 0.4 * (0.7 - 0.5))
     assert (block["sensitivity"], block["specificity"]) == pytest.approx((2 / 3, 0.5))
 
 
 def test_what_one_class_leaves_undefined_is_none():
-    block = Scores(np.zeros(1, int), np.array([[0.8, 0.2]]), Decision(1, 0.5)).block()
+    block = Scores(np.zeros(1, int), np.array([[0.8, 0.2]]), Decision((1,), np.array([0.2]), 0.5)).block()
     assert (block["accuracy"], block["auc"], block["kappa"], block["sensitivity"]) == (1, None, None, None)
 
 

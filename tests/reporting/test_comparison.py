@@ -22,8 +22,13 @@ def fake(
         return job
     run, block = root / job.folder, {"n": 100, "accuracy": validation}
     sections = {"train": dataclasses.asdict(TrainConfig(**train))}
-    run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]})
+    rest = {"requested": sections, "fingerprints": {}, "training_images": {}}
+    run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
     results = {
+        "method": arm,
+        "validation_intervals": None,
+        "targets_by_group": {},
+        "calibration": {},
         "metric": "accuracy",
         "selected_step": 1,
         "validation": block,

@@ -1,0 +1,78 @@
+"""Writing a bundle: the weights, the graphs, the decoder, the card, and a description with their digests."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pdg_jax.data.images import decoding
+from pdg_jax.deploy.graphs import serving_function, write_onnx, write_stablehlo
+from pdg_jax.errors import require
+from pdg_jax.evaluation import bundle
+from pdg_jax.evaluation.results import describe_calibration
+from pdg_jax.evaluation.trained import Trained
+from pdg_jax.files.storage import file_digest, write_json, write_tensors
+from pdg_jax.pretrained.describe import timm_config
+from pdg_jax.pretrained.translate import to_timm
+from pdg_jax.runs import run_folder
+
+SCRATCH = ".incomplete"
+
+
+def require_empty(folder: Path) -> None:
+    """What a killed export left does not count."""
+    empty = folder.is_dir() and all(each.name.startswith(SCRATCH) for each in folder.iterdir())
+    require(empty or not folder.exists(), f"{folder} already exists. A bundle needs a new or empty folder.")
+
+
+def write_bundle(destination: Path, trained: Trained, card: Callable[[bool], str]) -> None:
+    """`card` gives the model card, once it is told whether the bundle has an ONNX graph."""
+    architecture = trained.predictor.architecture
+    with _filling(destination) as folder:
+        write_tensors(folder / bundle.WEIGHTS, trained.params)
+        write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
+        shutil.copyfile(decoding.__file__, folder / "preprocess.py")
+        write_stablehlo(folder / bundle.STABLEHLO, serving_function(trained, raw=True), architecture.image_size)
+        write_onnx(folder / "model.onnx", serving_function(trained), architecture.image_size)
+        backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
+        write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
+        write_json(folder / "timm" / "config.json", timm_config(architecture))
+        files = sorted(each for each in folder.rglob("*") if each.is_file())
+        digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
+        write_json(folder / bundle.DESCRIPTION, _description(trained) | {"sha256": digests})
+        (folder / "README.md").write_text(card((folder / "model.onnx").exists()), encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Works inside the folder, which may be a mount or the working folder. What marks a bundle is moved in last."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
+        yield Path(scratch)
+        # Another export may have ended here meanwhile.
+        require_empty(folder)
+        for each in sorted(Path(scratch).iterdir(), key=lambda each: each.name == bundle.DESCRIPTION):
+            each.rename(folder / each.name)
+    for abandoned in folder.glob(f"{SCRATCH}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+
+
+def _description(trained: Trained) -> dict[str, Any]:
+    """The keys before `predictor` are for programs that serve the graphs."""
+    predictor = trained.predictor
+    if predictor.method:
+        # A user's method keeps its file's name, but not its folder.
+        method = predictor.method | {"name": Path(predictor.method["name"]).name}
+        predictor = dataclasses.replace(predictor, method=method)
+    return {
+        "format": bundle.KIND,
+        "format_version": bundle.VERSION,
+        **predictor.summary(),
+        **describe_calibration(trained.calibration, predictor),
+        "selected_step": trained.step,
+        "predictor": predictor.to_json(),
+        "predictor_digest": run_folder.predictor_digest(predictor.to_json()),
+    }

@@ -1,0 +1,101 @@
+"""From a model's outputs to its answer for each image, and from those to one answer for each patient or other group."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pdg_jax.errors import require
+from pdg_jax.evaluation.calibration import Calibration, expected_grade
+from pdg_jax.evaluation.predictor import Predictor
+
+
+class Answers(NamedTuple):
+    """A row for each image, or for each group."""
+
+    probabilities: np.ndarray
+    # The likeliest class, or the rounded expected grade if source validation preferred that.
+    predictions: np.ndarray
+    # The summed probability of the classes in `data.positive`, if there are any.
+    positive: np.ndarray | None
+    # From the nearest training class, once the run has finished.
+    distances: np.ndarray | None = None
+    domain_weights: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, calibration: Calibration) -> "Answers":
+        positive = calibration.positive_probability(probabilities) if calibration.positive else None
+        return cls(probabilities, calibration.predictions(probabilities), positive)
+
+
+def answers(outputs: Any, calibration: Calibration) -> Answers:
+    """`outputs` is a `Prediction` or a `GraphPrediction`, on the host."""
+    require(np.isfinite(outputs.logits).all(), "The model's outputs are not finite. Train again with a lower optim.lr.")
+    if outputs.features is None:
+        distances = outputs.distances
+    else:
+        distances = None if calibration.centres is None else calibration.distances(outputs.features)
+    found = Answers.of(calibration.probabilities(outputs.logits), calibration)
+    return found._replace(distances=distances, domain_weights=outputs.domain_weights)
+
+
+def answer_table(found: Answers, predictor: Predictor, calibration: Calibration) -> pd.DataFrame:
+    """The columns that `predictions.csv`, `groups.csv` and `predict` share."""
+    columns: dict[str, Any] = {"prediction": np.array(predictor.classes, object)[found.predictions]}
+    columns |= {f"p_{name}": values for name, values in zip(predictor.classes, found.probabilities.T, strict=True)}
+    if predictor.grades:
+        columns["expected_grade"] = expected_grade(found.probabilities)
+    if len(calibration.positive) > 1:
+        columns["positive_probability"] = found.positive
+    if found.positive is not None and calibration.threshold is not None:
+        columns["above_threshold"] = found.positive >= calibration.threshold
+    if found.domain_weights is not None:
+        columns |= {
+            f"weight_{name}": each for name, each in zip(predictor.domains, found.domain_weights.T, strict=True)
+        }
+    if found.distances is not None:
+        columns |= {"distance": found.distances, "unfamiliar": found.distances > calibration.farthest}
+    return pd.DataFrame(columns)
+
+
+def group_numbers(rows: pd.DataFrame) -> np.ndarray:
+    """Numbers the groups from 0, in order of appearance. A row with no group is one of its own."""
+    named = pd.factorize(rows["group"])[0]
+    return pd.factorize(np.where(rows["group"] == "", -1 - np.arange(len(named)), named))[0]
+
+
+def severities(predictor: Predictor, calibration: Calibration) -> np.ndarray:
+    """How bad each class is: its place among grades, or else 1 for a positive class and 0 for the others."""
+    places = np.arange(len(predictor.classes))
+    if calibration.positive and not (predictor.ordered and len(places) > 2):
+        return np.isin(places, calibration.positive).astype(int)
+    return places if predictor.ordered else np.zeros_like(places)
+
+
+def group_answers(found: Answers, groups: np.ndarray, predictor: Predictor, calibration: Calibration) -> Answers:
+    """One answer for each of `groups`, which are numbered from 0, by `predictor.group_rule`. No label is read.
+
+    By "mean", the group is answered as one image with its images' mean probabilities. By "worst", it takes the answer
+    of the image with the worst prediction, and the highest positive probability of any of its images.
+    """
+    if predictor.group_rule == "mean":
+        return Answers.of(pd.DataFrame(found.probabilities).groupby(groups).mean().to_numpy(), calibration)
+    severity = severities(predictor, calibration)
+    require(severity.any(), "data.group_rule=worst needs a model with data.classes or data.positive. Use mean.")
+    worst = _last_of_each(groups, severity[found.predictions], found.probabilities @ severity)
+    positive = None if found.positive is None else found.positive[_last_of_each(groups, found.positive)]
+    return Answers(found.probabilities[worst], found.predictions[worst], positive)
+
+
+def group_labels(labels: np.ndarray, groups: np.ndarray, predictor: Predictor, calibration: Calibration) -> np.ndarray:
+    """By "mean" each group's commonest label, and by "worst" its worst. The other rule settles a tie."""
+    counts = pd.Series(labels).groupby([groups, labels]).transform("size").to_numpy()
+    severity = severities(predictor, calibration)[labels]
+    keys = (counts, severity) if predictor.group_rule == "mean" else (severity, counts)
+    return labels[_last_of_each(groups, *keys, labels)]
+
+
+def _last_of_each(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """For each group, the row that sorts last by these keys, of which the first counts most."""
+    order = np.lexsort((*reversed(keys), groups))
+    return order[np.cumsum(np.bincount(groups)) - 1]

@@ -1,0 +1,78 @@
+"""Reading a bundle. Nothing here imports or runs code that the bundle names."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pdg_jax.errors import UserError, brief, listing, require
+from pdg_jax.files.storage import file_digest, read_versioned, require_keys
+from pdg_jax.methods.base import Prediction
+
+log = logging.getLogger(__name__)
+
+KIND, VERSION = "bundle", 1
+DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
+CURE = "Copy the bundle again, or export it again."
+
+
+class GraphPrediction(NamedTuple):
+    """What stands for a `Prediction` where the bundle's graph gives distances but no features."""
+
+    logits: Array
+    features: None
+    domain_weights: Array | None
+    distances: Array | None
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    stored = read_versioned(folder / DESCRIPTION, KIND, VERSION)
+    require_keys(stored, {"predictor": dict, "selected_step": int}, folder / DESCRIPTION, CURE)
+    return stored
+
+
+def whole_file(folder: Path, name: str, description: dict[str, Any]) -> Path:
+    """The bundle's file of this name, checked against its digest. The first bundles have no digests."""
+    file, expected = folder / name, description.get("sha256", {}).get(name)
+    require(file.is_file(), f"{file} is missing. {CURE}")
+    require(expected in (None, file_digest(file)), f"{file} is damaged or was edited: its SHA-256 differs. {CURE}")
+    return file
+
+
+def warn_of_edits(folder: Path, description: dict[str, Any], in_use: dict[str, Any]) -> None:
+    """The top-level keys are a copy, for programs that serve the graphs. Editing them changes no answer of ours."""
+    differing = [
+        f"{key} is {description[key]!r}, and the model's is {value!r}"
+        for key, value in in_use.items()
+        if description.get(key, value) != value
+    ]
+    if differing:
+        log.warning(
+            "%s disagrees with the model beside it: %s. The model's values are used.",
+            *(folder / DESCRIPTION, listing(differing, separator="; ")),
+        )
+
+
+def stored_graph(folder: Path, description: dict[str, Any], temperature: float) -> Callable[[Any, Array], Any]:
+    """The bundle's StableHLO as a function like a `Predictor`. The graph holds its own weights."""
+    file = whole_file(folder, STABLEHLO, description)
+    try:
+        exported = jax.export.deserialize(bytearray(file.read_bytes()))
+        # The program inside is parsed only when it is lowered.
+        jax.jit(exported.call).lower(jax.ShapeDtypeStruct((1, *exported.in_avals[0].shape[1:]), jnp.uint8))
+    except Exception as error:  # FlatBuffers and MLIR raise errors of many types.
+        raise UserError(f"{file} is damaged, or needs a newer JAX: {brief(error)}\n{CURE}") from error
+
+    def predict(_params: Any, images: Array) -> Any:
+        outputs = exported.call(images)
+        if "logits" in outputs:
+            return Prediction(outputs["logits"], outputs["features"], outputs.get("domain_weights"))
+        # The first bundles give only calibrated probabilities. These logits calibrate to them again.
+        logits = temperature * jnp.log(jnp.maximum(outputs["probabilities"], jnp.finfo(jnp.float32).tiny))
+        return GraphPrediction(logits, None, outputs.get("domain_weights"), outputs.get("distance"))
+
+    return predict

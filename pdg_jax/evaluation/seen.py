@@ -1,0 +1,62 @@
+"""Which images a run trained or validated on, so that they are not later scored as new without a word."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pdg_jax.data.dataset import Collection, Dataset
+from pdg_jax.data.manifest import folded
+from pdg_jax.errors import UserError
+from pdg_jax.files.storage import read_tensors, write_tensors
+from pdg_jax.runs import run_folder
+
+
+def write_seen(run: Path, dataset: Dataset) -> None:
+    """Stores 64-bit digests of the files' bytes and of the groups' names."""
+    training = dataset.train_rows
+    validation = np.concatenate([np.zeros(0, int), *dataset.parts.validation.values()])
+    groups = dataset.manifest.rows["group"].iloc[np.concatenate([training, validation])]
+    files = _file_keys(dataset)
+    keys = {"training": files[training], "validation": files[validation], "groups": _group_keys(groups[groups != ""])}
+    write_tensors(run / run_folder.SEEN, {name: np.unique(each) for name, each in keys.items()})
+
+
+def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray]) -> list[str]:
+    """A note for each domain of `parts` that has files, or groups, on which the run trained or validated."""
+    try:
+        seen = read_tensors(run_folder.whole_file(run, run_folder.SEEN))
+    except UserError:
+        cause = "is damaged" if (run / run_folder.SEEN).exists() else "is absent, as in unfinished and older runs"
+        return [
+            f"This run cannot tell whether it trained or validated on any of these images: its {run_folder.SEEN} "
+            f"{cause}. If it did, the scores are optimistic."
+        ]
+    notes, files = [], _file_keys(collection)
+    for name, rows in parts.items():
+        trained = np.isin(files[rows], seen["training"])
+        validated = np.isin(files[rows], seen["validation"]) & ~trained
+        if count := int((trained | validated).sum()):
+            notes.append(
+                f"{count:,} of the {len(rows):,} images of {name} are not new: {trained.sum():,} trained the model and "
+                f"{validated.sum():,} validated it. Their scores are optimistic."
+            )
+        groups = collection.manifest.rows["group"].iloc[rows[~trained & ~validated]]
+        known = groups[np.isin(_group_keys(groups), seen["groups"])]
+        if len(known):
+            notes.append(
+                f"{len(known):,} new image(s) of {name} are in {known.nunique():,} group(s) with the name of one that "
+                "trained or validated the model. If those are the same patients, the scores are optimistic."
+            )
+    return notes
+
+
+def _file_keys(collection: Collection) -> np.ndarray:
+    return collection.prepared.digests.astype("S8").view("<u8")
+
+
+def _group_keys(groups: pd.Series) -> np.ndarray:
+    numbers, names = pd.factorize(groups)
+    digests = b"".join(hashlib.sha256(ascii(folded(name)).encode()).digest()[:8] for name in names)
+    return np.frombuffer(digests, "<u8")[numbers]

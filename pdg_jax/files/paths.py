@@ -1,0 +1,65 @@
+"""The paths that users give: which are usable, and which existing files a command may replace."""
+
+import csv
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from pdg_jax.errors import require, require_local
+
+
+def local_path(given: str | os.PathLike[str], argument: str) -> Path:
+    """The path that `argument` names, with `~` expanded. A URL is refused, where `Path` would make a folder of it."""
+    require(isinstance(given, str | os.PathLike), f"{argument} takes a path, not {type(given).__name__}.")
+    require(os.fspath(given), f"{argument} is blank. Give a path.")
+    require_local(os.fspath(given), argument)
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for a name such as ~draft.csv
+
+
+def output_file(
+    out: str | os.PathLike[str],
+    suffix: str,
+    is_ours: Callable[[Path], bool],
+    spared: Iterable[Path] = (),
+    argument: str = "--out",
+) -> Path:
+    """The file to write. One that exists must be empty or pass `is_ours`, and must not be one of `spared`."""
+    path = local_path(out, argument)
+    require(path.suffix.lower() == suffix, f"{argument} takes the name of a {suffix} file, which {out} is not.")
+    require(not path.is_dir(), f"{out} is a folder. Give {argument} the name of a file to write.")
+    kept = {each.expanduser().resolve() for each in spared}
+    require(path.resolve() not in kept, f"{argument} would overwrite {out}, which belongs to the data or the model.")
+    require(
+        not path.exists() or not path.stat().st_size or is_ours(path),
+        f"{argument} would overwrite {out}, which this command did not write. Choose another name, or delete it first.",
+    )
+    return path
+
+
+def json_with(*keys: str) -> Callable[[Path], bool]:
+    """Recognises a JSON object by some of its keys."""
+
+    def recognise(path: Path) -> bool:
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError:
+            return False
+        return isinstance(content, dict) and set(keys) <= set(content)
+
+    return recognise
+
+
+def csv_between(first: str, last: str) -> Callable[[Path], bool]:
+    """Recognises a table of predictions by its first and last headings. A column that a user added at either end, or
+    a label, makes it theirs."""
+
+    def recognise(path: Path) -> bool:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+            try:
+                headings = next(csv.reader(file), [])
+            except csv.Error:
+                return False
+        return "prediction" in headings and "label" not in headings and (headings[0], headings[-1]) == (first, last)
+
+    return recognise
