@@ -43,11 +43,17 @@ def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> 
     def grey_of(place: int) -> Image.Image:
         return image_of(rows[place]).convert("L")
 
+    @functools.lru_cache(maxsize=64)
+    def detail_of(place: int, side: int) -> np.ndarray:
+        return _band_pass(_pixels(grey_of(place), side))
+
     sets = DisjointSet(range(len(rows)))
-    for start in range(0, len(rows), BLOCK):
+    for start in tqdm(range(0, len(rows), BLOCK), "Confirming copies", unit="block", leave=False, disable=None):
         for later, earlier in _candidates(outlines, textures, start):
-            if not sets.connected(later, earlier) and same_detail(grey_of(later), grey_of(earlier)):
-                sets.merge(later, earlier)
+            if not sets.connected(later, earlier):
+                side = min(DETAIL_SIDE, *grey_of(later).size, *grey_of(earlier).size)
+                if _agree(detail_of(later, side), detail_of(earlier, side)):
+                    sets.merge(later, earlier)
     return np.array([sets[place] for place in range(len(rows))], int)
 
 
@@ -83,11 +89,8 @@ def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[
     return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > LEAST_TEXTURE)]
 
 
-def same_detail(first: Image.Image, second: Image.Image) -> bool:
-    """Whether two grey images' fine detail correlates in nearly every window where either has some."""
-    side = min(DETAIL_SIDE, *first.size, *second.size)
-    greys = _pixels(first, side), _pixels(second, side)
-    one, other = map(_band_pass, greys)
+def _agree(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two images' fine detail correlates in nearly every window where either has some."""
     energies = _local_mean(one**2).clip(0), _local_mean(other**2).clip(0)
     shared = _local_mean(one * other)
     # Noise differs everywhere alike, so the median window tells its size. Twice that is rare.
