@@ -14,8 +14,8 @@ MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
 # The domain of data that name none.
 ONLY_DOMAIN = "all"
-# Dashes and curly apostrophes become plain. Soft hyphens, zero-width spaces and marks of direction go.
-TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
+# Dashes and curly apostrophes become plain. NULs, soft hyphens, zero-width spaces and marks of direction go.
+TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def folded(name: str) -> str:
     People vary case and spacing, macOS decomposes accents, East Asian keyboards give full-width characters, pasted
     text brings invisible ones, and pandas writes 1 as 1.0.
     """
-    if not name.isascii():
+    if not (name.isascii() and name.isprintable()):
         name = unicodedata.normalize("NFKC", name).translate(TYPOGRAPHY)
     name = " ".join(name.casefold().split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name) if name.endswith("0") and "." in name else name
@@ -153,6 +153,11 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
 
 def _one_spelling(names: pd.Series, role: str, account: Account) -> pd.Series:
     """The commonest spelling stands for all, unless it has characters that only look like another's."""
+    if role == "label" and (plain := _plain_numbers(names.unique())):
+        examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
+        account.say(f"Labels are read as plain numbers: {examples}.")
+        account.new_rules.append(f"labels are now read as plain numbers ({examples})")
+        names = names.map(plain).fillna(names)
     spellings: dict[str, list[str]] = {}
     for name in names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist():
         spellings.setdefault(folded(name), []).append(name)
@@ -166,6 +171,17 @@ def _one_spelling(names: pd.Series, role: str, account: Account) -> pd.Series:
     if role != "group":
         chosen = {name: _tidied(chosen.get(name, name)) for each in spellings.values() for name in each}
     return names.map(chosen).fillna(names) if chosen else names
+
+
+def _plain_numbers(names: Iterable[str]) -> dict[str, str]:
+    """For those with a typeset minus or full-width digits, and those that NumPy's `savetxt` wrote as 1.0e+00."""
+    plain = {}
+    for name in names:
+        if re.fullmatch(r"-?\d(\.\d+)?e[+-]0\d", folded(name)):
+            plain[name] = f"{float(folded(name)):.12g}"
+        elif _has_lookalikes(name) and all_numbers([folded(name)]):
+            plain[name] = folded(name)
+    return plain
 
 
 def _tidied(name: str) -> str:

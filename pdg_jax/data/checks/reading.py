@@ -7,12 +7,16 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.manifest import Account, Remark, folded
+from pdg_jax.data.manifest import Account, Manifest, Remark, all_numbers, folded
 from pdg_jax.data.readers.split_names import split_name, split_names
 from pdg_jax.errors import listing
 
 # These part findings wherever they stand. The others do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")
+# What spreadsheets and programs write in place of a value.
+NO_VALUE = re.compile(r"n/?a|nan|null|<na>|-?inf|\?+|-{2,}|#[a-z/0]+[!?]?")
+# A group may also have its source's name before it, or be a long id that Excel has cut short.
+NO_ID = re.compile(rf"(.*/)?({NO_VALUE.pattern}|-|none|unknown|\d[.,]\d+e\+\d\d)")
 # Validation is called small below this share of the images that `data.validation_fraction` asks for.
 ENOUGH_VALIDATION = 0.25
 
@@ -22,6 +26,7 @@ def reading_remarks(dataset: Dataset) -> list[Remark]:
     return [
         *manifest.remarks,
         *(each for role in ("label", "domain", "group") for each in near_spellings(manifest.rows[role].unique(), role)),
+        *_placeholders(manifest),
         *several_findings(manifest.classes),
         *_named_for_splits(dataset),
         *_validation(dataset),
@@ -49,10 +54,33 @@ def _skeleton(name: str, role: str) -> str:
     name = folded(name)
     if role == "label" and re.fullmatch(r"[+-]?\d*[.,]?\d+", name):
         return str(float(name.replace(",", ".")))
+    name = re.sub(r"(?<=\d),(?=\d{3}\b)", "", name)
     # A point between digits is a decimal one, and a leading dash is a sign.
     name = re.sub(r"(?<!\d)\.|\.(?!\d)", "", name)
     name = re.sub(r"(?<![\d.])0+(?=\d)", "", name)
     return re.sub(r"(?<=\d)[ _-]+(?=\d)|((?<=\w)[ _-]+(?=\w))", lambda found: "" if found[1] else "_", name).strip()
+
+
+def _placeholders(manifest: Manifest) -> list[Remark]:
+    """Everything stays text, so a cell that stands for no value becomes a class, or one large group."""
+    account = Account()
+    words = [name for name in manifest.classes if not all_numbers([name])]
+    among_numbers = len(words) < len(manifest.classes) - len(words)
+    labels = [name for name in words if not manifest.ordered and (among_numbers or NO_VALUE.fullmatch(folded(name)))]
+    account.remark(
+        "odd_label",
+        labels,
+        f"class(es) may stand for a missing or mistyped label: {listing(map(repr, labels))}.",
+        "If so, correct those rows, or drop them with data.label_map.",
+    )
+    groups = [name for name in manifest.rows["group"].unique() if NO_ID.fullmatch(folded(name))]
+    account.remark(
+        "odd_group",
+        groups,
+        f"group(s) may stand for a missing or shortened id, and tie unrelated images: {listing(map(repr, groups))}.",
+        "Restore the ids, or blank them: a blank makes each image a group of its own.",
+    )
+    return account.remarks
 
 
 def several_findings(classes: Iterable[str]) -> Iterator[Remark]:

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,15 +20,9 @@ from pdg_jax.data.readers.levels import (
 from pdg_jax.data.readers.parquet import is_parquet, is_shard
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.data.readers.walking import all_files, is_image, lacks_preamble, printable
+from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, lacks_preamble, printable
 from pdg_jax.errors import bullets, listing, require
 
-# Files that nobody would expect to be read as images.
-PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|copying|notice|dicomdir|icon\r).*"
-    r"|.*\.(db|ini|txt|md|rst|csv|tsv|xlsx?|jsonl?|xml|ya?ml|html?|pdf|docx?|log|py|ipynb|sh|url|lnk|identifier)",
-    re.IGNORECASE | re.DOTALL,
-)
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
 
 
@@ -85,7 +78,7 @@ def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame
         account.new_rules.append(f"DICOM files with no extension and no preamble are now read, such as {example}")
     account.remark(
         "files_ignored",
-        [printable(file) for file in contents.parquet + contents.others if not PAPERWORK.fullmatch(Path(file).name)],
+        [printable(file) for file in contents.parquet + contents.others if not is_paperwork(file)],
         f"file(s) under {root} have no image's extension, and are left out.",
         "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
     )

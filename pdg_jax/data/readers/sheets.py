@@ -140,9 +140,18 @@ def without_swallowed_rows(
     for number, row in rows:
         text = "".join(row)
         if "\n" in text or "\r" in text:
-            inside = (line.split(delimiter) for cell in row for line in cell.splitlines()[1:])
-            require(not any(map(is_data, inside)), _open_quote(path, number))
+            require(not any(map(is_data, _rows_inside(row, delimiter))), _open_quote(path, number))
         yield number, row
+
+
+def _rows_inside(row: Sequence[str], delimiter: str) -> Iterator[Sequence[str]]:
+    """The rows that there would be but for the quotation marks. A note's lines have too few cells to pass for one."""
+    for at, cell in enumerate(row):
+        first, *later = [line.split(delimiter) for line in cell.splitlines() or [""]]
+        yield from (line for line in later if len(line) > at)
+        if later and len(first) > 1:
+            # The cells before the mark are blanked, since this row keeps them.
+            yield [""] * (at + 1) + first[1:]
 
 
 def _open_quote(path: Path, number: int) -> str:

@@ -18,8 +18,8 @@ from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.readers.tables import open_table, table_rows
-from pdg_jax.data.readers.walking import all_files, image_files, printable
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, printable
+from pdg_jax.errors import UserError, bullets, listing, require, unknown
 
 log = logging.getLogger(__name__)
 
@@ -166,11 +166,22 @@ def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
         if shards and Contents.of(path).are_shards:
             yield from _listed_files(path, config, shards)
         else:
-            yield from ((printable(file), file) for file in image_files(path))
+            yield from _tree_files(path)
     elif path.suffix.lower() in TABLES:
         yield from _listed_files(path, config, [str(path)] if parquet.is_parquet(path.name) else [])
     else:
         yield printable(str(path)), str(path)
+
+
+def _tree_files(root: Path) -> Iterator[tuple[str, str]]:
+    ignored = []
+    for file in all_files(root):
+        if is_image(file):
+            yield printable(file), file
+        elif not is_paperwork(file):
+            ignored.append(printable(file))
+    if ignored:
+        log.warning("%d file(s) have no image's extension, and are left out:%s", len(ignored), bullets(ignored))
 
 
 def _listed_files(path: Path, config: DataConfig, shards: list[str]) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,11 @@
 """The names that people give to the parts of a split, in folders, shards and cells."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import TYPOGRAPHY, folded
 
 WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
@@ -29,7 +30,9 @@ class SplitName(NamedTuple):
 
 def split_name(name: str) -> SplitName | None:
     """Reads `Train`, `val2017`, `a. Training Set`, `testImages` and `north_test`."""
-    name = re.sub(r"^(?:[a-zA-Z][.)] |\d+[.)_ -]+)", "", name.strip())
+    name = re.sub(
+        r"^(?:[a-zA-Z][.)] |\d+[.)_ -]+)", "", unicodedata.normalize("NFKC", name).translate(TYPOGRAPHY).strip()
+    )
     name = re.sub(r"(?i)(?<=train)[_ -](?=val)|(?<=hold)[_ -](?=out)|(?<=held)[_ -](?=out)", "", name)
     found = _WORD.search(name)
     if not found:

@@ -1,6 +1,7 @@
 """The files under a folder, and which of them are images."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,11 @@ EXTENSIONS = (
     *(".heic", ".heif", ".avif"),
 )
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
+PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|dicomdir|icon\r).*"
+    r"|.*\.(db|ini|txt|md|rst|csv|tsv|xlsx?|jsonl?|xml|ya?ml|html?|pdf|docx?|log|py|ipynb|sh|url|lnk|identifier)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def all_files(folder: Path, pass_locked: bool = False, above: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -61,6 +67,11 @@ def lacks_preamble(image: str) -> bool:
 def _start(file: Path) -> bytes:
     with file.open("rb") as opened:
         return opened.read(132)
+
+
+def is_paperwork(file: str) -> bool:
+    """Whether nobody would expect this file to be read as an image."""
+    return bool(PAPERWORK.fullmatch(file.rpartition(os.sep)[2]))
 
 
 def printable(file: str) -> str:

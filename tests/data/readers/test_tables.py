@@ -4,7 +4,7 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.sources import read_manifest, unlabelled_files
 
 CLEAN = "path,label,domain,group\nimages/a.png,benign,NA,007\nimages/b.png,None,NA,7\nimages/c.png,benign,east,\n"
 
@@ -142,3 +142,92 @@ def test_a_column_of_ids_as_labels_is_refused(read):
 def test_an_unread_column_that_looks_like_patients_or_sites_is_remarked_on(read, header, keys, warned):
     advice = " ".join(each.advice for each in read(CLEAN.replace("domain,group", header), **keys).remarks)
     assert [word for word in advice.split() if word.startswith("data.")] == warned
+
+
+def test_a_label_maps_keys_are_read_as_cells_are(read):
+    table = "path,label\na,1.0\nb,\nc,-1\n"
+    assert read(table, label_map=("1=yes", "=no", "-1.0=")).rows["label"].tolist() == ["yes", "no"]
+    assert read(table, label_map=("=",)).rows["label"].tolist() == ["1", "-1"]
+    assert read('path,label\na,"Nevus, blue"\n', label_map=("nevus", "blue=benign")).classes == ("benign",)
+    assert read("path,MEL,\na,1,\nb,0,\n", label_map=("MEL=ill", "=well")).rows["label"].tolist() == ["ill", "well"]
+
+
+@pytest.mark.parametrize("labels", ["\u22121 \uff12 10", "-1.000000e+00 2.000000e+00 1.000000e+01", "-1\0 2 10"])
+def test_numbers_in_other_forms_keep_their_order(read, labels):
+    found = read("path,label\n" + "".join(map("{},{}\n".format, "abc", labels.split())))
+    assert (found.classes, found.ordered) == (("-1", "2", "10"), True)
+
+
+def test_groups_and_domains_are_folded_as_labels_are(read):
+    found = read("path,label,domain,group\na,x,East,P 1\nb,x,east,p  1\nc,x,\uff45ast,p\u00a01\u200b\n")
+    assert (found.domains, found.rows["group"].nunique()) == (("East",), 1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "images/a.png 0\nimages/b.png 1\nimages/c.png 0\n",
+        "# made by a script\n\nimages/a.png\t0\r\nimages/b.png\t1\r\nimages/c.png\t0",
+        "\ufeffa 0\nb 1\nc 0\n",
+        "a,0\nb,1.0\nc,0\n",
+        "0 images/a.png\n1 images/b.png\n0 images/c.png\n",
+        "path label\nimages/a.png 0\nimages/b.png 1\nimages/c.png 0\n",
+    ],
+)
+def test_lists(read, tmp_path, content):
+    found = read(content, "photo_test.txt")
+    assert found.rows[["label", "split"]].to_numpy().tolist() == [["0", ""], ["1", ""], ["0", ""]]
+    listed = unlabelled_files(DataConfig(path=str(tmp_path / "photo_test.txt")))
+    assert [file for _, file in listed] == found.rows["file"].tolist() == [f"{tmp_path}/images/{n}.png" for n in "abc"]
+
+
+def test_a_list_of_more_columns_or_of_one_is_not_guessed_at(read, tmp_path):
+    with pytest.raises(UserError, match=r"column 2, column 3. Set data\.label_column"):
+        read("images/a.png 0 5\n", "list.txt")
+    assert read(None, "list.txt", label_column="column 3").classes == ("5",)
+    with pytest.raises(UserError, match="column 'label'"):
+        read("images/a.png\nimages/b.png\n", "list.txt")
+    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path / "list.txt"))))) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('path,label,notes\na,x,ok\nb,x,"ugly\nc,y,ok\n', "quotation mark in row 3"),
+        ('path,label,notes\na,x,"ugly\nb,x,ok\nc,y,5"\n', "quotation mark in row 2"),
+        ('path;label;notes\ra;x;"ugly\rb;x;"big" one\rc;y;ok\r', "quotation mark in row 2"),
+        ('notes,path,label\n"ugly,a,x\n5",b,x\nok,c,y\n', "quotation mark in row 2"),
+        ('path,label,"notes\na,x,5"\nb,x,ok\n', "quotation mark in row 1"),
+        ('a.png,"x\nb.png,y"\nc.png,x\n', "quotation mark in row 1"),
+        ('path,label,notes\na,x,"ugly\n' + "b,x,ok\n" * 30_000, "row 2 cannot be read"),
+        ("a.png,x\nb.png,y\npath,label\nc.png,x\n", r"(?s)above the header.*row 1.*row 2"),
+    ],
+    ids=range(8),
+)
+def test_no_row_is_lost(read, content, message):
+    with pytest.raises(UserError, match=message):
+        read(content)
+
+
+def test_quotation_marks_that_lose_no_row_are_harmless(read):
+    assert len(read('path,label,notes\na,x,"big" mole\nb,x,"see\nc, the other eye"\nc,y,"open\n').rows) == 3
+
+
+def test_the_account_names_each_column_and_what_was_left_out(read):
+    found = read("Title\npath,dx,Site\na,x,n\nb,y,n\na,x,n\n", label_column="dx", domain_column="site")
+    assert found.reading[0].startswith("The headings are in row 2 of ")
+    assert found.reading[1:6] == (
+        "The image is named by the column 'path'.",
+        "The class is the column 'dx'.",
+        "No column gives a group.",
+        "The domain is the column 'Site'.",
+        "No column gives a split.",
+    )
+    assert [(each.kind, each.examples) for each in found.remarks] == [("rows_repeated", [["row 5: a"]])]
+
+
+def test_a_table_that_pools_split_folders_is_remarked_on(read, tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).symlink_to("images")
+    assert [each.kind for each in read("path,label\ntrain/a,x\ntest/b,y\n").remarks] == ["split_folders_unread"]
+    assert not read(None, split_column="").remarks

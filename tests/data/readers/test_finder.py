@@ -1,0 +1,58 @@
+import pytest
+
+from pdg_jax import UserError
+from pdg_jax.config import DataConfig
+from pdg_jax.data.readers.sources import read_manifest
+
+FILES = ("part 1/IMG_7.jpg", "IMG_8/deep/IMG_8.bmp", "a/x/1.jpg", "b/x/1.jpg", "a/x/2.jpg", "a/3.jpg", "a/3.png")
+
+
+@pytest.fixture
+def read(tmp_path):
+    for name in FILES:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+
+    def reader(*cells):
+        (tmp_path / "t.csv").write_text("path,label\n" + "".join(f"{cell},x\n" for cell in cells))
+        return read_manifest(DataConfig(path=str(tmp_path / "t.csv")))
+
+    return reader
+
+
+@pytest.mark.parametrize(
+    ("cell", "file", "guessed"),
+    [
+        ("img_7", "part 1/IMG_7.jpg", False),
+        ("IMG_8", "IMG_8/deep/IMG_8.bmp", False),
+        ("2.0", "a/x/2.jpg", False),
+        ("x/2.jpg", "a/x/2.jpg", False),
+        ("b/1.jpg", "b/x/1.jpg", False),
+        (r"C:\Users\me\data\b\x\1.jpg", "b/x/1.jpg", True),
+        ("/gone/export/IMG_7.jpg", "part 1/IMG_7.jpg", True),
+        ("../input/set/a/x/1.jpg", "a/x/1.jpg", True),
+    ],
+)
+def test_a_unique_file_is_found_below_the_folder(read, tmp_path, cell, file, guessed):
+    manifest = read(cell)
+    assert manifest.rows["file"].tolist() == [str(tmp_path / file)]
+    assert [each.kind for each in manifest.remarks] == ["paths_replaced"] * guessed
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1"], "1 could be a/x/1.jpg or b/x/1.jpg; add its folder"),
+        (["a/3"], "add its extension"),
+        (["/gone/x/1.jpg"], "could be a/x/1.jpg or b/x/1.jpg"),
+        ([r"D:\scans\9.jpg"], "a path from another machine"),
+        (["b/x/2.jpg"], "is not there, though a/x/2.jpg is"),
+        (["c/x/2.jpg"], "is not there, though a/x/2.jpg is"),
+        (["IMG_7.png"], "though part 1/IMG_7.jpg is"),
+        (["/gone/a/x/2.jpg", "/gone/c/x/2.jpg"], "also another row's"),
+        (["x" * 5000 + "/1"], "is not there"),
+    ],
+)
+def test_any_other_gets_its_cause(read, cells, message):
+    with pytest.raises(UserError, match=message):
+        read(*cells)

@@ -1,0 +1,126 @@
+import pytest
+
+from pdg_jax import UserError
+from pdg_jax.config import DataConfig
+from pdg_jax.data.readers.sources import read_manifest, unlabelled_files
+from pdg_jax.data.readers.split_names import split_name
+
+
+def read(root, folders, **keys):
+    for folder in folders.split():
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        (root / folder / "1.jpg").touch()
+    return read_manifest(DataConfig(path=str(root), **keys))
+
+
+def cells(manifest):
+    return " ".join(":".join(row) for row in manifest.rows[["domain", "label", "split"]].to_numpy())
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Training Set", ("train", "")),
+        ("b. Testing Set", ("test", "")),
+        ("val2017", ("validation", "")),
+        ("1_train", ("train", "")),
+        ("hold-out", ("test", "")),
+        ("testset", ("test", "")),
+        ("images_train", ("train", "")),
+        ("\uff54\uff45\uff53\uff54", ("test", "")),
+        ("north_test", ("test", "north")),
+        ("trainA", ("train", "A")),
+        *((name, None) for name in ("invalid", "strain", "testis", "valley", "contest", "TESTIS", "device", "oval")),
+    ],
+)
+def test_names_of_splits(name, expected):
+    assert split_name(name) == expected
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected", "remarks"),
+    [
+        ("test/x train/x train/y valid/y", "all:x:test all:x:train all:y:train all:y:validation", []),
+        ("a/test/x a/train/x b/x b/y", "a:x:test a:x:train b:x: b:y:", []),
+        ("test/c/x train/a/x train/b/y", "c:x:test a:x:train b:y:train", []),
+        ("test/b/x train/a/x train/a/y", "b:x:test a:x:train a:y:train", []),
+        ("a_test/x a_train/x b_train/x b_train/y", "a:x:test a:x:train b:x:train b:y:train", []),
+        ("seg_test/seg_test/x seg_train/seg_train/y", "all:x:test all:y:train", []),
+        ("eval/x train/x val/y", "all:x:test all:x:train all:y:validation", []),
+        ("test/x train/train/x train/val/x", "all:x:test all:x:train all:x:validation", []),
+        ("test/train train/car train/train", "all:train:test all:car:train all:train:train", []),
+        ("a/car a/train b/train", "a:car: a:train: b:train:", []),
+        ("invalid valid", "all:invalid: all:valid:", []),
+        ("bullet_train car test_tube", "all:bullet_train: all:car: all:test_tube:", []),
+        ("x/test x/train y/train", "all:x:test all:x:train all:y:train", ["classes_above_splits"]),
+        ("test_a/x test_b/x train/x", "all:x:test all:x:test all:x:train", ["split_folders_merged"]),
+        ("a/images/x a/images/y b/x", "a:x: a:y: b:x:", []),
+        ("a/v1/x a/v1/y b/x b/y", "a:x: a:y: b:x: b:y:", []),
+        ("a/scan1/x a/scan1/y b/scan2/x", "a:x: a:y: b:x:", []),
+        ("PACS/kfold/a/x PACS/kfold/a/y PACS/kfold/b/x", "a:x: a:y: b:x:", []),
+        ("x/images y/images", "all:x: all:y:", []),
+        ("x/x y/y", "all:x: all:y:", []),
+        ("a/x a/y", "a:x: a:y:", []),
+        ("a/x/p1 a/x/p2 a/y/p3", "a:x: a:x: a:y:", ["folders_below_classes"]),
+        ("a/x/p1 a/y/p2 b/z/p3 c/x c/y", "a:x: a:y: b:z: c:x: c:y:", ["folders_below_classes"]),
+        ("test/x/p1 train/x/p2 train/y/p3", "all:x:test all:x:train all:y:train", ["folders_below_classes"]),
+        ("x/p1 x/p2 y/p3", "x:p1: x:p2: y:p3:", ["no_class_in_common"]),
+        ("x/images x/masks y/images", "x:images: x:masks: y:images:", ["unlikely_class"]),
+    ],
+)
+def test_what_each_level_becomes(tmp_path, folders, expected, remarks):
+    manifest = read(tmp_path, folders)
+    assert (cells(manifest), [each.kind for each in manifest.remarks]) == (expected, remarks)
+
+
+@pytest.mark.parametrize(
+    ("folders", "keys", "message"),
+    [
+        ("train test", {}, "test, train .* no class folders"),
+        ("data/Train/images data/val/images", {}, "no class folders"),
+        ("site1/train site1/test site2/train", {}, r"site1, site2 have no class folders"),
+        ("train/x train/y test", {}, r"split folder\(s\) test"),
+        ("train/x test/x extra/x", {}, "but not extra beside them"),
+        ("x y", {"levels": "domain/class"}, "less deep"),
+        ("a/x", {"levels": "split/class"}, "a should be train"),
+        ("a/x", {"levels": "domain/clas"}, "Did you mean class"),
+        ("x y", {"label_map": ("x=1",)}, r"lacks \(y\)"),
+        ("x y", {"label_map": ("x=1", "X=2")}, "to both"),
+    ],
+)
+def test_refusals(tmp_path, folders, keys, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, folders, **keys)
+
+
+def test_the_account_names_each_level(tmp_path):
+    assert read(tmp_path, "a/images/Val/x a/images/train/y b/images/train/x").reading == (
+        "Folders that only wrap others are passed through: images.",
+        "The domain is folder level 1: a, b.",
+        "The split is folder level 3: Val (validation), train.",
+        "The class is folder level 4: x, y.",
+        "No folder level gives a group.",
+    )
+
+
+def test_levels_can_be_named(tmp_path):
+    manifest = read(tmp_path, "2024/x/p1 2025/y/p2/left", levels="*/class/group")
+    assert manifest.rows[["label", "domain", "group"]].to_numpy().tolist() == [["x", "all", "p1"], ["y", "all", "p2"]]
+
+
+def test_a_label_map_renames_and_drops_folders(tmp_path):
+    manifest = read(tmp_path, "1 2 unsure", label_map=("1.0=ill", "2=ill", "Unsure="))
+    assert cells(manifest) == "all:ill: all:ill:"
+    assert [(each.kind, each.count) for each in manifest.remarks] == [("labels_dropped", 1)]
+
+
+def test_a_file_that_may_be_an_image_is_not_dropped_in_silence(tmp_path, caplog):
+    read(tmp_path, "x y")
+    (tmp_path / "x/IM0001").write_bytes(b"\x08\x00\x05\x00CS" + bytes(200))
+    for name in ("x/2.nii.gz", "x/notes.txt", "README"):
+        (tmp_path / name).touch()
+    manifest = read(tmp_path, "")
+    assert len(manifest.rows) == 3
+    assert [each.examples for each in manifest.remarks] == [[[str(tmp_path / "x/2.nii.gz")]]]
+    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path))))) == 3
+    assert "2.nii.gz" in caplog.text

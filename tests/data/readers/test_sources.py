@@ -1,0 +1,96 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import pdg_jax
+from pdg_jax import UserError
+from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.splits import named_domains, split_rows
+from pdg_jax.runs.experiment import Experiment
+from tests.support import picture, tiny_keys
+
+CONFIG = """
+from pdg_jax import default_config
+
+def get_config(method="probe"):
+    config = default_config(method)
+    config.data.classes = "well,ill"
+    config.data.sources = [
+        dict(name="north", path="north", label_map={"No_DR": "well", "Severe": "ill"}),
+        dict(name="south", path="south/t.csv", path_column="id", label_column="grade", group_column="patient",
+             label_map="0=well,4=ill,9="),
+    ]
+    return config
+"""
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    for index in range(20):
+        picture(tmp_path / f"data/north/{('No_DR', 'Severe')[index % 2]}/{index}.png", index)
+        picture(tmp_path / f"data/south/scans/{index}.png", 20 + index)
+    lines = [f"{index};{(0, 4)[index % 2]};{index}\n" for index in range(20)]
+    (tmp_path / "data/south/t.csv").write_text("".join(["id;grade;patient\n", *lines, "lost;9;\n"]))
+    (tmp_path / "mine.py").write_text(CONFIG)
+    monkeypatch.chdir(tmp_path / "data")
+    return tmp_path / "mine.py"
+
+
+def data_of(config, keys=None):
+    return Experiment.parse(pdg_jax.load_config(config, keys)).settings.data
+
+
+def test_each_source_is_a_domain_with_its_own_labels_and_groups(config):
+    manifest = read_manifest(data_of(config))
+    assert (manifest.domains, manifest.classes) == (("north", "south"), ("well", "ill"))
+    assert manifest.rows.groupby(["domain", "label"]).size().tolist() == [10] * 4
+    assert manifest.rows.iloc[21][["path", "label", "group"]].tolist() == ["south/1", "ill", "south/1"]
+    assert "south: The class is the column 'grade'." in manifest.reading
+    assert [each.message[:17] for each in manifest.remarks] == ["south: 1 image(s)"]
+    shared = data_of(config, {"data.label_map": "well=0,ill=1", "data.classes": ""})
+    assert read_manifest(shared).rows["label"][:21:10].tolist() == ["0", "1", "0"]
+
+
+def test_a_source_that_supplies_no_split_still_validates(config):
+    shutil.copytree("north", "west/a")
+    shutil.copytree("north", "west/b")
+    sources = [{"name": "north", "path": "north", "part": "validation"}, {"name": "west", "path": "west"}]
+    data = data_of(config, {"data.sources": json.dumps(sources), "data.classes": ""})
+    manifest = read_manifest(data)
+    parts = split_rows(manifest, data, 0, np.arange(60).astype("S16"), np.ones(60, bool))
+    assert {name: len(rows) for name, rows in parts.validation.items()} == {"north": 20, "west/a": 4, "west/b": 4}
+    assert named_domains("West", manifest, "data.target") == ["west/a", "west/b"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"data.sources": [{"name": "a"}]}, "needs a name and a path"),
+        ({"data.sources": ["north"]}, "keys and their values"),
+        ({"data.sources": "north,south"}, "takes JSON"),
+        ({"data.sources": [{"name": "a", "path": "north", "label_colum": "x"}]}, r"mean data\.sources\.label_column"),
+        ({"data.sources": [{"name": "a", "path": "north", "sheet": 1}]}, "must be text"),
+        ({"data.sources": [{"name": "a", "path": "nort"}]}, "source 'a'.*Did you mean"),
+        ({"data.path": "south/t.csv"}, "the folder that their paths start from"),
+    ],
+)
+def test_refusals(config, keys, message):
+    with pytest.raises(UserError, match=message):
+        read_manifest(data_of(config, keys))
+
+
+def test_a_sweep_of_sources_trains_and_follows_them_when_they_move(config, tmp_path, monkeypatch):
+    keys = tiny_keys({"data.path": ""})
+    (run,) = pdg_jax.sweep(config, tmp_path / "sweep", targets="south", overrides=keys)
+    results = json.loads((run / "results.json").read_text())
+    assert results["targets"]["south"]["n"] == 20
+    monkeypatch.chdir(tmp_path)
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert pdg_jax.sweep(config, tmp_path / "sweep", targets="south", overrides=keys | {"data.path": moved}) == [run]
+    assert pdg_jax.evaluate(run)["targets"] == results["targets"]
+    assert pdg_jax.evaluate(run, moved / "north", overrides={"data.label_map": "no_dr=well,severe=ill"})["targets"]
+    picture(moved / "south/scans/0.png", 99)
+    with pytest.raises(UserError, match=r"data\.sources gives have changed"):
+        pdg_jax.train(pdg_jax.load_config(config, keys | {"data.path": moved, "data.target": "south"}), run)

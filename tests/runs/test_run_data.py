@@ -1,0 +1,84 @@
+"""Runs of the first release, whose rules for reading data were fewer."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pdg_jax
+from pdg_jax import UserError
+from pdg_jax.commands.train import _default_folder
+from pdg_jax.config import DataConfig
+from pdg_jax.data.dataset import Collection
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_data import own_collection
+from pdg_jax.runs.run_folder import READING_RULES
+from tests.support import ROOT, picture
+
+
+def first_release(root, folders, levels):
+    """The record of a run on this tree. That release always took the first folders as `levels`."""
+    for index, folder in enumerate(folders.split()):
+        picture(root / folder / "1.png", index)
+    read = Collection.load(DataConfig(path=str(root), levels=levels), 8)
+    return {
+        "data": {},
+        "model": {"image_size": 8},
+        "predictor": {"classes": list(read.manifest.classes)},
+        "training_images": dict.fromkeys(read.manifest.domains, 1),
+        "fingerprints": {"data": read.fingerprint},
+    }
+
+
+@pytest.mark.parametrize(
+    ("folders", "levels", "cause"),
+    [
+        ("train/x train/y test/x", "domain/class", "now the supplied split"),
+        ("a/images/x a/images/y b/images/x", "domain/class", "now passed through"),
+        ("train test", "class", "no class folders"),
+    ],
+)
+def test_a_tree_that_is_now_read_differently_names_the_rule_and_the_way_on(tmp_path, folders, levels, cause):
+    record, config = first_release(tmp_path, folders, levels), DataConfig(path=str(tmp_path))
+    with pytest.raises(UserError, match=f"(?s){cause}.*--config.data.levels={levels}") as refusal:
+        own_collection(Path("run"), record, config)
+    assert "earlier release" in str(refusal.value) and "have changed" not in str(refusal.value)
+    assert own_collection(Path("run"), record, dataclasses.replace(config, levels=levels))
+
+
+def test_a_label_map_that_a_tree_ignored_is_named(tmp_path):
+    record = first_release(tmp_path, "x y", "class")
+    with pytest.raises(UserError, match="label_map now applies"):
+        own_collection(Path("run"), record, DataConfig(path=str(tmp_path), label_map=("x=a", "y=b")))
+
+
+@pytest.mark.parametrize(("folders", "later"), [("a/x a/y", {}), ("train/x test/y", {READING_RULES: 2})])
+def test_data_that_did_change_are_blamed(tmp_path, folders, later):
+    record = first_release(tmp_path, folders, "") | later
+    picture(tmp_path / folders.split()[0] / "1.png", 9)
+    with pytest.raises(UserError, match="have changed"):
+        own_collection(Path("run"), record, DataConfig(path=str(tmp_path)))
+
+
+@pytest.fixture
+def requested(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
+    return json.loads(Path("broken/config.json").read_text())["requested"]
+
+
+def test_a_refusal_changes_nothing(requested):
+    def files():
+        return {file: file.read_bytes() for file in Path("broken").rglob("[!.]*") if file.is_file()}
+
+    before = files()
+    with pytest.raises(UserError, match="classes x, y, in that order"):
+        pdg_jax.train(requested | {"data": requested["data"] | {"classes": "y,x"}}, "broken")
+    assert files() == before
+
+
+def test_the_same_command_finds_the_folder_that_the_first_release_named(requested):
+    folder = Path(shutil.copytree("broken", "runs/pldg-ca4f83a5"))
+    assert _default_folder(Experiment.parse(requested)) == folder
+    assert _default_folder(Experiment.parse(requested | {"data": requested["data"] | {"classes": "x,y"}})) != folder
