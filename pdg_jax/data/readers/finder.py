@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.data.manifest import MAX_ROWS, folded
-from pdg_jax.data.readers.walking import EXTENSIONS, all_files
+from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension
 from pdg_jax.errors import listing
 
 # From the top of a disk, a home folder or a server.
@@ -42,6 +42,10 @@ class Finder:
         listed = self._listings[folder]
         files = listed.matches(name)
         return Found(files) if files or not name else self._search(folder, name, listed)
+
+    def names_image(self, cell: str) -> bool:
+        """Whether a cell is an image's path or id, as opposed to a heading or a note."""
+        return has_image_extension(cell) or any(map(has_image_extension, self.find(cell).files))
 
     def cause(self, cell: str) -> str:
         """Why `find` gives no one file, to follow the cell in a message."""

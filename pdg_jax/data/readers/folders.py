@@ -126,7 +126,8 @@ def _remark_on_layout(roles: dict[Folder, Roles], files: list[str], folders: lis
     deeper = {
         folder
         for folder, each in roles.items()
-        if any(not WRAPPER.fullmatch(name.lower()) for name in folder[max(at for at, _ in each.values()) + 1 :])
+        for name in folder[max(at for at, _ in each.values()) + 1 :]
+        if name != each["class"][1] and not WRAPPER.fullmatch(name.lower())
     }
     account.remark(
         "folders_below_classes",

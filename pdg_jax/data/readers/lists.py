@@ -8,6 +8,7 @@ from pathlib import Path
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers import sheets
+from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.sheets import Row, Sheet
 from pdg_jax.data.readers.walking import EXTENSIONS, has_image_extension
 
@@ -17,23 +18,23 @@ PATH_THEN_REST = re.compile(
 )
 
 
-def open_list(path: Path, config: DataConfig, names_image: Callable[[str], bool]) -> Sheet | None:
+def open_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
     """The list under the headings that `config` expects, or None if its first line names no image."""
     workbook = path.suffix.lower() in sheets.WORKBOOKS
     for name, rows in sheets.readings(path, config.encoding, config.sheet).items():
         first, rows = _peek(rows)
         width = max((at + 1 for at, cell in enumerate(first) if cell.strip()), default=0)
-        images = [at for at, cell in enumerate(first) if names_image(cell.strip())]
-        if images and (width > 1 or workbook) and not PATH_THEN_REST.fullmatch(first[0].strip() * (images[0] > 0)):
+        images = [at for at, cell in enumerate(first) if finder.names_image(cell.strip())]
+        if images and (width > 1 or workbook):
             # Where a label such as 1 is also an image's id, the cell with an extension is the image.
             at = max(images, key=lambda each: has_image_extension(first[each].strip()))
             if not workbook:
-                rows = sheets.without_swallowed_rows(path, rows, name, _has_image_at(at, names_image))
+                rows = sheets.without_swallowed_rows(path, rows, name, _has_image_at(at, finder))
             return _sheet(path, config, rows, width, at)
-    return None if workbook else _spaced(path, config, names_image)
+    return None if workbook else _spaced(path, config, finder)
 
 
-def _spaced(path: Path, config: DataConfig, names_image: Callable[[str], bool]) -> Sheet | None:
+def _spaced(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
     numbered = enumerate(sheets.lines(path, config.encoding), 1)
     first, rows = _peek((number, [line.strip()]) for number, line in numbered)
     if not first:
@@ -42,16 +43,17 @@ def _spaced(path: Path, config: DataConfig, names_image: Callable[[str], bool]) 
     if folded(config.path_column) in map(folded, header[:1]):
         cut = ((number, _cells(line, len(header))) for number, (line,) in itertools.islice(rows, 1, None))
         return Sheet(path, header, cut, f"The first line of {path} has the headings, with spaces between them.")
-    if names_image(first[0]) and not (len(header) > 1 and names_image(" ".join(header[1:]))):
-        return _sheet(path, config, rows, 1, 0)
-    cells = _cells(first[0], 2)
-    if names_image(cells[0]):
-        numbers = re.fullmatch(r"[-\d.]+(\s+[-\d.]+)+", cells[1])
-        width = len(cells[1].split()) + 1 if numbers else 2
-        return _sheet(path, config, ((number, _cells(line, width)) for number, (line,) in rows), width, 0)
-    if len(header) > 1 and names_image(first[0].split(maxsplit=1)[1]):
+    line, after_label = first[0], first[0].split(maxsplit=1)[-1]
+    if not finder.find(line).files and has_image_extension(after_label) and finder.find(after_label).files:
         return _sheet(path, config, ((number, line.split(maxsplit=1)) for number, (line,) in rows), 2, 1)
-    return None
+    if finder.names_image(line):
+        return _sheet(path, config, rows, 1, 0)
+    name, *rest = _cells(line, 2)
+    if not finder.names_image(name):
+        return None
+    # Several numbers are several columns, but several words are one label.
+    width = len(rest[0].split()) + 1 if rest and re.fullmatch(r"[-\d.\s]+", rest[0]) else 2
+    return _sheet(path, config, ((number, _cells(line, width)) for number, (line,) in rows), width, 0)
 
 
 def _cells(line: str, width: int) -> list[str]:
@@ -67,8 +69,8 @@ def _peek(rows: Iterable[Row]) -> tuple[Sequence[str], Iterator[Row]]:
     return (first[1], itertools.chain([first], rest)) if first else ([], rest)
 
 
-def _has_image_at(at: int, names_image: Callable[[str], bool]) -> Callable[[Sequence[str]], bool]:
-    return lambda row: len(row) > max(at, 1) and names_image(row[at].strip(' "'))
+def _has_image_at(at: int, finder: Finder) -> Callable[[Sequence[str]], bool]:
+    return lambda row: len(row) > max(at, 1) and finder.names_image(row[at].strip(' "'))
 
 
 def _sheet(path: Path, config: DataConfig, rows: Iterator[Row], width: int, at: int) -> Sheet:

@@ -16,7 +16,6 @@ from pdg_jax.data.readers.lists import open_list
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
 from pdg_jax.data.readers.split_names import has_pair, split_names
-from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import bullets, listing, require
 
 TICKED = ("1", "true", "yes", "x")
@@ -37,14 +36,12 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
     finder = Finder((path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser())
     if shards:
         return Shards.open(path, [Path(shard) for shard in shards], config.path_column), finder
-
-    def names_image(cell: str) -> bool:
-        return has_image_extension(cell) or any(map(has_image_extension, finder.find(cell).files))
-
     try:
-        sheet = open_sheet(path, config.path_column, "data.path_column", config.encoding, config.sheet, names_image)
+        sheet = open_sheet(
+            path, config.path_column, "data.path_column", config.encoding, config.sheet, finder.names_image
+        )
     except NoHeader:
-        if listed := open_list(path, config, names_image):
+        if listed := open_list(path, config, finder):
             return listed, finder
         raise
     return sheet, finder

@@ -59,7 +59,7 @@ def test_several_findings_in_a_cell_are_named_with_their_separator(label, separa
         ({"validation_fraction": 0}, {}, "no_validation", "validation_fraction is 0"),
         ({}, {"domain": np.maximum(np.arange(60) // 2, 2)}, "little_validation", "Only 2 of the 60"),
         ({}, {"label": ["a"] * 59 + ["b"]}, "class_not_validated", "class b"),
-        ({"split": "domainbed"}, {"group": [""] * 50 + ["p"] * 10}, "left_out_of_validation", "neither train nor"),
+        ({"split": "domainbed"}, {"group": ["", "", "p"]}, "left_out_of_validation", "neither train nor"),
         ({}, {"domain": ["a", "a", "test", "test"]}, "split_as_domain", "test"),
         ({}, {"label": ["cat", "dog", "Test"]}, "split_as_class", "Test"),
         ({}, {"label": ["cat", "dog", "#N/A"]}, "odd_label", "#N/A"),
