@@ -24,6 +24,7 @@ from pdg_jax.files.paths import json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.run_data import reading_of
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +47,7 @@ def evaluate(
     file = output_file(out, ".json", _is_evaluation, run_folder.own_files(run, record)) if out else None
     if data is not None:
         local_path(data, "--data")
-    own = record["data"] | (
-        {"path": os.fspath(data), "benchmark": "", "target": "", "image_folder": "", "sources": (), "levels": ""}
-        if data
-        else {}
-    )
+    own = reading_of(os.fspath(data), record) if data else record["data"]
     config, runtime = reading_settings(own, record["requested"]["runtime"]["precision"], overrides or {})
     join_cluster(runtime)
     trained = open_model(run, runtime).with_group_rule(config.group_rule)

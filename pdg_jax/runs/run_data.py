@@ -6,7 +6,7 @@ from typing import Any
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.manifest import ONLY_DOMAIN
-from pdg_jax.data.readers.sources import SCHEMES, read_manifest
+from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
 from pdg_jax.errors import UserError, bullets, listing, require
 from pdg_jax.runs.run_folder import READING_RULES
 
@@ -47,6 +47,23 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Col
         "again. Restore them, or start again in another --workdir. To score them as they are now, give evaluate "
         "--data PATH."
     )
+
+
+def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
+    """The `data` section for other data at `path`: the run's own headings, without what belongs to its own files.
+
+    A table's label map is about its codes, so a folder, whose names may be classes already, does not inherit it.
+    """
+    data = record["data"] | {
+        "path": path,
+        "benchmark": "",
+        "target": "",
+        "image_folder": "",
+        "sources": (),
+        "levels": "",
+    }
+    own_map_was_for_folders = not is_of_first_release(record) and not record["data"]["path"].lower().endswith(TABLES)
+    return data if path.lower().endswith(TABLES) or own_map_was_for_folders else data | {"label_map": ()}
 
 
 def is_of_first_release(record: dict[str, Any]) -> bool:
