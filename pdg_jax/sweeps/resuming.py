@@ -79,7 +79,8 @@ def _begun(folder: Path) -> list[plan.Job]:
 
 def _moved(record: dict[str, Any], now: DataConfig) -> DataConfig:
     """A run's own way of reading its data, in the place where they now lie."""
-    return parse_section(DataConfig, record["data"] | run_folder.whereabouts(now))
+    moved = parse_section(DataConfig, record["data"] | run_folder.whereabouts(now))
+    return moved if is_of_first_release(record) else dataclasses.replace(moved, levels=record["data"]["levels"])
 
 
 def _deciding_the_images(data: DataConfig) -> DataConfig:

@@ -167,7 +167,7 @@ class _Tree:
         if len(self.children[folder[:-1]]) > 1:
             return False
         # An archive often unpacks into a folder of its own name.
-        if at and name == folded(folder[-2]) and name not in self.telling[at]:
+        if at and name == folded(folder[-2]) and not self.telling[at]:
             return True
         if name in self.all_telling:
             return False

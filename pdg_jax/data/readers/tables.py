@@ -131,7 +131,8 @@ def _describe_columns(
 
 
 def _row_names(cells: pd.Series) -> pd.Series:
-    return pd.Series([f"row {number}: {cell}" for number, cell in cells.items()], cells.index, dtype=object)
+    names = [f"row {number}: {cell}" for number, cell in zip(cells.index.tolist(), cells.tolist(), strict=True)]
+    return pd.Series(names, cells.index, dtype=object)
 
 
 def _refuse(path: Path, fault: str, cells: pd.Series) -> None:
@@ -173,7 +174,7 @@ def _splits(path: Path, cells: pd.Series, account: Account) -> pd.Series:
 
 
 def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd.Series:
-    found = pd.DataFrame([finder.find(cell) for cell in cells], cells.index)
+    found = pd.DataFrame([finder.find(cell) for cell in cells.tolist()], cells.index)
     counts = found["files"].map(len)
     faults = {
         f"name no file under {finder.root} (data.image_folder sets that folder)": counts == 0,
@@ -191,7 +192,7 @@ def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd
         _refuse(path, "name no file, and the only one of that name is also another row's", cells[shared])
     account.remark(
         "paths_replaced",
-        _row_names(cells + " is read as " + files)[found["moved"]],
+        _row_names((cells + " is read as " + files)[found["moved"]]),
         f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
         "Check the examples. Paths relative to the table, or to data.image_folder, need no matching.",
     )
