@@ -194,7 +194,7 @@ def _images(opened: Any, column: str) -> tuple[list[bool], list[str]]:
     if not kind.num_fields or kind.get_field_index("path") < 0:
         return [True] * opened.metadata.num_rows, [""] * opened.metadata.num_rows
     leaf = [opened.schema.column(at).path for at in range(len(opened.schema))].index(f"{column}.bytes")
-    inside, names = [], []
+    inside, names = list[bool](), list[str]()
     for group in range(opened.num_row_groups):
         paths = _field(opened, group, column, "path").to_pylist()
         statistics = opened.metadata.row_group(group).column(leaf).statistics
