@@ -57,6 +57,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "predict":
         add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
         add("--out", required=True, metavar="FILE.csv")
+        add("--groups", metavar="FILE.csv", help="also write one answer for each patient or other group of a table")
     if command in ("convert", "export", "soup"):
         add("--out", required=True, metavar="DIR")
     if command == "convert":

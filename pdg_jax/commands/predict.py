@@ -14,13 +14,14 @@ from tqdm import tqdm
 
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
+from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.sources import unlabelled_files
 from pdg_jax.errors import require
-from pdg_jax.evaluation.answers import answer_table, answers
+from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.trained import Trained, is_bundle
 from pdg_jax.files.paths import csv_between, local_path, output_file
-from pdg_jax.files.spreadsheets import append_csv, open_csv
+from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs import run_folder
@@ -40,26 +41,38 @@ def predict(
     data: str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
+    groups: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """Classifies an image, a folder tree or a table of paths with a run or a bundle, and returns the CSV file `out`.
 
-    An image that cannot be read gets an `error` and no answer. `overrides` are `data.*` and `runtime.*` keys.
+    An image that cannot be read gets an `error` and no answer. `groups` names a second CSV file, for one answer for
+    each patient or other group of a table. `overrides` are `data.*` and `runtime.*` keys.
     """
     folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
     # A bundle answers in float32, as its graphs do.
     reading, precision = {"path": os.fspath(data)}, "float32"
     if not is_bundle(folder):
         record = run_folder.read_record(folder)
-        reading["path_column"], precision = record["data"]["path_column"], record["requested"]["runtime"]["precision"]
+        reading |= {key: record["data"][key] for key in ("path_column", "group_column", "domain_column")}
+        precision = record["requested"]["runtime"]["precision"]
         spared += run_folder.own_files(folder, record)
     config, runtime = reading_settings(reading, precision, overrides or {})
     table = output_file(out, ".csv", csv_between("path", "error"), [*spared, Path(config.path)])
+    if groups is not None:
+        group_file = output_file(
+            groups, ".csv", csv_between("group", "error"), [*spared, Path(config.path)], "--groups"
+        )
+        require(group_file.resolve() != table.resolve(), "--groups and --out name one file. Give each its own.")
+        members = listed_groups(config)
     files = unlabelled_files(config)
     first = next(files, None)
     require(first, f"{data} has no images.")
     trained = open_model(folder, runtime)
+    if "data.group_rule" in (overrides or {}):
+        trained = trained.with_group_rule(config.group_rule)
 
+    parts = []
     counts: collections.Counter[str] = collections.Counter()
     with replacing(table) as scratch, open_csv(scratch) as file, tqdm(unit="image", leave=False, disable=None) as bar:
         for part in _tables(trained, itertools.chain([first], files)):  # type: ignore[list-item]
@@ -67,9 +80,15 @@ def predict(
             flagged = part["unfamiliar"].sum() if "unfamiliar" in part else 0
             counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)
             bar.update(len(part))
+            if groups is not None:
+                parts.append(part)
     log.info("Wrote %s: %s.", table, ", ".join(f"{count:,} {name}" for name, count in counts.items()))
     if counts["unreadable"] == counts["images"]:
         log.warning("No image could be read; the error column says why. For a table, check data.image_folder.")
+    if groups is not None:
+        by_group = group_table(members, pd.concat(parts, ignore_index=True), trained.predictor, trained.calibration)
+        write_csv(group_file, by_group)
+        log.info("Wrote %s: %s groups, by the rule %r.", group_file, f"{len(by_group):,}", trained.predictor.group_rule)
     return table
 
 
@@ -101,6 +120,5 @@ def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.D
             [(each.path, each.error) for each in waiting.popleft()], columns=["path", "error"], dtype=object
         )
         found = answer_table(answers(outputs, trained.calibration), predictor, trained.calibration)[: len(known)]
-        # Nullable types, so that a blank row does not turn True into 1.0.
-        found = found.astype(dict.fromkeys(found.select_dtypes(bool), "boolean"))[known["error"] == ""]
+        found = with_nullable_flags(found)[known["error"] == ""]
         yield pd.concat([known["path"], found, known["error"]], axis=1)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pdg_jax.errors import UserError, require
+from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model, own_dataset
 from pdg_jax.files.paths import local_path
 from pdg_jax.reporting.analyses import Analysis, mistakes
 from pdg_jax.reporting.comparison import Comparison
-from pdg_jax.reporting.page import Item, Section, write_report
+from pdg_jax.reporting.page import Item, Section, unless_damaged, write_report
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
 from pdg_jax.reporting.sweep_sections import sweep_sections
@@ -55,16 +55,13 @@ def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
 
 
 def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
-    if not run.finished:
-        return
-    data, runtime = reading_settings(run.record["data"], run.record["requested"]["runtime"]["precision"], {})
-    try:
+    def items() -> Iterator[Item]:
+        data, runtime = reading_settings(run.record["data"], run.record["requested"]["runtime"]["precision"], {})
         dataset = own_dataset(run.folder, run.record, data)
-        yield from mistakes(run, dataset)
+        yield from unless_damaged(mistakes(run, dataset), "The galleries of mistakes")
         if analyses:
             log.info("Analysing %s.", run.folder)
             yield from Analysis(run, dataset, open_model(run.folder, runtime)).items()
-    except UserError as error:
-        cause = re.split(r"\.\s", str(error))[0]
-        log.warning("The figures that need the images or the model are left out. %s.", cause)
-        yield f"The figures that need the images or the model are missing. {cause}."
+
+    if run.finished:
+        yield from unless_damaged(items(), "The figures that need the images or the model")

@@ -87,6 +87,31 @@ def group_answers(found: Answers, groups: np.ndarray, predictor: Predictor, cali
     return Answers(found.probabilities[worst], found.predictions[worst], positive)
 
 
+def group_table(
+    members: pd.DataFrame, images: pd.DataFrame, predictor: Predictor, calibration: Calibration
+) -> pd.DataFrame:
+    """A row for each group, from `predict`'s rows for the `images` and each one's `group` and perhaps `domain`.
+
+    Unreadable images are counted and left out. An image with no group is one of its own, named by its path.
+    """
+    keys = [group_numbers(members), *(members[name].to_numpy() for name in members if name != "group")]
+    groups, read = members.groupby(keys, sort=False).ngroup().to_numpy(), (images["error"] == "").to_numpy()
+    table = members.assign(group=members["group"].where(members["group"] != "", images["path"])).groupby(groups).first()
+    table["images"], table["unreadable_images"] = np.bincount(groups), np.bincount(groups, ~read).astype(int)
+    if "unfamiliar" in images:
+        table["unfamiliar_images"] = images["unfamiliar"].groupby(groups).sum()
+    answered, numbers = np.unique(groups[read], return_inverse=True)
+    probabilities = images.loc[read, [f"p_{name}" for name in predictor.classes]].to_numpy(float)
+    pooled = group_answers(Answers.of(probabilities, calibration), numbers, predictor, calibration)
+    table = table.join(with_nullable_flags(answer_table(pooled, predictor, calibration)).set_axis(answered))
+    return table.assign(error=np.where(table.index.isin(answered), "", "none of its images can be read"))
+
+
+def with_nullable_flags(table: pd.DataFrame) -> pd.DataFrame:
+    """So that a blank row does not turn True into 1.0."""
+    return table.astype(dict.fromkeys(table.select_dtypes(bool), "boolean"))
+
+
 def group_labels(labels: np.ndarray, groups: np.ndarray, predictor: Predictor, calibration: Calibration) -> np.ndarray:
     """By "mean" each group's commonest label, and by "worst" its worst. The other rule settles a tie."""
     counts = pd.Series(labels).groupby([groups, labels]).transform("size").to_numpy()

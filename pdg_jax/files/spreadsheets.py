@@ -37,4 +37,6 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 def read_csv(path: Path, stride: int = 1) -> pd.DataFrame:
     """Every `stride`-th row of a file that `write_csv` wrote, as text."""
     options: dict[str, Any] = {"dtype": object, "keep_default_na": False}
-    return pd.read_csv(path, skiprows=lambda line: line > 0 and (line - 1) % stride != 0, **options).map(from_text)
+    table = pd.read_csv(path, skiprows=lambda line: line > 0 and (line - 1) % stride != 0, **options)
+    # A row that was cut short lacks its last cells.
+    return table.fillna("").map(from_text)

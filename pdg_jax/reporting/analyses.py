@@ -1,5 +1,6 @@
 """What needs a run's images or its model: mistakes, distances between domains, prompts, and clusters."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.manifold import TSNE
@@ -16,10 +18,9 @@ from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.passes import Pass
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
-from pdg_jax.evaluation.assessment import joined
+from pdg_jax.errors import require
 from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
 from pdg_jax.evaluation.trained import Trained
-from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
@@ -35,17 +36,22 @@ MOST_EMBEDDED, SHOWN = 2000, 8
 
 
 def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
-    rows = joined(dataset.parts.targets or dataset.parts.validation)
-    for name, (positions, _, scores) in list(run.answered.items())[:MOST_SETS]:
-        worst = [at for at in np.argsort(-scores.confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]
-        images = [
-            (
-                dataset.prepared.records.image(rows[positions[at]]),
-                f"{run.classes[scores.labels[at]]}, called {run.classes[scores.predictions[at]]} "
-                f"({scores.confidence[at]:.0%})",
+    """Images are found by domain and path, never by their place in a file that a user may have sorted."""
+    parts, paths = dataset.parts.targets or dataset.parts.validation, dataset.manifest.rows["path"].to_numpy()
+    rows = {(name, paths[row]): row for name, members in parts.items() for row in members}
+    for name, (answered, _, scores) in list(run.answered.items())[:MOST_SETS]:
+        confidence = scores.probabilities[np.arange(len(answered)), scores.predictions]
+        images = []
+        for at in [at for at in np.argsort(-confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]:
+            domain, path = answered.iloc[at]
+            require(
+                (domain, path) in rows and dataset.labels[rows[domain, path]] == scores.labels[at],
+                f"The run's predictions name {path} with a label that the data do not give it. "
+                + run_folder.FINISH_AGAIN,
             )
-            for at in worst
-        ]
+            label, called = run.classes[scores.labels[at]], run.classes[scores.predictions[at]]
+            caption = f"{label}, called {called} ({confidence[at]:.0%})"
+            images.append((dataset.prepared.records.image(rows[domain, path]), caption))
         yield Gallery(f"The most confident mistakes on {name}.", images) if images else f"No mistakes on {name}."
 
 
@@ -71,9 +77,17 @@ class Analysis:
         if (self.run.folder / run_folder.CLUSTERS).exists():
             yield from self._clusters()
 
-    @property
+    @functools.cached_property
     def _training_clusters(self) -> np.ndarray:
-        return read_csv(self.run.folder / run_folder.CLUSTERS)["cluster"].to_numpy(int)
+        file, keys = self.run.folder / run_folder.CLUSTERS, ["domain", "path"]
+        listed = run_folder.read_table(file, [*keys, "cluster"]).drop_duplicates(keys)
+        wanted = self.dataset.manifest.rows.iloc[self.dataset.train_rows][keys]
+        clusters = pd.to_numeric(wanted.merge(listed, "left", keys)["cluster"], errors="coerce")
+        require(
+            clusters.isin(range(len(self.trained.predictor.domains))).all(),
+            f"{file} was cut or edited, and lacks some training image's cluster. {run_folder.FINISH_AGAIN}",
+        )
+        return clusters.to_numpy(int)
 
     def _over(self, function: Any) -> Any:
         """Rows to what `function(model, standardised images)` gives for them."""
@@ -177,6 +191,7 @@ class Analysis:
         yield chart("frechet", caption, panels, draw, (4.6, 3.6))
 
     def _clusters(self) -> Iterator[Item]:
+        run_folder.announce_import(self.run.folder, self.run.record["method"]["name"])
         plan, dataset, trained = parse_method(self.run.record["method"]).discovery, self.dataset, self.trained
         assert plan
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_EMBEDDED)

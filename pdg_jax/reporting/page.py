@@ -2,20 +2,27 @@
 
 import base64
 import io
-import shutil
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 from PIL import Image
 
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.evaluation.score_tables import Table, in_markdown
-from pdg_jax.files.spreadsheets import write_csv
-from pdg_jax.files.storage import replacing
+from pdg_jax.files.spreadsheets import append_csv
+from pdg_jax.files.storage import read_json, replacing, write_json
+
+log = logging.getLogger(__name__)
 
 THUMBNAIL = 112
+# In `report/`, the names of the files that a report wrote there.
+WRITTEN = ".written.json"
+# How every page of ours begins.
+PAGE_MARKS = (b"img-src data:; style-src 'unsafe-inline'", b"<title>Report on ")
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,16 @@ class Section:
     prefix: str = ""
 
 
+def unless_damaged(items: Iterator[Item], what: str) -> Iterator[Item]:
+    """One file that cannot be used costs a report only the figures that need it."""
+    try:
+        yield from items
+    except UserError as error:
+        log.warning("%s are left out. %s", what, error)
+        cause = re.split(r"\.\s", str(error))[0]
+        yield f"{what} are missing. {cause}."
+
+
 def _embedded(content: bytes | Image.Image) -> str:
     if isinstance(content, bytes):
         return "data:image/png;base64," + base64.b64encode(content).decode()
@@ -55,30 +72,63 @@ def _embedded(content: bytes | Image.Image) -> str:
 def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
     """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart."""
     files, markdown = folder / "report", [f"# {in_markdown(title)}\n"]
-    require(not files.exists() or (files / "tables.md").exists(), f"{files} is not from an earlier report. Move it.")
-    shutil.rmtree(files, ignore_errors=True)
+    contents: dict[str, bytes] = {}
     for section in sections:
         tables = [item.markdown() for item in section.items if isinstance(item, Table)]
         markdown += [f"## {in_markdown(section.title)}\n", *tables] if tables else []
-    _write_text(files / "tables.md", "\n".join(markdown))
-    for section in sections:
         for item in section.items:
             if isinstance(item, Table):
-                write_csv(files / f"{section.prefix}{item.name}.csv", item.frame())
-                _write_text(files / f"{section.prefix}{item.name}.tex", item.latex())
+                text = io.StringIO()
+                append_csv(text, item.frame(), header=True)
+                contents[f"{section.prefix}{item.name}.csv"] = text.getvalue().encode()
+                contents[f"{section.prefix}{item.name}.tex"] = item.latex().encode()
             elif isinstance(item, Chart):
-                (files / f"{section.prefix}{item.name}.png").write_bytes(item.png)
+                contents[f"{section.prefix}{item.name}.png"] = item.png
+    contents["tables.md"] = "\n".join(markdown).encode()
 
+    page = folder / "report.html"
+    require(not page.exists() or _is_report(page), f"{page} is not from an earlier report. Move it.")
+    _replace_own_files(files, contents)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(embedded=_embedded, kind=lambda item: type(item).__name__)
-    _write_text(
-        folder / "report.html", environment.get_template("page.html.jinja").render(title=title, sections=sections)
-    )
-    return folder / "report.html"
+    _write(page, environment.get_template("page.html.jinja").render(title=title, sections=sections).encode())
+    return page
 
 
-def _write_text(path: Path, text: str) -> None:
+def _is_report(page: Path) -> bool:
+    with page.open("rb") as file:
+        start = file.read(1000)
+    return not start or all(mark in start for mark in PAGE_MARKS)
+
+
+def _replace_own_files(folder: Path, contents: dict[str, bytes]) -> None:
+    """Writes these files and deletes those of the last report that are not among them. Any other file stays."""
+    require(not folder.is_file(), f"{folder} is a file, where the report needs a folder. Move it.")
+    present = {each.name for each in folder.glob("*")}
+    earlier = _written_before(folder, present, set(contents))
+    foreign = sorted(present & set(contents) - earlier)
+    require(not foreign, f"{folder} has {listing(foreign)}, which no earlier report wrote. Move or rename them.")
+    # Listed before they are written, so that what a stopped report leaves is known to be ours.
+    write_json(folder / WRITTEN, sorted(earlier | set(contents)))
+    for name, content in contents.items():
+        _write(folder / name, content)
+    for name in earlier - set(contents):
+        (folder / name).unlink(missing_ok=True)
+    write_json(folder / WRITTEN, sorted(contents))
+
+
+def _written_before(folder: Path, present: set[str], wanted: set[str]) -> set[str]:
+    if WRITTEN in present:
+        listed = read_json(folder / WRITTEN)
+        require(isinstance(listed, list), f"{folder / WRITTEN} is damaged. Delete it.")
+        return {name for name in present if name in listed}
+    # The first reports kept no list. Of their files, only those that are written again are known to be ours.
+    tables = folder / "tables.md"
+    return present & wanted if tables.is_file() and tables.read_bytes().startswith(b"# Report on ") else set()
+
+
+def _write(path: Path, content: bytes) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(content)

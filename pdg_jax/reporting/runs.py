@@ -9,16 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pdg_jax.errors import require
+from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
-from pdg_jax.files.spreadsheets import read_csv
-from pdg_jax.files.storage import read_json
+from pdg_jax.evaluation.results import stored_results
+from pdg_jax.files.storage import read_json, require_keys
 from pdg_jax.runs import run_folder
+
+SOURCE_VALIDATION = "source validation"
 
 
 class Answered(NamedTuple):
     """The rows of `predictions.csv` or `validation.csv` for one set of images."""
 
-    positions: np.ndarray
+    # Each image's `domain` and `path`.
+    images: pd.DataFrame
     # What is resampled together: a group's name, or else the image's own.
     units: np.ndarray
     scores: Scores
@@ -38,7 +43,7 @@ class Run:
 
     @functools.cached_property
     def results(self) -> dict[str, Any]:
-        return read_json(self.folder / run_folder.RESULTS)
+        return stored_results(self.folder, self.record)
 
     @functools.cached_property
     def lines(self) -> list[dict[str, Any]]:
@@ -46,7 +51,12 @@ class Run:
 
     @property
     def cost(self) -> dict[str, Any]:
-        return read_json(self.folder / run_folder.COST)
+        file = self.folder / run_folder.COST
+        require(file.exists(), f"{file} is missing. {run_folder.FINISH_AGAIN}")
+        cost = read_json(file)
+        types = {"images": int, "seconds": int | float, "parameters": int, "devices": str}
+        require_keys(cost, types, file, run_folder.FINISH_AGAIN)
+        return cost
 
     @property
     def metric(self) -> str:
@@ -80,17 +90,44 @@ class Run:
 
     @functools.cached_property
     def answered(self) -> dict[str, Answered]:
-        """By target or, if the run has none, for source validation."""
-        targeted, stride = bool(self.results["targets"]), self.stride
-        table = read_csv(self.folder / (run_folder.PREDICTIONS if targeted else run_folder.VALIDATION), stride)
+        """By target or, if the run has none, for source validation. The rows may have been sorted since."""
+        targeted = bool(self.results["targets"])
+        file = self.folder / (run_folder.PREDICTIONS if targeted else run_folder.VALIDATION)
+        columns = [f"p_{name}" for name in self.classes]
+        table = run_folder.read_table(file, ["path", "domain", "label", *columns], self.stride)
+        table = table.sort_values(["domain", "path"], ignore_index=True)
         labels = pd.Index(self.classes).get_indexer(table["label"])
-        probabilities = table[[f"p_{name}" for name in self.classes]].to_numpy(float)
-        units = "image " + table["path"]
-        if (self.folder / run_folder.IMAGE_GROUPS).exists():
-            groups = read_csv(self.folder / run_folder.IMAGE_GROUPS, stride)["group"]
-            units = units.where(groups == "", "group " + groups)
-        sets = table.groupby(table["domain"] if targeted else np.full(len(table), "source validation")).indices
-        return {
-            str(name): Answered(rows * stride, units.to_numpy()[rows], Scores(labels[rows], probabilities[rows]))
+        probabilities = table[columns].apply(pd.to_numeric, errors="coerce").to_numpy(float)
+        edited = f"{file} was cut or edited, and no longer gives the scores in {run_folder.RESULTS}. "
+        edited += run_folder.FINISH_AGAIN
+        require((labels >= 0).all() and ((probabilities >= 0) & (probabilities <= 1)).all(), edited)
+        by_expected = self.results["calibration"].get("grade_rule") == "expected"
+        predictions = Calibration(by_expected_grade=by_expected).predictions(probabilities)
+        units = self._units(table) if targeted else ("image " + table["path"]).to_numpy()
+        sets = table.groupby(table["domain"] if targeted else np.full(len(table), SOURCE_VALIDATION)).indices
+        answered = {
+            str(name): Answered(
+                table[["domain", "path"]].iloc[rows],
+                units[rows],
+                Scores(labels[rows], probabilities[rows], predictions=predictions[rows]),
+            )
             for name, rows in sets.items()
         }
+        blocks = self.results["targets"] or {SOURCE_VALIDATION: self.results["validation"]}
+        reported = {
+            name: (block["n"], round(block["n"] * block["accuracy"])) for name, block in blocks.items() if block
+        }
+        found = {name: (len(each.units), each.scores.right.sum()) for name, each in answered.items()}
+        require(found == reported if self.stride == 1 else set(found) <= set(reported), edited)
+        return answered
+
+    def _units(self, table: pd.DataFrame) -> np.ndarray:
+        units, file = "image " + table["path"], self.folder / run_folder.IMAGE_GROUPS
+        if not self.results["targets_by_group"]:
+            return units.to_numpy()
+        listed = run_folder.read_table(file, ["path", "group"])
+        # The first runs have no domain here.
+        keys = [name for name in ("domain", "path") if name in listed]
+        groups = table[keys].merge(listed.drop_duplicates(keys), "left", keys)["group"]
+        require(groups.notna().all(), f"{file} lacks some of the scored images. {run_folder.FINISH_AGAIN}")
+        return units.where(groups == "", "group " + groups).to_numpy()

@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from sklearn.metrics import confusion_matrix, roc_curve
 
+from pdg_jax.evaluation.results import positive_classes, rules_in_words
 from pdg_jax.evaluation.score_tables import SCORES, UNDEFINED, Table, percent, score_table
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
-from pdg_jax.reporting.page import Item
+from pdg_jax.reporting.page import Item, unless_damaged
 from pdg_jax.reporting.runs import Run
 
 # Past these numbers of classes, names and counts no longer fit, and ROC curves are drawn for the commonest.
@@ -22,25 +23,31 @@ def run_items(run: Run) -> Iterator[Item]:
         results, seed = run.results, run.record["seed"]
         yield f"{results['method']} with seed {seed}, at step {results['selected_step']}, from {run.folder.name}."
         yield score_table(results)
+        yield from rules_in_words(results)
         yield from _sources(run)
     else:
         yield "This run has not finished, so its scores are missing."
-    yield from _curves(run)
-    if run.finished and run.answered:
-        if run.stride > 1:
-            yield f"The next figures show one image in {run.stride}."
-        sets = list(run.answered)[:MOST_SETS]
-        for name, caption, draw in (
-            ("confusion", "Confusion matrices. The shade is the share of the true class.", _confusion),
-            ("roc", "ROC curves, each of a class against the rest.", _roc),
-            ("reliability", "Reliability, after temperature scaling. A dot's area follows its images.", _reliability),
-        ):
-            yield chart(name, caption, [(run, each) for each in sets], draw, (4.6, 4.1))
-    yield from _clusterings(run)
+    yield from unless_damaged(_curves(run), "The training curves")
+    if run.finished:
+        yield from unless_damaged(_answers(run), "The figures of the predictions")
+    yield from unless_damaged(_clusterings(run), "The clusterings")
+
+
+def _answers(run: Run) -> Iterator[Item]:
+    if not (sets := list(run.answered)[:MOST_SETS]):
+        return
+    if run.stride > 1:
+        yield f"The next figures show one image in {run.stride}."
+    for name, caption, draw in (
+        ("confusion", "Confusion matrices. The shade is the share of the true class.", _confusion),
+        ("roc", "ROC curves, each of a class, or of the positive classes together, against the rest.", _roc),
+        ("reliability", "Reliability, after temperature scaling. A dot's area follows its images.", _reliability),
+    ):
+        yield chart(name, caption, [(run, each) for each in sets], draw, (4.6, 4.1))
 
 
 def _sources(run: Run) -> Iterator[Item]:
-    blocks, fitted = run.results["validation_domains"], run.results["calibration"]
+    blocks = run.results["validation_domains"]
     if blocks:
         shown = [name for name in SCORES if any(block.get(name) is not None for block in blocks.values())]
         rows = [[SCORES[name], *(percent(block[name]) for block in blocks.values())] for name in shown]
@@ -48,8 +55,6 @@ def _sources(run: Run) -> Iterator[Item]:
         use = "calibrate" if run.keeps_last else "select and calibrate"
         caption = f"Source validation by domain, in percent. It was used to {use} the model."
         yield Table("sources", caption, ["score", *blocks], [counts, *rows])
-    if fitted["threshold"] is not None:
-        yield f"Sensitivity and specificity are for {fitted['positive']} at a probability of {fitted['threshold']:.3g}."
 
 
 def _curves(run: Run) -> Iterator[Item]:
@@ -89,13 +94,12 @@ def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
 def _roc(axes: Axes, panel: tuple[Run, str]) -> None:
     run, name = panel
     scores, block = run.answered[name].scores, run.results["targets"].get(name) or run.results["validation"]
-    counts, positive = np.bincount(scores.labels, minlength=len(run.classes)), run.results["calibration"]["positive"]
-    shown = [run.classes.index(positive)] if positive else sorted(np.argsort(-counts, kind="stable")[:ROC_CLASSES])
-    for index in shown:
-        if 0 < counts[index] < counts.sum():
-            axes.plot(
-                *roc_curve(scores.labels == index, scores.probabilities[:, index])[:2], label=short(run.classes[index])
-            )
+    positive = [run.classes.index(each) for each in positive_classes(run.results)]
+    commonest = np.argsort(-np.bincount(scores.labels, minlength=len(run.classes)), kind="stable")[:ROC_CLASSES]
+    for classes in [positive] if positive else [[index] for index in sorted(commonest)]:
+        members, label = np.isin(scores.labels, classes), " or ".join(run.classes[index] for index in classes)
+        if members.any() and not members.all():
+            axes.plot(*roc_curve(members, scores.probabilities[:, classes].sum(1))[:2], label=short(label))
     if None not in (block.get("sensitivity"), block.get("specificity")):
         axes.plot(1 - block["specificity"], block["sensitivity"], "ko", label="threshold from source validation")
     axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from pdg_jax.evaluation.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
 from pdg_jax.reporting.comparison import MEAN, Column, Comparison
 from pdg_jax.reporting.drawing import chart, short
-from pdg_jax.reporting.page import Item, Section
+from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
@@ -25,8 +25,14 @@ def sweep_sections(sweep: Comparison) -> list[Section]:
     items: list[Item] = [f"{len(sweep.jobs) - len(unfinished)} of {len(sweep.jobs)} runs have finished."]
     items += dict.fromkeys(note for choice in sweep.choices.values() for note in choice.candidate.run.results["notes"])
     if sweep.choices:
-        items += [*_targets(sweep), *_differences(sweep), *_curves(sweep), *_other_scores(sweep), *_chosen(sweep)]
-    items += [*_settings(sweep), *_costs(sweep)]
+        items += [
+            *_targets(sweep),
+            *unless_damaged(_differences(sweep), "The differences from ERM"),
+            *_curves(sweep),
+            *_other_scores(sweep),
+            *_chosen(sweep),
+        ]
+    items += [*_settings(sweep), *unless_damaged(_costs(sweep), "The costs")]
     if unfinished:
         states = [[run.name, failure_of(run) or ("stopped" if run.exists() else "not started")] for run in unfinished]
         items.append(Table("missing", "Missing runs.", ["run", "why"], states))

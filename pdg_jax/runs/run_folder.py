@@ -6,14 +6,16 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
+import pandas as pd
 
 from pdg_jax.config import DataConfig, Settings, flatten, parse_section
-from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.errors import UserError, brief, bullets, listing, require
+from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.files.storage import file_digest, fingerprint, read_json, read_versioned, require_keys, write_json
 from pdg_jax.methods import METHODS
 
@@ -229,6 +231,18 @@ def holding(folder: Path) -> Iterator[None]:
             (folder / LOCK).unlink()
             folder.rmdir()
         lock.release()
+
+
+def read_table(file: Path, columns: Sequence[str], stride: int = 1) -> pd.DataFrame:
+    """Every `stride`-th row of one of a finished run's CSV files, which must still have these columns."""
+    require(file.is_file(), f"{file} is missing. {FINISH_AGAIN}")
+    try:
+        table = read_csv(file, stride)
+    except ValueError as error:
+        raise UserError(f"{file} is damaged or was edited ({brief(error)}). {FINISH_AGAIN}") from error
+    lacking = [name for name in columns if name not in table]
+    require(not lacking, f"{file} was edited, and lacks the column(s) {listing(lacking, 3)}. {FINISH_AGAIN}")
+    return table
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:

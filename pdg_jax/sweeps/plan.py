@@ -16,7 +16,7 @@ from pdg_jax.config import flatten
 from pdg_jax.data.readers.benchmarks import for_seed
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import listing, require, unknown
-from pdg_jax.files.storage import fingerprint, read_versioned, write_json
+from pdg_jax.files.storage import fingerprint, read_versioned, require_keys, write_json
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_folder import LISTING
 from pdg_jax.sweeps.studies import Arm
@@ -125,6 +125,10 @@ def _check_rule(rule: str, experiment: Experiment, sources: int) -> None:
 def read_listing(folder: Path) -> tuple[str, list[Job]]:
     """The selection rule, and every run that any command has planned here."""
     stored = read_versioned(folder / LISTING, KIND, VERSION)
+    cure = "Delete it, and repeat the command that made the sweep."
+    require_keys(stored, {"rule": str, "runs": list, "configs": dict}, folder / LISTING, cure)
+    for each in stored["runs"]:
+        require_keys(each, dict.fromkeys(Job.__annotations__, object), folder / LISTING, cure)
     return stored["rule"], [Job(**{name: each[name] for name in Job.__annotations__}) for each in stored["runs"]]
 
 

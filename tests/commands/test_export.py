@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -104,3 +105,21 @@ def test_unpacking_an_array_is_translated():
     rows = np.arange(24, dtype=np.float32).reshape(4, 3, 2) ** 2
     session = onnxruntime.InferenceSession(to_onnx(difference, "x", (3, 2), "float32").SerializeToString())
     np.testing.assert_array_equal(session.run(["y"], {"x": rows})[0], rows[:, 2] - rows[:, 0])
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "calibration.safetensors"])
+def test_one_changed_bit_in_a_bundle_is_noticed(clinic, bundle, tmp_path, name):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    content = (copy / name).read_bytes()
+    (copy / name).write_bytes(content[:-4] + bytes([content[-4] ^ 1]) + content[-3:])
+    with pytest.raises(pdg_jax.UserError, match=f"{name} is damaged"):
+        pdg_jax.predict(copy, clinic[1], tmp_path / "out.csv")
+
+
+def test_a_bundle_of_a_users_method_gives_the_runs_answers_from_its_graph(clinic, bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    (copy / "bundle.json").write_text((bundle / "bundle.json").read_text().replace('"doprompt"', '"absent.py:Mine"'))
+    found, expected = (
+        pdg_jax.predict(each, clinic[1], tmp_path / f"{at}.csv") for at, each in enumerate([copy, bundle])
+    )
+    pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(expected), atol=1e-4, rtol=1e-2)

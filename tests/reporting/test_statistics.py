@@ -16,7 +16,7 @@ def test_domainbeds_standard_error_and_students_interval():
 
 def test_pairing_removes_what_two_runs_share():
     def answered(right):
-        return Answered(np.arange(1000), np.arange(1000), Scores(np.ones(1000, int), np.eye(2)[right * 1]))
+        return Answered(None, np.arange(1000), Scores(np.ones(1000, int), np.eye(2)[right * 1]))
 
     first, second = answered(np.arange(1000) < 550), answered(np.arange(1000) < 500)
     half = 1.96 * np.sqrt(0.05 * 0.95 / 1000)
