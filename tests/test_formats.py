@@ -9,6 +9,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.pretrained.weights import Weights
+from tests.scans import scan
 from tests.support import ROOT, losses_of
 
 
@@ -22,6 +23,16 @@ def stored(tmp_path, monkeypatch):
 def test_a_run_and_a_bundle_give_the_answers_that_they_gave(stored, folder):
     found = pd.read_csv(pdg_jax.predict(folder, "labels.csv", "now.csv"))
     pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
+def test_they_warn_of_images_that_their_release_decoded_differently(stored, folder, caplog):
+    (stored / "scans").mkdir()
+    for name, slope in (("same", 1), ("negative", -1)):
+        tags = {"RescaleSlope": slope, "RescaleIntercept": 0, "WindowCenter": 0, "WindowWidth": 40}
+        (stored / f"scans/{name}.dcm").write_bytes(scan(np.arange(16).reshape(4, 4), **tags))
+    assert pd.read_csv(pdg_jax.predict(folder, "scans", "now.csv"))["prediction"].count() == 2
+    assert f"decoded 1 of these images differently: {stored}/scans/negative.dcm." in caplog.text
 
 
 def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored):

@@ -17,6 +17,7 @@ from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.sources import unlabelled_files
 from pdg_jax.errors import require
+from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.trained import Trained, is_bundle
@@ -26,6 +27,7 @@ from pdg_jax.files.storage import replacing
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.run_data import is_of_first_release, warning_of_changed_decoding
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,10 @@ def predict(
         require(group_file.resolve() != table.resolve(), "--groups and --out name one file. Give each its own.")
         members = listed_groups(config)
     files = unlabelled_files(config)
+    # Only the first release's bundles have no digests.
+    old_model = "sha256" not in bundle.read_description(folder) if is_bundle(folder) else is_of_first_release(record)
+    if old_model:
+        files = warning_of_changed_decoding(files)
     first = next(files, None)
     require(first, f"{data} has no images.")
     trained = open_model(folder, runtime)

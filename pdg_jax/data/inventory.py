@@ -1,6 +1,5 @@
 """A list of a cached folder's files, by which one that was cut, edited or partly deleted is found and thrown away."""
 
-import hashlib
 import json
 import logging
 import shutil
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from pdg_jax.files.storage import write_json
+from pdg_jax.files.storage import file_digest, write_json
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ INVENTORY = "inventory.json"
 
 def write_inventory(folder: Path) -> None:
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    entries = {path.relative_to(folder).as_posix(): [_stamp(path), _digest(path)] for path in files}
+    entries = {path.relative_to(folder).as_posix(): [_stamp(path), file_digest(path)] for path in files}
     write_json(folder / INVENTORY, entries)
 
 
@@ -34,7 +33,7 @@ def _is_whole(folder: Path) -> bool:
     try:
         entries = json.loads((folder / INVENTORY).read_bytes())
         return bool(entries) and all(
-            _stamp(folder / name) == stamp or _digest(folder / name) == digest
+            _stamp(folder / name) == stamp or file_digest(folder / name) == digest
             for name, (stamp, digest) in dict(entries).items()
         )
     except (OSError, ValueError, TypeError):
@@ -44,8 +43,3 @@ def _is_whole(folder: Path) -> bool:
 def _stamp(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

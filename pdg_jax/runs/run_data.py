@@ -1,14 +1,22 @@
 """The data that a run was trained on: reading them again, and making sure that they are the same."""
 
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
+from pdg_jax.data.images.decoding import UnreadableImage
+from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
+from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
 from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.files.threads import threaded
 from pdg_jax.runs.run_folder import READING_RULES
+
+log = logging.getLogger(__name__)
 
 
 def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Collection:
@@ -68,6 +76,29 @@ def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
 
 def is_of_first_release(record: dict[str, Any]) -> bool:
     return READING_RULES not in record
+
+
+def warning_of_changed_decoding(files: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Passes on the (name, file) pairs that a model of the first release is to classify. Warns at the end."""
+
+    def compared(pair: tuple[str, str]) -> tuple[tuple[str, str], bool]:
+        try:
+            raw = embedded.read_bytes(pair[1])
+        except UnreadableImage:
+            return pair, False
+        return pair, may_differ(raw) and change_in(raw) == Change.PIXELS
+
+    changed = []
+    for pair, differs in threaded(compared, files):
+        if differs:
+            changed.append(pair[0])
+        yield pair
+    if changed:
+        log.warning(
+            "This model was made by an earlier release, which decoded %d of these images differently: %s. If it "
+            "learnt from files of their kind, these answers cannot be trusted; train it again.",
+            *(len(changed), listing(changed, 3)),
+        )
 
 
 def _ways_on(record: dict[str, Any], by_levels: bool) -> str:

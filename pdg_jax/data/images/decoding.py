@@ -266,7 +266,7 @@ def _deep_colour(image: Any, raw: bytes) -> np.ndarray | None:
 
     Pillow keeps only the top 8 bits of colour, which leaves 12-bit values nearly black. It also garbles 16-bit planes.
     """
-    if image.mode not in ("RGB", "RGBA") or _colour_depth(image, raw) <= 8:
+    if colour_depth(image, raw) <= 8:
         return None
     if image.format == "TIFF" and image.tag_v2.get(PLANAR_TAG) == 2:
         planes = _extra("imagecodecs", "has 16-bit colour planes").tiff_decode(raw)
@@ -287,7 +287,10 @@ def _deep_colour(image: Any, raw: bytes) -> np.ndarray | None:
     return _both_bytes(raw, image.mode, "B")
 
 
-def _colour_depth(image: Any, raw: bytes) -> int:
+def colour_depth(image: Any, raw: bytes) -> int:
+    """The bits of each channel in the file, which Pillow does not tell. 0 for an image that is not RGB or RGBA."""
+    if image.mode not in ("RGB", "RGBA"):
+        return 0
     if image.format == "PNG":
         return raw[24]
     if image.format == "TIFF":

@@ -23,6 +23,18 @@ class Change(enum.StrEnum):
     UNREADABLE = "could be read, and now cannot"
 
 
+def may_differ(raw: bytes) -> bool:
+    """Tells from the header, which is far quicker than `change_in`."""
+    try:
+        return decoding.is_dicom(raw) or decoding.colour_depth(_opened(raw), raw) > 8
+    except Exception:  # Neither decoder reads it.
+        return False
+
+
+def _opened(raw: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(raw), formats=decoding.FORMATS)
+
+
 def change_in(raw: bytes) -> Change:
     """Compares the pixels that the first release gave for a file with those of today's decoder."""
     try:
@@ -40,7 +52,7 @@ def change_in(raw: bytes) -> Change:
 
 def _top_bytes(raw: bytes) -> Image.Image:
     decoding.check_size(raw)
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(raw), formats=decoding.FORMATS))
+    image = ImageOps.exif_transpose(_opened(raw))
     if isinstance(image.info.get("transparency"), tuple):
         image.info["transparency"] = tuple(each >> 8 for each in image.info["transparency"])
     return decoding.to_rgb(image)
