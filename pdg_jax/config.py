@@ -135,6 +135,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    momentum: float = at_least(0, 0.9)
     lr: float = auto_or_at_least(0, 5e-6)
     weight_decay: float = at_least(0, 1e-2)
     head_lr: float = auto_or_at_least(0, 5e-4)
@@ -147,6 +149,9 @@ class OptimConfig:
     schedule: Literal["constant", "cosine"] = "constant"
     clip_norm: float = at_least(0, 0.0)
     layer_decay: float = at_least(0, 1.0)
+
+    def __post_init__(self) -> None:
+        require(self.momentum < 1, "optim.momentum must be below 1.")
 
 
 @dataclass(frozen=True)

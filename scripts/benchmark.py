@@ -58,9 +58,6 @@ def main() -> None:
     add("--rounds", type=int, default=2)
 
     parts.add_parser("startup", help="--help, and the wait for step 1")
-    add = parts.add_parser("memory", help="FSDP on 8 simulated devices, by XLA's memory analysis").add_argument
-    add("--slice-size", type=int, default=0, help="runtime.slice_size")
-    add("--remat", action="store_true", help="runtime.remat")
 
     flags = parser.parse_args()
     getattr(importlib.import_module(f"measure.{flags.part}"), flags.part)(flags)

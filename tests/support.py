@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from flax import nnx
 from PIL import Image
 
 import pdg_jax
@@ -21,10 +20,10 @@ from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.errors import Interrupted
 from pdg_jax.files.storage import building, cache_folder, digest_of
 from pdg_jax.methods.base import Batch
-from pdg_jax.methods.network import Network
+from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Task, parameters
-from pdg_jax.models.vit import ViT
+from pdg_jax.models.classifier import Task
+from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.run_folder import read_metrics
@@ -44,7 +43,7 @@ def random_params(shapes, seed=0):
 
 
 def random_weights(architecture=TINY):
-    return Weights(architecture, random_params(parameters(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0))))))
+    return Weights(architecture, random_params(vit_binder(architecture).shapes))
 
 
 def tiny_backbone():
@@ -143,15 +142,15 @@ class Case:
 
     def __init__(self, method, dropout=0.0, **task):
         self.method, self.task = method, Task(**{"classes": 4, "domains": 3, "width": TINY.width} | task)
-        self.network = Network(TINY, method, self.task, dropout)
-        self.params, self.state = random_params(self.network.shapes), method.initial_state(self.task)
+        self.spec = ModelSpec(TINY, method, self.task, dropout)
+        self.params, self.state = random_params(self.spec.shapes), method.initial_state(self.task)
         self.images = np.random.default_rng(1).normal(size=(12, 12, 12, 3)).astype(np.float32)
         self.labels, self.domains = np.array([0, 1, 2, 0, 1, 1, 0, 2, 3, 0, 0, 1]), np.repeat(np.arange(3), 4)
         self.key = jax.random.key(2)
         self.batch = Batch(*map(jnp.asarray, (self.images, self.labels, self.domains)), jax.random.split(self.key, 12))
 
     def bind(self, params=None):
-        return self.network.bind(jax.tree.map(jnp.asarray, params or self.params))
+        return self.spec.bind(jax.tree.map(jnp.asarray, params or self.params))
 
     def outcome(self, params=None, step=0):
         batch = self.method.prepare(self.batch, self.task, self.key)

@@ -14,12 +14,12 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers.sources import anchored, read_manifest
-from pdg_jax.devices.hardware import join_cluster
+from pdg_jax.devices.hardware import enable_compilation_cache, join_cluster
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import open_model, outputs_on, own_dataset, results_of, scored
 from pdg_jax.evaluation.results import stored_results
 from pdg_jax.evaluation.seen import notes_on_seen
-from pdg_jax.evaluation.trained import Trained, is_bundle
+from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.paths import json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.runs import run_folder
@@ -48,8 +48,9 @@ def evaluate(
     if data is not None:
         local_path(data, "--data")
     own = reading_of(os.fspath(data), record) if data else record["data"]
-    config, runtime = reading_settings(own, record["requested"]["runtime"]["precision"], overrides or {})
+    config, runtime = reading_settings(own, record, overrides or {})
     join_cluster(runtime)
+    enable_compilation_cache()
     trained = open_model(run, runtime).with_group_rule(config.group_rule)
     results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
     if file and jax.process_index() == 0:
@@ -62,7 +63,7 @@ def _is_evaluation(file: Path) -> bool:
     return not of_a_run and json_with("selected_step", "validation", "targets")(file)
 
 
-def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
+def _on_own_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
     dataset = own_dataset(run, record, config)
     validation, targets = (
         scored(trained, trained.calibration, dataset, parts, outputs_on(trained, dataset, parts))
@@ -71,7 +72,7 @@ def _on_own_data(run: Path, record: dict[str, Any], trained: Trained, config: Da
     return results_of(record, trained, trained.calibration, dataset, validation, targets)
 
 
-def _on_other_data(run: Path, record: dict[str, Any], trained: Trained, config: DataConfig) -> dict[str, Any]:
+def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
     """Labels match the model's classes by name. The validation scores are the run's own."""
     manifest, classes = read_manifest(config), trained.predictor.classes
     for remark in manifest.remarks:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.deploy.bundling import require_empty, write_bundle
 from pdg_jax.deploy.card import model_card
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.results import stored_results
@@ -22,6 +23,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
     record = run_folder.read_record(run)
     require((run / run_folder.RESULTS).exists(), f"{run} has not finished. Resume it with the command that began it.")
     require_empty(folder)
+    enable_compilation_cache()
     results, trained = stored_results(run, record), open_model(run, RuntimeConfig(precision="float32"))
     write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx))
     log.info("Wrote %s. Its README.md is the model card.", out)

@@ -16,11 +16,12 @@ from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.sources import unlabelled_files
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
-from pdg_jax.evaluation.assessment import open_model
-from pdg_jax.evaluation.trained import Trained, is_bundle
+from pdg_jax.evaluation.loading import load_model
+from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.paths import csv_between, local_path, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
@@ -52,14 +53,12 @@ def predict(
     each patient or other group of a table. `overrides` are `data.*` and `runtime.*` keys.
     """
     folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
-    # A bundle answers in float32, as its graphs do.
-    reading, precision = {"path": os.fspath(data)}, "float32"
-    if not is_bundle(folder):
-        record = run_folder.read_record(folder)
+    record = None if is_bundle(folder) else run_folder.read_record(folder)
+    reading, overrides = {"path": os.fspath(data)}, overrides or {}
+    if record:
         reading |= {key: record["data"][key] for key in ("path_column", "group_column", "domain_column")}
-        precision = record["requested"]["runtime"]["precision"]
         spared += run_folder.own_files(folder, record)
-    config, runtime = reading_settings(reading, precision, overrides or {})
+    config, _ = reading_settings(reading, record, overrides)
     table = output_file(out, ".csv", csv_between("path", "error"), [*spared, Path(config.path)])
     if groups is not None:
         group_file = output_file(
@@ -69,13 +68,14 @@ def predict(
         members = listed_groups(config)
     files = unlabelled_files(config)
     # Only the first release's bundles have no digests.
-    old_model = "sha256" not in bundle.read_description(folder) if is_bundle(folder) else is_of_first_release(record)
+    old_model = is_of_first_release(record) if record else "sha256" not in bundle.read_description(folder)
     if old_model:
         files = warning_of_changed_decoding(files)
     first = next(files, None)
     require(first, f"{data} has no images.")
-    trained = open_model(folder, runtime)
-    if "data.group_rule" in (overrides or {}):
+    enable_compilation_cache()
+    trained = load_model(folder, overrides={key: overrides[key] for key in overrides if key.startswith("runtime.")})
+    if "data.group_rule" in overrides:
         trained = trained.with_group_rule(config.group_rule)
 
     parts = []
@@ -98,7 +98,7 @@ def predict(
     return table
 
 
-def _tables(trained: Trained, files: Iterator[tuple[str, str]]) -> Iterator[pd.DataFrame]:
+def _tables(trained: TrainedModel, files: Iterator[tuple[str, str]]) -> Iterator[pd.DataFrame]:
     predictor, forward = trained.predictor, trained.forward
     waiting: collections.deque[list[Loaded]] = collections.deque()
 

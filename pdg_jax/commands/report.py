@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model, own_dataset
 from pdg_jax.files.paths import local_path
@@ -56,11 +57,12 @@ def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
 
 def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
     def items() -> Iterator[Item]:
-        data, runtime = reading_settings(run.record["data"], run.record["requested"]["runtime"]["precision"], {})
+        data, runtime = reading_settings(run.record["data"], run.record, {})
         dataset = own_dataset(run.folder, run.record, data)
         yield from unless_damaged(mistakes(run, dataset), "The galleries of mistakes")
         if analyses:
             log.info("Analysing %s.", run.folder)
+            enable_compilation_cache()
             yield from Analysis(run, dataset, open_model(run.folder, runtime)).items()
 
     if run.finished:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import RuntimeConfig, Settings, flatten, parse_section
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import own_dataset
 from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
@@ -39,9 +40,10 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     with run_folder.holding(target):
         _make_room(target)
         dataset = own_dataset(folders[0], records[0], settings.data)
+        enable_compilation_cache()
         total: dict[str, Any] = {}
         for folder in folders:
-            trained = Trained.open(folder, RuntimeConfig(precision=settings.runtime.precision), Calibration())
+            trained = TrainedModel.open(folder, RuntimeConfig(precision=settings.runtime.precision), Calibration())
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}

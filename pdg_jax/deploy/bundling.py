@@ -13,7 +13,7 @@ from pdg_jax.deploy.graphs import serving_function, write_onnx, write_stablehlo
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.results import describe_calibration
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
@@ -28,7 +28,7 @@ def require_empty(folder: Path) -> None:
     require(empty or not folder.exists(), f"{folder} already exists. A bundle needs a new or empty folder.")
 
 
-def write_bundle(destination: Path, trained: Trained, card: Callable[[bool], str]) -> None:
+def write_bundle(destination: Path, trained: TrainedModel, card: Callable[[bool], str]) -> None:
     """`card` gives the model card, once it is told whether the bundle has an ONNX graph."""
     architecture = trained.predictor.architecture
     with _filling(destination) as folder:
@@ -60,7 +60,7 @@ def _filling(folder: Path) -> Iterator[Path]:
         shutil.rmtree(abandoned, ignore_errors=True)
 
 
-def _description(trained: Trained) -> dict[str, Any]:
+def _description(trained: TrainedModel) -> dict[str, Any]:
     """The keys before `predictor` are for programs that serve the graphs."""
     predictor = trained.predictor
     if predictor.method:

@@ -11,7 +11,7 @@ from jax import Array
 
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
 from pdg_jax.errors import require
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ MOST_BYTES = 2_000_000_000
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
-def serving_function(trained: Trained, raw: bool = False) -> Serve:
+def serving_function(trained: TrainedModel, raw: bool = False) -> Serve:
     """With `raw` it also gives the `features` and the uncalibrated `logits`."""
     size, calibration = sum(each.nbytes for each in trained.params.values()), trained.calibration
     require(size < MOST_BYTES, f"The model has {size / 1e9:.1f} GB of weights, and export takes up to 2 GB.")

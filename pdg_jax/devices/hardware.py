@@ -69,7 +69,7 @@ def join_cluster(runtime: RuntimeConfig) -> None:
 
 def choose_layout(runtime: RuntimeConfig, devices: Sequence[Any] | None = None) -> Layout:
     """On `devices`, or on all. It has only the workers that `runtime` names; `with_workers` chooses more."""
-    layout = Layout.create(runtime.fsdp, devices) if devices else Layout.create(runtime.fsdp)
+    layout = Layout.create(runtime.fsdp, devices=devices) if devices else Layout.create(runtime.fsdp)
     return dataclasses.replace(layout, deterministic=runtime.deterministic, workers=max(runtime.workers, 0))
 
 
@@ -137,17 +137,12 @@ def _cudnn_works(heads: int, size: int, tokens: int) -> bool:
     return bool(difference < 0.05)
 
 
-def choose_slices(runtime: RuntimeConfig, layout: Layout, tokens: int, batch_size: int, sliceable: bool) -> int:
-    """Into how many equal slices a step cuts its batch. Their gradients are summed, so the step is the same."""
-    require(
-        sliceable or runtime.slice_size <= 0,
-        "This method's loss couples the images of a batch, so runtime.slice_size would change it. "
-        "Save memory with runtime.remat=True or runtime.fsdp instead.",
-    )
-    if runtime.slice_size == 0 or not sliceable or (runtime.slice_size < 0 and layout.platform != "cpu"):
-        return 1
-    per_device = batch_size // layout.size
+def choose_slices(slice_size: int, layout: Layout, tokens: int | None, batch_size: int) -> int:
+    """Into how many equal slices to cut a batch. Their gradients are summed, so the step is the same."""
+    per_device = max(batch_size // layout.size, 1)
     counts = [count for count in range(1, per_device + 1) if per_device % count == 0]
-    if runtime.slice_size > 0:
-        return min(count for count in counts if per_device // count <= runtime.slice_size)
+    if slice_size > 0:
+        return min(count for count in counts if per_device // count <= slice_size)
+    if slice_size == 0 or layout.platform != "cpu" or tokens is None:
+        return 1
     return min(counts, key=lambda count: abs(np.log(per_device // count * tokens / CPU_SLICE_TOKENS)))

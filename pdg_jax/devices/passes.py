@@ -9,7 +9,7 @@ import numpy as np
 
 from pdg_jax.devices.mesh import Layout, own_rows
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Params
+from pdg_jax.models.arrays import Params
 
 # For each device. A CPU is quickest while the activations fit its caches.
 CPU_TOKENS, ACCELERATOR_TOKENS, MOST_IMAGES = 1024, 16_384, 128

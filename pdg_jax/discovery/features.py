@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from pdg_jax.devices.mesh import Layout
@@ -14,9 +13,9 @@ from pdg_jax.devices.passes import ImageSource, Pass
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Discovery
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Params, binder
+from pdg_jax.models.arrays import Params, within
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.vit import ViT
+from pdg_jax.models.vit import vit_binder
 
 # A block, counted from 1, and a statistic.
 View = tuple[int, str]
@@ -36,7 +35,7 @@ class Embedder:
     def __init__(self, architecture: Architecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:
         check_depth(views, architecture)
         self.views, self.special = tuple(views), 1 + architecture.registers
-        self.bind = binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))
+        self.bind = vit_binder(architecture, kernels)
         self.forward = Pass(self._embed, architecture, layout)
 
     def _embed(self, params: Params, images: Array) -> list[Array]:
@@ -50,10 +49,7 @@ class Embedder:
         return [found[view] for view in self.views]
 
     def __call__(self, params: Params, images: ImageSource) -> dict[View, np.ndarray]:
-        backbone = {
-            name.removeprefix("backbone."): each for name, each in params.items() if name.startswith("backbone.")
-        }
-        return dict(zip(self.views, self.forward.over(backbone, images), strict=True))
+        return dict(zip(self.views, self.forward.over(within("backbone", params), images), strict=True))
 
 
 def views_of(discovery: Discovery) -> list[View]:

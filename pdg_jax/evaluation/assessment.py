@@ -21,7 +21,7 @@ from pdg_jax.evaluation.results import (
     describe_validation,
     positive_classes,
 )
-from pdg_jax.evaluation.trained import LostCalibration, Trained
+from pdg_jax.evaluation.trained import LostCalibration, TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.run_data import own_collection
@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
 
 
-def open_model(folder: Path, runtime: RuntimeConfig) -> Trained:
+def open_model(folder: Path, runtime: RuntimeConfig) -> TrainedModel:
     """Opens a run or a bundle. A finished run that has lost its calibration gets it again, if its data are there."""
     try:
-        return Trained.open(folder, runtime)
+        return TrainedModel.open(folder, runtime)
     except LostCalibration as lost:
         record, cure = run_folder.read_record(folder), run_folder.FINISH_AGAIN
         try:
@@ -45,10 +45,12 @@ def open_model(folder: Path, runtime: RuntimeConfig) -> Trained:
                 f"{lost} {run_folder.RESTORE} It can also be fitted again, but only from the run's data.\n{error}"
             ) from error
         log.warning("%s Fitting it again from the run's data, for this command. %s", lost, cure)
-        return _recalibrated(Trained.open(folder, runtime, Calibration()), run_folder.read_results(folder), dataset)
+        return _recalibrated(
+            TrainedModel.open(folder, runtime, Calibration()), run_folder.read_results(folder), dataset
+        )
 
 
-def _recalibrated(trained: Trained, results: dict[str, Any], dataset: Dataset) -> Trained:
+def _recalibrated(trained: TrainedModel, results: dict[str, Any], dataset: Dataset) -> TrainedModel:
     """The numbers that the run reported stay as they are. Only the arrays need the images."""
     reported, outputs = results["calibration"], outputs_on(trained, dataset, dataset.parts.validation)
     familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
@@ -62,7 +64,7 @@ def _recalibrated(trained: Trained, results: dict[str, Any], dataset: Dataset) -
     return dataclasses.replace(trained, calibration=calibration)
 
 
-def familiarity(trained: Trained, dataset: Dataset, validation: Prediction) -> dict[str, Any]:
+def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction) -> dict[str, Any]:
     """The fields of a `Calibration` that say what is unfamiliar. Too few training images give none."""
     classes = len(trained.predictor.classes)
     rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * classes))
@@ -81,12 +83,12 @@ def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.concatenate([np.zeros(0, int), *parts.values()])
 
 
-def outputs_on(trained: Trained, collection: Collection, parts: Mapping[str, np.ndarray]) -> Prediction | None:
+def outputs_on(trained: TrainedModel, collection: Collection, parts: Mapping[str, np.ndarray]) -> Prediction | None:
     return trained.outputs(collection.prepared.records, joined(parts)) if parts else None
 
 
 def scored(
-    trained: Trained,
+    trained: TrainedModel,
     calibration: Calibration,
     collection: Collection,
     parts: Mapping[str, np.ndarray],
@@ -100,7 +102,7 @@ def scored(
 
 def results_of(
     record: dict[str, Any],
-    trained: Trained,
+    trained: TrainedModel,
     calibration: Calibration,
     collection: Collection,
     validation: Scored | None,

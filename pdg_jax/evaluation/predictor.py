@@ -15,9 +15,10 @@ from pdg_jax.data.manifest import all_numbers
 from pdg_jax.errors import require
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
-from pdg_jax.methods.network import Network
+from pdg_jax.methods.model import ModelSpec, finished_method
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Params, Task
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.runs.experiment import Experiment, parse_method
 
@@ -49,6 +50,9 @@ class Predictor:
     grades: bool = False
     # How a group's images make one answer: "mean" or "worst".
     group_rule: str = "mean"
+    # Whether a user's Dropout and BatchNorm predict in evaluation mode. The first release left them in training mode,
+    # and never updated BatchNorm's statistics, so its models must stay in it.
+    evaluation_mode: bool = False
     # False for a bundle, which may come from anyone.
     may_import: bool = True
 
@@ -56,11 +60,12 @@ class Predictor:
     def create(
         cls, experiment: Experiment, architecture: Architecture, classes: tuple[str, ...], domains: tuple[str, ...]
     ) -> "Predictor":
-        finished, settings = experiment.method.for_prediction(), experiment.settings
+        finished, settings = finished_method(experiment.method), experiment.settings
         method = None if type(finished) is Method else {"name": experiment.method_name, **dataclasses.asdict(finished)}
         data, flips = settings.data, settings.model.test_flips
         grades, rule = bool(data.classes), data.group_rule
-        return cls(architecture, method, classes, domains, flips, data.preprocess, grades=grades, group_rule=rule)
+        predictor = cls(architecture, method, classes, domains, flips, data.preprocess, grades=grades, group_rule=rule)
+        return dataclasses.replace(predictor, evaluation_mode=predictor.has_own_code)
 
     @property
     def ordered(self) -> bool:
@@ -97,7 +102,7 @@ class Predictor:
         return predictor
 
     @functools.cached_property
-    def network(self) -> Network:
+    def spec(self) -> ModelSpec:
         require(
             self.may_import or not self.has_own_code,
             "This bundle's method has its own `predict`, and a bundle's code is never imported. "
@@ -105,12 +110,12 @@ class Predictor:
         )
         task = Task(len(self.classes), len(self.domains), self.architecture.width)
         method = Method() if self.method is None else parse_method(self.method)
-        return Network(self.architecture, method, task, kernels=self.kernels)
+        return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)
 
     def __call__(self, params: Params, images: Bytes) -> Prediction:
         """The mean over the image and its flips."""
-        model, pixels = self.network.bind(params), self.architecture.from_bytes(images)
+        model, pixels = self.spec.bind(params), self.architecture.from_bytes(images)
         views = [pixels, *(jnp.flip(pixels, axes) for axes in VIEWS[self.flips])]
         # As one batch, with each image's views together, so that the model is compiled once.
-        outputs = self.network.method.predict(model, jnp.stack(views, 1).reshape(-1, *pixels.shape[1:]))
+        outputs = self.spec.method.predict(model, jnp.stack(views, 1).reshape(-1, *pixels.shape[1:]))
         return jax.tree.map(lambda rows: rows.reshape(-1, len(views), *rows.shape[1:]).mean(1), outputs)

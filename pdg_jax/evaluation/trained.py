@@ -1,39 +1,67 @@
 """A trained model, from a run folder or a bundle. Opening it checks that its files are whole."""
 
+import collections
 import dataclasses
 import functools
+import itertools
 import logging
-from collections.abc import Callable
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pdg_jax.config import RuntimeConfig
+from pdg_jax.data.images import decoding
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.records import Records
-from pdg_jax.devices.hardware import choose_kernels, choose_layout, enable_compilation_cache
+from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import Pass
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation import bundle
+from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import read_tensors
+from pdg_jax.files.threads import threaded
 from pdg_jax.methods.base import Prediction
-from pdg_jax.models.classifier import Params
+from pdg_jax.methods.model import Model
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.run_start import method_digest
 
 log = logging.getLogger(__name__)
+
+ImageList = np.ndarray | Iterable[decoding.Source]
 
 
 class LostCalibration(UserError):
     """A finished run's calibration is missing or damaged. `assessment.open_model` fits it again."""
 
 
-@dataclass(frozen=True)
-class Trained:
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainedModel:
+    """What `load_model` returns. Its public members are `classes`, `predict`, `features`, `pixels` and `module`.
+
+    Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 arrays, Pillow images,
+    files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
+
+    Example:
+        >>> import jax, numpy as np, pdg_jax
+        >>> model = pdg_jax.load_model("runs/demo")
+        >>> pixels = model.pixels([np.zeros((40, 30, 3), np.uint8)])
+        >>> slopes = jax.jit(jax.grad(lambda pixels: model.module(pixels)[0, 0]))(pixels)
+        >>> slopes.shape == pixels.shape
+        True
+    """
+
     predictor: Predictor
     params: dict[str, np.ndarray]
     calibration: Calibration
@@ -43,15 +71,80 @@ class Trained:
     graph: Callable[[Params, Any], Any] | None = None
 
     @classmethod
-    def open(cls, folder: Path, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "Trained":
+    def open(cls, folder: Path, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "TrainedModel":
         """A run is opened with `calibration`, if that is given, in place of its own."""
-        enable_compilation_cache()
         layout = choose_layout(runtime)
         trained = _from_bundle(folder, layout) if is_bundle(folder) else _from_run(folder, layout, calibration)
         kernels = choose_kernels(runtime, layout, trained.predictor.architecture)
         return dataclasses.replace(trained, predictor=dataclasses.replace(trained.predictor, kernels=kernels))
 
-    def with_group_rule(self, rule: str) -> "Trained":
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of step {self.step}: {listing(self.classes)}>"
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The classes' names, in the order of `predict`'s columns."""
+        return self.predictor.classes
+
+    def predict(self, images: ImageList) -> np.ndarray:
+        """Calibrated probabilities, (images, classes), from the mean logits of the flips that the run uses."""
+        parts = [answers(outputs, self.calibration).probabilities for outputs in self._outputs_of(images)]
+        return np.concatenate([np.zeros((0, len(self.classes))), *parts])
+
+    def features(self, images: ImageList) -> np.ndarray:
+        """What the head sees, (images, width), averaged over the same flips."""
+        empty = np.zeros((0, self.predictor.spec.task.width), np.float32)
+        return np.concatenate([empty, *(outputs.features for outputs in self._outputs_of(images))])
+
+    def pixels(self, images: ImageList) -> np.ndarray:
+        """The images as `module` takes them: float32 in 0..1, of shape (images, size, size, 3)."""
+        size = self.predictor.architecture.image_size
+        return np.array(list(self._decoded(images)), np.float32).reshape(-1, size, size, 3) / 255
+
+    @functools.cached_property
+    def module(self) -> Model:
+        """The Flax module, in float32 and in evaluation mode: from `pixels` to logits, with no flips or calibration."""
+        spec = dataclasses.replace(self.predictor, kernels=FULL_PRECISION).spec
+        with jax.ensure_compile_time_eval():
+            return spec.bind(jax.tree.map(jnp.asarray, self.params))
+
+    def _decoded(self, images: ImageList, ahead: int = 0) -> Iterator[np.ndarray]:
+        if isinstance(images, np.ndarray | jax.Array):
+            images = np.asarray(images)
+            require(
+                images.ndim == 4 or images.dtype.kind in "OU",
+                f"An array of images has the shape (images, height, width, 3), not {images.shape}. "
+                "Put a single image in a list.",
+            )
+        require(
+            isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray),
+            "images takes a list. Put a single image in one.",
+        )
+
+        def decode(numbered: tuple[int, Any]) -> np.ndarray:
+            index, image = numbered
+            try:
+                return decoding.load(image, self.predictor.architecture.image_size, self.predictor.preprocess)
+            except decoding.UnreadableImage as error:
+                name = f" ({image})" if isinstance(image, str | os.PathLike) else ""
+                raise UserError(f"Image {index}{name} {error}.") from error
+
+        return threaded(decode, enumerate(images), ahead)
+
+    def _outputs_of(self, images: ImageList) -> Iterator[Any]:
+        """A batch at a time."""
+        size, counts = self.forward.batch_size, collections.deque[int]()
+        decoded = self._decoded(images, ahead=2 * size)
+
+        def batches() -> Iterator[np.ndarray]:
+            while part := list(itertools.islice(decoded, size)):
+                counts.append(len(part))
+                yield np.stack(part + part[:1] * (size - len(part)))
+
+        for outputs in self.forward.stream(self.placed, batches()):
+            yield jax.tree.map(operator.itemgetter(slice(counts.popleft())), outputs)
+
+    def with_group_rule(self, rule: str) -> "TrainedModel":
         return dataclasses.replace(self, predictor=dataclasses.replace(self.predictor, group_rule=rule))
 
     @functools.cached_property
@@ -72,7 +165,7 @@ def is_bundle(folder: Path) -> bool:
     return lost or (folder / bundle.DESCRIPTION).exists()
 
 
-def _from_bundle(folder: Path, layout: Layout) -> Trained:
+def _from_bundle(folder: Path, layout: Layout) -> TrainedModel:
     stored, described_in = bundle.read_description(folder), folder / bundle.DESCRIPTION
     predictor = dataclasses.replace(_predictor(stored, described_in, bundle.CURE), may_import=False)
     unedited = stored.get("predictor_digest") in (None, run_folder.predictor_digest(stored["predictor"]))
@@ -84,15 +177,16 @@ def _from_bundle(folder: Path, layout: Layout) -> Trained:
     if predictor.has_own_code:
         log.info("The bundle's method is not one of pdg_jax's, so its %s answers.", bundle.STABLEHLO)
         graph = bundle.stored_graph(folder, stored, calibration.temperature)
-        return Trained(predictor, params, calibration, stored["selected_step"], layout, graph)
+        return TrainedModel(predictor, params, calibration, stored["selected_step"], layout, graph)
     _check_weights(predictor, params, weights, described_in, bundle.CURE)
-    return Trained(predictor, params, calibration, stored["selected_step"], layout)
+    return TrainedModel(predictor, params, calibration, stored["selected_step"], layout)
 
 
-def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> Trained:
+def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> TrainedModel:
     from pdg_jax.runs.checkpoint import Checkpoints
 
-    predictor = _predictor(run_folder.read_record(run), run / run_folder.RECORD, run_folder.RESTORE)
+    record = run_folder.read_record(run)
+    predictor = _predictor(record, run / run_folder.RECORD, run_folder.RESTORE)
     finished = (run / run_folder.RESULTS).exists()
     if calibration is None and (finished or (run / run_folder.CALIBRATION).exists()):
         calibration = _run_calibration(run, predictor, finished)
@@ -106,8 +200,10 @@ def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> Tra
         log.warning("%s has not finished. Using its model of step %d, without calibration.", run, step)
     if predictor.method:
         run_folder.announce_import(run, predictor.method["name"])
+    if predictor.has_own_code and record.get("method_digest") not in (None, method_digest(predictor.spec.method)):
+        log.warning("The method's file was edited after %s began, so its answers may differ from the run's.", run)
     _check_weights(predictor, params, checkpoints.folder, run / run_folder.RECORD, run_folder.RESTORE)
-    return Trained(predictor, params, calibration or Calibration(), step, layout)
+    return TrainedModel(predictor, params, calibration or Calibration(), step, layout)
 
 
 def _run_calibration(run: Path, predictor: Predictor, finished: bool) -> Calibration:
@@ -134,7 +230,7 @@ def _predictor(stored: dict[str, Any], file: Path, cure: str) -> Predictor:
 
 def _check_weights(predictor: Predictor, params: dict[str, np.ndarray], weights: Path, file: Path, cure: str) -> None:
     """Catches what a digest would, as far as can be done for the files that have none."""
-    shapes = predictor.network.shapes
+    shapes = predictor.spec.shapes
     unfit = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
     require(not unfit, f"{file} does not describe the weights in {weights}: see {listing(unfit, 3)}. {cure}")
     broken = [name for name, each in params.items() if not np.isfinite(each).all()]

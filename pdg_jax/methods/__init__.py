@@ -1,8 +1,8 @@
 """The objectives, by the names that configs use."""
 
 import functools
+import hashlib
 import importlib
-import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -17,8 +17,10 @@ from pdg_jax.methods.baselines.mldg import MLDG
 from pdg_jax.methods.baselines.worst_group import GroupDRO
 from pdg_jax.methods.erm import ERM, Probe
 from pdg_jax.methods.mixing import Mixup
-from pdg_jax.methods.prompts.doprompt import EPVT, PLDG, DoPrompt
+from pdg_jax.methods.prompts.doprompt import DoPrompt
+from pdg_jax.methods.prompts.epvt import EPVT
 from pdg_jax.methods.prompts.fastprompt import FastPrompt
+from pdg_jax.methods.prompts.pldg import PLDG
 
 METHODS: dict[str, type[Method]] = {
     kind.__name__.lower(): kind
@@ -50,18 +52,24 @@ def method_class(name: str) -> type[Method]:
     return kind
 
 
-@functools.cache
 def _module(home: str) -> ModuleType:
-    if not home.endswith(".py"):
-        # `python -m` looks in the working folder by itself, but the installed command does not.
+    if home.endswith(".py"):
+        require(Path(home).is_file(), f"The method's file, {home}, does not exist.")
+        return _file_module(Path(home).resolve(), Path(home).read_bytes())
+    # `python -m` looks in the working folder by itself, but the installed command does not.
+    if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-        try:
-            return importlib.import_module(home)
-        except ModuleNotFoundError as error:
-            raise UserError(f"Cannot import the method's module {home}: {error}") from error
-    require(Path(home).is_file(), f"The method's file, {home}, does not exist.")
-    spec = importlib.util.spec_from_file_location(f"user_method_{Path(home).stem}", home)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        return importlib.import_module(home)
+    except ModuleNotFoundError as error:
+        raise UserError(f"Cannot import the method's module {home}: {error}") from error
+
+
+@functools.cache
+def _file_module(file: Path, source: bytes) -> ModuleType:
+    """Cached by its source, so that a notebook which trains again after an edit runs the edited code."""
+    name = f"user_method_{file.stem}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    exec(compile(source, file, "exec"), vars(module))
     return module

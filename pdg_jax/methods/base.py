@@ -1,39 +1,79 @@
 """The contract between a method and the training step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int, Key, Shaped
 
-from pdg_jax.models.classifier import Classifier, Logits, Params, Task
-from pdg_jax.models.vit import Features, Images
+from pdg_jax.models.backbone import Features, Images
+from pdg_jax.models.classifier import Classifier, Logits, Task
 
 State = dict[str, Any]
 # The loss, the method's new state, and scalars to log.
 Outcome = tuple[Float[Array, ""], State, dict[str, Array]]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class FeatureSource:
+    """The very backbone and images from which a batch's `features` were computed."""
+
+    backbone: Any
+    images: Any
+
+
 class Batch(NamedTuple):
-    """A global batch. With balanced sampling its rows come domain by domain, as many from each."""
+    """The images of one step, on all devices together.
+
+    With balanced sampling its rows come domain by domain, as many from each.
+
+    Attributes:
+        images: Standardised for the backbone.
+        labels: Each image's class, counted from 0.
+        domains: Each image's source domain, counted from 0; for a method that discovers its domains, its cluster.
+        keys: A random key for each image. What is drawn from these does not depend on how the batch is split.
+        extras: Whatever `Method.prepare` adds, with one row for each image.
+        features: The prompt-free features, if MIRO has had to compute them already. Read them through `forward`,
+            which knows whether they are still those of `images`.
+        feature_source: Internal.
+
+    Example:
+        >>> import jax, numpy as np, pdg_jax
+        >>> rows = np.array([0, 1])
+        >>> batch = pdg_jax.Batch(np.zeros((2, 16, 16, 3)), rows, rows, jax.random.split(jax.random.key(0)))
+        >>> batch._replace(images=batch.images[:, :, ::-1]).images.shape
+        (2, 16, 16, 3)
+    """
 
     images: Images
     labels: Int[Array, " batch"]
-    # Source domains, counted from 0; for a method that discovers its domains, the clusters.
     domains: Int[Array, " batch"]
     keys: Key[Array, " batch"]
-    # Whatever `Method.prepare` adds, with one row for each image.
     extras: Any = None
-    # The prompt-free features of `images`, if the step has had to compute them already. `forward` uses them.
     features: Features | None = None
+    feature_source: FeatureSource | None = None
 
 
 class Prediction(NamedTuple):
+    """What a model says of a batch of images.
+
+    Attributes:
+        logits: (images, classes), not calibrated.
+        features: (images, width): what the head saw.
+        domain_weights: (images, domains): the adapter's weight for each source domain or cluster, if there is one.
+
+    Example:
+        >>> import numpy as np, pdg_jax
+        >>> pdg_jax.Prediction(logits=np.zeros((2, 7)), features=np.zeros((2, 384))).domain_weights is None
+        True
+    """
+
     logits: Logits
-    # What the head saw.
     features: Features
-    # The adapter's weight for each source domain or cluster, if there is an adapter.
     domain_weights: Float[Array, "batch domains"] | None = None
 
 
@@ -50,22 +90,49 @@ class Discovery:
     epochs: tuple[int, ...] | None
     statistic: str = "class_token"
     centre_classes: bool = False
+    # Whether each clustering puts the clusters' sizes in the method's state, as "sizes".
+    sizes_in_state: bool = False
 
 
 @dataclass(frozen=True)
 class Method:
     """A training objective. Its fields are its hyper-parameters and become the config's `method` section.
 
-    Only `loss` must be supplied. Everything here is traced by JAX, and does no I/O.
+    Subclass it as a frozen dataclass. Only `loss` must be supplied. Everything here is traced by JAX, and does no I/O.
+
+    Attributes:
+        min_domains: The fewest source domains for which the loss is defined.
+        min_rows: The fewest images of each domain that it needs in a batch.
+
+    Example:
+        >>> import dataclasses, pdg_jax
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class SmallLogits(pdg_jax.Method):
+        ...     penalty: float = 0.01
+        ...
+        ...     def loss(self, model, state, batch, step, key):
+        ...         _, logits = pdg_jax.forward(model, batch)
+        ...         risk = model.task.cross_entropy(logits, batch.labels).mean()
+        ...         return risk + self.penalty * (logits**2).mean(), state, {"risk": risk}
+        >>> pdg_jax.create_model(SmallLogits(), "", classes=2, image_size=16).method
+        SmallLogits(penalty=0.01)
     """
 
-    # The fewest source domains, and images of each in a batch, for which the loss is defined.
     min_domains: ClassVar[int] = 1
     min_rows: ClassVar[int] = 1
-    # False for a method that only fits its head before the first step.
+    # False for the probe, which only fits its head before the first step.
     takes_steps: ClassVar[bool] = True
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        """Returns the loss, the new state, and scalars to log.
+
+        Args:
+            model: Has `backbone`, `head`, `task`, and what `modules` added.
+            state: What `initial_state` or the last step returned.
+            batch: After `prepare`.
+            step: The number of updates done.
+            key: A random key for this step.
+        """
         raise NotImplementedError
 
     @property
@@ -75,23 +142,20 @@ class Method:
 
     @property
     def sliceable(self) -> bool:
-        """Whether, after `prepare`, the loss is a mean over rows that leaves the state alone."""
+        """Whether, after `prepare`, the loss is a mean over rows, so that its gradient can be summed over slices."""
         return False
 
     @property
     def discovery(self) -> Discovery | None:
+        """How to find domains by clustering, for a method that does not use the given ones."""
         return None
 
-    def with_discovery(self, chosen: Discovery) -> "Method":
-        """This method with what its `discovery` left open settled. Needed only if that can be AUTO."""
-        raise NotImplementedError
-
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        """Further modules, which become attributes of the model."""
+        """Further Flax NNX modules, which become attributes of the model."""
         return {}
 
     def group(self, parameter: str) -> str:
-        """A parameter's optimiser group: backbone, head, prompts, adapter or frozen."""
+        """A parameter's optimiser group, by its dotted name: backbone, head, prompts, adapter or frozen."""
         module = parameter.partition(".")[0]
         return module if module in ("backbone", "prompts", "adapter") else "head"
 
@@ -99,32 +163,22 @@ class Method:
         """Arrays that the loss carries from step to step. They are checkpointed."""
         return {}
 
-    def after_clustering(self, state: State, sizes: Int[Array, " clusters"]) -> State:
-        return state
-
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
         """Work on the whole batch, such as mixing, before it may be cut into slices."""
         return batch
 
     def resets_optimizer(self, task: Task, step: Array) -> Array | bool:
-        """Whether Adam's moments are cleared just before this step's update."""
+        """Whether the optimiser's moments are cleared just before this step's update."""
         return False
 
     def predict(self, model: Classifier, images: Images) -> Prediction:
+        """The model's answer for standardised images."""
         features = model.backbone(images)
         return Prediction(model.head(features), features)
 
-    def for_prediction(self) -> "Method":
-        """The method whose modules and `predict` make the finished model. For most, the plain classifier."""
-        return Method() if type(self).predict is Method.predict else self
 
-    def folded(self, model: Classifier) -> Params:
-        """Those parameters of `for_prediction()` that the training model holds in another form."""
-        return {}
-
-    def training_prompts(self, model: Classifier, batch: Batch) -> Float[Array, "batch length width"] | None:
-        """The prompts under which MIRO compares the backbone with the pretrained one."""
-        return None
+# A function with the arguments and the result of `Method.loss`.
+Loss = Callable[[Classifier, State, Batch, Array, Array], Outcome]
 
 
 def by_domain(rows: Shaped[Array, "batch *rest"], task: Task) -> Shaped[Array, "domains rows *rest"]:
@@ -138,6 +192,27 @@ def domain_risks(logits: Logits, batch: Batch, task: Task) -> Float[Array, " dom
 
 
 def forward(model: Classifier, batch: Batch) -> tuple[Features, Logits]:
-    """The training pass without prompts: the features after dropout, and their logits."""
-    features = model.drop(model.backbone(batch.images) if batch.features is None else batch.features, batch.keys)
+    """The training pass without prompts: backbone, dropout and head.
+
+    Args:
+        model: The model that `Method.loss` was given.
+        batch: Its batch, or one made from that with `_replace`.
+
+    Returns:
+        The features after dropout, (batch, width), and their logits, (batch, classes).
+
+    Example:
+        >>> import jax, numpy as np, pdg_jax
+        >>> model = pdg_jax.create_model("erm", "", classes=5, image_size=16)
+        >>> rows = np.array([0, 1])
+        >>> batch = pdg_jax.Batch(np.zeros((2, 16, 16, 3)), rows, rows, jax.random.split(jax.random.key(0)))
+        >>> features, logits = pdg_jax.forward(model, batch)
+        >>> logits.shape
+        (2, 5)
+    """
+    source, features = batch.feature_source, batch.features
+    stale = source is not None and (source.backbone is not model.backbone or source.images is not batch.images)
+    if features is None or stale:
+        features = model.backbone(batch.images)
+    features = model.drop(features, batch.keys)
     return features, model.head(features)

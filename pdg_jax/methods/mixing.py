@@ -10,8 +10,8 @@ from jaxtyping import Float, Int
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Method, Outcome, State, forward
+from pdg_jax.models.backbone import Images
 from pdg_jax.models.classifier import Classifier, Logits, Task
-from pdg_jax.models.vit import Images
 
 
 class Mixture(NamedTuple):

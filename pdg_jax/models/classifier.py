@@ -1,6 +1,5 @@
-"""The whole model, and its parameters as one flat dictionary."""
+"""A backbone with a linear head, and the task that it is trained for."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,9 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
+from pdg_jax.models.backbone import Features
 from pdg_jax.models.layers import Dense, dropout
-from pdg_jax.models.vit import Features, ViT
 
-# Dotted names, such as "backbone.blocks.0.query.kernel". Stored files use them too, so they outlive Flax's own trees.
-Params = dict[str, Any]
 Logits = Float[Array, "batch classes"]
 
 
@@ -39,9 +36,9 @@ class Task:
 
 
 class Classifier(nnx.Module):
-    """A backbone, a linear head, and a method's own modules as further attributes."""
+    """A `Backbone`, a linear head, and a method's own modules as further attributes."""
 
-    def __init__(self, backbone: ViT, task: Task, dropout_rate: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, backbone: Any, task: Task, dropout_rate: float, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
         self.head = Dense(task.width, task.classes, rngs)
         self.task = task
@@ -54,18 +51,3 @@ class Classifier(nnx.Module):
     def __getattr__(self, name: str) -> Any:
         """Tells type checkers that there are further attributes, and a method's author which one is absent."""
         raise AttributeError(f"The model has no {name!r}. A method adds its own modules in `modules`.")
-
-
-def parameters(module: nnx.Module) -> Params:
-    return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module))}
-
-
-def binder(module: nnx.Module) -> Callable[[Mapping[str, Any]], Any]:
-    """A function from parameters to a copy of `module` that holds them."""
-    graph, state = nnx.split(module)
-    paths = [path for path, _ in nnx.to_flat_state(state)]
-    return lambda params: nnx.merge(graph, nnx.from_flat_state([(path, params[_dotted(path)]) for path in paths]))
-
-
-def _dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))

@@ -35,7 +35,10 @@ class Kernels:
     absorb_affines: bool = False
 
     def dense(self, rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
-        return _narrow_dense(rows, kernel) if self.narrow_inputs else self.product("ni,io->no", rows, kernel)
+        rows, kernel = split_by_rows(rows), gathered(kernel.astype(self.dtype))
+        return split_by_rows(
+            _narrow_dense(rows, kernel) if self.narrow_inputs else self.product("ni,io->no", rows, kernel)
+        )
 
     def product(self, equation: str, left: Array, right: Array) -> Array:
         precision = jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
@@ -53,10 +56,19 @@ class Kernels:
 FULL_PRECISION = Kernels()
 
 
-def _can_split(x: Array) -> bool:
-    """Whether this is traced for several devices, which divide the rows of `x`."""
+def _devices() -> int:
+    """Over how many devices the batch that is being traced is split."""
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh.axis_names == AXES and mesh.size > 1 and len(x) % mesh.size == 0
+    return mesh.size if mesh.axis_names == AXES else 1
+
+
+def _can_split(x: Array) -> bool:
+    return _devices() > 1 and len(x) % _devices() == 0
+
+
+def gathered(weight: Array) -> Array:
+    """A weight whole on every device, for the moment of its use. Without FSDP it already is."""
+    return jax.lax.with_sharding_constraint(weight, PartitionSpec()) if _devices() > 1 else weight
 
 
 def split_by_rows(x: Array) -> Array:
@@ -140,7 +152,9 @@ def attend_once(
     The keys' bias would cancel in the softmax. The kernels multiply the query and the pooled tokens, so no token's key
     or value is ever computed.
     """
-    key_kernel, value_kernel = (each.reshape(-1, *query.shape[1:]) for each in (key_kernel, value_kernel))
+    key_kernel, value_kernel = (
+        gathered(each.astype(kernels.dtype)).reshape(-1, *query.shape[1:]) for each in (key_kernel, value_kernel)
+    )
     sought = kernels.product("bhd,ihd->bhi", query / math.sqrt(query.shape[-1]), key_kernel)
     scores = kernels.product("bhi,bki->bhk", sought, tokens).astype(jnp.float32)
     if length < tokens.shape[1]:

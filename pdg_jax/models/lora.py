@@ -1,12 +1,13 @@
-"""Low-rank updates of the attention projections."""
+"""LoRA: low-rank updates of the attention projections."""
 
 import re
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Params
 from pdg_jax.models.layers import normal
 
 PROJECTIONS = ("query", "key", "value", "out")
@@ -16,27 +17,33 @@ def is_attention(parameter: str) -> bool:
     return re.fullmatch(rf"backbone\.blocks\.\d+\.({'|'.join(PROJECTIONS)})\.\w+", parameter) is not None
 
 
-def lora_parameters(architecture: Architecture, rank: int, rngs: nnx.Rngs) -> Params:
-    """A, normal with deviation 1 / rank, and B, zero, named after the kernel that they change."""
-    params = {}
-    for block in range(architecture.depth):
-        drawn = normal(rngs, (len(PROJECTIONS), architecture.width, rank), std=1 / rank)[...]
-        for name, first in zip(PROJECTIONS, drawn, strict=True):
-            params[f"lora.blocks.{block}.{name}.a"] = first
-            params[f"lora.blocks.{block}.{name}.b"] = jnp.zeros((rank, architecture.width))
-    return params
+class LowRank(nnx.Module):
+    def __init__(self, a: Array) -> None:
+        self.a = nnx.Param(a)
+        self.b = nnx.Param(jnp.zeros(a.shape[::-1]))
+
+    def __call__(self) -> Array:
+        return jnp.matmul(self.a[...], self.b[...], precision="highest")
 
 
-def lora_target(parameter: str) -> str:
-    """The kernel that a LoRA factor changes."""
-    return f"backbone.{parameter.removeprefix('lora.')[:-2]}.kernel"
+class LoRA(nnx.Module):
+    """W + AB, with no scale. A starts normal with deviation 1 / rank, and B at zero."""
+
+    def __init__(self, architecture: Architecture, rank: int, rngs: nnx.Rngs) -> None:
+        self.blocks = nnx.List[Any]()
+        for _ in range(architecture.depth):
+            drawn = normal(rngs, (len(PROJECTIONS), architecture.width, rank), std=1 / rank)[...]
+            self.blocks.append(nnx.Dict({name: LowRank(a) for name, a in zip(PROJECTIONS, drawn, strict=True)}))
+
+    def merge_into(self, backbone: Any) -> None:
+        """Adds each AB to its kernel, in place."""
+        for block, updates in zip(backbone.blocks, self.blocks, strict=True):
+            for name in PROJECTIONS:
+                kernel = getattr(block, name).kernel
+                kernel.set_value(kernel[...] + updates[name]())
 
 
-def merged(params: Params) -> Params:
-    """Each kernel as W + AB, with no scale."""
-    factors = [name[:-2] for name in params if name.startswith("lora.") and name.endswith(".a")]
-    return params | {
-        lora_target(f"{name}.a"): params[lora_target(f"{name}.a")]
-        + jnp.matmul(params[f"{name}.a"], params[f"{name}.b"], precision="highest")
-        for name in factors
-    }
+def changed_by(parameter: str) -> str:
+    """The kernel that a LoRA factor changes. Any other parameter changes itself."""
+    factor = re.fullmatch(r"lora\.(.+)\.[ab]", parameter)
+    return f"backbone.{factor[1]}.kernel" if factor else parameter

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from pdg_jax.models.layers import Perceptron, normal
 
 Prompts = Float[Array, "domains length width"]
-Scores = Float[Array, "batch domains length"]
+AdapterScores = Float[Array, "batch domains length"]
 
 
 class PromptTokens(nnx.Module):
@@ -39,7 +39,7 @@ class PromptGenerator(nnx.Module):
 
 def adapt(
     adapter: Perceptron, features: Float[Array, "batch width"], prompts: Prompts
-) -> tuple[Float[Array, "batch length width"], Scores]:
+) -> tuple[Float[Array, "batch length width"], AdapterScores]:
     """Each image's own prompt, Q[l] = sum_k softmax_k(a[k, l]) * P[k, l], and the scores a.
 
     An adapter with one output for each domain gives scores of length 1, which all tokens share.
@@ -49,7 +49,7 @@ def adapt(
     return (jax.nn.softmax(scores, axis=1)[..., None] * prompts).sum(1), scores
 
 
-def weight_loss(scores: Scores, domains: Int[Array, " batch"]) -> Float[Array, ""]:
+def weight_loss(scores: AdapterScores, domains: Int[Array, " batch"]) -> Float[Array, ""]:
     """Binary cross-entropy of every softmax weight against "this is the image's domain". Not the categorical one."""
     count = scores.shape[1]
     if count == 1:

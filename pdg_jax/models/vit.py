@@ -7,24 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
 
+from pdg_jax.errors import require
 from pdg_jax.models.affines import absorb_affines
 from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.arrays import Binder
+from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once, split_by_rows
 from pdg_jax.models.layers import Dense, LayerNorm, normal
-
-Images = Float[Array, "batch height width 3"]
-Tokens = Float[Array, "batch tokens width"]
-Features = Float[Array, "batch width"]
-Prompts = Float[Array, "*batch length width"]
-
-
-def with_prompts(tokens: Tokens, prompts: Float[Array, "*batch length width"] | None) -> Tokens:
-    """Appends each image's own prompt, or one prompt to all."""
-    if prompts is None:
-        return tokens
-    return jnp.concatenate([tokens, jnp.broadcast_to(prompts, (tokens.shape[0], *prompts.shape[-2:]))], axis=1)
 
 
 class Block(nnx.Module):
@@ -71,7 +61,7 @@ def _add_branch(tokens: Tokens, branch: Tokens, scale: nnx.Param | None) -> Toke
 
 
 class ViT(nnx.Module):
-    """`encode(embed(images), prompts)` is the papers' f(x, P). It is cut in two so that passes share the embedding."""
+    """A `TokenBackbone`. Its pass is cut in two, `embed` and `encode`, so that several passes share the embedding."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs, kernels: Kernels = FULL_PRECISION) -> None:
         width = architecture.width
@@ -85,8 +75,24 @@ class ViT(nnx.Module):
         self.blocks = nnx.List([Block(architecture, rngs) for _ in range(architecture.depth)])
         self.norm = LayerNorm(width, architecture.epsilon)
 
+    @property
+    def width(self) -> int:
+        return self.architecture.width
+
+    @property
+    def depth(self) -> int:
+        return self.architecture.depth
+
+    def standardise(self, pixels: Images) -> Images:
+        return self.architecture.standardise(pixels)
+
     def embed_patches(self, images: Images) -> Tokens:
         grid, side = self.architecture.grid, self.architecture.patch_size
+        size = self.architecture.image_size
+        require(
+            images.shape[1:] == (size, size, 3),
+            f"The backbone takes images of shape (batch, {size}, {size}, 3), and not {images.shape}.",
+        )
         pixels = images.reshape(-1, grid, side, grid, 3 * side).swapaxes(2, 3).reshape(-1, grid**2, 3 * side**2)
         return self.patches(pixels, self.kernels).astype(jnp.float32)
 
@@ -112,10 +118,16 @@ class ViT(nnx.Module):
             tokens = jax.checkpoint(block)(tokens) if self.kernels.remat else block(tokens)
         return tokens[:, :length].astype(jnp.float32)
 
-    def encode(self, tokens: Tokens, prompts: Prompts | None = None, start: int = 0) -> Features:
-        """The normalised class token. Prompts join before block `start`, with no position embedding."""
-        tokens = with_prompts(tokens, prompts)
+    def encode(self, tokens: Tokens, prompt: Prompt | None = None, start: int = 0) -> Features:
+        """The normalised class token. The prompt joins before block `start`, with no position embedding."""
+        tokens = with_prompt(tokens, prompt)
         return self.norm(self.advance(tokens, start, self.architecture.depth, class_only=True)[:, 0])
 
     def __call__(self, images: Images) -> Features:
         return self.encode(self.embed(images))
+
+
+@functools.lru_cache(maxsize=8)
+def vit_binder(architecture: Architecture, kernels: Kernels = FULL_PRECISION) -> Binder:
+    """From parameters to a ViT. Tracing its initialisation takes long, so that is done once."""
+    return Binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))

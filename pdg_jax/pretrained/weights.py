@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pdg_jax.config import ModelConfig
 from pdg_jax.errors import require
 from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, write_json, write_tensors
 from pdg_jax.models.architecture import Architecture
@@ -57,6 +58,14 @@ class Weights:
         grid = np.einsum("ai,bj,ijc->abc", matrix, matrix, grid.reshape(old.grid, old.grid, -1), optimize=True)
         positions = np.concatenate([leading, grid.reshape(new.grid**2, -1)], dtype=np.float32)
         return Weights(new, self.params | {"positions": positions})
+
+
+def load_backbone(config: ModelConfig) -> tuple[Weights, str]:
+    """The weights, which from scratch have no parameters yet, and their fingerprint."""
+    if not config.pretrained:
+        return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
+    weights = Weights.load(config.pretrained)
+    return weights.resized(config.image_size), weights.fingerprint
 
 
 def _bicubic(old: int, new: int, antialias: bool) -> np.ndarray:

@@ -20,7 +20,7 @@ from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
 from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
@@ -59,7 +59,7 @@ def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
 class Analysis:
     run: Run
     dataset: Dataset
-    trained: Trained
+    trained: TrainedModel
 
     def items(self) -> Iterator[Item]:
         parts, most = self.dataset.parts, max(SAMPLE, FOR_EACH_CLASS * len(self.run.classes))
@@ -72,7 +72,7 @@ class Analysis:
         weights = {name: each.domain_weights for name, each in outputs.items() if each.domain_weights is not None}
         if weights:
             yield self._adapter_weights(weights)
-        if targets and isinstance(self.trained.predictor.network.method, PromptModel):
+        if targets and isinstance(self.trained.predictor.spec.method, PromptModel):
             yield from self._prompts(targets, outputs)
         if (self.run.folder / run_folder.CLUSTERS).exists():
             yield from self._clusters()
@@ -93,7 +93,7 @@ class Analysis:
         """Rows to what `function(model, standardised images)` gives for them."""
         trained, predictor = self.trained, self.trained.predictor
         forward = Pass(
-            lambda params, images: function(predictor.network.bind(params), predictor.architecture.from_bytes(images)),
+            lambda params, images: function(predictor.spec.bind(params), predictor.architecture.from_bytes(images)),
             predictor.architecture,
             trained.layout,
         )
@@ -139,7 +139,7 @@ class Analysis:
         return Table("adapter", caption, ["images", *prompts], rows)
 
     def _prompts(self, targets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
-        method: Any = self.trained.predictor.network.method
+        method: Any = self.trained.predictor.spec.method
         plain = self._over(lambda model, images: model.backbone(images))
         prompted = self._over(lambda model, images: model.head(method.features_with(model, images, model.prompts()[0])))
         params, names = self.trained.params, self.trained.predictor.domains

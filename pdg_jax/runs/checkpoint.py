@@ -5,6 +5,7 @@ Orbax does not notice changed bytes inside an array, so the progress holds a dig
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -69,12 +70,27 @@ class Checkpoints:
     def state(self, abstract: Any) -> Any:
         """On the devices that `abstract` names, whichever devices saved it."""
         flat = _flat(abstract)
+        if any(name.startswith("variables.") for name in flat) and "digests" not in self._stored_progress():
+            return jax.tree.unflatten(jax.tree.structure(abstract), self._first_state_with_variables(flat))
         restored = self._restore("state", ocp.args.StandardRestore(flat))
         self._verify("state", _checksum(restored))
         return jax.tree.unflatten(jax.tree.structure(abstract), [restored[name] for name in flat])
 
+    def _first_state_with_variables(self, flat: dict[str, Any]) -> list[jax.Array]:
+        """Version 1 kept Flax's other variables among the parameters, with moments that are now left behind."""
+        stored = jax.device_get(self.arrays("state"))
+        return [
+            jax.make_array_from_callback(
+                leaf.shape, leaf.sharding, stored[re.sub(r"^variables\.", "params.", name)].__getitem__
+            )
+            for name, leaf in flat.items()
+        ]
+
+    def _stored_progress(self) -> Any:
+        return self._restore("progress", ocp.args.JsonRestore())
+
     def progress(self) -> dict[str, Any]:
-        progress = self._restore("progress", ocp.args.JsonRestore())
+        progress = self._stored_progress()
         if not isinstance(progress, dict) or "selected_step" not in progress:
             raise self._damaged("its progress lacks the selected step")
         progress.pop("digests", None)
@@ -89,7 +105,7 @@ class Checkpoints:
 
     def _verify(self, name: str, found: str) -> None:
         """The first checkpoints have no digests."""
-        progress = self._restore("progress", ocp.args.JsonRestore())
+        progress = self._stored_progress()
         if isinstance(progress, dict) and progress.get("digests", {}).get(name, found) != found:
             raise self._damaged(f"its part {name!r} differs from what was saved")
 

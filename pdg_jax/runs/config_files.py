@@ -1,5 +1,6 @@
 """Config files, the recipes, and `--config.KEY=VALUE`. `ConfigDict` goes no further in than this."""
 
+import contextvars
 import dataclasses
 import functools
 import importlib.resources
@@ -42,12 +43,19 @@ READING = (
     *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable", "group_rule"),
 )
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+RECIPES = ("papers", "recommended")
+
+# Set while `--recipe papers` runs a config file: the file then starts from the papers' defaults, whichever it asks
+# for, and its own choices stand.
+_from_papers = contextvars.ContextVar("from_papers", default=False)
 
 
 def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
     """Every key at its default, for a config file to start from."""
+    _check_recipe(recipe)
     config = ConfigDict(_defaults(method))
-    _apply_recipe(config, recipe)
+    if recipe == "recommended" and not _from_papers.get():
+        _recommend(config)
     return config
 
 
@@ -64,16 +72,23 @@ def load_config(
         f"Give the config by its name or file, such as 'pacs:erm', not as a {type(name).__name__}. "
         "Its changed keys go in `overrides`.",
     )
-    require_local(os.fspath(name), "--config")
+    # FILE:/path/to/method.py:Class looks like a URL that has lost a slash.
+    if "://" in os.fspath(name):
+        require_local(os.fspath(name), "--config")
     file, _, method = os.fspath(name).partition(":")
     path = _find(file)
     get_config = runpy.run_path(str(path)).get("get_config")
     if get_config is None:
         raise UserError(f"{path} defines no get_config(method). docs/config.md shows a config file.")
-    config = get_config(method) if method else get_config()
-    require(isinstance(config, ConfigDict), f"get_config in {path} must return what pdg_jax.default_config gives.")
     if recipe:
-        _apply_recipe(config, recipe)
+        _check_recipe(recipe)
+    context = contextvars.copy_context()
+    if recipe == "papers":
+        context.run(_from_papers.set, True)
+    config = context.run(get_config, method) if method else context.run(get_config)
+    require(isinstance(config, ConfigDict), f"get_config in {path} must return what pdg_jax.default_config gives.")
+    if recipe == "recommended":
+        _recommend(config)
     override(config, overrides or {})
     return config.lock()
 
@@ -93,17 +108,16 @@ def _find(file: str) -> Path:
     return shipped[name]
 
 
-def _apply_recipe(config: ConfigDict, recipe: str) -> None:
+def _check_recipe(recipe: str) -> None:
+    if recipe not in RECIPES:
+        raise unknown("recipe", recipe, RECIPES)
+
+
+def _recommend(config: ConfigDict) -> None:
     """Changes how the model is trained. The data, the backbone and the budget stay, so that scores can be compared."""
-    current = flatten(config.to_dict())
-    values, presets = {key: value for key, value in RECOMMENDED.items() if key in current}, RECOMMENDED_AUGMENTATION
-    if recipe == "papers":
-        defaults = flatten(_defaults(config.method.name))
-        values = {key: defaults[key] for key, value in values.items() if current[key] == value}
-        presets = {new: old for old, new in RECOMMENDED_AUGMENTATION.items()}
-    elif recipe != "recommended":
-        raise unknown("recipe", recipe, ("papers", "recommended"))
-    override(config, values | {"data.augmentation": presets.get(config.data.augmentation, config.data.augmentation)})
+    current, augmentation = flatten(config.to_dict()), config.data.augmentation
+    values = {key: value for key, value in RECOMMENDED.items() if key in current}
+    override(config, values | {"data.augmentation": RECOMMENDED_AUGMENTATION.get(augmentation, augmentation)})
 
 
 def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
@@ -134,16 +148,22 @@ def _plain(value: Any) -> Any:
 
 
 def reading_settings(
-    data: dict[str, Any], precision: str, overrides: Mapping[str, Any]
+    data: dict[str, Any], record: dict[str, Any] | None, overrides: Mapping[str, Any]
 ) -> tuple[DataConfig, RuntimeConfig]:
-    """For commands that use a trained model, and so can change only how data are read and where the work runs."""
+    """For commands that use a trained model, and so can change only how data are read and where the work runs.
+
+    A run, whose `record` is given, answers in the precision that it asked for. A bundle answers in float32, as its
+    graphs do.
+    """
+    asked = record["requested"]["runtime"] if record else {"precision": "float32"}
+    residual = "float32" if asked.get("residual") == "float32" else "auto"
     sections = {"data": dataclasses.asdict(DataConfig()) | data, "runtime": dataclasses.asdict(RuntimeConfig())}
     config = ConfigDict(sections)
     fixed = [key for key in overrides if not key.startswith("runtime.") and key.removeprefix("data.") not in READING]
     require(
         not fixed, f"A trained model cannot take {listing(fixed)}; only runtime.*, and data.{listing(READING, 20)}."
     )
-    override(config, {"runtime.precision": precision, **overrides})
+    override(config, {"runtime.precision": asked["precision"], "runtime.residual": residual, **overrides})
     settings = parse_section(Settings, config.to_dict())
     return settings.data, settings.runtime
 

@@ -48,6 +48,8 @@ LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
 FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.image_folder", "data.sources")
+# What the first release did, which had no key for it.
+IMPLIED_KEYS = {"data.group_rule": "mean", "optim.name": "adamw", "optim.momentum": 0.9}
 # A record's key for the generation of rules by which its data were read. The first release wrote none.
 READING_RULES = "reading_rules"
 # A process that was just killed may take a moment to let go.
@@ -149,9 +151,7 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
         require_no_own_files(run, "--workdir")
         return None
     record = read_record(run)
-    # The first runs had this rule, and no key for it.
-    defaults = {"data.group_rule": "mean"}
-    before, chosen = defaults | flatten(record["requested"]), defaults | flatten(resolved_config(record))
+    before, chosen = IMPLIED_KEYS | flatten(record["requested"]), IMPLIED_KEYS | flatten(resolved_config(record))
     now = flatten(requested)
     # Any other key that the record lacks is newer, or belongs to another method, whose name then differs.
     changed = [
@@ -167,18 +167,6 @@ def require_no_own_files(folder: Path, argument: str) -> None:
     """A folder that holds no run may hold a user's own files, under names that a run would write."""
     taken = [name for name in (*OWN_FILES, "checkpoints") if (folder / name).exists()]
     require(not taken, f"{folder} has {listing(taken)} but no {RECORD}. Choose another {argument}.")
-
-
-def check_fingerprints(run: Path, record: dict[str, Any], now: dict[str, str]) -> None:
-    causes = {
-        "data": "The images or labels at data.path have changed",
-        "weights": "The weights at model.pretrained have changed",
-    }
-    for name, value in now.items():
-        require(
-            record["fingerprints"][name] == value,
-            f"{causes[name]} since the run in {run} began. Restore them, or start again in another --workdir.",
-        )
 
 
 def whereabouts(data: DataConfig) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """What a sweep has left to run, and whether that can be compared with the runs that its folder already holds."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import DataConfig, flatten, parse_section
+from pdg_jax.config import DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection
+from pdg_jax.runs.run_start import check_backbone, check_method
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import Task
 from pdg_jax.sweeps.studies import Arm
@@ -46,6 +50,20 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
             own_collection(run, record, data)
             checked.add(key)
         run_folder.follow_data(run, record, data)
+
+    @functools.cache
+    def backbone_of(model: ModelConfig) -> tuple[Architecture, str]:
+        weights, tensors = load_backbone(model)
+        return weights.architecture, tensors
+
+    for job in begun:
+        run, stored = folder / job.folder, run_folder.read_record(folder / job.folder)
+        if run in experiments:
+            check_backbone(run, stored, *backbone_of(experiments[run].settings.model))
+            check_method(run, stored, experiments[run].method)
+        elif "model.pretrained" not in job.settings:
+            moved = {"pretrained": configs.get(job.arm, configs[SHARED.name])["model.pretrained"]}
+            check_backbone(run, stored, *backbone_of(parse_section(ModelConfig, stored["model"] | moved)))
 
     now = next(iter(experiments.values())).settings.data
     for job in begun:
@@ -89,12 +107,14 @@ def _deciding_the_images(data: DataConfig) -> DataConfig:
 
 
 def _check_configs(folder: Path, configs: plan.Configs, begun: set[str]) -> None:
+    """The backbone may have moved, so it is compared by its fingerprint and not here by its name."""
     changed = dict.fromkeys(
         f"{key} was {before[key]!r}, and is now {value!r}"
-        for arm, before in plan.read_configs(folder).items()
+        for arm, stored in plan.read_configs(folder).items()
         if arm in begun
+        for before in [run_folder.IMPLIED_KEYS | stored]
         for key, value in configs.get(arm, {}).items()
-        if before.get(key, value) != value
+        if before.get(key, value) != value and key != "model.pretrained"
     )
     require(
         not changed,

@@ -15,7 +15,7 @@ from pdg_jax.evaluation.answers import Answers, answer_table
 from pdg_jax.evaluation.assessment import familiarity, joined, outputs_on, results_of, scored
 from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
 from pdg_jax.evaluation.seen import write_seen
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json, write_tensors
 from pdg_jax.methods.base import Prediction
@@ -23,7 +23,9 @@ from pdg_jax.runs import run_folder
 from pdg_jax.training.plan import positive_indices
 
 
-def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation: Prediction | None) -> Calibration:
+def calibrate(
+    trained: TrainedModel, dataset: Dataset, settings: Settings, validation: Prediction | None
+) -> Calibration:
     """`validation` is the model's outputs on source validation, if there is any."""
     positive = positive_indices(settings.data.positive, trained.predictor.classes)
     if validation is None:
@@ -40,7 +42,9 @@ def calibrate(trained: Trained, dataset: Dataset, settings: Settings, validation
     )
 
 
-def finish(run: Path, record: dict[str, Any], settings: Settings, trained: Trained, dataset: Dataset) -> dict[str, Any]:
+def finish(
+    run: Path, record: dict[str, Any], settings: Settings, trained: TrainedModel, dataset: Dataset
+) -> dict[str, Any]:
     """Writes `results.json` last, so that it marks a finished run."""
     parts = dataset.parts
     outputs = outputs_on(trained, dataset, parts.validation)
@@ -70,7 +74,7 @@ def write_clusters(run: Path, dataset: Dataset, clusters: np.ndarray) -> None:
     write_csv(run / run_folder.CLUSTERS, rows[["path", "domain", "label"]].assign(cluster=clusters))
 
 
-def write_cost(run: Path, seconds: float, steps: int, batch_size: int, trained: Trained) -> None:
+def write_cost(run: Path, seconds: float, steps: int, batch_size: int, trained: TrainedModel) -> None:
     """Apart from the results, which repeat exactly. The time includes compiling, clustering and validation."""
     device = trained.layout.mesh.devices.flat[0]
     cost = {

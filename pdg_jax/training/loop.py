@@ -19,12 +19,13 @@ from pdg_jax.errors import Interrupted, UserError
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.training.clustering import Clustering
 from pdg_jax.training.journal import Journal
+from pdg_jax.training.reclustering import Reclustering
+from pdg_jax.training.run_step import RunStep
 from pdg_jax.training.selection import Selection
 from pdg_jax.training.signals import StopRequest, listening
-from pdg_jax.training.start import first_state, keys_of
-from pdg_jax.training.step import Metrics, Step
+from pdg_jax.training.start import first_state
+from pdg_jax.training.step import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +57,13 @@ def _require_finite(step: int, metrics: Metrics) -> None:
 
 
 class Loop:
-    def __init__(self, run: Path, step: Step, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints
+    ) -> None:
         self.run, self.step, self.dataset, self.checkpoints = run, step, dataset, checkpoints
         self.config = step.settings.train
         self.steps = self.config.steps if step.method.takes_steps else 0
-        self.selection, self.clustering = Selection(step, predictor, dataset), Clustering(step, dataset, {})
+        self.selection, self.clustering = Selection(step, predictor, dataset), Reclustering(step, dataset)
         self.queued: collections.deque[QueuedStep] = collections.deque()
         self.journal: Journal | None = None
         # With several processes, the signal that all of them know of at this step.
@@ -78,6 +81,7 @@ class Loop:
         self.done, self.finished, self.seconds = self.saved, progress["finished"], progress["seconds"]
         self.selection.restore(progress["selection"], self.checkpoints)
         self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
+        self.clustering.history = self.checkpoints.arrays("clusterings") if progress.get("clusterings") else {}
         log.info("Resuming after step %d.", self.done)
 
     def complete(self) -> None:
@@ -103,13 +107,12 @@ class Loop:
             self.journal = stack.enter_context(
                 contextlib.closing(Journal(self.run, self.done, self.steps, config.batch_size))
             )
-        key = jax.jit(lambda: keys_of(self.step.settings.seed)[1], out_shardings=layout.replicated)()
         profile, alone = stack.enter_context(contextlib.ExitStack()), jax.process_count() == 1
         for rows in stack.enter_context(contextlib.closing(self._batches(request))):
             if self.step.settings.runtime.profile and self.done - first == PROFILED.start:
                 profile.enter_context(jax.profiler.trace(self.run / "tensorboard"))
             self.state, notes = self.clustering.before_update(self.state, self.done)
-            self.state, metrics = self.step.compiled(self.state, layout.put_rows(rows), key)
+            self.state, metrics = self.step.compiled(self.state, layout.put_rows(rows), self.step.train_step.key)
             self.done += 1
             last = self.done == self.steps
             evaluating = last or self.done % config.eval_every == 0
@@ -180,6 +183,7 @@ class Loop:
         selection, segments = self.selection.stored()
         self.seconds, self.began = self.seconds + time.perf_counter() - self.began, time.perf_counter()
         progress = {"finished": final, "selected_step": step, "selection": selection, "seconds": self.seconds}
-        watched = dict(self.clustering.watched)
-        self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, watched=watched)
+        progress["clusterings"] = list(self.clustering.history)
+        clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.watched)}
+        self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, **clusters)
         self.saved = self.done

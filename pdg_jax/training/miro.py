@@ -1,44 +1,69 @@
-"""MIRO: keeping the backbone's inner features near those of the pretrained one."""
+"""MIRO (Cha and others, 2022): a penalty that keeps the backbone's inner features near those of the pretrained one.
+
+    L_miro = sum over layers of mean((F - F0)^2 / var + log var) / 2
+
+The layers are the patch embedding and the end of each quarter of the blocks. var is learnt, so L_miro starts negative.
+"""
 
 import itertools
 import math
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
+from pdg_jax.methods.base import Batch, FeatureSource, Loss, Outcome, State
+from pdg_jax.methods.prompts.doprompt import DoPrompt
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import Params
-from pdg_jax.models.vit import Features, Images, Prompts, Tokens, ViT, with_prompts
+from pdg_jax.models.backbone import Images, Prompt, Tokens, with_prompt
+from pdg_jax.models.classifier import Classifier
+from pdg_jax.models.vit import ViT
 
-VARIANCES = "miro.variances"
-FLOOR, START = 1e-5, 0.1
+LEAST_VARIANCE, FIRST_VARIANCE = 1e-5, 0.1
 
 
-def _stops(architecture: Architecture) -> list[int]:
+class Variances(nnx.Module):
+    """One for each layer and channel."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        shape = (1 + len(_quarters(architecture.depth)), architecture.width)
+        self.variances = nnx.Param(jnp.full(shape, math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE)), jnp.float32))
+
+    def __call__(self) -> Array:
+        return jax.nn.softplus(self.variances[...]) + LEAST_VARIANCE
+
+
+def with_miro(loss: Loss, weight: float, pretrained: ViT) -> Loss:
+    """loss + weight * L_miro, for a model whose `miro` is `Variances`."""
+
+    def penalised(model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        # A backbone that always trains with prompts is compared under them.
+        prompt = model.prompts()[batch.domains] if isinstance(model.method, DoPrompt) else None
+        ours = _layers(model.backbone, batch.images, prompt)
+        theirs = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
+        gaps = jnp.stack([jnp.square(own - first).mean((0, 1)) for own, first in zip(ours, theirs, strict=True)])
+        variances = model.miro()
+        penalty = (gaps / variances + jnp.log(variances)).mean(1).sum() / 2
+        if prompt is None:
+            # This saves the method a pass of its own.
+            source = FeatureSource(model.backbone, batch.images)
+            batch = batch._replace(features=model.backbone.norm(ours[-1][:, 0]), feature_source=source)
+        value, state, metrics = loss(model, state, batch, step, key)
+        return value + weight * penalty, state, metrics | {"miro": penalty}
+
+    return penalised
+
+
+def _quarters(depth: int) -> list[int]:
     """The end of each quarter of the blocks: 3, 6, 9 and 12 of twelve."""
-    return sorted({math.ceil(architecture.depth * quarter / 4) for quarter in range(1, 5)})
+    return sorted({math.ceil(depth * quarter / 4) for quarter in range(1, 5)})
 
 
-def miro_parameters(architecture: Architecture) -> Params:
-    shape = (1 + len(_stops(architecture)), architecture.width)
-    return {VARIANCES: jnp.full(shape, math.log(math.expm1(START - FLOOR)), jnp.float32)}
-
-
-def _places(backbone: ViT, images: Images, prompts: Prompts | None) -> list[Tokens]:
-    """The patch embedding, and the image's own tokens at each stop."""
-    places, tokens = [backbone.embed_patches(images)], with_prompts(backbone.embed(images), prompts)
-    for start, stop in itertools.pairwise([0, *_stops(backbone.architecture)]):
+def _layers(backbone: ViT, images: Images, prompt: Prompt | None) -> list[Tokens]:
+    """The patch embedding, and the image's own tokens after each quarter."""
+    layers, tokens = [backbone.embed_patches(images)], with_prompt(backbone.embed(images), prompt)
+    for start, stop in itertools.pairwise([0, *_quarters(backbone.depth)]):
         tokens = backbone.advance(tokens, start, stop)
-        places.append(tokens[:, : backbone.architecture.tokens])
-    return places
-
-
-def miro(
-    backbone: ViT, pretrained: ViT, params: Params, images: Images, prompts: Prompts | None
-) -> tuple[Array, Features]:
-    """sum over places of mean((F - F0)^2 / var + log var) / 2, which starts negative; and the pass's own features."""
-    ours, theirs = _places(backbone, images, prompts), jax.lax.stop_gradient(_places(pretrained, images, None))
-    variances = jax.nn.softplus(params[VARIANCES]) + FLOOR
-    gaps = jnp.stack([jnp.square(own - first).mean((0, 1)) for own, first in zip(ours, theirs, strict=True)])
-    return (gaps / variances + jnp.log(variances)).mean(1).sum() / 2, backbone.norm(ours[-1][:, 0])
+        layers.append(tokens[:, : backbone.architecture.tokens])
+    return layers

@@ -1,91 +1,94 @@
-"""AdamW with a rate and a decay for each group of parameters."""
+"""The optimiser that a config describes, from Optax's parts."""
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 from pdg_jax.config import OptimConfig
 from pdg_jax.errors import unknown
-from pdg_jax.models.classifier import Params
-
-_ADAM = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
+from pdg_jax.models.arrays import Params
 
 
-@dataclass(frozen=True)
-class Optimizer:
-    """theta <- theta - schedule(step) * lr * (adam(gradient) + decay * theta), on biases, norms and embeddings too.
+class Rates(NamedTuple):
+    lr: float
+    weight_decay: float
 
-    A parameter whose rate is 0 is left out: it has no gradient and no moments. The state is a plain dictionary, so
-    that checkpoints do not depend on how Optax nests its own.
-    """
 
-    rates: dict[str, tuple[float, float]]
-    config: OptimConfig
-    steps: int
-
-    @classmethod
-    def create(
-        cls, config: OptimConfig, names: Iterable[str], group_of: Callable[[str], str], steps: int, depth: int
-    ) -> "Optimizer":
-        groups = {
-            "backbone": (config.lr, config.weight_decay),
-            "head": (config.head_lr, config.head_weight_decay),
-            "prompts": (config.prompt_lr, config.prompt_weight_decay),
-            "adapter": (config.adapter_lr, config.adapter_weight_decay),
-            "miro": (10 * config.lr, config.weight_decay),
-            "frozen": (0.0, 0.0),
-        }
-        rates = {}
-        for name in names:
-            group = group_of(name)
-            if group not in groups:
-                raise unknown("optimiser group", group, groups)
-            lr, decay = groups[group]
-            lr *= config.layer_decay ** _layers_above(name, depth) if group == "backbone" else 1
-            if lr > 0:
-                rates[name] = (lr, decay)
-        return cls(rates, config, steps)
-
-    def trainable(self, params: Params) -> Params:
-        return {name: params[name] for name in self.rates}
-
-    def initial_state(self, params: Params) -> dict[str, Any]:
-        return _ADAM.init(self.trainable(params))._asdict()  # type: ignore[union-attr]
-
-    def schedule(self, step: Array) -> Array | float:
-        """Rises linearly, so that the last warm-up step has the full rate; then stays, or falls as a cosine to 0."""
-        warmup = self.config.warmup_steps
-        factor: Array | float = jnp.minimum((step + 1) / warmup, 1) if warmup else 1.0
-        if self.config.schedule == "cosine":
-            factor *= (1 + jnp.cos(jnp.pi * jnp.maximum(step - warmup, 0) / max(self.steps - warmup, 1))) / 2
-        return factor
-
-    def update(
-        self, params: Params, gradients: Params, state: dict[str, Any], step: Array, reset: Array | bool = False
-    ) -> tuple[Params, dict[str, Any]]:
-        """One step. `reset` first clears the moments and their count."""
-        if reset is not False:
-            state = jax.tree.map(lambda leaf: jnp.where(reset, 0, leaf), state)
-        if self.config.clip_norm:
-            shrink = jnp.minimum(self.config.clip_norm / optax.tree.norm(gradients), 1)
-            gradients = {name: shrink * gradient for name, gradient in gradients.items()}
-        directions: Any
-        directions, moments = _ADAM.update(gradients, optax.ScaleByAdamState(**state))
-        factor = self.schedule(step)
-        moved = {
-            name: params[name] - factor * lr * (directions[name] + decay * params[name])
-            for name, (lr, decay) in self.rates.items()
-        }
-        return params | moved, moments._asdict()  # type: ignore[union-attr]
+def rates_of(config: OptimConfig, names: Iterable[str], group_of: Callable[[str], str], depth: int) -> dict[str, Rates]:
+    """For each parameter that trains. One whose rate is 0 is left out, so it has no gradient and no moments."""
+    groups = {
+        "backbone": Rates(config.lr, config.weight_decay),
+        "head": Rates(config.head_lr, config.head_weight_decay),
+        "prompts": Rates(config.prompt_lr, config.prompt_weight_decay),
+        "adapter": Rates(config.adapter_lr, config.adapter_weight_decay),
+        "miro": Rates(10 * config.lr, config.weight_decay),
+        "frozen": Rates(0.0, 0.0),
+    }
+    rates = {}
+    for name in names:
+        group = group_of(name)
+        if group not in groups:
+            raise unknown("optimiser group", group, groups)
+        lr, decay = groups[group]
+        if group == "backbone":
+            lr *= config.layer_decay ** _layers_above(name, depth)
+        if lr > 0:
+            rates[name] = Rates(lr, decay)
+    return rates
 
 
 def _layers_above(name: str, depth: int) -> int:
     """0 for the final norm, 1 for the last block, and depth + 1 for the embeddings."""
-    block = re.search(r"\.blocks\.(\d+)\.", name)
-    return depth - int(block[1]) if block else 0 if name.startswith("backbone.norm.") else depth + 1
+    if block := re.search(r"\.blocks\.(\d+)\.", name):
+        return depth - int(block[1])
+    return 0 if name.startswith("backbone.norm.") else depth + 1
+
+
+def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
+    """The factor on every rate. It rises so that the last warm-up step has 1; then stays, or falls as a cosine to 0."""
+    warmup = config.warmup_steps
+    cosine = config.schedule == "cosine"
+    rest = optax.cosine_decay_schedule(1.0, max(steps - warmup, 1)) if cosine else optax.constant_schedule(1.0)
+    if not warmup:
+        return rest
+    return optax.join_schedules([optax.linear_schedule(1 / warmup, 1.0, warmup - 1), rest], [warmup])
+
+
+def create_optimizer(config: OptimConfig, rates: dict[str, Rates], steps: int) -> optax.GradientTransformationExtraArgs:
+    """As PyTorch's: AdamW decays the weights apart from the moments, and Adam and SGD add the decay to the gradient.
+
+    Biases, norms and embeddings decay too.
+    """
+    labels = {name: str(each) for name, each in rates.items()}
+
+    def by_group(part: Callable[[Rates], optax.GradientTransformation]) -> optax.GradientTransformation:
+        return optax.partition({str(each): part(each) for each in dict.fromkeys(rates.values())}, labels)
+
+    clip = ("clip", optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity())
+    moments = (
+        "moments",
+        optax.trace(config.momentum) if config.name == "sgd" else optax.scale_by_adam(config.momentum),
+    )
+    decay = ("decay", by_group(lambda group: optax.add_decayed_weights(group.weight_decay)))
+    rate = ("rate", by_group(lambda group: optax.scale_by_learning_rate(group.lr)))
+    middle = (moments, decay) if config.name == "adamw" else (decay, moments)
+    chain = optax.named_chain(clip, *middle, rate, ("schedule", optax.scale_by_schedule(schedule(config, steps))))
+    return _with_plain_state(chain)
+
+
+def _with_plain_state(chain: Any) -> optax.GradientTransformationExtraArgs:
+    """Keeps only the moments, as a dictionary, so that checkpoints do not depend on how Optax nests its state."""
+
+    def init(params: Params) -> dict[str, Any]:
+        return chain.init(params)["moments"]._asdict()
+
+    def update(gradients: Params, moments: dict[str, Any], params: Params, *, step: Array) -> tuple[Params, Any]:
+        state = chain.init(params)
+        state |= {"moments": state["moments"]._replace(**moments), "schedule": optax.ScaleByScheduleState(step)}
+        updates, state = chain.update(gradients, state, params)
+        return updates, state["moments"]._asdict()
+
+    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

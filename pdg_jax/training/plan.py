@@ -15,6 +15,7 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.base import Method
+from pdg_jax.methods.model import finished_method
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
 
@@ -45,7 +46,8 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)
     epoch = _steps_per_epoch(images, batch)
     by_epoch = train.steps == AUTO and train.epochs != AUTO
-    train = _filled(train, eval_every=epoch if by_epoch else math.ceil(steps / 5), average_from=steps // 4 + 1)
+    train = _filled(train, eval_every=epoch if by_epoch else _steps_between_evaluations(train, steps))
+    train = _filled(train, average_from=steps // 4 + 1)
     clustered = averaging_start(method, steps, epoch)
     train = dataclasses.replace(
         train,
@@ -56,6 +58,10 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
         average_from=max(train.average_from, clustered + 1) if clustered else train.average_from,
     )
     require(dataset.parts.validation or train.average != "swad", "train.average=swad needs validation images.")
+    if train.average == "swad" and train.patience:
+        log.warning("train.patience is not used with SWAD, which stops by itself once its valley has ended.")
+    if train.average == "moving" and train.average_from > steps:
+        log.warning("Averaging would begin at step %d of %d, so raw weights are kept.", train.average_from, steps)
     if not dataset.parts.validation:
         log.warning("There are no validation images, so the last step is kept and nothing is calibrated.")
 
@@ -72,6 +78,12 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     return dataclasses.replace(
         experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
     )
+
+
+def _steps_between_evaluations(train: TrainConfig, steps: int) -> int:
+    """The recipe was measured with the whole average, so that is its only candidate unless a curve is asked for."""
+    needs_curve = train.patience or train.track_targets
+    return steps if train.average == "moving" and not needs_curve else math.ceil(steps / 5)
 
 
 def _filled(section: Section, **values: float) -> Section:
@@ -184,7 +196,7 @@ def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
 
 def averaging_start(method: Method, steps: int, epoch: int) -> int:
     """Prompts that stood for other clusters must not be averaged in. Clusters that only a loss reads do no harm."""
-    prompted = type(method.for_prediction()) is not Method
+    prompted = type(finished_method(method)) is not Method
     return max(clustering_steps(method, steps, epoch), default=0) if prompted else 0
 
 

@@ -12,11 +12,12 @@ from pdg_jax.discovery.clusters import check_enough_to_cluster
 from pdg_jax.discovery.features import check_depth
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.methods.base import Discovery
+from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.pretrained.sources import needs_download
+from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import plan
 from pdg_jax.training.run import build_step
-from pdg_jax.training.start import load_backbone
 
 
 def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
@@ -45,7 +46,7 @@ def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
         # Any of the choices that are open serves.
         (block, statistic), clusters = views[0], max(discovery.clusters, CLUSTER_COUNTS[0])
         chosen = dataclasses.replace(discovery, clusters=clusters, blocks=(block,), statistic=statistic)
-        if is_open(discovery):
+        if isinstance(experiment.method, PromptModel):
             experiment = dataclasses.replace(experiment, method=experiment.method.with_discovery(chosen))
         domains = tuple(f"cluster_{index}" for index in range(clusters))
     predictor = Predictor.create(experiment, architecture, dataset.manifest.classes, domains)

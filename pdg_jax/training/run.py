@@ -14,7 +14,6 @@ from pdg_jax.data.dataset import Dataset
 from pdg_jax.devices.hardware import (
     choose_kernels,
     choose_layout,
-    choose_slices,
     enable_compilation_cache,
     with_workers,
 )
@@ -23,33 +22,33 @@ from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.trained import Trained
-from pdg_jax.methods.network import Network
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.pretrained.weights import Weights
+from pdg_jax.pretrained.weights import Weights, load_backbone
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_start import check_backbone, check_method, method_digest
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.loop import Loop
-from pdg_jax.training.start import load_backbone, with_discovery_settled
-from pdg_jax.training.step import Step
+from pdg_jax.training.run_step import RunStep
+from pdg_jax.training.start import with_discovery_settled
 
 log = logging.getLogger(__name__)
 
 
 def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[str, Any] | None) -> dict[str, Any]:
-    """`record` is that of the run to resume, if there is one."""
+    """`record` is that of the run to resume, if there is one, and `dataset` has been checked against it."""
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
     weights, weights_fingerprint = load_backbone(requested.settings.model)
-    fingerprints = {"data": dataset.fingerprint, "weights": weights_fingerprint}
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
-        fingerprints["data"] = dataset.fingerprint_for(record["fingerprints"]["data"])
-        run_folder.check_fingerprints(run, record, fingerprints)
+        check_backbone(run, record, weights.architecture, weights_fingerprint)
+        check_method(run, record, requested.method)
         if jax.process_index() == 0:
             run_folder.follow_data(run, record, requested.settings.data)
         if (run / run_folder.RESULTS).exists():
@@ -63,7 +62,10 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
 
     found = experiment.method.discovery
     domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources
-    predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
+    if record:
+        predictor = Predictor.from_json(record["predictor"])
+    else:
+        predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
     predictor = dataclasses.replace(predictor, kernels=kernels)
     step = build_step(experiment, predictor, dataset, layout)
     if jax.process_index() == 0 and not record:
@@ -74,7 +76,8 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
             requested=requested.plain(),
             predictor=predictor.to_json(),
             training_images=counts,
-            fingerprints=fingerprints,
+            fingerprints={"data": dataset.fingerprint, "weights": weights_fingerprint},
+            method_digest=method_digest(experiment.method),
         )
     _announce(run, experiment, dataset, layout)
     with _explaining_memory():
@@ -95,12 +98,11 @@ def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
     return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free})
 
 
-def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> Step:
+def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> RunStep:
     settings, method, architecture = experiment.settings, experiment.method, predictor.architecture
     task = plan.task_of(settings, dataset, len(predictor.domains), architecture.width)
-    network = Network(architecture, method, task, settings.model.dropout, predictor.kernels)
-    slices = choose_slices(settings.runtime, layout, architecture.tokens, settings.train.batch_size, method.sliceable)
-    return Step(network, settings, layout, len(dataset.train_rows), slices)
+    spec = ModelSpec(architecture, method, task, settings.model.dropout, predictor.kernels)
+    return RunStep(spec, settings, layout, len(dataset.train_rows))
 
 
 def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layout) -> None:
@@ -114,8 +116,8 @@ def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layou
         log.info("%d steps of %d images. The first step may wait for compilation.", train.steps, train.batch_size)
 
 
-def _train(run: Path, step: Step, predictor: Predictor, dataset: Dataset, weights: Weights) -> Trained:
-    """The train state is let go on return."""
+def _train(run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights) -> TrainedModel:
+    """Trains to the end and returns the selected model."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("record written")
     with contextlib.closing(Checkpoints(run, writing=True)) as checkpoints:
@@ -128,10 +130,10 @@ def _train(run: Path, step: Step, predictor: Predictor, dataset: Dataset, weight
         loop.complete()
     # Read back, so that what is scored is what `evaluate` will find.
     stored = Checkpoints(run)
-    trained = Trained(
+    trained = TrainedModel(
         predictor, stored.arrays("selected"), Calibration(), stored.progress()["selected_step"], step.layout
     )
-    clusters = step.layout.fetch(loop.state.clusters)
+    clusters = loop.clustering.clusters_at(trained.step, loop.state, loop.done)
     if jax.process_index() == 0:
         write_cost(run, loop.seconds, loop.done, step.settings.train.batch_size, trained)
         if clusters is not None:

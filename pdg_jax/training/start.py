@@ -6,48 +6,33 @@ import warnings
 import jax
 import numpy as np
 
-from pdg_jax.config import ModelConfig
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import Pass
 from pdg_jax.discovery.choosing import candidate_views, choose, is_open
 from pdg_jax.discovery.features import Embedder
-from pdg_jax.methods.network import rngs_for
-from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.classifier import parameters
+from pdg_jax.methods.model import keys_of, rngs_for
+from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.arrays import parameters
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training.step import Step, TrainState
+from pdg_jax.training.run_step import RunState, RunStep
 
 MOST_FOR_CHOOSING = 2000
 # The head is fitted on at most this many images, or this many for each class if that is more.
 MOST_FOR_HEAD, FOR_EACH_CLASS = 20_000, 100
 
 
-def keys_of(seed: int) -> tuple[jax.Array, jax.Array]:
-    """For initialisation, and for the steps."""
-    first, second = jax.random.split(jax.random.key(seed))
-    return first, second
-
-
-def load_backbone(config: ModelConfig) -> tuple[Weights, str]:
-    """The weights, which from scratch have no parameters yet, and their fingerprint."""
-    if not config.pretrained:
-        return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
-    weights = Weights.load(config.pretrained)
-    return weights.resized(config.image_size), weights.fingerprint
-
-
 def with_discovery_settled(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
     plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
-    if not plan or not is_open(plan):
+    if not (plan and is_open(plan) and isinstance(experiment.method, PromptModel)):
         return experiment
-    params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], 0))))
+    params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))
     rows = sample(dataset.train_rows, MOST_FOR_CHOOSING)
     embedder = Embedder(architecture, kernels, layout, candidate_views(plan, architecture.depth))
     features = embedder(layout.put_state(_in_model(params)), PlainImages(dataset.prepared.records, rows))
@@ -59,21 +44,23 @@ def _in_model(backbone: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {f"backbone.{name}": value for name, value in backbone.items()}
 
 
-def first_state(step: Step, weights: Weights, dataset: Dataset) -> TrainState:
+def first_state(step: RunStep, weights: Weights, dataset: Dataset) -> RunState:
     settings, architecture = step.settings, step.architecture
     state = step.initial_state(keys_of(settings.seed)[0], _in_model(weights.params))
     if not settings.train.warm_start:
         return state
 
     def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
-        return step.network.bind(params).backbone(architecture.from_bytes(images))
+        return step.train_step.bind(params).backbone(architecture.from_bytes(images))
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
-    features = Pass(embed, architecture, step.layout).over(state.params, PlainImages(dataset.prepared.records, rows))
+    features = Pass(embed, architecture, step.layout).over(
+        state.params | state.variables, PlainImages(dataset.prepared.records, rows)
+    )
     head = fit_head(
         features, dataset.labels[rows], step.task.classes, settings.train.probe_c, settings.data.balance != "none"
     )
-    return state._replace(params=state.params | step.layout.put_state(head))
+    return state.replace(params=state.params | step.layout.put_state(head))
 
 
 def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> dict[str, np.ndarray]:

@@ -1,176 +1,294 @@
-"""The training step: one jitted function of the state and a batch, which names no method."""
+"""The training step of any method, with any Optax optimiser, on any number of devices."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx, struct
 from jax import Array
+from jax.typing import ArrayLike
 
-from pdg_jax.config import Settings
-from pdg_jax.data.images.colour import augment_colour
+from pdg_jax.config import AUTO, RuntimeConfig, parse_section
+from pdg_jax.devices.hardware import choose_layout, choose_slices
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, State
-from pdg_jax.methods.network import Network, rngs_for
-from pdg_jax.models.classifier import Params, parameters
-from pdg_jax.models.lora import is_attention, lora_parameters, lora_target, merged
-from pdg_jax.training.miro import VARIANCES, miro, miro_parameters
-from pdg_jax.training.optim import Optimizer
+from pdg_jax.errors import listing, require
+from pdg_jax.methods.base import Batch, Loss, Method, State
+from pdg_jax.methods.model import Model, keys_of
+from pdg_jax.models.arrays import Binder, Params, arrays_of, parameters, variables
+from pdg_jax.models.backbone import Images
+from pdg_jax.models.vit import ViT
 
 Metrics = dict[str, Array]
 
 
-class TrainState(NamedTuple):
+class TrainState(struct.PyTreeNode):
+    """Everything that a step changes. It is a pytree of arrays, so Orbax can save it."""
+
     # Updates done.
     step: Array
     params: Params
-    optimizer: dict[str, Any]
+    # Flax's other variables, such as BatchNorm's statistics.
+    variables: Params
+    optimizer: Any
     method: State
-    # Each training image's cluster, for a method that discovers its domains.
-    clusters: Array | None
-    # The running mean of the finished model's parameters, where they change and `train.average` asks for it.
-    average: Params
-    # For MIRO, the first values of the backbone's parameters that change.
-    anchor: Params
 
 
-class Step:
-    """`settings` are resolved: nothing in them is left to choose."""
+def make_train_step(
+    model: Model,
+    optimizer: optax.GradientTransformation,
+    *,
+    trainable: Callable[[str], bool] | None = None,
+    seed: int = 0,
+    fsdp: int = 1,
+    slice_size: int = AUTO,
+    deterministic: bool = False,
+    devices: Sequence[Any] | None = None,
+) -> "TrainStep":
+    """The compiled step that trains `model` by its method's loss, with each batch split over the devices.
 
-    def __init__(self, network: Network, settings: Settings, layout: Layout, examples: int, slices: int = 1) -> None:
-        self.settings, self.layout, self.examples, self.slices = settings, layout, examples, slices
-        self.method, self.architecture = network.method, network.architecture
-        names = [*network.shapes, *jax.eval_shape(self._option_parameters, jax.random.key(0))]
-        self.optimizer = Optimizer.create(
-            settings.optim, names, self._group, network.task.steps, self.architecture.depth
+    Args:
+        model: From `create_model`. The step does not change it.
+        optimizer: Any Optax transformation. It is given a flat dictionary of parameters, with names such as
+            "backbone.blocks.0.query.kernel" and "head.bias", which `optax.partition` can label.
+        trainable: Says by its name whether a parameter trains. By default, all that the method does not freeze.
+        seed: For dropout and mixing.
+        fsdp: As `runtime.fsdp`: over how many devices to split the state.
+        slice_size: As `runtime.slice_size`: how many images a device takes at once. -1 chooses.
+        deterministic: As `runtime.deterministic`: make a GPU repeat its results bit for bit.
+        devices: By default, all.
+
+    Returns:
+        A `TrainStep`.
+
+    Example:
+        >>> import numpy as np, optax, pdg_jax
+        >>> model = pdg_jax.create_model("erm", "", classes=2, image_size=16)
+        >>> step = pdg_jax.make_train_step(model, optax.adamw(1e-3))
+        >>> images, labels = np.random.default_rng(0).random((8, 16, 16, 3)), np.arange(8) % 2
+        >>> state, metrics = step(step.init(), images, labels)
+        >>> int(state.step), list(metrics)
+        (1, ['loss'])
+    """
+    require(isinstance(model, Model), "make_train_step takes the model that create_model returns.")
+    require(
+        type(model.method).loss is not Method.loss,
+        "This model's method has no loss. To train a loaded model further, give its backbone to create_model.",
+    )
+    runtime = parse_section(RuntimeConfig, {"fsdp": fsdp, "slice_size": slice_size, "deterministic": deterministic})
+    names = [name for name in parameters(model) if (trainable or _unless_frozen(model))(name)]
+    return TrainStep(model, optimizer, names, choose_layout(runtime, devices), slice_size, seed)
+
+
+def _unless_frozen(model: Model) -> Callable[[str], bool]:
+    return lambda name: model.method.group(name) != "frozen"
+
+
+class TrainStep:
+    """What `make_train_step` returns. Its public members are `init`, calling it, and `model`.
+
+    Example:
+        >>> import numpy as np, optax, pdg_jax
+        >>> step = pdg_jax.make_train_step(pdg_jax.create_model("erm", "", classes=2, image_size=16), optax.sgd(0.1))
+        >>> state = step.init()
+        >>> step.model(state)(np.zeros((3, 16, 16, 3), np.float32)).shape
+        (3, 2)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: optax.GradientTransformation,
+        trainable: Sequence[str],
+        layout: Layout,
+        slice_size: int,
+        seed: int,
+    ) -> None:
+        require(
+            model.method.sliceable or slice_size <= 0,
+            "This method's loss couples the images of a batch, so runtime.slice_size would change it. "
+            "Save memory with runtime.remat=True or runtime.fsdp instead.",
         )
-        require(self.optimizer.rates or not self.method.takes_steps, "Every rate is 0, so nothing would be trained.")
-        changing = {lora_target(name) if name.startswith("lora.") else name for name in self.optimizer.rates}
-        self.task = dataclasses.replace(network.task, frozen=frozenset(network.shapes) - changing)
-        self.network = dataclasses.replace(network, task=self.task)
-        self.finished_names = list(dataclasses.replace(network, method=self.method.for_prediction()).shapes)
+        self._model, self._optimizer, self._trainable = model, optax.with_extra_args_support(optimizer), trainable
+        self._slice_size, self._seed = slice_size, seed
+        self.method, self.task, self.layout, self.bind = model.method, model.task, layout, Binder(model)
 
-    def _option_parameters(self, key: Array) -> Params:
-        model, params = self.settings.model, Params()
-        if model.tune == "lora":
-            params |= lora_parameters(self.architecture, model.lora_rank, rngs_for(key, 3))
-        return params | (miro_parameters(self.architecture) if self.settings.train.miro else {})
+    def init(self) -> TrainState:
+        """The state before the first step, from the model's weights, laid out on the devices."""
+        arrays = jax.device_get((parameters(self._model), variables(self._model)))
+        return self.layout.jit(self.initial_state, out_shardings=self._shardings)(*self.layout.put_state(arrays))
 
-    def _group(self, name: str) -> str:
-        if name == VARIANCES:
-            return "miro"
-        if name.startswith("lora."):
-            return self.method.group(lora_target(name))
-        tune = self.settings.model.tune
-        kept = name.startswith("backbone.") and (tune == "lora" or (tune == "attention" and not is_attention(name)))
-        return "frozen" if kept else self.method.group(name)
+    def __call__(
+        self, state: TrainState, images: ArrayLike, labels: ArrayLike, domains: ArrayLike | None = None
+    ) -> tuple[TrainState, Metrics]:
+        """One update.
 
-    def _initial_state(self, key: Array, given: Params) -> TrainState:
-        params = parameters(self.network.build(key)) | self._option_parameters(key) | given
-        changing = {name: value for name, value in self.folded(params).items() if name not in self.task.frozen}
-        anchor = {name: value for name, value in changing.items() if name.startswith("backbone.")}
-        return TrainState(
-            step=jnp.zeros((), jnp.int32),
-            params=params,
-            optimizer=self.optimizer.initial_state(params),
-            method=self.method.initial_state(self.task),
-            clusters=jnp.zeros(self.examples, jnp.int32) if self.method.discovery else None,
-            average=changing if self.settings.train.average != "none" else {},
-            anchor=anchor if self.settings.train.miro else {},
+        Args:
+            state: From `init` or the last call. It is donated; do not reuse it.
+            images: RGB, (batch, height, width, 3), as floats in 0..1 or as bytes. With several processes, each gives
+                its own share of the rows.
+            labels: Each image's class, counted from 0.
+            domains: Each image's domain or cluster, counted from 0. Needed if the model has several. The baselines
+                that compare domains take the rows domain by domain, as many from each.
+
+        Returns:
+            The new state, and the loss and its terms by name. Reading these waits for the device.
+        """
+        return self._compiled(state, *self.layout.put_rows(self._checked(images, labels, domains)), self.key)
+
+    def model(self, state: TrainState) -> Model:
+        """A copy of the model with the weights of `state`, in evaluation mode."""
+        model = self.bind(jax.tree.map(jnp.copy, state.params | state.variables))
+        model.eval()
+        return model
+
+    def _checked(self, images: Any, labels: Any, domains: Any) -> tuple[Any, np.ndarray, np.ndarray]:
+        """JAX would take an index past the end for the last one, without a word."""
+        images = images if isinstance(images, jax.Array) else np.asarray(images)
+        require(
+            images.ndim == 4 and images.shape[-1] == 3 and (images.dtype == np.uint8 or images.dtype.kind in "fV"),
+            f"images takes floats or bytes of shape (batch, height, width, 3), not {images.dtype} {images.shape}.",
         )
+        rows, devices = len(images), len(self.layout.mesh.local_devices)
+        require(rows % devices == 0, f"{devices} devices do not divide a batch of {rows}.")
+        require(domains is not None or self.task.domains == 1, "The model has several domains: give each image's.")
+        labels, domains = np.asarray(labels), np.zeros(rows, int) if domains is None else np.asarray(domains)
+        for name, values, count in (("labels", labels, self.task.classes), ("domains", domains, self.task.domains)):
+            require(
+                values.shape == (rows,) and values.dtype.kind in "iu" and ((values >= 0) & (values < count)).all(),
+                f"{name} takes a whole number from 0 to {count - 1} for each of the {rows} images.",
+            )
+        by_position = not self.method.pooled and (self.method.min_domains > 1 or not self.method.sliceable)
+        if by_position and jax.process_count() == 1:
+            require(
+                np.array_equal(domains, np.arange(self.task.domains).repeat(rows // self.task.domains)),
+                f"{type(self.method).__name__} takes a batch's rows domain by domain, as many from each.",
+            )
+        return images, labels.astype(np.int32), domains.astype(np.int32)
 
     @functools.cached_property
-    def abstract_state(self) -> TrainState:
-        return self.layout.abstract(jax.eval_shape(self._initial_state, jax.random.key(0), {}))
+    def key(self) -> Array:
+        """The run's key. Each step folds its number in."""
+        return jax.jit(lambda: keys_of(self._seed)[1], out_shardings=self.layout.replicated)()
 
     @functools.cached_property
-    def shardings(self) -> TrainState:
-        return self.layout.of_state(self.abstract_state)
-
-    def initial_state(self, key: Array, given: Params) -> TrainState:
-        """Made already sharded, so that no device ever holds all of it. `given` replace drawn parameters."""
-        return self.layout.jit(self._initial_state, out_shardings=self.shardings)(key, self.layout.put_state(given))
-
-    def folded(self, params: Params) -> Params:
-        """The finished model's parameters: LoRA merged, prompts multiplied out, and training's own modules gone."""
-        params = merged(params)
-        params |= self.method.folded(self.network.bind(params))
-        return {name: params[name] for name in self.finished_names}
+    def _shardings(self) -> TrainState:
+        return self.layout.of_state(jax.eval_shape(self.initial_state, parameters(self._model), variables(self._model)))
 
     @functools.cached_property
-    def compiled(self) -> Callable[[TrainState, dict[str, Array], Array], tuple[TrainState, Metrics]]:
-        """The step on the loader's rows and the run's key. It uses up the state that it is given."""
-        layout = self.layout
-        return layout.jit(
-            self._step,
-            in_shardings=(self.shardings, layout.rows, layout.replicated),
-            out_shardings=(self.shardings, layout.replicated),
-            donate_argnums=0,
-        )
+    def _compiled(self) -> Callable[..., tuple[TrainState, Metrics]]:
+        def step(state: TrainState, images: Array, labels: Array, domains: Array, key: Array) -> Any:
+            pixels = images.astype(jnp.float32) / (255 if images.dtype == jnp.uint8 else 1)
+            return self.update(state, *self.batch(state, pixels, labels, domains, key))
 
-    def _step(self, state: TrainState, rows: dict[str, Array], key: Array) -> tuple[TrainState, Metrics]:
+        rows, replicated = self.layout.rows, self.layout.replicated
+        inputs, outputs = (self._shardings, rows, rows, rows, replicated), (self._shardings, replicated)
+        return self.layout.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0)
+
+    # The rest are pure functions, for `jit`.
+
+    def initial_state(self, params: Params, variables: Params) -> TrainState:
+        optimizer = self._optimizer.init({name: params[name] for name in self._trainable})
+        return TrainState(jnp.zeros((), jnp.int32), params, variables, optimizer, self.method.initial_state(self.task))
+
+    def batch(
+        self, state: TrainState, pixels: Images, labels: Array, domains: Array, key: Array
+    ) -> tuple[Batch, Array]:
+        """The step's batch and key, from the run's key."""
         row_key, key = jax.random.split(jax.random.fold_in(key, state.step))
-        pixels = augment_colour(rows["images"], rows["draws"], self.settings.data)
-        batch = Batch(
-            images=self.architecture.standardise(pixels),
-            labels=rows["labels"],
-            domains=rows["domains"] if state.clusters is None else state.clusters[rows["examples"]],
-            keys=jax.random.split(row_key, len(pixels)),
-        )
-        return self.update(state, batch, key)
+        images = self._model.backbone.standardise(pixels)
+        return Batch(images, labels, domains, jax.random.split(row_key, len(pixels))), key
 
-    def update(self, state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Metrics]:
-        gradients, method_state, metrics = self.gradients(state, batch, key)
+    def update(self, state: TrainState, batch: Batch, key: Array, loss: Loss | None = None) -> tuple[Any, Metrics]:
+        """One step on `loss`, which is by default the method's."""
+        gradients, state, metrics = self.gradients(state, batch, key, loss)
+        params, moments = {name: state.params[name] for name in self._trainable}, state.optimizer
         reset = self.method.resets_optimizer(self.task, state.step)
-        params, optimizer = self.optimizer.update(state.params, gradients, state.optimizer, state.step, reset)
-        average = self._averaged(state.average, params, state.step)
-        new = state._replace(
-            step=state.step + 1, params=params, optimizer=optimizer, method=method_state, average=average
-        )
-        return new, metrics
+        if reset is not False:
+            moments = _reset_where(reset, self._optimizer.init(params), moments)
+        updates, moments = self._optimizer.update(gradients, moments, params, step=state.step)
+        moved: Any = optax.apply_updates(params, updates)
+        return state.replace(step=state.step + 1, params=state.params | moved, optimizer=moments), metrics
 
-    def gradients(self, state: TrainState, batch: Batch, key: Array) -> tuple[Params, State, Metrics]:
-        prepare_key, loss_key = jax.random.split(key)
+    def gradients(
+        self, state: TrainState, batch: Batch, key: Array, loss: Loss | None = None
+    ) -> tuple[Params, TrainState, Metrics]:
+        """The gradients, the state with what the loss itself changed, and what to log."""
+        loss = loss or self.method.loss
+        prepare_key, key = jax.random.split(key)
         batch = self.method.prepare(batch, self.task, prepare_key)
-        differentiate = jax.grad(self._loss, has_aux=True)
-        trainable = self.optimizer.trainable(state.params)
-        if self.slices == 1:
-            gradients, (method_state, metrics) = differentiate(trainable, state, batch, loss_key)
-            return gradients, method_state, metrics
+        params = {name: state.params[name] for name in self._trainable}
+        differentiate = jax.grad(functools.partial(self._evaluate, loss, state, key), has_aux=True)
+        slices = self._count_slices(loss, state, batch, key)
+        if slices == 1:
+            gradients, (changed, metrics) = differentiate(params, batch)
+            return gradients, state.replace(**changed), metrics
 
         def add_slice(total: Params, rows: Batch) -> tuple[Params, Metrics]:
-            gradients, (_, metrics) = differentiate(trainable, state, rows, loss_key)
-            return jax.tree.map(lambda sum, new: sum + new / self.slices, total, gradients), metrics
+            gradients, (_, metrics) = differentiate(params, rows)
+            return jax.tree.map(lambda sum, new: sum + new / slices, total, gradients), metrics
 
         # A slice takes every n-th row, so that each device has its share of it.
-        slices = jax.tree.map(lambda rows: rows.reshape(-1, self.slices, *rows.shape[1:]).swapaxes(0, 1), batch)
-        gradients, metrics = jax.lax.scan(add_slice, jax.tree.map(jnp.zeros_like, trainable), slices)
-        return gradients, state.method, {name: values.mean() for name, values in metrics.items()}
+        sliced = jax.tree.map(lambda rows: rows.reshape(-1, slices, *rows.shape[1:]).swapaxes(0, 1), batch)
+        gradients, metrics = jax.lax.scan(add_slice, jax.tree.map(jnp.zeros_like, params), sliced)
+        return gradients, state, {name: values.mean() for name, values in metrics.items()}
 
-    def _loss(
-        self, trainable: Params, state: TrainState, batch: Batch, key: Array
-    ) -> tuple[Array, tuple[State, Metrics]]:
-        params = merged(state.params | trainable)
-        model, weight, terms = self.network.bind(params), self.settings.train.miro, {}
-        if weight:
-            prompts = self.method.training_prompts(model, batch)
-            pretrained = self.network.bind(state.params | state.anchor).backbone
-            terms["miro"], features = miro(model.backbone, pretrained, params, batch.images, prompts)
-            batch = batch._replace(features=features if prompts is None else None)
-        loss, method_state, metrics = self.method.loss(model, state.method, batch, state.step, key)
-        loss = loss + weight * terms["miro"] if weight else loss
-        return loss, (method_state, {"loss": loss} | metrics | terms)
+    def _evaluate(self, loss: Loss, state: TrainState, key: Array, params: Params, batch: Batch) -> tuple[Array, Any]:
+        model = self.bind(state.params | state.variables | params, key)
+        value, method_state, metrics = loss(model, state.method, batch, state.step, key)
+        require(
+            len({jax.tree.structure(method_state), jax.tree.structure(state.method)}) == 1,
+            "The loss must return a state with the entries that `initial_state` gave it: "
+            f"{listing(state.method) or 'none'}.",
+        )
+        updated = variables(model)
+        changed = {"method": method_state, "variables": {name: updated[name] for name in state.variables}}
+        return value, (changed, {"loss": value} | metrics)
 
-    def _averaged(self, average: Params, params: Params, step: Array) -> Params:
-        """The uniform mean since `train.average_from` or, for SWAD, since the last evaluation."""
-        if not average:
-            return average
-        train, folded = self.settings.train, self.folded(params)
-        earlier = step % train.eval_every if train.average == "swad" else jnp.maximum(step + 1 - train.average_from, 0)
-        return {
-            name: jnp.where(earlier == 0, folded[name], mean + (folded[name] - mean) / (earlier + 1))
-            for name, mean in average.items()
-        }
+    def _count_slices(self, loss: Loss, state: TrainState, batch: Batch, key: Array) -> int:
+        backbone = self._model.backbone
+        tokens = backbone.architecture.tokens if isinstance(backbone, ViT) else None
+        slices = choose_slices(self._slice_size, self.layout, tokens, len(batch.labels))
+        if slices == 1 or not self.method.sliceable:
+            return 1
+        if not self._changes_state(loss, state, batch, key):
+            return slices
+        require(
+            self._slice_size <= 0,
+            "This loss changes the method's state, a BatchNorm or a Dropout's stream, so runtime.slice_size would "
+            "change the result. Save memory with runtime.remat=True or runtime.fsdp instead.",
+        )
+        return 1
+
+    def _changes_state(self, loss: Loss, state: TrainState, batch: Batch, key: Array) -> bool:
+        """Traces the loss once more, to see whether it hands back the very arrays that it was given."""
+        if not jax.tree.leaves(state.method) and not arrays_of(self._model, nnx.Not(nnx.Param)):
+            return False
+        changes = []
+
+        def trace() -> None:
+            model = self.bind(state.params | state.variables, key)
+            # `tree.map` copies the dictionary, which the loss may change in place.
+            given = jax.tree.map(lambda leaf: leaf, state.method)
+            before = jax.tree.leaves((given, arrays_of(model, nnx.Not(nnx.Param))))
+            _, method_state, _ = loss(model, given, batch, state.step, key)
+            after = jax.tree.leaves((method_state, arrays_of(model, nnx.Not(nnx.Param))))
+            changes.append(list(map(id, before)) != list(map(id, after)))
+
+        jax.eval_shape(trace)
+        return changes[0]
+
+
+def _reset_where(reset: ArrayLike, fresh: Any, old: Any) -> Any:
+    """An optimiser's state, started again if `reset`. A schedule goes on."""
+
+    def is_schedule(part: Any) -> bool:
+        return isinstance(part, optax.ScaleByScheduleState)
+
+    def chosen(new: Any, kept: Any) -> Any:
+        return kept if is_schedule(kept) else jnp.where(reset, new, kept)
+
+    return jax.tree.map(chosen, fresh, old, is_leaf=is_schedule)

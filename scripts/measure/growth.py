@@ -19,7 +19,7 @@ from pdg_jax.data.loader import PlainImages, Sampler, TrainingBatches, training_
 from pdg_jax.devices.passes import Pass
 from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.training.clustering import Clustering
+from pdg_jax.training.reclustering import Reclustering
 
 SIZE, BATCH, STEPS = 32, 48, 50
 
@@ -40,12 +40,12 @@ class Stages:
         self.state = self.step.initial_state(jax.random.key(0), {})
 
     def clustering(self) -> None:
-        self.state, _ = Clustering(self.step, self.dataset, {}).before_update(self.state, 0)
+        self.state, _ = Reclustering(self.step, self.dataset).before_update(self.state, 0)
 
     def scoring(self) -> None:
         forward, dataset = Pass(self.predictor, self.step.architecture, self.step.layout), self.dataset
         outputs = forward.over(
-            self.step.folded(self.state.params), PlainImages(dataset.prepared.records, dataset.train_rows)
+            self.step.compiled_finished(self.state), PlainImages(dataset.prepared.records, dataset.train_rows)
         )
         Scores(dataset.train_labels, np.asarray(jax.nn.softmax(outputs.logits))).intervals(dataset.train_rows)
 

@@ -15,18 +15,18 @@ from measure.sides import peak_gigabytes
 from measure.work import CLASSES, DOMAINS, SHARE, Work
 from pdg_jax import load_config
 from pdg_jax.data.loader import DRAWS
-from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout, choose_slices
+from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
 from pdg_jax.devices.passes import Pass
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import write_tensors
 from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
-from pdg_jax.methods.network import Network
-from pdg_jax.methods.prompts.doprompt import PLDG
+from pdg_jax.methods.model import ModelSpec
+from pdg_jax.methods.prompts.pldg import PLDG
 from pdg_jax.models.classifier import Task
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training.step import Step
+from pdg_jax.training.run_step import RunStep
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def build_step(
     examples: int,
     planned: Sequence[Any] | None = None,
     recipe: str | None = None,
-) -> tuple[Step, Predictor]:
+) -> tuple[RunStep, Predictor]:
     """For this machine, or for `planned` devices, on which no kernel can be tried first."""
     plain = {"model.dropout": 0, "data.augmentation": "none", "runtime.precision": work.precision}
     experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides, recipe=recipe))
@@ -54,13 +54,12 @@ def build_step(
     if work.method == "pldg" and not planned:
         method = FixedPartners()
     task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000)
-    network = Network(work.architecture, method, task, 0.0, kernels)
-    slices = choose_slices(runtime, layout, work.architecture.tokens, work.batch, method.sliceable)
+    spec = ModelSpec(work.architecture, method, task, 0.0, kernels)
     predictor = Predictor.create(experiment, work.architecture, tuple("abcdefg"), tuple("xyz"))
-    return Step(network, experiment.settings, layout, examples, slices), dataclasses.replace(predictor, kernels=kernels)
+    return RunStep(spec, experiment.settings, layout, examples), dataclasses.replace(predictor, kernels=kernels)
 
 
-def compile_step(step: Step, work: Work) -> Any:
+def compile_step(step: RunStep, work: Work) -> Any:
     rows = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in work.rows().items()}
     rows |= {"examples": rows["labels"], "draws": jax.ShapeDtypeStruct((work.batch, DRAWS), "float32")}
     jitted: Any = step.compiled
@@ -76,13 +75,13 @@ class Ours:
         layout, self.key = self.step.layout, jax.random.key(0)
         if not work.training:
             # As in `predict`, there is no optimiser.
-            self.params = jax.jit(lambda key: self.step.folded(self.step.initial_state(key, {}).params))(self.key)
+            self.params = jax.jit(lambda key: self.step.finished(self.step.initial_state(key, {})))(self.key)
             self.forward = Pass(predictor, work.architecture, layout)
             return
         self.state = self.step.initial_state(self.key, {})
         if self.state.clusters is not None:
             clusters = np.resize(self.rows["domains"], self.step.examples)
-            self.state = self.state._replace(clusters=layout.put_state(clusters))
+            self.state = self.state.replace(clusters=layout.put_state(clusters))
         self.rows |= {"examples": np.arange(work.batch, dtype=np.int32), "draws": np.zeros((work.batch, DRAWS), "f")}
 
     def share_weights(self) -> None:
@@ -113,7 +112,7 @@ class Ours:
 
     def product_rate(self) -> float:
         """FLOP/s of one large product, at best."""
-        kernels, side = self.step.network.kernels, 2048 if self.step.layout.platform == "cpu" else 8192
+        kernels, side = self.step.spec.kernels, 2048 if self.step.layout.platform == "cpu" else 8192
         matrix = jax.random.normal(self.key, (side, side), kernels.dtype)
         product, seconds = jax.jit(lambda x: kernels.dense(x, x)), []
         for _ in range(6):

@@ -9,12 +9,10 @@ import timm
 import torch
 import torchvision
 import transformers
-from flax import nnx
 
 import pdg_jax
 from pdg_jax.files.storage import write_json, write_tensors
-from pdg_jax.models.classifier import binder
-from pdg_jax.models.vit import ViT
+from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
@@ -58,7 +56,7 @@ def assert_same_layers(weights, size, blocks, features):
         hook.remove()
 
     weights = weights.resized(size)
-    vit = binder(nnx.eval_shape(lambda: ViT(weights.architecture, nnx.Rngs(0))))(weights.params)
+    vit = vit_binder(weights.architecture)(weights.params)
     ours = [vit.embed(images)]
     for index in range(len(blocks)):
         ours.append(vit.advance(ours[-1], index, index + 1))

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from flax import nnx
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import accelerator_kernels
-from pdg_jax.models.classifier import binder
 from pdg_jax.models.kernels import FULL_PRECISION
-from pdg_jax.models.vit import ViT
+from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 
 NAME, IMAGES = "facebook/dinov2-small", 8
@@ -34,7 +32,7 @@ def photos(size):
 @functools.cache
 def ours(size, kernels):
     weights = Weights.load(NAME).resized(size)
-    bind = binder(nnx.eval_shape(lambda: ViT(weights.architecture, nnx.Rngs(0), kernels)))
+    bind = vit_binder(weights.architecture, kernels)
 
     def projected(params, images):
         features = bind(params)(images)

@@ -18,11 +18,11 @@ from pdg_jax.config import OptimConfig, Settings
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.methods.base import Batch
-from pdg_jax.methods.network import Network
+from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.classifier import Task
 from pdg_jax.pretrained.translate import Foreign
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.training.step import Step
+from pdg_jax.training.run_step import RunStep
 
 FOLDER = Path(os.environ.get("PDG_JAX_REFERENCE", ""))
 pytestmark = pytest.mark.skipif("PDG_JAX_REFERENCE" not in os.environ, reason="PDG_JAX_REFERENCE is not set")
@@ -62,11 +62,11 @@ def test_losses_gradients_and_updates(name):
     method, case = METHODS[name], json.loads((FOLDER / "cases.json").read_text())[name]
     inputs, expected = (read_tensors(FOLDER / f"{each}.safetensors") for each in ("inputs", "expected"))
     architecture, key = Weights.load(str(FOLDER / "backbone.safetensors"), heads=2).architecture, jax.random.key(0)
-    network = Network(architecture, method, Task(5, 3, 32))
-    step = Step(network, Settings(optim=OPTIM), Layout.create(), 12)
+    spec = ModelSpec(architecture, method, Task(5, 3, 32))
+    step = RunStep(spec, Settings(optim=OPTIM), Layout.create(), 12)
     given = ours(read_tensors(FOLDER / "backbone.safetensors") | inputs, architecture)
-    state = step.initial_state(key, {each: given[each] for each in network.shapes})
-    predict = jax.jit(lambda params: method.predict(network.bind(params), inputs["probe_images"]))
+    state = step.initial_state(key, {each: given[each] for each in spec.shapes})
+    predict = jax.jit(lambda params: method.predict(spec.bind(params), inputs["probe_images"]))
 
     def check(found, key, tolerance):
         np.testing.assert_allclose(found, expected[key], rtol=0, atol=tolerance)
@@ -75,15 +75,15 @@ def test_losses_gradients_and_updates(name):
         rows = (inputs["images"][at].reshape(12, 16, 16, 3), inputs["labels"][at].ravel(), np.repeat(np.arange(3), 4))
         return Batch(*map(jnp.asarray, rows), jax.random.split(key, 12))
 
-    check(network.bind(state.params).backbone(inputs["probe_images"]), "features", 1e-5)
+    check(spec.bind(state.params).backbone(inputs["probe_images"]), "features", 1e-5)
     if name in ("erm", "doprompt"):
         check(predict(state.params).logits, f"{name}/logits_before", 1e-5)
     if name == "doprompt":
-        scores = network.bind(state.params).adapter(expected["features"]).reshape(12, 3, 2)
+        scores = spec.bind(state.params).adapter(expected["features"]).reshape(12, 3, 2)
         check(jax.nn.softmax(scores, axis=1), "doprompt/adapter_weights_before", 1e-5)
 
     theirs = {each.split("/")[2]: value for each, value in expected.items() if each.startswith(f"{name}/grad/")}
-    gradients, wanted = jax.jit(step.gradients)(state, batch(0), key)[0], ours(theirs, architecture)
+    gradients, wanted = jax.jit(step.train_step.gradients)(state, batch(0), key)[0], ours(theirs, architecture)
     assert sum(each.size for each in wanted.values()) == sum(each.size for each in theirs.values()) > 0
     for each, value in wanted.items():
         # Their query, key and value are one tensor.

@@ -15,7 +15,7 @@ from PIL import Image
 import pdg_jax
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.evaluation.assessment import open_model, own_dataset
-from pdg_jax.evaluation.trained import Trained
+from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.reporting.analyses import mistakes
 from pdg_jax.reporting.runs import Run
 from pdg_jax.runs.checkpoint import Checkpoints
@@ -95,7 +95,7 @@ def test_export_names_a_runs_damaged_file_and_writes_nothing(run, tmp_path, name
 
 
 def test_a_lost_calibration_is_fitted_again_while_the_data_are_there(clinic, run):
-    expected = Trained.open(clinic[0], RuntimeConfig()).calibration.tensors()
+    expected = TrainedModel.open(clinic[0], RuntimeConfig()).calibration.tensors()
     flip_last_byte(run / "calibration.safetensors")
     found = open_model(run, RuntimeConfig()).calibration.tensors()
     assert found.keys() == expected.keys()
@@ -126,7 +126,7 @@ def test_a_bundle_without_digests_is_checked_as_far_as_it_can_be(stored, name, d
 
 def test_a_threshold_edited_in_a_bundles_description_gets_a_warning(stored, caplog):
     edit(stored / "bundle/bundle.json", lambda about: about.update(threshold=0.9))
-    assert Trained.open(stored / "bundle", RuntimeConfig()).calibration.threshold < 0.9
+    assert TrainedModel.open(stored / "bundle", RuntimeConfig()).calibration.threshold < 0.9
     assert "threshold is 0.9" in caplog.text
 
 
@@ -141,7 +141,7 @@ def test_a_bundle_of_a_users_method_answers_from_its_graph_and_imports_nothing(s
     found = pd.read_csv(pdg_jax.predict("bundle", "labels.csv", "now.csv"))
     pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
     with pytest.raises(pdg_jax.UserError, match="never imported"):
-        _ = Trained.open(stored / "bundle", RuntimeConfig()).predictor.network
+        _ = TrainedModel.open(stored / "bundle", RuntimeConfig()).predictor.network
     assert not (stored / "MARK").exists()
     cut(stored / "bundle/model.stablehlo")
     with pytest.raises(pdg_jax.UserError, match=r"model\.stablehlo is damaged"):

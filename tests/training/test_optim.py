@@ -1,20 +1,18 @@
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from pdg_jax.config import OptimConfig
 from pdg_jax.methods.base import Method
-from pdg_jax.training.optim import Optimizer
+from pdg_jax.training.optim import create_optimizer, rates_of, schedule
 from pdg_jax.training.swad import Valley
 
 NAMES = ["backbone.blocks.0.up.bias", "head.bias", "prompts.tokens", "adapter.layers.0.bias"]
 
 
-def optimizer(names=NAMES, **keys):
-    return Optimizer.create(OptimConfig(**keys), names, Method().group, steps=110, depth=2)
-
-
-def test_adamw_with_four_groups_clipping_and_a_reset():
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd"])
+def test_each_optimiser_with_four_groups_clipping_and_warm_up(name):
     rates, decays = np.array([0.01, 0.02, 0.03, 0.04]), np.array([0.1, 0.2, 0.3, 0.4])
     groups = ("", "head_", "prompt_", "adapter_")
     keys = {
@@ -22,27 +20,31 @@ def test_adamw_with_four_groups_clipping_and_a_reset():
         for kind, values in (("lr", rates), ("weight_decay", decays))
         for group, value in zip(groups, values, strict=True)
     }
-    adam, theta, rng = optimizer(clip_norm=1.5, **keys), np.ones(4), np.random.default_rng(0)
+    config = OptimConfig(name=name, clip_norm=1.5, warmup_steps=4, **keys)
+    optimizer = create_optimizer(config, rates_of(config, NAMES, Method().group, depth=2), steps=110)
+    theta, rng, first, second = np.ones(4), np.random.default_rng(0), 0, 0
     params = dict(zip(NAMES, jnp.asarray(theta), strict=True))
-    state = adam.initial_state(params)
+    state = optimizer.init(params)
+    assert set(state) == ({"trace"} if name == "sgd" else {"count", "mu", "nu"})
     for step in range(6):
         slope = rng.normal(size=4)
-        params, state = adam.update(
-            params, dict(zip(NAMES, jnp.asarray(slope), strict=True)), state, step, jnp.array(step == 3)
-        )
-        if step in (0, 3):
-            first, second, count = 0, 0, 0
-        slope *= min(1, 1.5 / np.linalg.norm(slope))
-        first, second, count = 0.9 * first + 0.1 * slope, 0.999 * second + 0.001 * slope**2, count + 1
-        theta = theta * (1 - rates * decays) - rates * first / (1 - 0.9**count) / (
-            np.sqrt(second / (1 - 0.999**count)) + 1e-8
-        )
-    np.testing.assert_allclose([params[name] for name in NAMES], theta, rtol=1e-5)
+        gradients = dict(zip(NAMES, jnp.asarray(slope), strict=True))
+        updates, state = optimizer.update(gradients, state, params, step=jnp.int32(step))
+        params = optax.apply_updates(params, updates)
+
+        slope = slope * min(1, 1.5 / np.linalg.norm(slope)) + (0 if name == "adamw" else decays * theta)
+        if name == "sgd":
+            direction = first = 0.9 * first + slope
+        else:
+            first, second = 0.9 * first + 0.1 * slope, 0.999 * second + 0.001 * slope**2
+            direction = first / (1 - 0.9 ** (step + 1)) / (np.sqrt(second / (1 - 0.999 ** (step + 1))) + 1e-8)
+        theta = theta - min((step + 1) / 4, 1) * rates * (direction + (decays * theta if name == "adamw" else 0))
+    np.testing.assert_allclose([params[each] for each in NAMES], theta, rtol=1e-5)
 
 
 def test_warm_up_and_cosine():
-    schedule = optimizer(warmup_steps=10, schedule="cosine").schedule
-    assert [float(schedule(step)) for step in (0, 9, 10, 60, 110)] == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-6)
+    factor = schedule(OptimConfig(warmup_steps=10, schedule="cosine"), steps=110)
+    assert [float(factor(step)) for step in (0, 9, 10, 60, 110)] == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-6)
 
 
 def test_layer_decay():
@@ -53,7 +55,8 @@ def test_layer_decay():
         "backbone.norm.bias",
         "head.bias",
     ]
-    assert [lr for lr, _ in optimizer(names, lr=8, head_lr=3, layer_decay=0.5).rates.values()] == [1, 2, 4, 8, 3]
+    rates = rates_of(OptimConfig(lr=8, head_lr=3, layer_decay=0.5), names, Method().group, depth=2)
+    assert [each.lr for each in rates.values()] == [1, 2, 4, 8, 3]
 
 
 def swad_by_the_book(losses):

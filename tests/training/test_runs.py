@@ -15,7 +15,7 @@ from pdg_jax.data.loader import TrainingBatches
 from pdg_jax.main import main
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.training.step import Step
+from pdg_jax.training.run_step import RunStep
 from tests.support import after_step, cli, flags, losses_of, picture, shapes_copy, tiny_config, train_until, weights_of
 
 
@@ -112,12 +112,12 @@ def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp
 
 
 def test_a_loss_that_is_not_finite_names_the_step_and_keeps_the_checkpoint(tmp_path, monkeypatch):
-    update = Step.update
+    update = RunStep.update
 
     def poisoned(self, state, batch, key):
         return update(self, state, batch._replace(images=batch.images / (state.step != 7)), key)
 
-    monkeypatch.setattr(Step, "update", poisoned)
+    monkeypatch.setattr(RunStep, "update", poisoned)
     with pytest.raises(UserError, match=r"not finite at step 8.*checkpoint of step 6 is kept"):
         pdg_jax.train(tiny_config("erm", {"train.checkpoint_every": 2, "train.log_every": 100}), tmp_path)
     assert all(np.isfinite(each).all() for each in Checkpoints(tmp_path).arrays("state").values())
@@ -135,7 +135,7 @@ def test_running_out_of_memory_names_the_settings_that_help(tmp_path, monkeypatc
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB.")
 
-    monkeypatch.setattr(Step, "update", exhausted)
+    monkeypatch.setattr(RunStep, "update", exhausted)
     with pytest.raises(UserError, match=r"runtime\.slice_size.*runtime\.remat"):
         pdg_jax.train(tiny_config(), tmp_path)
 

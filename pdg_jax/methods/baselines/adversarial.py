@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Int
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Discovery, Method, Outcome, State, forward
+from pdg_jax.models.backbone import Features
 from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron, normal
-from pdg_jax.models.vit import Features
 
 
 def reverse(features: Features, strength: Array | float = 1.0) -> Features:
@@ -83,16 +82,13 @@ class MMLD(Method):
 
     @property
     def discovery(self) -> Discovery:
-        return Discovery(self.clusters, blocks=(1, 2), epochs=None, statistic="patch_statistics")
+        return Discovery(self.clusters, blocks=(1, 2), epochs=None, statistic="patch_statistics", sizes_in_state=True)
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         return {"discriminator": Perceptron((task.width, *[self.discriminator_width] * 2, task.domains), rngs)}
 
     def initial_state(self, task: Task) -> State:
         return {"sizes": jnp.ones(task.domains)}
-
-    def after_clustering(self, state: State, sizes: Int[Array, " clusters"]) -> State:
-        return {"sizes": sizes}
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         task = model.task

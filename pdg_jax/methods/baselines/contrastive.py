@@ -11,9 +11,9 @@ from jaxtyping import Bool, Float, Int
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Method, Outcome, State, forward
+from pdg_jax.models.backbone import Features
 from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron
-from pdg_jax.models.vit import Features
 
 
 def shuffle_within_classes(labels: Int[Array, " batch"], key: Array) -> Int[Array, " batch"]:

@@ -10,7 +10,8 @@ from jax import Array
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, forward
 from pdg_jax.methods.mixing import draw_ring
-from pdg_jax.models.classifier import Classifier, Params, binder, parameters
+from pdg_jax.models.arrays import Binder, Params, parameters, variables
+from pdg_jax.models.classifier import Classifier
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,16 @@ class MLDG(Method):
     beta: float = at_least(0, 10.0)
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
-        task, bind, everything = model.task, binder(model), parameters(model)
-        live = {name: value for name, value in everything.items() if name not in task.frozen}
+        task, bind, everything = model.task, Binder(model), parameters(model) | variables(model)
+        live = {name: value for name, value in parameters(model).items() if name not in task.frozen}
         fixed = jax.lax.stop_gradient(live)
         parts = jax.tree.map(lambda rows: by_domain(rows, task), batch._replace(features=None))
 
         @jax.value_and_grad
         def risk(params: Params, domain: Array) -> Array:
             part = jax.tree.map(lambda rows: rows[domain], parts)
-            return task.cross_entropy(
-                forward(bind(jax.lax.stop_gradient(everything) | params), part)[1], part.labels
-            ).mean()
+            _, logits = forward(bind(jax.lax.stop_gradient(everything) | params, key), part)
+            return task.cross_entropy(logits, part.labels).mean()
 
         def add_pair(total: Params, pair: tuple[Array, Array]) -> tuple[Params, Array]:
             inner, slope = risk(fixed, pair[0])

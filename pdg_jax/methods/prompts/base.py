@@ -9,11 +9,11 @@ from jaxtyping import Float
 
 from pdg_jax.config import at_least, auto_or_at_least
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Discovery, Method
-from pdg_jax.models.classifier import Classifier, Params, Task
+from pdg_jax.methods.base import Discovery, Method
+from pdg_jax.models.backbone import Features, Images
+from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron
 from pdg_jax.models.prompts import PromptGenerator, PromptTokens
-from pdg_jax.models.vit import Features, Images
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,10 @@ class PromptModel(Method):
         blocks = (self.cluster_block,)
         return Discovery(self.clusters, blocks, self.cluster_epochs, self.cluster_statistic, self.centre_classes)
 
-    def with_discovery(self, chosen: Discovery) -> Method:
+    def with_discovery(self, chosen: Discovery) -> "PromptModel":
+        """Returns a copy with the automatic clustering settings replaced by `chosen`."""
         statistic: Any = chosen.statistic
         return replace(self, clusters=chosen.clusters, cluster_block=chosen.blocks[0], cluster_statistic=statistic)
-
-    def for_prediction(self) -> Method:
-        return replace(self, generator=False)
-
-    def folded(self, model: Classifier) -> Params:
-        """The generator's product. Weight averaging needs it: the mean of the factors is not the mean prompt."""
-        return {"prompts.tokens": model.prompts()}
-
-    def training_prompts(self, model: Classifier, batch: Batch) -> Float[Array, "batch length width"] | None:
-        return model.prompts()[batch.domains]
 
     def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
         """With one given prompt for all images, in place of the adapter's."""

@@ -1,6 +1,20 @@
-"""DoPrompt, EPVT and PLDG: one model with switches for the domain source, adapter, mixup and generator."""
+"""DoPrompt (Zheng and others, 2022; arXiv 2208.08914): a prompt for each domain, and an adapter that mixes them.
 
-import functools
+With f the backbone, h the head, P[k] the prompt of domain k, and an image x of class y from domain d:
+
+    z = f(x)                                the features without a prompt; no gradient goes back through them
+    w = softmax over domains of adapter(z)
+    Q = sum_k w[k] P[k]                     the image's own prompt
+
+    L_prompt = CE(h(f(x, P[d])), y)
+    L_adapt  = CE(h(f(x, Q)), y)
+    L_w      = BCE(w, one_hot(d))
+
+    loss = L_prompt + adapted_loss * L_adapt + weight_loss * L_w
+
+Prediction is h(f(x, Q)), so it needs no domain. EPVT, PLDG and the papers' ablations change this class's switches.
+"""
+
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,31 +27,47 @@ from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Outcome, Prediction, State
 from pdg_jax.methods.mixing import draw_partners, draw_share, mix
 from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.models.classifier import Classifier, Task
-from pdg_jax.models.prompts import adapt, weight_loss
-from pdg_jax.models.vit import Images
+from pdg_jax.models.backbone import Images, Prompt, Tokens, with_prompt
+from pdg_jax.models.classifier import Classifier, Logits, Task
+from pdg_jax.models.prompts import Prompts, adapt, weight_loss
 
 
 @dataclass(frozen=True)
 class DoPrompt(PromptModel):
-    """Loss = L_prompt + adapted_loss * L_adapt + weight_loss * L_w, from three passes.
-
-    1. The image, mixed with one of another domain if `mixup` is on, with its own domain's prompt: L_prompt.
-    2. The image alone, with no gradient or dropout. The adapter weighs the prompts from this feature: L_w.
-    3. The image with that weighted prompt: L_adapt. Prediction is passes 2 and 3.
-    """
-
     adapter: bool = True
     adapted_loss: float = at_least(0, 1.0)
+    # EPVT's mixup, in L_prompt; see epvt.py.
     mixup: bool = False
     mixup_alpha: float = at_least(1e-3, 0.2)
     mix_prompts: bool = False
     # What is averaged over the domains to predict without an adapter. The two papers differ.
     average: Literal["logits", "prompts"] = "logits"
 
-    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        modules = super().modules(task, rngs)
-        return modules if self.adapter else {"prompts": modules["prompts"]}
+    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        if not (self.adapter and self.adapted_loss):
+            return self._loss_without_l_adapt(model, state, batch)
+        x, prompts = model.backbone.embed(batch.images), model.prompts()
+
+        z = jax.lax.stop_gradient(model.backbone.encode(x))
+        q, scores = adapt(model.adapter, z, prompts)
+        with_own, with_q = classify_together(model, batch, self._own_pass(model, batch, x, prompts), (x, q))
+
+        l_prompt = self._l_prompt(model.task, batch, with_own)
+        l_adapt = model.task.cross_entropy(with_q, batch.labels).mean()
+        l_w = weight_loss(scores, batch.domains)
+
+        terms = {"prompt_loss": l_prompt, "adapted_loss": l_adapt, "weight_loss": l_w}
+        return l_prompt + self.adapted_loss * l_adapt + self.weight_loss * l_w, state, terms | _size_of(prompts)
+
+    def predict(self, model: Classifier, images: Images) -> Prediction:
+        x, prompts = model.backbone.embed(images), model.prompts()
+        if not self.adapter:
+            return self._predict_without_adapter(model, x, prompts)
+        q, scores = adapt(model.adapter, model.backbone.encode(x), prompts)
+        features = model.backbone.encode(x, q)
+        return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
+
+    # L_prompt, with mixup or without.
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
         if not self.mixup:
@@ -46,59 +76,53 @@ class DoPrompt(PromptModel):
         partners = draw_partners(batch.domains, partner_key)
         return batch._replace(extras=mix(batch, partners, draw_share(self.mixup_alpha, share_key)))
 
-    def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
-        backbone, prompts, mixture = model.backbone, model.prompts(), batch.extras
-        tokens = backbone.embed(batch.images)
-        own = prompts[batch.domains]
-        if self.mixup and self.mix_prompts:
+    def _own_pass(self, model: Classifier, batch: Batch, x: Tokens, prompts: Prompts) -> tuple[Tokens, Prompt]:
+        own, mixture = prompts[batch.domains], batch.extras
+        if not self.mixup:
+            return x, own
+        if self.mix_prompts:
             share = mixture.share[:, None, None]
             own = share * own + (1 - share) * prompts[mixture.domains]
-        passes = [(backbone.embed(mixture.images) if self.mixup else tokens, own)]
-        terms = {}
-        if self.adapter:
-            adapted, scores = adapt(model.adapter, jax.lax.stop_gradient(backbone.encode(tokens)), prompts)
-            terms["weight_loss"] = weight_loss(scores, batch.domains)
-            if self.adapted_loss:
-                passes.append((tokens, adapted))
+        return model.backbone.embed(mixture.images), own
 
-        # Passes 1 and 3 run as one batch. Interleaving their rows keeps each on the device that holds its image.
-        inputs = jnp.stack([jnp.concatenate(each, axis=1) for each in passes], axis=1)
-        features = backbone.encode(inputs.reshape(-1, *inputs.shape[2:])).reshape(*inputs.shape[:2], -1)
-        logits = [model.head(model.drop(features[:, draw], batch.keys, draw)) for draw in range(len(passes))]
+    def _l_prompt(self, task: Task, batch: Batch, logits: Logits) -> Array:
+        if self.mixup:
+            return batch.extras.cross_entropy(task, logits, batch.labels).mean()
+        return task.cross_entropy(logits, batch.labels).mean()
 
-        cross_entropy = model.task.cross_entropy
-        first = functools.partial(mixture.cross_entropy, model.task) if self.mixup else cross_entropy
-        terms["prompt_loss"] = first(logits[0], batch.labels).mean()
-        if len(passes) == 2:
-            terms["adapted_loss"] = cross_entropy(logits[1], batch.labels).mean()
-        factors = {"prompt_loss": 1.0, "adapted_loss": self.adapted_loss, "weight_loss": self.weight_loss}
-        total = jnp.stack([factors[name] * term for name, term in terms.items()]).sum()
-        return total, state, terms | {"prompt_norm": jnp.linalg.norm(prompts, axis=-1).mean()}
+    # The ablations.
 
-    def predict(self, model: Classifier, images: Images) -> Prediction:
-        backbone, prompts = model.backbone, model.prompts()
-        tokens = backbone.embed(images)
-        if self.adapter:
-            adapted, scores = adapt(model.adapter, backbone.encode(tokens), prompts)
-            features = backbone.encode(tokens, adapted)
-            return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
+    def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
+        modules = super().modules(task, rngs)
+        return modules if self.adapter else {"prompts": modules["prompts"]}
+
+    def _loss_without_l_adapt(self, model: Classifier, state: State, batch: Batch) -> Outcome:
+        x, prompts = model.backbone.embed(batch.images), model.prompts()
+        (with_own,) = classify_together(model, batch, self._own_pass(model, batch, x, prompts))
+        l_prompt = self._l_prompt(model.task, batch, with_own)
+        terms = {"prompt_loss": l_prompt} | _size_of(prompts)
+        if not self.adapter:
+            return l_prompt, state, terms
+        _, scores = adapt(model.adapter, jax.lax.stop_gradient(model.backbone.encode(x)), prompts)
+        l_w = weight_loss(scores, batch.domains)
+        return l_prompt + self.weight_loss * l_w, state, terms | {"weight_loss": l_w}
+
+    def _predict_without_adapter(self, model: Classifier, x: Tokens, prompts: Prompts) -> Prediction:
         shared = prompts if self.average == "logits" else prompts.mean(0, keepdims=True)
         # The head is affine, so the mean feature gives the mean logits.
-        features = jnp.stack([backbone.encode(tokens, prompt) for prompt in shared]).mean(0)
+        features = jnp.stack([model.backbone.encode(x, prompt) for prompt in shared]).mean(0)
         return Prediction(model.head(features), features)
 
 
-@dataclass(frozen=True)
-class EPVT(DoPrompt):
-    """DoPrompt with generated prompts, and mixup in pass 1."""
+def classify_together(model: Classifier, batch: Batch, *passes: tuple[Tokens, Prompt]) -> list[Logits]:
+    """h(dropout(f(x, P))) for each pair (x, P), run as one large batch, which is faster than one after another.
 
-    generator: bool = True
-    mixup: bool = True
-    average: Literal["logits", "prompts"] = "prompts"
+    The passes' rows are interleaved, so that each stays on the device that holds its image.
+    """
+    inputs = jnp.stack([with_prompt(tokens, prompt) for tokens, prompt in passes], axis=1)
+    features = model.backbone.encode(inputs.reshape(-1, *inputs.shape[2:])).reshape(*inputs.shape[:2], -1)
+    return [model.head(model.drop(features[:, index], batch.keys, draw=index)) for index in range(len(passes))]
 
 
-@dataclass(frozen=True)
-class PLDG(EPVT):
-    """EPVT on clusters of early features, in place of domain labels."""
-
-    domains: Literal["given", "discovered"] = "discovered"
+def _size_of(prompts: Prompts) -> dict[str, Array]:
+    return {"prompt_norm": jnp.linalg.norm(prompts, axis=-1).mean()}

@@ -11,10 +11,10 @@ from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Batch, Outcome, Prediction, State
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.backbone import Features, Images, TokenBackbone, Tokens
 from pdg_jax.models.classifier import Classifier
 from pdg_jax.models.kernels import normalise
 from pdg_jax.models.prompts import adapt, weight_loss
-from pdg_jax.models.vit import Features, Images, Tokens, ViT
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class FastPrompt(PromptModel):
     # Half of DoPrompt's, as the cross-entropy is.
     weight_loss: float = at_least(0, 0.5)
 
-    def _enter(self, backbone: ViT, images: Images) -> tuple[Tokens, int, Features]:
+    def _enter(self, backbone: TokenBackbone, images: Images) -> tuple[Tokens, int, Features]:
         """The tokens that the prompts join, the block that they go into, and what the adapter reads."""
-        depth = backbone.architecture.depth
+        depth = backbone.depth
         start = depth // 3 if self.entry_block == AUTO else self.entry_block
         require(start < depth, f"method.entry_block must be below the backbone's {depth} blocks.")
         tokens = backbone.advance(backbone.embed(images), 0, start)
@@ -51,9 +51,6 @@ class FastPrompt(PromptModel):
             "weight_loss": weight_loss(scores, batch.domains),
         }
         return terms["prompt_loss"] + self.weight_loss * terms["weight_loss"], state, terms
-
-    def training_prompts(self, model: Classifier, batch: Batch) -> None:
-        return None
 
     def predict(self, model: Classifier, images: Images) -> Prediction:
         tokens, start, seen = self._enter(model.backbone, images)

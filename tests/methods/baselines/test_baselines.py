@@ -114,7 +114,7 @@ def test_dann_helps_the_discriminator_and_hinders_it_through_the_features(condit
 def test_mmld(monkeypatch):
     monkeypatch.setattr("pdg_jax.models.layers.dropout", lambda x, *_, **__: x)
     case = Case(methods.MMLD(discriminator_width=8), steps=100, steps_per_epoch=10)
-    case.state = case.method.after_clustering(case.state, jnp.array([10.0, 20.0, 70.0]))
+    case.state = {"sizes": jnp.array([10.0, 20.0, 70.0])}
     strength, chances = 2 / (1 + np.exp(-10 * 0.2)) - 1, special.softmax(case.head(case.features), axis=1)
 
     def domain_loss(features):

@@ -7,7 +7,8 @@ from scipy import special
 
 from pdg_jax.methods import mixing
 from pdg_jax.methods.prompts import doprompt as prompt
-from pdg_jax.methods.prompts.doprompt import EPVT, DoPrompt
+from pdg_jax.methods.prompts.doprompt import DoPrompt
+from pdg_jax.methods.prompts.epvt import EPVT
 from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.models.layers import dropout
 from pdg_jax.models.prompts import PromptGenerator, weight_loss

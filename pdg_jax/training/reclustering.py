@@ -9,23 +9,23 @@ from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.discovery.clusters import CLASS_LIKE, agreements, cluster, without_class_means
 from pdg_jax.discovery.features import Embedder, twelfths, views_of
-from pdg_jax.models.lora import merged
 from pdg_jax.training.plan import clustering_steps
-from pdg_jax.training.step import Step, TrainState
+from pdg_jax.training.run_step import RunState, RunStep
 
 log = logging.getLogger(__name__)
 
 WATCHED_BLOCKS, WATCHED_CLUSTERS, MOST_WATCHED = (1, 5, 8, 12), 4, 5000
 
 
-class Clustering:
-    """`watched` holds the last clusters of each watched block, and is checkpointed."""
-
-    def __init__(self, step: Step, dataset: Dataset, watched: dict[str, np.ndarray]) -> None:
-        self.step, self.dataset, self.watched = step, dataset, watched
+class Reclustering:
+    def __init__(self, step: RunStep, dataset: Dataset) -> None:
+        self.step, self.dataset = step, dataset
+        # Both are checkpointed: each clustering by the updates done before it, and each watched block's last clusters.
+        self.history: dict[str, np.ndarray] = {}
+        self.watched: dict[str, np.ndarray] = {}
         self.plan, task = step.method.discovery, step.task
         self.steps = clustering_steps(step.method, task.steps, task.steps_per_epoch)
-        parts = (step.architecture, step.network.kernels, step.layout)
+        parts = (step.architecture, step.spec.kernels, step.layout)
         if self.plan:
             self.embedder = Embedder(*parts, views_of(self.plan))
         if step.settings.train.track_clusters:
@@ -33,7 +33,7 @@ class Clustering:
             blocks = twelfths(step.architecture.depth, WATCHED_BLOCKS)
             self.watcher = Embedder(*parts, [(block, statistic) for block in blocks])
 
-    def before_update(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
+    def before_update(self, state: RunState, done: int) -> tuple[RunState, dict[str, Any]]:
         """The state with any new clusters, and what to log."""
         notes: dict[str, Any] = {}
         if self.step.settings.train.track_clusters and done % self.step.task.steps_per_epoch == 0:
@@ -43,10 +43,23 @@ class Clustering:
             notes |= found
         return state, notes
 
-    def _recluster(self, state: TrainState, done: int) -> tuple[TrainState, dict[str, Any]]:
+    def clusters_at(self, selected: int, state: RunState, done: int) -> np.ndarray | None:
+        """The clusters that the model of step `selected` last trained with, in a run that ended after `done`."""
+        if not self.plan:
+            return None
+        made = max(step for step in self.steps if step < max(selected, 1))
+        if str(made) in self.history:
+            return self.history[str(made)]
+        if any(made < step < done for step in self.steps):
+            log.warning("clusters.csv has the run's last clusters. The release that began it kept no earlier ones.")
+        return self.step.layout.fetch(state.clusters)
+
+    def _recluster(self, state: RunState, done: int) -> tuple[RunState, dict[str, Any]]:
         assert self.plan
         dataset, layout = self.dataset, self.step.layout
-        views = self.embedder(merged(state.params), PlainImages(dataset.prepared.records, dataset.train_rows))
+        views = self.embedder(
+            self.step.compiled_finished(state), PlainImages(dataset.prepared.records, dataset.train_rows)
+        )
         previous = layout.fetch(state.clusters) if done else None
         labels = self._cluster(np.hstack(list(views.values())), dataset.train_labels, self.plan.clusters, previous)
         sizes = np.bincount(labels)
@@ -59,8 +72,10 @@ class Clustering:
                 "Set method.centre_classes=True, and method.cluster_block=auto.",
                 scores["nmi_class"],
             )
-        method = self.step.method.after_clustering(layout.fetch(state.method), sizes.astype(np.float32))  # type: ignore[arg-type]
-        state = state._replace(clusters=layout.put_state(labels), method=layout.put_state(method))
+        self.history[str(done)] = labels.astype(np.min_scalar_type(self.plan.clusters))
+        state = state.replace(clusters=layout.put_state(labels))
+        if self.plan.sizes_in_state:
+            state = state.replace(method=state.method | {"sizes": layout.put_state(sizes.astype(np.float32))})
         return state, {"cluster_sizes": sizes.tolist(), **scores}
 
     def _cluster(
@@ -70,11 +85,13 @@ class Clustering:
             features = without_class_means(features, classes)
         return cluster(features, count, self.step.settings.seed, self.step.layout, previous)
 
-    def _watch(self, state: TrainState) -> dict[str, Any]:
+    def _watch(self, state: RunState) -> dict[str, Any]:
         dataset, notes = self.dataset, dict[str, float]()
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_WATCHED)
         classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
-        views = self.watcher(merged(state.params), PlainImages(dataset.prepared.records, dataset.train_rows[chosen]))
+        views = self.watcher(
+            self.step.compiled_finished(state), PlainImages(dataset.prepared.records, dataset.train_rows[chosen])
+        )
         for (block, _), features in views.items():
             name, count = f"block_{block}", self.plan.clusters if self.plan else WATCHED_CLUSTERS
             previous = self.watched.get(name)

@@ -1,0 +1,104 @@
+"""`create_model`: a method's Flax module on any backbone."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from pdg_jax.config import ModelConfig, RuntimeConfig, parse_section
+from pdg_jax.devices.hardware import choose_kernels, choose_layout
+from pdg_jax.errors import require
+from pdg_jax.methods import MLDG, MMLD, Fishr
+from pdg_jax.methods.base import Method
+from pdg_jax.methods.model import Model, keys_of, rngs_for
+from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.backbone import Backbone, TokenBackbone
+from pdg_jax.models.classifier import Task
+from pdg_jax.models.vit import ViT, vit_binder
+from pdg_jax.pretrained.weights import load_backbone
+from pdg_jax.runs.experiment import parse_method
+
+
+def create_model(
+    method: str | Method,
+    backbone: str | os.PathLike[str] | nnx.Module,
+    *,
+    classes: int,
+    domains: int = 1,
+    image_size: int = 224,
+    hyperparameters: Mapping[str, Any] | None = None,
+    dropout: float = 0.1,
+    seed: int = 0,
+    precision: str = "auto",
+    steps: int | None = None,
+    steps_per_epoch: int | None = None,
+    lr: float | None = None,
+) -> Model:
+    """A new model, with the weights that `train` would start from.
+
+    Args:
+        method: A name such as "doprompt", or an instance of your own `Method`.
+        backbone: What `model.pretrained` takes: a hub name, a folder, a file, or "" for a small ViT from scratch.
+            Or a Flax NNX module of your own, with `width`, `standardise(pixels)`, and a call from standardised images
+            to features. The methods with prompts also need `depth`, `embed`, `advance` and `encode`.
+        classes: The number of classes.
+        domains: The number of source domains. For `pldg`, the number of clusters.
+        image_size: The side of the images, for a backbone that is given by name.
+        hyperparameters: The `method.*` keys, without that prefix, for a method that is given by name.
+        dropout: The rate of the dropout before the head, in training.
+        seed: Draws the head, the method's modules, and a backbone from scratch.
+        precision: As `runtime.precision`. Second derivatives on a GPU need "float32".
+        steps: The length of your run, which `fishr` and `mmld` need.
+        steps_per_epoch: Which `mmld` needs.
+        lr: The rate of `mldg`'s inner step.
+
+    Returns:
+        A `Model`, to train with `make_train_step`.
+
+    Example:
+        >>> import pdg_jax
+        >>> model = pdg_jax.create_model(
+        ...     "doprompt", "", classes=7, domains=3, image_size=16, hyperparameters={"prompt_length": 2}
+        ... )
+        >>> model.prompts().shape
+        (3, 2, 64)
+    """
+    if isinstance(method, str):
+        method = parse_method({**(hyperparameters or {}), "name": method})
+    else:
+        require(isinstance(method, Method), "method takes a name, or an instance of a subclass of pdg_jax.Method.")
+        require(not hyperparameters, "hyperparameters are for a method's name. Give an instance its own fields.")
+    require(type(classes) is int and classes > 1, f"classes is the number of classes, 2 or more; not {classes!r}.")
+    require(
+        type(domains) is int and domains >= method.min_domains,
+        f"domains is the number of source domains, {method.min_domains} or more for this method; not {domains!r}.",
+    )
+    facts = {"steps": steps, "steps_per_epoch": steps_per_epoch, "lr": lr}
+    for kind, name in ((Fishr, "steps"), (MMLD, "steps"), (MMLD, "steps_per_epoch"), (MLDG, "lr")):
+        require(facts[name] or not isinstance(method, kind), f"{kind.__name__} needs create_model's argument {name}.")
+    config = parse_section(ModelConfig, {"image_size": image_size, "dropout": dropout})
+
+    key = keys_of(seed)[0]
+    module: Any = backbone
+    if not isinstance(backbone, nnx.Module):
+        module = _our_backbone(dataclasses.replace(config, pretrained=os.fspath(backbone)), precision, key)
+    require(isinstance(module, Backbone), "A backbone needs `width`, `standardise(pixels)` and `__call__(images)`.")
+    require(
+        isinstance(module, TokenBackbone) or not isinstance(method, PromptModel),
+        "Prompts need a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
+    )
+    given: dict[str, Any] = {name: value for name, value in facts.items() if value is not None}
+    return Model(module, method, Task(classes, domains, module.width, **given), config.dropout, key)
+
+
+def _our_backbone(config: ModelConfig, precision: str, key: jax.Array) -> ViT:
+    weights, _ = load_backbone(config)
+    runtime = parse_section(RuntimeConfig, {"precision": precision})
+    kernels = choose_kernels(runtime, choose_layout(runtime), weights.architecture)
+    if weights.params:
+        return vit_binder(weights.architecture, kernels)(jax.tree.map(jnp.asarray, weights.params))
+    return ViT(weights.architecture, rngs_for(key, "backbone"), kernels)

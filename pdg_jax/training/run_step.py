@@ -1,0 +1,154 @@
+"""A run's step: `make_train_step`'s, with what a config puts around it.
+
+Before it come colour augmentation and each image's cluster; inside it, LoRA and MIRO; after it, weight averaging.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from pdg_jax.config import Settings
+from pdg_jax.data.images.colour import augment_colour
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Batch, Loss, Outcome
+from pdg_jax.methods.model import Model, ModelSpec, finished_arrays, finished_method, rngs_for
+from pdg_jax.models.arrays import Params, parameters, variables, within
+from pdg_jax.models.classifier import Classifier
+from pdg_jax.models.lora import LoRA, changed_by, is_attention
+from pdg_jax.training.averaging import updated_average
+from pdg_jax.training.miro import Variances, with_miro
+from pdg_jax.training.optim import create_optimizer, rates_of
+from pdg_jax.training.step import Metrics, TrainState, make_train_step
+
+
+class RunState(TrainState):
+    # Each training image's cluster, for a method that discovers its domains.
+    clusters: Array | None
+    # The running mean of the finished model's arrays, where they change and `train.average` asks for it.
+    average: Params
+    # For MIRO, the first values of the backbone's parameters that change.
+    anchor: Params
+
+
+class RunStep:
+    """`settings` are resolved: nothing in them is left to choose. `examples` counts the training images."""
+
+    def __init__(self, spec: ModelSpec, settings: Settings, layout: Layout, examples: int) -> None:
+        self.spec, self.settings, self.layout, self.examples = spec, settings, layout, examples
+        self.method, self.architecture = spec.method, spec.architecture
+        model = nnx.eval_shape(lambda shapes: self._build(jax.random.key(0), shapes), spec.backbone_shapes)
+        rates = rates_of(settings.optim, parameters(model), self._group, self.architecture.depth)
+        require(rates or not self.method.takes_steps, "Every rate is 0, so nothing would be trained.")
+        frozen = frozenset(parameters(model)) - {changed_by(name) for name in rates}
+        self.task = model.task = dataclasses.replace(spec.task, frozen=frozen)
+        self.train_step = make_train_step(
+            model,
+            create_optimizer(settings.optim, rates, self.task.steps),
+            trainable=rates.__contains__,
+            seed=settings.seed,
+            fsdp=layout.mesh.shape["fsdp"],
+            slice_size=settings.runtime.slice_size,
+            devices=list(layout.mesh.devices.flat),
+        )
+        self._finished_names = list(dataclasses.replace(spec, method=finished_method(self.method)).shapes)
+
+    def _build(self, key: Array, pretrained: Params) -> Model:
+        model: Any = self.spec.build(key, pretrained)
+        if self.settings.model.tune == "lora":
+            model.lora = LoRA(self.architecture, self.settings.model.lora_rank, rngs_for(key, "lora"))
+        if self.settings.train.miro:
+            model.miro = Variances(self.architecture)
+        return model
+
+    def _group(self, name: str) -> str:
+        tune = self.settings.model.tune
+        if name == "miro.variances":
+            return "miro"
+        if name.startswith("backbone.") and (tune == "lora" or (tune == "attention" and not is_attention(name))):
+            return "frozen"
+        return self.method.group(changed_by(name))
+
+    def _initial_state(self, key: Array, given: Params) -> RunState:
+        model = self._build(key, within("backbone", given))
+        core = self.train_step.initial_state(parameters(model) | given, variables(model))
+        changing = {
+            name: value
+            for name, value in self.finished(core).items()
+            if name not in self.task.frozen and jnp.issubdtype(value.dtype, jnp.floating)
+        }
+        anchor = {name: value for name, value in changing.items() if name.startswith("backbone.")}
+        return RunState(
+            **vars(core),
+            clusters=jnp.zeros(self.examples, jnp.int32) if self.method.discovery else None,
+            average=changing if self.settings.train.average != "none" else {},
+            anchor=anchor if self.settings.train.miro else {},
+        )
+
+    @functools.cached_property
+    def abstract_state(self) -> RunState:
+        given = {f"backbone.{name}": shape for name, shape in self.spec.backbone_shapes.items()}
+        return self.layout.abstract(jax.eval_shape(self._initial_state, jax.random.key(0), given))
+
+    @functools.cached_property
+    def shardings(self) -> RunState:
+        return self.layout.of_state(self.abstract_state)
+
+    def initial_state(self, key: Array, given: Params) -> RunState:
+        """Made already sharded, so that no device ever holds all of it.
+
+        `given` replace drawn parameters. They include all of the backbone, or none of it.
+        """
+        return self.layout.jit(self._initial_state, out_shardings=self.shardings)(key, self.layout.put_state(given))
+
+    def finished(self, state: TrainState) -> Params:
+        """The arrays of the model that predicts: LoRA merged, prompts multiplied out, training's own modules gone."""
+        arrays = finished_arrays(self._merged(self.train_step.bind(state.params | state.variables)))
+        return {name: arrays[name] for name in self._finished_names}
+
+    @functools.cached_property
+    def compiled_finished(self) -> Callable[[RunState], Params]:
+        return self.layout.jit(self.finished)
+
+    def _merged(self, model: Any) -> Any:
+        if self.settings.model.tune == "lora":
+            model.lora.merge_into(model.backbone)
+        return model
+
+    def loss(self, state: RunState) -> Loss:
+        """The method's loss, with MIRO's penalty, on the backbone with LoRA merged."""
+        loss: Loss = self.method.loss
+        if self.settings.train.miro:
+            pretrained = self.train_step.bind(state.params | state.variables | state.anchor).backbone
+            loss = with_miro(loss, self.settings.train.miro, pretrained)
+
+        def on_merged(model: Classifier, *arguments: Any) -> Outcome:
+            return loss(self._merged(model), *arguments)
+
+        return on_merged
+
+    def update(self, state: RunState, batch: Batch, key: Array) -> tuple[RunState, Metrics]:
+        state, metrics = self.train_step.update(state, batch, key, self.loss(state))
+        if state.average:
+            average = updated_average(state.average, self.finished(state), state.step, self.settings.train)
+            state = state.replace(average=average)
+        return state, metrics
+
+    @functools.cached_property
+    def compiled(self) -> Callable[[RunState, dict[str, Array], Array], tuple[RunState, Metrics]]:
+        """The step on the loader's rows and the run's key. The state is donated; do not reuse it."""
+
+        def step(state: RunState, rows: dict[str, Array], key: Array) -> tuple[RunState, Metrics]:
+            pixels = augment_colour(rows["images"], rows["draws"], self.settings.data)
+            domains = rows["domains"] if state.clusters is None else state.clusters[rows["examples"]]
+            return self.update(state, *self.train_step.batch(state, pixels, rows["labels"], domains, key))
+
+        layout = self.layout
+        inputs, outputs = (self.shardings, layout.rows, layout.replicated), (self.shardings, layout.replicated)
+        return layout.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0)

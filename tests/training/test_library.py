@@ -1,0 +1,178 @@
+"""The public model and step, and Flax's own state through a run."""
+
+import dataclasses
+import runpy
+
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import optax
+import pandas as pd
+import pytest
+from flax import nnx
+
+import pdg_jax
+from pdg_jax import UserError, methods
+from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.data.dataset import Collection
+from pdg_jax.data.images import decoding
+from pdg_jax.data.loader import Sampler, TrainingBatches
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.run_folder import read_metrics
+from tests.support import ROOT, losses_of, tiny_backbone, tiny_config, train_until, weights_of
+
+RNG = np.random.default_rng(0)
+IMAGES, LABELS, DOMAINS = RNG.random((8, 12, 12, 3), np.float32), np.arange(8) % 2, np.arange(8) // 4
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_the_example_loop_gives_the_built_in_loops_losses(devices, tmp_path, use_devices):
+    use_devices(devices)
+    papers = {f"optim.{key}": value for key, value in pdg_jax.default_config().optim.items()}
+    config = tiny_config("doprompt", papers)
+    train_until(6, config, tmp_path)
+
+    data = parse_section(DataConfig, config.data.to_dict())
+    dataset = Collection.load(data, 12).split(data, seed=0)
+    loader = TrainingBatches(dataset, data, Sampler.create(dataset, 24, False, False), range(24), 12, seed=0)
+    batches = [(rows["images"] / 255, rows["labels"], rows["domains"]) for rows in map(loader, range(6))]
+    _, losses = runpy.run_path(str(ROOT / "examples/own_loop.py"))["train"](batches, 4, 3, tiny_backbone(), 12)
+    np.testing.assert_allclose(losses, losses_of(tmp_path), rtol=2e-6)
+
+
+class Pixels(nnx.Module):
+    """A user's own backbone: the mean colour, normalised over the batch."""
+
+    width = 3
+
+    def __init__(self):
+        self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+
+    def standardise(self, pixels):
+        return 2 * pixels
+
+    def __call__(self, images):
+        return self.norm(images.mean((1, 2)))
+
+
+def test_a_users_backbone_trains_and_its_batchnorm_follows_the_data_and_is_not_decayed():
+    model = pdg_jax.create_model("erm", Pixels(), classes=2)
+    step = pdg_jax.make_train_step(model, optax.adamw(0.1, weight_decay=1.0))
+    state, _ = step(step.init(), IMAGES, LABELS)
+    colours, trained = 2 * IMAGES.mean((1, 2)), step.model(state)
+    mean, variance = colours.mean(0) / 2, (1 + colours.var(0)) / 2
+    np.testing.assert_allclose(trained.backbone.norm.mean[...], mean, rtol=1e-5)
+    np.testing.assert_allclose(trained.backbone.norm.var[...], variance, rtol=1e-5)
+    step(state, IMAGES, LABELS)
+    # Neither the model that was given nor the one that was taken shares the donated state.
+    np.testing.assert_array_equal(model.backbone.norm.var[...], 1)
+    np.testing.assert_allclose(trained(IMAGES[:1]), trained(IMAGES)[:1], rtol=1e-5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Counting(methods.ERM):
+    """Inherits `sliceable`, although it changes its state."""
+
+    def initial_state(self, task):
+        return {"seen": jnp.zeros((), int)}
+
+    def loss(self, model, state, batch, step, key):
+        state["seen"] += len(batch.labels)
+        return super().loss(model, state, batch, step, key)
+
+
+def test_a_loss_that_changes_its_state_is_not_sliced(monkeypatch):
+    monkeypatch.setattr("pdg_jax.devices.hardware.CPU_SLICE_TOKENS", 20)
+    model = pdg_jax.create_model(Counting(), tiny_backbone(), classes=2, image_size=12)
+    step = pdg_jax.make_train_step(model, optax.sgd(0.1))
+    assert step(step.init(), IMAGES, LABELS)[0].method["seen"] == 8
+    step = pdg_jax.make_train_step(model, optax.sgd(0.1), slice_size=2)
+    with pytest.raises(UserError, match="changes the method's state"):
+        step(step.init(), IMAGES, LABELS)
+
+
+def test_a_reset_clears_the_moments_and_lets_the_schedule_go_on():
+    model = pdg_jax.create_model("irm", Pixels(), classes=2, domains=2, hyperparameters={"switch_step": 2})
+    step = pdg_jax.make_train_step(model, optax.adam(optax.linear_schedule(0.1, 0, 10)))
+    state = step.init()
+    for _ in range(3):
+        before = np.array(state.params["head.kernel"])
+        state, _ = step(state, IMAGES, LABELS, DOMAINS)
+    # A fresh Adam moves each weight by the rate.
+    np.testing.assert_allclose(np.abs(state.params["head.kernel"] - before), 0.08, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ((IMAGES, LABELS + 1, DOMAINS), "labels takes a whole number from 0 to 1"),
+        ((IMAGES, LABELS), "give each image's"),
+        ((IMAGES, LABELS, DOMAINS[::-1]), "domain by domain"),
+        ((IMAGES.transpose(0, 3, 1, 2), LABELS, DOMAINS), "height, width, 3"),
+    ],
+)
+def test_a_batch_that_would_train_wrongly_is_refused(batch, message):
+    step = pdg_jax.make_train_step(pdg_jax.create_model("coral", Pixels(), classes=2, domains=2), optax.sgd(0.1))
+    with pytest.raises(UserError, match=message):
+        step(None, *batch)
+
+
+def test_a_model_that_cannot_work_is_refused():
+    with pytest.raises(UserError, match="Prompts need a backbone with tokens"):
+        pdg_jax.create_model("doprompt", Pixels(), classes=2)
+    with pytest.raises(UserError, match="needs create_model's argument lr"):
+        pdg_jax.create_model("mldg", Pixels(), classes=2, domains=2)
+    model = pdg_jax.create_model("erm", tiny_backbone(), classes=2, image_size=12)
+    with pytest.raises(UserError, match=r"\(batch, 12, 12, 3\)"):
+        model(np.zeros((1, 24, 24, 3), np.float32))
+    with pytest.raises(UserError, match="Divide bytes by 255"):
+        model(np.zeros((1, 12, 12, 3), np.uint8))
+
+
+NECK = """
+import dataclasses, jax, pdg_jax
+from flax import nnx
+
+@dataclasses.dataclass(frozen=True)
+class Neck(pdg_jax.Method):
+    def modules(self, task, rngs):
+        return {"neck": nnx.Sequential(nnx.BatchNorm(task.width, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))}
+
+    def loss(self, model, state, batch, step, key):
+        features = model.neck(model.backbone(batch.images))
+        dropped = {"dropped": (features == 0).ravel()[:20] @ 2.0 ** jax.numpy.arange(20)}
+        return model.task.cross_entropy(model.head(features), batch.labels).mean(), state, dropped
+
+    def predict(self, model, images):
+        features = model.neck(model.backbone(images))
+        return pdg_jax.Prediction(model.head(features), features)
+"""
+
+
+def test_batchnorm_and_dropout_go_through_resuming_averaging_and_export(tmp_path, caplog):
+    (tmp_path / "neck.py").write_text(NECK)
+    config = tiny_config(f"{tmp_path}/neck.py:Neck", {"train.average": "moving", "train.average_from": 3})
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    results = pdg_jax.train(config, whole)
+    masks = [line["dropped"] for line in read_metrics(whole)]
+    assert len(set(masks)) == 12
+    state, selected = (Checkpoints(whole).arrays(name) for name in ("state", "selected"))
+    assert not np.allclose(state["variables.neck.layers.0.mean"], state["average.neck.layers.0.mean"])
+    np.testing.assert_array_equal(selected["neck.layers.0.mean"], state["average.neck.layers.0.mean"])
+
+    train_until(7, config, parts)
+    (tmp_path / "neck.py").write_text(NECK.replace("momentum=0.5", "momentum=0.9"))
+    with pytest.raises(UserError, match="was edited after the run"):
+        pdg_jax.train(config, parts)
+    pdg_jax.load_model(whole)
+    assert "The method's file was edited" in caplog.text
+    (tmp_path / "neck.py").write_text(NECK)
+    assert pdg_jax.train(config, parts) == results
+    assert weights_of(parts) == weights_of(whole)
+
+    # In evaluation mode, an image's answer depends on no other image.
+    table, bundle = pd.read_csv(whole / "predictions.csv")[:3], pdg_jax.export(whole, tmp_path / "bundle")
+    pixels = np.stack([decoding.load(path, 12) for path in table["path"]])
+    found = onnxruntime.InferenceSession(bundle / "model.onnx").run(["probabilities"], {"images": pixels})[0]
+    np.testing.assert_allclose(found, table.filter(like="p_"), atol=1e-4)
+    np.testing.assert_allclose(pdg_jax.load_model(bundle).predict(pixels), found, atol=1e-4)
