@@ -9,7 +9,7 @@ import numpy as np
 
 from pdg_jax.config import ModelConfig
 from pdg_jax.errors import require
-from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, write_json, write_tensors
+from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, require_keys, write_json, write_tensors
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.pretrained.describe import describe
 from pdg_jax.pretrained.sources import read_source
@@ -30,6 +30,7 @@ class Weights:
         folder = Path(source).expanduser()
         if (folder / DESCRIPTION).exists():
             stored = read_versioned(folder / DESCRIPTION, KIND, VERSION)
+            require_keys(stored, {"architecture": dict, "fingerprint": str}, folder / DESCRIPTION, "Convert it again.")
             stated = {name: value for name, value in given.items() if value is not None}
             weights = cls(Architecture.from_json(stored["architecture"] | stated), read_tensors(folder / TENSORS))
             require(weights.fingerprint == stored["fingerprint"], f"{folder / TENSORS} has changed. Convert it again.")

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from pdg_jax.devices.passes import Pass
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
+from pdg_jax.evaluation.assessment import joined
 from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
@@ -36,23 +38,47 @@ MOST_EMBEDDED, SHOWN = 2000, 8
 
 
 def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
-    """Images are found by domain and path, never by their place in a file that a user may have sorted."""
     parts, paths = dataset.parts.targets or dataset.parts.validation, dataset.manifest.rows["path"].to_numpy()
-    rows = {(name, paths[row]): row for name, members in parts.items() for row in members}
+    members, domains = joined(parts), [name for name, rows in parts.items() for _ in rows]
+    known = pd.DataFrame({"domain": domains, "path": paths[members]})
     for name, (answered, _, scores) in list(run.answered.items())[:MOST_SETS]:
-        confidence = scores.probabilities[np.arange(len(answered)), scores.predictions]
-        images = []
-        for at in [at for at in np.argsort(-confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]:
-            domain, path = answered.iloc[at]
-            require(
-                (domain, path) in rows and dataset.labels[rows[domain, path]] == scores.labels[at],
-                f"The run's predictions name {path} with a label that the data do not give it. "
-                + run_folder.FINISH_AGAIN,
+        found = _positions(answered, known)
+        rows = members[found]
+        require(
+            (found >= 0).all() and (dataset.labels[rows] == scores.labels).all(),
+            f"The run's predictions for {name} have paths or labels that its data do not. {run_folder.FINISH_AGAIN}",
+        )
+        confidence = scores.probabilities[np.arange(len(rows)), scores.predictions]
+        worst = [at for at in np.argsort(-confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]
+        images = [
+            (
+                dataset.prepared.records.image(rows[at]),
+                f"{run.classes[scores.labels[at]]}, called {run.classes[scores.predictions[at]]} "
+                f"({confidence[at]:.0%})",
             )
-            label, called = run.classes[scores.labels[at]], run.classes[scores.predictions[at]]
-            caption = f"{label}, called {called} ({confidence[at]:.0%})"
-            images.append((dataset.prepared.records.image(rows[domain, path]), caption))
+            for at in worst
+        ]
         yield Gallery(f"The most confident mistakes on {name}.", images) if images else f"No mistakes on {name}."
+
+
+def _positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
+    """Where each image is `among` the others, or -1, by `domain` and `path`: a user may have sorted a run's tables.
+
+    If the data have moved since, the folder that all of a domain's paths share is ignored.
+    """
+
+    def below_shared_folder(paths: pd.Series) -> pd.Series:
+        shared = os.path.commonprefix(paths.tolist())  # noqa: RUF071 - cut back to a folder below
+        return paths.str[shared.rfind("/") + 1 :]
+
+    def lookup(paths: Callable[[pd.DataFrame], pd.Series]) -> np.ndarray:
+        places = {key: at for at, key in enumerate(zip(among["domain"], paths(among), strict=True))}
+        return np.array([places.get(key, -1) for key in zip(wanted["domain"], paths(wanted), strict=True)])
+
+    found = lookup(lambda rows: rows["path"])
+    if (found >= 0).all():
+        return found
+    return lookup(lambda rows: rows.groupby("domain")["path"].transform(below_shared_folder))
 
 
 @dataclass(frozen=True)
@@ -79,15 +105,15 @@ class Analysis:
 
     @functools.cached_property
     def _training_clusters(self) -> np.ndarray:
-        file, keys = self.run.folder / run_folder.CLUSTERS, ["domain", "path"]
-        listed = run_folder.read_table(file, [*keys, "cluster"]).drop_duplicates(keys)
-        wanted = self.dataset.manifest.rows.iloc[self.dataset.train_rows][keys]
-        clusters = pd.to_numeric(wanted.merge(listed, "left", keys)["cluster"], errors="coerce")
+        file = self.run.folder / run_folder.CLUSTERS
+        listed = run_folder.read_table(file, ["domain", "path", "cluster"])
+        found = _positions(self.dataset.manifest.rows.iloc[self.dataset.train_rows], listed)
+        clusters = pd.to_numeric(listed["cluster"], errors="coerce")
         require(
-            clusters.isin(range(len(self.trained.predictor.domains))).all(),
+            (found >= 0).all() and clusters.isin(range(len(clusters))).all(),
             f"{file} was cut or edited, and lacks some training image's cluster. {run_folder.FINISH_AGAIN}",
         )
-        return clusters.to_numpy(int)
+        return clusters.to_numpy(int)[found]
 
     def _over(self, function: Any) -> Any:
         """Rows to what `function(model, standardised images)` gives for them."""

@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 
 import pytest
@@ -55,3 +57,13 @@ def test_without_its_images_a_report_says_what_is_missing(run, tmp_path):
     moved = shutil.copytree(run, tmp_path / "run")
     (moved / "config.json").write_text((run / "config.json").read_text().replace("/shapes", "/gone"))
     assert "figures that need the images or the model are missing" in pdg_jax.report(moved).read_text()
+
+
+def test_after_the_data_move_the_gallery_shows_the_same_mistakes(run, tmp_path):
+    moved, record = shutil.copytree(run, tmp_path / "run"), json.loads((run / "config.json").read_text())
+    record["data"]["path"] = str(shutil.copytree(record["data"]["path"], tmp_path / "elsewhere"))
+    (moved / "config.json").write_text(json.dumps(record))
+    pages = (pdg_jax.report(moved, analyses=False), run / "report.html")
+    now, before = (re.findall(r"data:image/jpeg;[^\"]+", page.read_text()) for page in pages)
+    assert now
+    assert now == before[: len(now)]
