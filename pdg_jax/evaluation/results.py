@@ -170,9 +170,7 @@ def rules_in_words(results: dict[str, Any]) -> list[str]:
             )
     if grouped := list(filter(None, [results.get("validation_by_group"), *results["targets_by_group"].values()])):
         if "group_rule" not in results:
-            sentences.append(
-                "In this older run, a group with several labels counts once for each. evaluate mends that."
-            )
+            sentences.append("This older run counted a group once for each of its labels. evaluate counts it once.")
             return sentences
         sentences.append(GROUP_RULES[results["group_rule"]])
         if mixed := sum(block["groups_with_mixed_labels"] for block in grouped):

@@ -6,6 +6,7 @@ Orbax does not notice changed bytes inside an array, so the progress holds a dig
 import contextlib
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -112,7 +113,8 @@ class Checkpoints:
     def _restore(self, name: str, arguments: Any) -> Any:
         require(self.latest is not None, f"{self.folder} has no checkpoint yet.")
         try:
-            return self._manager.restore(self.latest, args=ocp.args.Composite(**{name: arguments}))[name]
+            with _without_late_tracebacks():
+                return self._manager.restore(self.latest, args=ocp.args.Composite(**{name: arguments}))[name]
         except Exception as error:
             raise self._damaged(brief(error)) from error
 
@@ -121,6 +123,21 @@ class Checkpoints:
             f"{self.folder}/{self.latest} is damaged or was copied in part: {cause}\n"
             "Copy it again from a whole copy of the run, or train again in another --workdir."
         )
+
+
+@contextlib.contextmanager
+def _without_late_tracebacks() -> Iterator[None]:
+    """When one array fails, Orbax closes its event loop, and TensorStore prints a traceback for each read that ends
+    later. So after a failure the hook that drops those stays in place."""
+    before = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if not (unraisable.exc_type is RuntimeError and str(unraisable.exc_value) == "Event loop is closed"):
+            before(unraisable)
+
+    sys.unraisablehook = hook
+    yield
+    sys.unraisablehook = before
 
 
 def _digest(arrays: Arrays) -> str:

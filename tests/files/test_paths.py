@@ -31,7 +31,6 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         lambda url: pdg_jax.train(tiny_config(), url),
         lambda url: pdg_jax.train(tiny_config(keys={"data.path": url}), "run"),
         lambda url: pdg_jax.train(tiny_config(keys={"model.pretrained": url}), "run"),
-        lambda url: pdg_jax.load_config(f"{url}.py"),
         lambda url: pdg_jax.audit(tiny_config(), f"{url}.json"),
         lambda url: pdg_jax.sweep("demo", url),
         lambda url: pdg_jax.evaluate(url),
@@ -76,6 +75,13 @@ def test_a_users_file_is_not_replaced(tmp_path, monkeypatch, name, content, call
     with pytest.raises(pdg_jax.UserError, match=name.removeprefix("report/")):
         call()
     assert (tmp_path / name).read_text() == content
+
+
+def test_a_config_is_no_url_but_may_name_a_method_by_its_absolute_path(tmp_path):
+    (tmp_path / "mine.py").write_text("from pdg_jax.methods import ERM as Mine")
+    assert pdg_jax.load_config(f"demo:{tmp_path}/mine.py:Mine").method.name == f"{tmp_path}/mine.py:Mine"
+    with pytest.raises(pdg_jax.UserError, match="is a URL"):
+        pdg_jax.load_config("nowhere://bucket/config.py")
 
 
 def report(*tables):

@@ -70,6 +70,20 @@ def test_bytes_zeroed_inside_a_checkpoints_array_are_noticed(tmp_path, part):
         restore()
 
 
+def test_an_array_that_fails_to_decompress_prints_no_traceback_for_the_others(tmp_path, monkeypatch):
+    printed = []
+    monkeypatch.setattr("sys.unraisablehook", printed.append)
+    arrays = {f"w{at}": np.random.default_rng(at).random(20_000) for at in range(60)}
+    with contextlib.closing(Checkpoints(tmp_path, writing=True)) as checkpoints:
+        checkpoints.save(1, {}, {"selected_step": 1}, selected=arrays)
+    file = max((tmp_path / "checkpoints/1/selected").rglob("d/*"), key=lambda each: each.stat().st_size)
+    file.write_bytes(bytes(1000) + file.read_bytes()[1000:])
+    for _ in range(2):
+        with pytest.raises(pdg_jax.UserError, match="is damaged"):
+            Checkpoints(tmp_path).arrays("selected")
+    assert not printed
+
+
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
