@@ -5,7 +5,7 @@ All retinas are a bright disc, so a likeness of outline proves nothing. The sear
 1. Every pair is compared by its outline, a block at a time. Most pairs end here.
 2. Each image keeps the few earlier images whose texture is most like its own. So memory is linear, even where all
    are alike, and a set of any size still hangs together: each of its members is linked to an earlier one.
-3. Those candidates are confirmed on fine detail, place by place.
+3. Those candidates are confirmed on their hues, and on fine detail, place by place.
 """
 
 import functools
@@ -21,8 +21,10 @@ from pdg_jax.files.threads import threaded
 
 # Outlines and textures are the lowest frequencies of a thumbnail. Copies' cosines lie above the LEAST values.
 THUMBNAIL, OUTLINE_FREQUENCIES, TEXTURE_FREQUENCIES = 48, 16, 24
-LEAST_OUTLINE, LEAST_TEXTURE = 0.95, 0.7
+LEAST_OUTLINE, LEAST_TEXTURE = 0.96, 0.7
 BLOCK, CANDIDATES = 2048, 4
+# Copies' hues have a cosine above this, unless one is nearly grey: its chroma is below GREY levels (RMS).
+LEAST_HUE, GREY = 0.9, 3
 # Detail is compared at this side, or the smaller image's, in windows of this many pixels.
 DETAIL_SIDE, WINDOW = 128, 7
 # A window has detail if that exceeds the pair's noise, which is taken to lie between these grey levels (RMS).
@@ -40,20 +42,22 @@ def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> 
         outlines[place], textures[place] = both
 
     @functools.lru_cache(maxsize=64)
-    def grey_of(place: int) -> Image.Image:
-        return image_of(rows[place]).convert("L")
+    def image_at(place: int) -> Image.Image:
+        return image_of(rows[place])
 
     @functools.lru_cache(maxsize=64)
     def detail_of(place: int, side: int) -> np.ndarray:
-        return _band_pass(_pixels(grey_of(place), side))
+        return _band_pass(_pixels(image_at(place).convert("L"), side))
 
     sets = DisjointSet(range(len(rows)))
     for start in tqdm(range(0, len(rows), BLOCK), "Confirming copies", unit="block", leave=False, disable=None):
         for later, earlier in _candidates(outlines, textures, start):
-            if not sets.connected(later, earlier):
-                side = min(DETAIL_SIDE, *grey_of(later).size, *grey_of(earlier).size)
-                if _agree(detail_of(later, side), detail_of(earlier, side)):
-                    sets.merge(later, earlier)
+            if sets.connected(later, earlier):
+                continue
+            one, other = image_at(later), image_at(earlier)
+            side = min(DETAIL_SIDE, *one.size, *other.size)
+            if _hues_agree(one, other) and _details_agree(detail_of(later, side), detail_of(earlier, side)):
+                sets.merge(later, earlier)
     return np.array([sets[place] for place in range(len(rows))], int)
 
 
@@ -89,7 +93,14 @@ def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[
     return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > LEAST_TEXTURE)]
 
 
-def _agree(one: np.ndarray, other: np.ndarray) -> bool:
+def _hues_agree(first: Image.Image, second: Image.Image) -> bool:
+    small = (np.asarray(image.resize((8, 8), Image.Resampling.BOX), np.float32) for image in (first, second))
+    one, other = (pixels - pixels.mean(2, keepdims=True) for pixels in small)
+    chromas = np.sqrt([np.mean(one**2), np.mean(other**2)])
+    return bool(chromas.min() < GREY or np.mean(one * other) > LEAST_HUE * chromas.prod())
+
+
+def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether two images' fine detail correlates in nearly every window where either has some."""
     energies = _local_mean(one**2).clip(0), _local_mean(other**2).clip(0)
     shared = _local_mean(one * other)

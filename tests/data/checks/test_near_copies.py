@@ -46,6 +46,13 @@ def test_among_discs_with_different_vessels_only_the_planted_copies_are_found(mo
     assert sets_of(images) == [[3, 40, 43], [17, 41], [38, 42]]
 
 
+def test_one_shape_in_other_hues_is_no_copy_but_one_in_grey_is():
+    orange = retina(0, 96)
+    blue = Image.merge("RGB", orange.split()[::-1])
+    assert sets_of([orange, blue]) == []
+    assert sets_of([orange, orange.convert("L").convert("RGB")]) == [[0, 1]]
+
+
 def test_flat_images_match_nothing():
     assert sets_of([Image.new("RGB", (32, 32), (level,) * 3) for level in (0, 1, 200, 201)]) == []
 
