@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,10 @@ def sweep(
     require(launcher == "slurm" or not slurm, "--slurm needs --launcher slurm.")
     folder, overrides = local_path(workdir, "--workdir").absolute(), dict(overrides or {})
     methods = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
+    for key, values in (grid or {}).items():
+        require(
+            isinstance(values, Sized) and not isinstance(values, str), f"The grid needs a list of values for {key}."
+        )
     seeds = None if seeds is None else np.atleast_1d(seeds).tolist()
     require(not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own.")
 

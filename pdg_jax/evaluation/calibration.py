@@ -60,7 +60,8 @@ class Calibration:
     @classmethod
     def from_tensors(cls, tensors: dict[str, Any]) -> "Calibration":
         values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()}
-        return cls(**values | {"positive": tuple(np.ravel(tensors.get("positive", ())).tolist())})
+        values["positive"] = tuple(np.ravel(tensors.get("positive", ())).tolist())
+        return cls(**values)
 
     @classmethod
     def read(cls, file: Path, classes: int) -> "Calibration":

@@ -140,6 +140,7 @@ def test_compiling_needs_no_cache_and_what_does_names_the_variable(tmp_path, mon
     ("call", "message"),
     [
         (lambda: pdg_jax.sweep(tiny_config(), "sweep"), "by its name"),
+        (lambda: pdg_jax.sweep("demo", "sweep", grid={"optim.lr": 1e-3}), "list of values for optim.lr"),
         (lambda: pdg_jax.train("demo", "run"), "load_config"),
         (lambda: pdg_jax.train("my_method.py", "run"), "load_config"),
         (lambda: pdg_jax.audit(None), "load_config"),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import shutil
+import time
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,7 @@ def test_an_array_that_fails_to_decompress_prints_no_traceback_for_the_others(tm
     for _ in range(2):
         with pytest.raises(pdg_jax.UserError, match="is damaged"):
             Checkpoints(tmp_path).arrays("selected")
+    time.sleep(0.5)  # For the other reads to end.
     assert not printed
 
 
