@@ -194,7 +194,7 @@ def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], account: Account)
         if "split" in roles and "domain" not in roles and roles["class"][0] <= roles["split"][0]
     }
     require(
-        not above or not all(re.search(SITE, name, re.IGNORECASE) for name in above),
+        not above or not all(re.search(f"(?<![a-z])({SITE})", name.lower()) for name in above),
         f"The split folders of {listing(sorted(above))} have no class folders under them. Sort the images into class "
         "folders, or list them in a table. If these are the classes, set data.levels=class/split.",
     )

@@ -28,6 +28,9 @@ def open_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
         if images and (width > 1 or workbook):
             # Where a label such as 1 is also an image's id, the cell with an extension is the image.
             at = max(images, key=lambda each: has_image_extension(first[each].strip()))
+            if not has_image_extension(first[at].strip()) and PATH_THEN_REST.fullmatch(first[0].strip()):
+                # As in `a.jpg 1,2`: a space ends the path, and the comma is part of the label.
+                continue
             if not workbook:
                 rows = sheets.without_swallowed_rows(path, rows, name, _has_image_at(at, finder))
             return _sheet(path, config, rows, width, at)

@@ -133,7 +133,10 @@ def _read_sources(config: DataConfig) -> Manifest:
         account.say(
             f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}."
         )
-    return Manifest.create(pd.concat(parts), account=account)
+    rows = pd.concat(parts, ignore_index=True)
+    # Two tables of one source may number their images alike.
+    rows["path"] = rows["path"].where(~rows["path"].duplicated(keep=False), rows["file"])
+    return Manifest.create(rows, account=account)
 
 
 def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:

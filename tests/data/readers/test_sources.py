@@ -64,6 +64,16 @@ def test_a_source_that_supplies_no_split_still_validates(config):
     assert named_domains("West", manifest, "data.target") == ["west/a", "west/b"]
 
 
+def test_two_tables_of_one_source_may_use_the_same_ids(config):
+    shutil.copytree("south", "later")
+    sources = [
+        {"name": "south", "path": f"{name}/t.csv", "label_map": "0=well,4=ill,9="} for name in ("south", "later")
+    ]
+    keys = {"data.sources": sources, "data.path_column": "id", "data.label_column": "grade"}
+    manifest = read_manifest(data_of(config, keys))
+    assert (manifest.domains, manifest.rows["path"].nunique()) == (("south",), 40)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

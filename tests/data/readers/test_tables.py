@@ -181,6 +181,10 @@ def test_lists(read, tmp_path, content):
     assert [file for _, file in listed] == found.rows["file"].tolist() == [f"{tmp_path}/images/{n}.png" for n in "abc"]
 
 
+def test_a_lists_label_is_not_taken_for_an_images_id(read):
+    assert read("images/a.png b,c\n", "list.txt").classes == ("b,c",)
+
+
 def test_a_list_of_more_columns_or_of_one_is_not_guessed_at(read, tmp_path):
     with pytest.raises(UserError, match=r"column 2, column 3. Set data\.label_column"):
         read("images/a.png 0 5\n", "list.txt")
