@@ -12,7 +12,7 @@ from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
-from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs.run_folder import READING_RULES
 
@@ -46,8 +46,8 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Col
     if is_of_first_release(record) and manifest.new_rules:
         by_levels = all(rule.startswith("folders") for rule in manifest.new_rules)
         raise UserError(
-            f"{run} was begun by an earlier release, and its data would now be read differently:"
-            f"{bullets(manifest.new_rules)}\n{_ways_on(record, by_levels)}"
+            f"{run} was begun by an earlier release, and its data would now be read differently: "
+            f"{'; '.join(manifest.new_rules)}.\n{_ways_on(record, by_levels)}"
         )
     source = "that data.sources gives" if config.sources else f"at {config.path}"
     raise UserError(

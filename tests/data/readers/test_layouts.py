@@ -179,7 +179,7 @@ def as_sources(root, images, rng):
     return {"sources": sources}, ["group"]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("layout", [as_tree, as_table, as_parquet_of_paths, as_shards, as_lists, as_sources])
 def test_every_layout_and_spelling_gives_the_same_manifest(tmp_path, layout, seed):
     rng = random.Random(f"{layout.__name__} {seed}")

@@ -9,6 +9,7 @@ from pdg_jax import UserError
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_keys
 
 CONFIG = """
@@ -92,6 +93,7 @@ def test_refusals(config, keys, message):
 
 
 def test_a_sweep_of_sources_trains_and_follows_them_when_they_move(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
     keys = tiny_keys({"data.path": ""})
     (run,) = pdg_jax.sweep(config, tmp_path / "sweep", targets="south", overrides=keys)
     results = json.loads((run / "results.json").read_text())
