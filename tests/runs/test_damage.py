@@ -157,7 +157,7 @@ def test_a_bundle_of_a_users_method_answers_from_its_graph_and_imports_nothing(s
     found = pd.read_csv(pdg_jax.predict("bundle", "labels.csv", "now.csv"))
     pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
     with pytest.raises(pdg_jax.UserError, match="never imported"):
-        _ = TrainedModel.open(stored / "bundle", RuntimeConfig()).predictor.network
+        _ = TrainedModel.open(stored / "bundle", RuntimeConfig()).predictor.spec
     assert not (stored / "MARK").exists()
     cut(stored / "bundle/model.stablehlo")
     with pytest.raises(pdg_jax.UserError, match=r"model\.stablehlo is damaged"):
@@ -174,7 +174,7 @@ def test_a_run_names_its_methods_file_before_importing_it(stored, caplog):
 
 def gallery(run):
     read = Run(run)
-    dataset = own_dataset(run, read.record, reading_settings(read.record["data"], "auto", {})[0])
+    dataset = own_dataset(run, read.record, reading_settings(read.record["data"], read.record, {})[0])
     (item,) = mistakes(read, dataset)
     return [(image.tobytes(), caption) for image, caption in item.images], read.answered["poster"].units.tolist()
 
