@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint parity
+.PHONY: demo test lint parity gpu-plan check-accelerator
 
 demo: .venv/installed
 	$(BIN)/pdg-jax --config demo --workdir runs/demo
@@ -20,6 +20,15 @@ lint: .venv/installed
 parity: .venv-parity/installed
 	.venv-parity/bin/python -m pytest -q -o addopts= --noconftest tests/parity
 
+# XLA's GPU compiler needs no card, but its libraries take 5 GB. Give it flags as in FLAGS="--devices 8 --fsdp 1,8".
+gpu-plan: .venv-gpu-plan/installed
+	.venv-gpu-plan/bin/python scripts/benchmark.py compile $(FLAGS)
+
+# This one installs nothing, so that it needs no network. It uses the active environment, or else .venv.
+OWN_PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+check-accelerator:
+	$(if $(VIRTUAL_ENV)$(CONDA_PREFIX),$(PYTHON),$(OWN_PYTHON)) scripts/check_accelerator.py $(FLAGS)
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q uv
@@ -29,4 +38,10 @@ parity: .venv-parity/installed
 .venv-parity/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-parity
 	.venv-parity/bin/python -m pip install -q -e '.[parity]'
+	touch $@
+
+.venv-gpu-plan/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu-plan
+	.venv-gpu-plan/bin/python -m pip install -q uv
+	.venv-gpu-plan/bin/uv pip install -q --python .venv-gpu-plan/bin/python -e '.[cuda]'
 	touch $@

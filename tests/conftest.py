@@ -1,6 +1,7 @@
 """Eight simulated devices, of which a test uses one unless it asks; and one cache for the whole session."""
 
 import functools
+import gc
 import logging
 import os
 
@@ -17,6 +18,8 @@ if jax.__version_info__ < (0, 11):  # Later versions abort on this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+# Tracing makes millions of small objects, which Python would otherwise search for cycles again and again.
+gc.set_threshold(100_000, 20, 100)
 
 _create = Layout.create
 

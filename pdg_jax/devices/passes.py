@@ -1,6 +1,7 @@
 """Running a function over images without gradients: padded batches in, one row for each image out."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -22,6 +23,12 @@ class ImageSource(Protocol):
         """The rows `own` of each batch, as bytes of side `size`. The last batch is padded."""
 
 
+@functools.lru_cache(maxsize=4)
+def _compiled(function: Callable[[Params, Any], Any], layout: Layout) -> Any:
+    """So that a run compiles its model once, for validation and for the final scores."""
+    return layout.jit(function, out_shardings=layout.replicated)
+
+
 class Pass:
     """`function(params, images)`, compiled once. Every process gets all of its outputs, on the host."""
 
@@ -29,7 +36,7 @@ class Pass:
         tokens = CPU_TOKENS if layout.platform == "cpu" else ACCELERATOR_TOKENS
         self.batch_size = layout.size * min(max(tokens // architecture.tokens, 1), MOST_IMAGES)
         self.layout, self.size = layout, architecture.image_size
-        self.function = layout.jit(function, out_shardings=layout.replicated)
+        self.function = _compiled(function, layout)
 
     def stream(self, params: Params, batches: Iterable[np.ndarray]) -> Iterator[Any]:
         """Each batch is sent to the device before the last one's outputs are fetched."""

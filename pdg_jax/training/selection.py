@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Selection:
     def __init__(self, step: RunStep, predictor: Predictor, dataset: Dataset) -> None:
         self.step, self.dataset, self.config = step, dataset, step.settings.train
-        self.forward = Pass(lambda params, images: predictor(params, images).logits, step.architecture, step.layout)
+        self.forward = Pass(predictor, step.architecture, step.layout)
         self.best: Arrays = {}
         self.best_step, self.best_score, self.stale = 0, -np.inf, 0
         self.valley = Valley(self.config.swad_tolerance) if self.config.average == "swad" else None
@@ -78,7 +78,8 @@ class Selection:
     def _logits(self, model: Params, sets: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         if not sets:
             return {}
-        logits = self.forward.over(model, PlainImages(self.dataset.prepared.records, joined(sets))).astype(np.float64)
+        outputs = self.forward.over(model, PlainImages(self.dataset.prepared.records, joined(sets)))
+        logits = outputs.logits.astype(np.float64)
         parts = np.split(logits, np.cumsum([len(rows) for rows in sets.values()])[:-1])
         return {name: (self.dataset.labels[rows], part) for (name, rows), part in zip(sets.items(), parts, strict=True)}
 

@@ -24,7 +24,8 @@ def compile(flags: argparse.Namespace) -> None:
     architecture = Architecture.named(flags.size, flags.image_size, flags.patch_size)
     architecture = dataclasses.replace(architecture, depth=flags.depth or architecture.depth)
     trained = [name for name, kind in METHODS.items() if kind.takes_steps]
-    overrides = {"data.augmentation": "domainbed"} | dict(each.split("=", 1) for each in flags.set)
+    overrides = {"data.augmentation": "trivial" if flags.recipe == "recommended" else "domainbed"}
+    overrides |= dict(each.split("=", 1) for each in flags.set)
     print("These are XLA's plan for one H100 of each set, not times. Nothing was run.\n", flush=True)
     rows = []
     for method, count, fsdp in itertools.product(
@@ -34,7 +35,8 @@ def compile(flags: argparse.Namespace) -> None:
             continue
         began = time.perf_counter()
         work = Work(method, True, architecture, flags.batch, "bfloat16", 1, Path())
-        step, _ = build_step(work, overrides | {"runtime.fsdp": fsdp}, flags.batch, devices[:count], flags.recipe)
+        keys = overrides | {"runtime.fsdp": fsdp}
+        step, _ = build_step(work, keys, flags.batch, planned=devices[:count], recipe=flags.recipe)
         compiled = compile_step(step, work)
         seconds = round(time.perf_counter() - began)
         rows.append({"method": method, "H100s": count, "fsdp": fsdp, **_summary(compiled), "compiling, s": seconds})

@@ -24,9 +24,14 @@ from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.methods.prompts.pldg import PLDG
 from pdg_jax.models.classifier import Task
+from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.run_step import RunStep
+
+# What a run would make of the recipe's `auto`s.
+SETTLED = {"model.tune": "attention", "optim.lr": 2e-5, "optim.head_lr": 1e-4, "optim.warmup_steps": 100}
+SETTLED |= {"train.average_from": 251}
 
 
 @dataclass(frozen=True)
@@ -42,18 +47,24 @@ def build_step(
     work: Work,
     overrides: dict[str, Any],
     examples: int,
+    kernels: Kernels | None = None,
     planned: Sequence[Any] | None = None,
     recipe: str | None = None,
 ) -> tuple[RunStep, Predictor]:
     """For this machine, or for `planned` devices, on which no kernel can be tried first."""
     plain = {"model.dropout": 0, "data.augmentation": "none", "runtime.precision": work.precision}
-    experiment = Experiment.parse(load_config(f"pacs:{work.method}", plain | overrides, recipe=recipe))
+    config = load_config(
+        f"pacs:{work.method}", plain | (SETTLED if recipe == "recommended" else {}) | overrides, recipe=recipe
+    )
+    experiment = Experiment.parse(config)
     method, runtime = experiment.method, experiment.settings.runtime
     layout = choose_layout(runtime, planned)
-    kernels = accelerator_kernels(runtime, "cudnn") if planned else choose_kernels(runtime, layout, work.architecture)
+    if planned:
+        kernels = accelerator_kernels(runtime, "matmul" if runtime.attention == "matmul" else "cudnn")
+    kernels = kernels or choose_kernels(runtime, layout, work.architecture)
     if work.method == "pldg" and not planned:
         method = FixedPartners()
-    task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000)
+    task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000, lr=experiment.settings.optim.lr)
     spec = ModelSpec(work.architecture, method, task, 0.0, kernels)
     predictor = Predictor.create(experiment, work.architecture, tuple("abcdefg"), tuple("xyz"))
     return RunStep(spec, experiment.settings, layout, examples), dataclasses.replace(predictor, kernels=kernels)
@@ -67,11 +78,11 @@ def compile_step(step: RunStep, work: Work) -> Any:
 
 
 class Ours:
-    def __init__(self, work: Work, overrides: dict[str, Any]) -> None:
+    def __init__(self, work: Work, overrides: dict[str, Any], kernels: Kernels | None = None) -> None:
         # The peer needs room on the same card.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self.work, self.rows = work, work.rows()
-        self.step, predictor = build_step(work, overrides, work.batch)
+        self.step, predictor = build_step(work, overrides, work.batch, kernels)
         layout, self.key = self.step.layout, jax.random.key(0)
         if not work.training:
             # As in `predict`, there is no optimiser.

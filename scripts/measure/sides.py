@@ -6,7 +6,7 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -68,8 +68,13 @@ def spread(values: np.ndarray) -> str:
     return f"{np.median(values):.4g} ({values.min():.4g} to {values.max():.4g})"
 
 
+def markdown(rows: list[dict[str, Any]]) -> str:
+    def line(cells: Iterable[Any]) -> str:
+        texts = (f"{cell:.4g}" if isinstance(cell, float) else " ".join(str(cell).split()) for cell in cells)
+        return "| " + " | ".join(text.replace("|", "/") for text in texts) + " |\n"
+
+    return line(rows[0]) + line(["---"] * len(rows[0])) + "".join(line(row.values()) for row in rows)
+
+
 def show(rows: list[dict[str, Any]]) -> None:
-    """As a Markdown table."""
-    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print("| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
-    print(flush=True)
+    print(markdown(rows), flush=True)

@@ -9,7 +9,7 @@ import pdg_jax
 from pdg_jax.runs.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.studies import STUDIES
-from tests.support import cli, command, flags, shapes_copy, tiny_config, tiny_keys
+from tests.support import cli, command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
 
 
 def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path):
@@ -54,6 +54,14 @@ def test_a_sweep_is_not_widened_with_other_settings_or_data_but_follows_data_tha
     with pytest.raises(pdg_jax.UserError, match="is a sweep's folder"):
         pdg_jax.train(tiny_config(), folder)
 
+    weights = random_weights()
+    weights.save(tmp_path / "moved weights")
+    sweep({"model.pretrained": tmp_path / "moved weights"})
+    weights.params["class_token"] += 1
+    weights.save(tmp_path / "moved weights")
+    with pytest.raises(pdg_jax.UserError, match=r"weights at model\.pretrained have changed"):
+        sweep({"model.pretrained": tmp_path / "moved weights"}, seeds=[1])
+
     data = data.rename(tmp_path / "moved")
     sweep()
     assert pdg_jax.evaluate(run)["targets"]["poster"]["n"] == 40
@@ -67,6 +75,18 @@ def test_erm_with_keys_of_its_own_joins_a_sweep_that_has_no_erm(tmp_path, monkey
     pdg_jax.sweep("demo:probe", tmp_path, overrides=tiny_keys())
     (run,) = pdg_jax.sweep("demo:erm", tmp_path, overrides=tiny_keys({"method.sampling": "pooled"}))
     assert len(read_metrics(run)) == 12
+
+
+def test_a_sweeps_parent_never_starts_jax_and_so_takes_no_gpu_memory(tmp_path, monkeypatch):
+    def refuse():
+        raise AssertionError("JAX was started.")
+
+    monkeypatch.setattr(launch, "carry_out", lambda *_: None)
+    keys = tiny_keys()
+    monkeypatch.setattr("jax._src.xla_bridge.backends", refuse)
+    monkeypatch.setattr("jax._src.xla_bridge.get_backend", lambda *_: refuse())
+    with pytest.raises(pdg_jax.UserError, match=r"2 run\(s\) did not finish"):
+        pdg_jax.sweep("demo", tmp_path, methods=["pldg", "fishr"], overrides=keys)
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
+from tests import timm_values
 
 TOLERANCE = 1e-4
 TIMM_FAMILIES = [
@@ -187,3 +188,10 @@ def test_a_pickle_with_code_is_refused(tmp_path):
     torch.save({"model": torch.nn.Linear(2, 2)}, tmp_path / "whole.pth")
     with pytest.raises(pdg_jax.UserError, match="nothing else is unpickled"):
         pdg_jax.convert(tmp_path / "whole.pth", tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", timm_values.FAMILIES)
+def test_timm_gives_the_values_that_were_recorded_from_it(family, tmp_path):
+    model = timm.create_model(f"local-dir:{timm_values.write_timm_folder(family, tmp_path)}", pretrained=True).eval()
+    features = model(torch.from_numpy(timm_values.IMAGE).permute(0, 3, 1, 2))[0].detach()
+    np.testing.assert_allclose(features, timm_values.FEATURES[family], atol=2e-6)

@@ -157,7 +157,7 @@ def test_a_bundle_of_a_users_method_answers_from_its_graph_and_imports_nothing(s
     found = pd.read_csv(pdg_jax.predict("bundle", "labels.csv", "now.csv"))
     pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
     with pytest.raises(pdg_jax.UserError, match="never imported"):
-        _ = TrainedModel.open(stored / "bundle", RuntimeConfig()).predictor.spec
+        _ = pdg_jax.load_model(stored / "bundle").module
     assert not (stored / "MARK").exists()
     cut(stored / "bundle/model.stablehlo")
     with pytest.raises(pdg_jax.UserError, match=r"model\.stablehlo is damaged"):

@@ -35,6 +35,8 @@ def test_a_finished_run_has_its_files_and_a_new_process_repeats_its_scores_elsew
     assert results["targets_by_group"]["poster"]["n"] == 20
     assert [line["step"] for line in run_folder.read_metrics(run)] == list(range(1, 13))
     assert list((run / "tensorboard").glob("events.*"))
+    record = run_folder.read_record(run)
+    assert (record["requested"]["runtime"]["precision"], record["runtime"]["precision"]) == ("auto", "float32")
 
 
 def test_the_earliest_best_step_is_kept_and_patience_ends_the_run(tmp_path):
@@ -60,12 +62,21 @@ def test_shuffled_target_labels_change_nothing(clinic, tmp_path):
 def test_resuming_with_fsdp_on_eight_devices_gives_the_same_losses(tmp_path, use_devices, monkeypatch):
     monkeypatch.setattr("pdg_jax.devices.mesh.SMALLEST_SHARDED", 1)
     pdg_jax.train(tiny_config(), tmp_path / "whole")
-    train_until(5, tiny_config(), tmp_path / "parts")
+    # A logged step does not make the host wait for it.
+    written = []
+    with after_step(5, lambda: written.extend(losses_of(tmp_path / "parts"))):
+        train_until(5, tiny_config(), tmp_path / "parts")
+    assert len(written) == 3
     use_devices(8)
     with pytest.raises(UserError, match=r"8 devices do not divide a batch of 30.*24 or 48"):
         pdg_jax.train(tiny_config("erm", {"train.batch_size": 30}), tmp_path / "odd")
     pdg_jax.train(tiny_config("erm", {"runtime.fsdp": 4, "runtime.slice_size": 1}), tmp_path / "parts")
     np.testing.assert_allclose(losses_of(tmp_path / "parts"), losses_of(tmp_path / "whole"), rtol=1e-4)
+    machines = run_folder.read_record(tmp_path / "parts")["machines"]
+    assert [(each["after_step"], each["devices"], each["attention"]) for each in machines] == [
+        (0, "1 x cpu", "matmul"),
+        (5, "8 x cpu", "matmul"),
+    ]
 
 
 def test_each_image_counts_once_on_eight_devices(clinic, tmp_path, use_devices, monkeypatch):
@@ -108,7 +119,8 @@ def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp
     ):
         pdg_jax.train(config, tmp_path)
     assert weights_of(tmp_path) == before
-    assert pdg_jax.train(config, tmp_path)["selected_step"] in (6, 12)
+    pdg_jax.train(config, tmp_path)
+    assert Checkpoints(tmp_path).latest == len(losses_of(tmp_path)) == 12
 
 
 def test_a_loss_that_is_not_finite_names_the_step_and_keeps_the_checkpoint(tmp_path, monkeypatch):

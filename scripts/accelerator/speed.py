@@ -1,0 +1,119 @@
+"""Images a second on one card. Each function runs in a worker process, with the card to itself when it counts."""
+
+import contextlib
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+import pdg_jax
+from accelerator.correctness import tuned_kernels
+from accelerator.sizes import TUNINGS, Size
+from measure.ours import Ours
+from measure.work import CLASSES, DOMAINS, Work
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.training.journal import Journal
+
+# The whole run is timed from this step on, when its loader's first batches are used up.
+SETTLED = 20
+
+
+def work_of(size: Size, folder: Path, depth: int = 0) -> Work:
+    architecture = dataclasses.replace(size.architecture, depth=depth or size.architecture.depth)
+    return Work(size.method, True, architecture, size.batch, "bfloat16", size.round_steps, folder)
+
+
+def images_a_second(side: Any) -> float:
+    """The median of three rounds, after one that is not counted."""
+    seconds = []
+    for _ in range(4):
+        began = time.perf_counter()
+        side.round()
+        seconds.append(time.perf_counter() - began)
+    return side.work.batch * side.work.steps / statistics.median(seconds[1:])
+
+
+def _ours(work: Work, changes: dict[str, Any], overrides: dict[str, Any]) -> Ours:
+    kernels = dataclasses.replace(tuned_kernels(Layout.create(), work.architecture), **changes)
+    return Ours(work, overrides, kernels)
+
+
+def bare_step(size: Size, folder: Path) -> dict[str, float]:
+    side = _ours(work_of(size, folder), {}, {})
+    first_loss, rate = side.once(), images_a_second(side)
+    return {"first_loss": first_loss, "rate": rate, "share": rate * side.work.flops() / side.product_rate()}
+
+
+def tuning(size: Size, folder: Path, name: str, measure: Callable[[Any], float] = images_a_second) -> float:
+    change = TUNINGS[name]
+    plain = mock.patch.object(Layout, "compiler_options", {})
+    with plain if change.default_compiler else contextlib.nullcontext():
+        return measure(_ours(work_of(size, folder, size.tuning_depth), change.kernels, change.keys))
+
+
+def compile_bare_step(size: Size, folder: Path) -> None:
+    _compile(_ours(work_of(size, folder), {}, {}))
+
+
+def compile_tuning(size: Size, folder: Path, name: str) -> None:
+    tuning(size, folder, name, _compile)
+
+
+def _compile(side: Ours) -> float:
+    """Into the cache, without the memory that running it would take."""
+    step = side.step
+    compiled: Any = step.compiled
+    compiled.lower(side.state, step.layout.put_rows(side.rows), side.key).compile()
+    return 0
+
+
+def prepare_pytorch(size: Size, folder: Path) -> None:
+    """Writes the weights that both sides start from, and fills PyTorch's cache."""
+    from measure.peer import Peer
+
+    Ours(work_of(size, folder), {}).share_weights()
+    Peer(work_of(size, folder), compiled=True).once()
+
+
+def pytorch_step(size: Size, folder: Path) -> dict[str, float]:
+    from measure.peer import Peer
+
+    side = Peer(work_of(size, folder), compiled=True)
+    return {"first_loss": side.once(), "rate": images_a_second(side)}
+
+
+def write_jpegs(root: Path, side: int) -> None:
+    """Smooth colour with grain, which costs as much to decode as a photograph."""
+    rng = np.random.default_rng(0)
+    for index in range((DOMAINS + 1) * CLASSES * 10):
+        folder = root / f"site{index % (DOMAINS + 1)}" / f"class{index % CLASSES}"
+        folder.mkdir(parents=True, exist_ok=True)
+        colours = Image.fromarray(rng.integers(20, 236, (6, 6, 3), np.uint8)).resize((side, side))
+        grain = rng.integers(-20, 20, (side, side, 1))
+        Image.fromarray((colours + grain).astype(np.uint8)).save(folder / f"{index}.jpg", quality=90)
+
+
+def whole_run(size: Size, folder: Path, steps: int) -> dict[str, float]:
+    """The `pacs` config from JPEG files, with its augmentation, validation and checkpoints."""
+    keys = {"data.benchmark": "", "data.path": folder / "jpegs", "data.target": "site0", "model.pretrained": ""}
+    keys |= {"model.size": size.vit, "model.image_size": size.image_size, "train.batch_size": size.batch}
+    config, logged, write = pdg_jax.load_config(f"pacs:{size.method}", keys | {"train.steps": steps}), {}, Journal.write
+
+    def timed_write(journal: Journal, step: int, values: dict[str, Any]) -> None:
+        logged[step] = time.perf_counter()
+        write(journal, step, values)
+
+    began = time.perf_counter()
+    with mock.patch.object(Journal, "write", timed_write):
+        pdg_jax.train(config, folder / f"run-{steps}")
+    first = SETTLED if steps > SETTLED else 1
+    return {
+        "rate": size.batch * (steps - first) / (logged[steps] - logged[first]),
+        "seconds": time.perf_counter() - began,
+    }

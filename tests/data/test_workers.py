@@ -1,0 +1,23 @@
+import os
+import types
+
+import pytest
+
+from pdg_jax.data import workers
+
+MB = 10**6
+
+
+@pytest.mark.parametrize(("free", "expected"), [(64 * MB, 0), (500 * MB, 4), (8000 * MB, 14)])
+def test_the_workers_fit_the_shared_memory(free, expected, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(workers, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(workers.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
+    assert workers.fitting_workers(14, batch_bytes=96 * 224 * 224 * 3) == expected
+    assert ("--shm-size" in caplog.text) == (expected < 14)
+
+
+def test_a_worker_can_start_jax_only_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    with workers.made_ahead(lambda _: os.environ["JAX_PLATFORMS"], range(2), batch_bytes=1, workers=1) as stream:
+        assert list(stream) == ["cpu", "cpu"]
+    assert os.environ["JAX_PLATFORMS"] == "cuda"
