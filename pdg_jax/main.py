@@ -48,7 +48,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "train":
         add("--workdir", metavar="RUN", help="the run's folder; by default one under runs/")
     if command in ("evaluate", "predict", "export"):
-        add("--workdir", required=True, metavar="RUN", help="a run's folder" + ", or a bundle" * (command == "predict"))
+        add(
+            "--workdir",
+            required=True,
+            metavar="RUN",
+            help="a run's folder, or a bundle" if command == "predict" else "a run's folder",
+        )
     if command in ("evaluate", "audit"):
         page = ", and draw the page in FILE.html" if command == "audit" else ""
         add("--out", metavar="FILE.json", help="also write everything here" + page)
@@ -110,7 +115,9 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str
             rest.append(argument)
             continue
         key, equals, value = argument.removeprefix("--config.").partition("=")
-        overrides[key] = value if equals else pending.pop(0) if pending and not pending[0].startswith("--") else "True"
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "True"
+        overrides[key] = value
     return rest, overrides
 
 
@@ -155,7 +162,8 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        tqdm.write("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), sys.stderr)
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), sys.stderr)
 
 
 def _start_logging() -> None:

@@ -37,9 +37,9 @@ SETTINGS = {
 def start(run: Path, prepared: Path, overrides: list[str]) -> subprocess.Popen[bytes]:
     flags = [f"--config.{key}={value}" for key, value in SETTINGS.items()]
     command = [sys.executable, "-m", "pdg_jax.main", "--config", "demo:pldg", "--workdir", str(run), *flags, *overrides]
-    places = {"JAX_COMPILATION_CACHE_DIR": str(run.parent / "compiled")} | dict(os.environ)
+    caches = {"JAX_COMPILATION_CACHE_DIR": str(run.parent / "compiled")} | dict(os.environ)
     with run.with_suffix(".log").open("ab") as log:
-        return subprocess.Popen(command, env=places | {"PDG_JAX_CACHE": str(prepared)}, stdout=log, stderr=log)
+        return subprocess.Popen(command, env=caches | {"PDG_JAX_CACHE": str(prepared)}, stdout=log, stderr=log)
 
 
 def moment(kill: int, kills: int, run: Path, cache: Path, rng: random.Random) -> tuple[Callable[[], bool], float]:
@@ -57,7 +57,9 @@ def moment(kill: int, kills: int, run: Path, cache: Path, rng: random.Random) ->
 def doing(run: Path, cache: Path) -> str:
     saving = any(run.glob("checkpoints/*tmp*"))
     logged = max((line["step"] for line in read_metrics(run)), default=0)
-    return "preparing" if any(cache.glob("*/*.incomplete")) else f"step {logged}" + ", saving" * saving
+    if any(cache.glob("*/*.incomplete")):
+        return "preparing"
+    return f"step {logged}, saving" if saving else f"step {logged}"
 
 
 def outcome(process: subprocess.Popen[bytes], run: Path) -> list[object]:

@@ -105,8 +105,8 @@ class _Graph:
             if inner and equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
                 results = self.inline(equation.params[inner], twin.params[inner], arguments)
             elif equation.primitive.name == "unstack":
-                places = (self.constant(index) for index in range(len(equation.outvars)))
-                results = [self.node("Gather", *arguments, place, axis=equation.params["axis"]) for place in places]
+                indices = (self.constant(index) for index in range(len(equation.outvars)))
+                results = [self.node("Gather", *arguments, index, axis=equation.params["axis"]) for index in indices]
             else:
                 results = [self._operation(equation, twin, arguments)]
             names.update(zip(equation.outvars, results, strict=True))

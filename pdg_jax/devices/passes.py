@@ -29,7 +29,7 @@ def _compiled(function: Callable[[Params, Any], Any], layout: Layout) -> Any:
     return layout.jit(function, out_shardings=layout.replicated)
 
 
-class Pass:
+class BatchedForward:
     """`function(params, images)`, compiled once. Every process gets all of its outputs, on the host."""
 
     def __init__(self, function: Callable[[Params, Any], Any], architecture: Architecture, layout: Layout) -> None:

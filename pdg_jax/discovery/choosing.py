@@ -10,7 +10,7 @@ import numpy as np
 from pdg_jax.config import AUTO
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.discovery.clusters import compiled, nmi, reduced, sharded, without_class_means
-from pdg_jax.discovery.features import View, twelfths
+from pdg_jax.discovery.features import View, rescale_blocks
 from pdg_jax.discovery.kmeans import kmeans
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Discovery
@@ -26,7 +26,7 @@ def is_open(discovery: Discovery) -> bool:
 
 
 def candidate_views(discovery: Discovery, depth: int) -> list[View]:
-    blocks = twelfths(depth, (1, 3, 5, 7, 9)) if AUTO in discovery.blocks else discovery.blocks
+    blocks = rescale_blocks(depth, (1, 3, 5, 7, 9)) if AUTO in discovery.blocks else discovery.blocks
     return list(itertools.product(blocks, STATISTICS if discovery.statistic == "auto" else [discovery.statistic]))
 
 
@@ -40,19 +40,19 @@ def choose(
     """Settles what is AUTO, by the highest stability less NMI with the classes. No domain label is read."""
     check_enough_to_choose(discovery, len(classes))
     counts = CLUSTER_COUNTS if discovery.clusters == AUTO else (discovery.clusters,)
-    merits = {}
+    scores = {}
     for view, values in features.items():
         values = without_class_means(values, classes) if discovery.centre_classes else values
         points = layout.fetch(reduced(values, layout))[: len(classes)]
         for count in counts:
             if 4 * count <= len(classes):
-                merits[view, count] = merit(points, classes, count, seed, layout)
-    (block, statistic), count = max(merits, key=merits.__getitem__)
+                scores[view, count] = clustering_score(points, classes, count, seed, layout)
+    (block, statistic), count = max(scores, key=scores.__getitem__)
     log.info("Chose %d clusters of the %s at block %d.", count, statistic.replace("_", " "), block)
     return dataclasses.replace(discovery, clusters=count, blocks=(block,), statistic=statistic)
 
 
-def merit(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
+def clustering_score(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
     """Clusters random halves and assigns all points by each: their mean NMI with one another, less with the classes."""
     rng, fit = np.random.default_rng(seed), compiled(kmeans, layout, count=len(points) // 2, clusters=clusters)
     labellings = []

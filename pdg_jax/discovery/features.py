@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.devices.passes import ImageSource, Pass
+from pdg_jax.devices.passes import BatchedForward, ImageSource
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Discovery
 from pdg_jax.models.architecture import Architecture
@@ -36,7 +36,7 @@ class Embedder:
         check_depth(views, architecture)
         self.views, self.special = tuple(views), 1 + architecture.registers
         self.bind = vit_binder(architecture, kernels)
-        self.forward = Pass(self._embed, architecture, layout)
+        self.forward = BatchedForward(self._embed, architecture, layout)
 
     def _embed(self, params: Params, images: Array) -> list[Array]:
         backbone = self.bind(params)
@@ -56,6 +56,6 @@ def views_of(discovery: Discovery) -> list[View]:
     return [(block, discovery.statistic) for block in discovery.blocks]
 
 
-def twelfths(depth: int, blocks: Sequence[int]) -> list[int]:
-    """The blocks that lie as deep as these do among twelve."""
+def rescale_blocks(depth: int, blocks: Sequence[int]) -> list[int]:
+    """Maps block numbers of a 12-block ViT to one of `depth` blocks."""
     return sorted({math.ceil(block * depth / 12) for block in blocks})

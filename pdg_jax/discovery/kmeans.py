@@ -21,7 +21,7 @@ Centres = Float[Array, "clusters width"]
 _dot = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
-class Clustering(NamedTuple):
+class KMeansResult(NamedTuple):
     labels: Int[Array, " rows"]
     centres: Centres
     inertia: Float[Array, ""]
@@ -50,7 +50,7 @@ def kmeans(
     restarts: int = 10,
     iterations: int = 300,
     tolerance: float = 1e-4,
-) -> Clustering:
+) -> KMeansResult:
     """The best of several runs of Lloyd's algorithm from greedy k-means++ starts.
 
     The runs advance together, so that each pass over the points serves all of them. A run stops when its centres'
@@ -61,14 +61,14 @@ def kmeans(
     cloud = _Cloud(points, jnp.square(points).sum(1), jnp.arange(len(points)) < count)
     threshold = tolerance * cloud.norms.sum() / (count * points.shape[1])
 
-    def run(key: Array) -> Clustering:
+    def run(key: Array) -> KMeansResult:
         _, _, centres = jax.lax.while_loop(
             lambda carry: (carry[0] < iterations) & (carry[1] > threshold),
             lambda carry: (carry[0] + 1, *_lloyd(cloud, carry[2])),
             (0, jnp.array(jnp.inf, jnp.float32), _seed(cloud, count, clusters, key)),
         )
         distances = cloud.distances(centres)
-        return Clustering(distances.argmin(0), centres + mean, distances.min(0).sum())
+        return KMeansResult(distances.argmin(0), centres + mean, distances.min(0).sum())
 
     runs = jax.vmap(run)(jax.random.split(key, restarts))
     return jax.tree.map(lambda leaf: leaf[runs.inertia.argmin()], runs)

@@ -66,10 +66,10 @@ def group_numbers(rows: pd.DataFrame) -> np.ndarray:
 
 def severities(predictor: Predictor, calibration: Calibration) -> np.ndarray:
     """How bad each class is: its place among grades, or else 1 for a positive class and 0 for the others."""
-    places = np.arange(len(predictor.classes))
-    if calibration.positive and not (predictor.ordered and len(places) > 2):
-        return np.isin(places, calibration.positive).astype(int)
-    return places if predictor.ordered else np.zeros_like(places)
+    ranks = np.arange(len(predictor.classes))
+    if calibration.positive and not (predictor.ordered and len(ranks) > 2):
+        return np.isin(ranks, calibration.positive).astype(int)
+    return ranks if predictor.ordered else np.zeros_like(ranks)
 
 
 def group_answers(found: Answers, groups: np.ndarray, predictor: Predictor, calibration: Calibration) -> Answers:

@@ -112,15 +112,17 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     return float(np.exp(optimize.minimize_scalar(cross_entropy, bounds=np.log(TEMPERATURES), method="bounded").x))
 
 
-def fit_threshold(scores: np.ndarray, ill: np.ndarray, sensitivity: float) -> float | None:
+def fit_threshold(scores: np.ndarray, is_positive: np.ndarray, sensitivity: float) -> float | None:
     """The highest threshold with this sensitivity or, for 0, that with the best sensitivity + specificity.
 
     It lies halfway between two scores, so that rounding moves no validation image across it.
     """
-    if ill.all() or not ill.any():
+    if is_positive.all() or not is_positive.any():
         return None
     levels = np.unique(scores)
-    missed, cleared = (np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (ill, ~ill))
+    missed, cleared = (
+        np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (is_positive, ~is_positive)
+    )
     chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(cleared - missed)
     return float((levels[chosen] + (levels[chosen - 1] if chosen else 0)) / 2)
 

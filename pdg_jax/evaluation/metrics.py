@@ -67,14 +67,14 @@ class Scores:
         return (_Ranking(self.labels == each, self.probabilities[:, each]) for each in scored)
 
     @functools.cached_property
-    def _ill(self) -> np.ndarray:
+    def _is_positive(self) -> np.ndarray:
         assert self.decision
         return np.isin(self.labels, self.decision.positive)
 
     @functools.cached_property
     def _positive_ranking(self) -> _Ranking:
         assert self.decision
-        return _Ranking(self._ill, self.decision.probability)
+        return _Ranking(self._is_positive, self.decision.probability)
 
     def _weighted(self, weights: np.ndarray, rankings: Any) -> dict[str, float]:
         classes, total = self.probabilities.shape[1], weights.sum()
@@ -95,9 +95,9 @@ class Scores:
         if self.decision and classes > 2:
             scores["positive_auc"] = self._positive_ranking.auc(weights)
         if self.decision and self.decision.threshold is not None:
-            ill, called = self._ill, self.decision.probability >= self.decision.threshold
-            scores["sensitivity"] = _ratio(weights @ (ill & called), weights @ ill)
-            scores["specificity"] = _ratio(weights @ (~ill & ~called), weights @ ~ill)
+            is_positive, called = self._is_positive, self.decision.probability >= self.decision.threshold
+            scores["sensitivity"] = _ratio(weights @ (is_positive & called), weights @ is_positive)
+            scores["specificity"] = _ratio(weights @ (~is_positive & ~called), weights @ ~is_positive)
         return scores
 
     def block(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.records import Records
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answers
@@ -152,8 +152,8 @@ class TrainedModel:
         return {} if self.graph else self.layout.put_state(self.params)
 
     @functools.cached_property
-    def forward(self) -> Pass:
-        return Pass(self.graph or self.predictor, self.predictor.architecture, self.layout)
+    def forward(self) -> BatchedForward:
+        return BatchedForward(self.graph or self.predictor, self.predictor.architecture, self.layout)
 
     def outputs(self, records: Records, rows: np.ndarray) -> Prediction:
         return self.forward.over(self.placed, PlainImages(records, rows))

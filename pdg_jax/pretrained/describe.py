@@ -30,11 +30,15 @@ def describe(foreign: Foreign, documents: dict[str, Any], given: dict[str, Any])
     usual: dict[str, Any] = {
         "heads": USUAL_HEADS.get(structure["width"]),
         "activation": "quick_gelu" if clip and from_transformers else "gelu",
-        "epsilon": 1e-5 if clip else 1e-12 if plain_vit else 1e-6,
-        "mean": CLIP_MEAN if clip else (0.5,) * 3 if plain_vit else IMAGENET_MEAN,
-        "std": CLIP_STD if clip else (0.5,) * 3 if plain_vit else IMAGENET_STD,
+        "epsilon": 1e-6,
+        "mean": IMAGENET_MEAN,
+        "std": IMAGENET_STD,
         "antialias_positions": not from_transformers or (structure["layer_scale"] and structure["registers"] > 0),
     }
+    if clip:
+        usual |= {"epsilon": 1e-5, "mean": CLIP_MEAN, "std": CLIP_STD}
+    elif plain_vit:
+        usual |= {"epsilon": 1e-12, "mean": (0.5,) * 3, "std": (0.5,) * 3}
     fields = usual | stated
     require(
         fields["heads"],

@@ -16,7 +16,7 @@ from sklearn.manifold import TSNE
 
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
@@ -72,8 +72,8 @@ def _positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
         return paths.str[shared.rfind("/") + 1 :]
 
     def lookup(paths: Callable[[pd.DataFrame], pd.Series]) -> np.ndarray:
-        places = {key: at for at, key in enumerate(zip(among["domain"], paths(among), strict=True))}
-        return np.array([places.get(key, -1) for key in zip(wanted["domain"], paths(wanted), strict=True)])
+        row_of = {key: at for at, key in enumerate(zip(among["domain"], paths(among), strict=True))}
+        return np.array([row_of.get(key, -1) for key in zip(wanted["domain"], paths(wanted), strict=True)])
 
     found = lookup(lambda rows: rows["path"])
     if (found >= 0).all():
@@ -118,7 +118,7 @@ class Analysis:
     def _over(self, function: Any) -> Any:
         """Rows to what `function(model, standardised images)` gives for them."""
         trained, predictor = self.trained, self.trained.predictor
-        forward = Pass(
+        forward = BatchedForward(
             lambda params, images: function(predictor.spec.bind(params), predictor.architecture.from_bytes(images)),
             predictor.architecture,
             trained.layout,

@@ -1,4 +1,4 @@
-"""A sweep's folder, as a report reads it: what its rule chose for each arm, target and seed."""
+"""A sweep's folder, as a report reads it: what its rule chose for each variant, target and seed."""
 
 import collections
 from collections.abc import Callable
@@ -25,10 +25,10 @@ class Comparison:
     folder: Path
     rule: str
     jobs: list[Job]
-    # By arm, target and seed.
+    # By variant, target and seed.
     choices: dict[tuple[str, str, int], Choice]
     targets: list[str]
-    # The arms and targets that lack some run.
+    # The variants and targets that lack some run.
     incomplete: set[tuple[str, str]]
 
     @classmethod
@@ -36,27 +36,29 @@ class Comparison:
         rule, jobs = read_listing(folder)
         helpers, cells = collections.defaultdict[str, dict[str, Run]](dict), collections.defaultdict(list)
         for job in jobs:
-            own = helpers[fingerprint([job.arm, job.target, job.seed, job.settings])]
+            own = helpers[fingerprint([job.variant, job.target, job.seed, job.settings])]
             if job.also_held_out:
                 own[job.also_held_out] = Run(folder / job.folder)
             else:
-                cells[job.arm, job.seed, job.target].append(
+                cells[job.variant, job.seed, job.target].append(
                     Candidate(Run(folder / job.folder), job.settings, job.targets, own)
                 )
         chosen = {key: choose(rule, candidates) for key, candidates in cells.items()}
-        choices = {(arm, name, seed): each for (arm, seed, _), each in chosen.items() if each for name in each.scores}
+        choices = {
+            (variant, name, seed): each for (variant, seed, _), each in chosen.items() if each for name in each.scores
+        }
         targets = sorted({name for job in jobs for name in job.targets} | {name for _, name, _ in choices})
         incomplete = {
-            (arm, name)
-            for (arm, _, _), candidates in cells.items()
+            (variant, name)
+            for (variant, _, _), candidates in cells.items()
             if not all(each.finished for each in candidates)
             for name in candidates[0].targets or targets
         }
         return cls(folder, rule, jobs, choices, targets, incomplete)
 
     @property
-    def arms(self) -> list[str]:
-        return list(dict.fromkeys(job.arm for job in self.jobs))
+    def variants(self) -> list[str]:
+        return list(dict.fromkeys(job.variant for job in self.jobs))
 
     @property
     def columns(self) -> list[Column]:
@@ -72,24 +74,26 @@ class Comparison:
         fixed = self.rule == "validation" and not any(job.settings for job in self.jobs)
         return fixed and all(choice.candidate.run.keeps_last for choice in self.choices.values())
 
-    def finished(self, arm: str) -> list[Run]:
-        runs = (Run(self.folder / job.folder) for job in self.jobs if job.arm == arm and not job.also_held_out)
+    def finished(self, variant: str) -> list[Run]:
+        runs = (Run(self.folder / job.folder) for job in self.jobs if job.variant == variant and not job.also_held_out)
         return [run for run in runs if run.finished]
 
-    def by_seed(self, arm: str, column: Column, read: Callable[[Choice, str], Any] | None = None) -> dict[int, float]:
+    def by_seed(
+        self, variant: str, column: Column, read: Callable[[Choice, str], Any] | None = None
+    ) -> dict[int, float]:
         """A seed has a mean only if it has every target."""
         names, found = self.targets if column == MEAN else [column], {}
         for seed in sorted({job.seed for job in self.jobs}):
-            if all((arm, name, seed) in self.choices for name in names):
-                picked = [(self.choices[arm, name, seed], name) for name in names]
+            if all((variant, name, seed) in self.choices for name in names):
+                picked = [(self.choices[variant, name, seed], name) for name in names]
                 values = [read(choice, name) if read else choice.scores[name] for choice, name in picked]
                 found[seed] = float(np.array(values, float).mean())
         return found
 
-    def cell(self, arm: str, column: Column, read: Callable[[Choice, str], Any] | None = None) -> str:
-        values = list(self.by_seed(arm, column, read).values())
+    def cell(self, variant: str, column: Column, read: Callable[[Choice, str], Any] | None = None) -> str:
+        values = list(self.by_seed(variant, column, read).values())
         if not values or np.isnan(values).any():
             return UNDEFINED if values else MISSING
-        partial = any((arm, name) in self.incomplete for name in (self.targets if column == MEAN else [column]))
+        partial = any((variant, name) in self.incomplete for name in (self.targets if column == MEAN else [column]))
         error = f" ± {percent(standard_error(values))}" if len(values) > 1 else ""
-        return percent(float(np.mean(values))) + error + " *" * partial
+        return percent(float(np.mean(values))) + error + (" *" if partial else "")

@@ -32,7 +32,7 @@ class Candidate:
 
 
 class Choice(NamedTuple):
-    merit: float
+    selection_score: float
     candidate: Candidate
     step: int
     scores: dict[str, float]
@@ -43,17 +43,17 @@ def _mean_of_defined(scores: Sequence[float]) -> float:
     return float(pd.Series(scores, dtype=float).mean())
 
 
-def _at(candidate: Candidate, merit: float, evaluation: int) -> Choice:
+def _at(candidate: Candidate, selection_score: float, evaluation: int) -> Choice:
     curves = {name: candidate.run.logged(f"target/{name}/{candidate.run.metric}") for name in candidate.targets}
     step = curves[candidate.targets[0]].index[evaluation]
-    return Choice(merit, candidate, int(step), {name: curve[step] for name, curve in curves.items()})
+    return Choice(selection_score, candidate, int(step), {name: curve[step] for name, curve in curves.items()})
 
 
-def _final(candidate: Candidate, merit: float) -> Choice:
+def _final(candidate: Candidate, selection_score: float) -> Choice:
     results = candidate.run.results
     scores = {name: results["targets"][name][results["metric"]] for name in candidate.targets or results["targets"]}
     defined = {name: math.nan if score is None else score for name, score in scores.items()}
-    return Choice(merit, candidate, results["selected_step"], defined)
+    return Choice(selection_score, candidate, results["selected_step"], defined)
 
 
 def _by_validation(candidate: Candidate) -> Iterator[Choice]:
@@ -86,4 +86,8 @@ RULES: dict[str, Callable[[Candidate], Iterator[Choice]]] = {
 def choose(rule: str, candidates: Sequence[Candidate]) -> Choice | None:
     """The best of those that have finished. The earliest wins a tie."""
     choices = [choice for candidate in candidates if candidate.finished for choice in RULES[rule](candidate)]
-    return max(choices, key=lambda choice: -math.inf if math.isnan(choice.merit) else choice.merit, default=None)
+    return max(
+        choices,
+        key=lambda choice: -math.inf if math.isnan(choice.selection_score) else choice.selection_score,
+        default=None,
+    )

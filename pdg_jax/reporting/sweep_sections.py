@@ -43,7 +43,7 @@ def sweep_sections(sweep: Comparison) -> list[Section]:
         else item
         for item in items
     ]
-    return [Section("Comparison", flagged, "oracle-" * (sweep.rule == "oracle"))]
+    return [Section("Comparison", flagged, "oracle-" if sweep.rule == "oracle" else "")]
 
 
 def _title(column: Column) -> str:
@@ -54,43 +54,47 @@ def _targets(sweep: Comparison) -> Iterator[Item]:
     seeds, metric = len({job.seed for job in sweep.jobs}), SCORES[sweep.metric]
     spread = f"Mean ± standard error over {seeds} seeds, by DomainBed's formula." if seeds > 1 else "One seed."
     how = "at each run's last step" if sweep.unselected else TITLES[sweep.rule]
-    caption = f"Target {metric} in percent, {how}. {spread}" + " * lacks some runs." * bool(sweep.incomplete)
-    rows = [[arm, *(sweep.cell(arm, column) for column in sweep.columns)] for arm in sweep.arms]
+    caption = f"Target {metric} in percent, {how}. {spread}"
+    if sweep.incomplete:
+        caption += " * lacks some runs."
+    rows = [[variant, *(sweep.cell(variant, column) for column in sweep.columns)] for variant in sweep.variants]
     yield Table("targets", caption, ["method", *map(_title, sweep.columns)], rows)
 
     single = seeds == 1 and sweep.rule == "validation"
 
     def draw(axes: Axes, column: Column) -> None:
-        for place, arm in enumerate(sweep.arms):
-            values = sweep.by_seed(arm, column)
+        for place, variant in enumerate(sweep.variants):
+            values = sweep.by_seed(variant, column)
             if not values:
                 axes.text(0.5, place, MISSING, transform=axes.get_yaxis_transform(), ha="center", va="center")
                 continue
             mean, error = 100 * np.mean(list(values.values())), 100 * standard_error(list(values.values()))
             bounds = [mean - error, mean + error]
             if single and column != MEAN:
-                results = sweep.choices[arm, column, next(iter(values))].candidate.run.results
+                results = sweep.choices[variant, column, next(iter(values))].candidate.run.results
                 bounds = 100 * np.array(results["target_intervals"][column][sweep.metric] or [np.nan] * 2)
             axes.plot(bounds, [place] * 2, "C0-", [mean], [place], "C0o")
             axes.annotate(f"{mean:.1f}", (mean, place), (0, 5), textcoords="offset points", ha="center", fontsize=8)
-        axes.set_yticks(range(len(sweep.arms)), map(short, sweep.arms))
-        axes.set(ylim=(len(sweep.arms) - 0.5, -0.7), title=short(_title(column)), xlabel=f"target {metric}, %")
+        axes.set_yticks(range(len(sweep.variants)), map(short, sweep.variants))
+        axes.set(ylim=(len(sweep.variants) - 0.5, -0.7), title=short(_title(column)), xlabel=f"target {metric}, %")
         axes.margins(x=0.15)
 
     bars = "Bars are 95% intervals over the target's images." if single else "Bars are standard errors over seeds."
-    yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.6, 1.1 + 0.4 * len(sweep.arms)))
+    yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.6, 1.1 + 0.4 * len(sweep.variants)))
 
 
 def _differences(sweep: Comparison) -> Iterator[Item]:
     column, rows = sweep.columns[-1], []
     control = sweep.by_seed(CONTROL, column)
-    for arm in (arm for arm in sweep.arms if arm != CONTROL):
-        gaps = {seed: score - control[seed] for seed, score in sweep.by_seed(arm, column).items() if seed in control}
+    for variant in (variant for variant in sweep.variants if variant != CONTROL):
+        gaps = {
+            seed: score - control[seed] for seed, score in sweep.by_seed(variant, column).items() if seed in control
+        }
         if not gaps:
-            rows.append([arm, *[MISSING] * 3])
+            rows.append([variant, *[MISSING] * 3])
             continue
         runs = {
-            name: [[sweep.choices[side, name, seed].candidate.run for side in (arm, CONTROL)] for seed in gaps]
+            name: [[sweep.choices[side, name, seed].candidate.run for side in (variant, CONTROL)] for seed in gaps]
             for name in sweep.targets
         }
         intervals = [t_interval(list(gaps.values())), None]
@@ -98,8 +102,8 @@ def _differences(sweep: Comparison) -> Iterator[Item]:
             answers = [[(a.answered[name], b.answered[name]) for a, b in pairs] for name, pairs in runs.items()]
             intervals[1] = paired_interval(answers, sweep.metric)
         texts = [" to ".join(map(percent, each)) if each else UNDEFINED for each in intervals]
-        rows.append([arm, percent(float(np.mean(list(gaps.values())))), *texts])
-    if rows and CONTROL in sweep.arms:
+        rows.append([variant, percent(float(np.mean(list(gaps.values())))), *texts])
+    if rows and CONTROL in sweep.variants:
         caption = (
             "Points gained over ERM, on average over the targets, paired by seed. One 95% interval is Student's over "
             "the seeds; the other resamples the targets' groups or images. A gain counts if both exclude 0."
@@ -112,10 +116,10 @@ def _curves(sweep: Comparison) -> Iterator[Item]:
     for job in sweep.jobs:
         if job.curve:
             name, axis, value = job.curve
-            scores = list(sweep.by_seed(job.arm, sweep.columns[-1]).values())
+            scores = list(sweep.by_seed(job.variant, sweep.columns[-1]).values())
             by_axis[axis].setdefault(name, {})[value] = scores or [np.nan]
     for axis, curves in by_axis.items():
-        yield from _along(sweep, axis, curves, f"-{axis.rpartition('.')[2]}" * (len(by_axis) > 1))
+        yield from _along(sweep, axis, curves, f"-{axis.rpartition('.')[2]}" if len(by_axis) > 1 else "")
 
 
 def _along(sweep: Comparison, axis: str, curves: dict[str, dict[float, list[float]]], suffix: str) -> Iterator[Item]:
@@ -142,27 +146,30 @@ def _other_scores(sweep: Comparison) -> Iterator[Item]:
     def reader(score: str) -> Callable[[Choice, str], Any]:
         return lambda choice, name: choice.candidate.run.results["targets"][name].get(score)
 
-    def worst(arm: str) -> str:
-        means = {name: np.mean(list(each.values())) for name in sweep.targets if (each := sweep.by_seed(arm, name))}
+    def worst(variant: str) -> str:
+        means = {name: np.mean(list(each.values())) for name in sweep.targets if (each := sweep.by_seed(variant, name))}
         name = min(means, key=lambda name: means[name], default="")
         return f"{percent(float(means[name]))} ({name})" if len(means) == len(sweep.targets) else MISSING
 
     column = sweep.columns[-1]
-    rows = [[title, *(sweep.cell(arm, column, reader(score)) for arm in sweep.arms)] for score, title in SCORES.items()]
+    rows = [
+        [title, *(sweep.cell(variant, column, reader(score)) for variant in sweep.variants)]
+        for score, title in SCORES.items()
+    ]
     rows = [row for row in rows if set(row[1:]) - {UNDEFINED, MISSING}]
-    rows.append([f"worst target's {SCORES[sweep.metric]}", *map(worst, sweep.arms)])
-    merits = [sweep.cell(arm, column, lambda choice, _: choice.merit) for arm in sweep.arms]
+    rows.append([f"worst target's {SCORES[sweep.metric]}", *map(worst, sweep.variants)])
+    validation = [sweep.cell(variant, column, lambda choice, _: choice.selection_score) for variant in sweep.variants]
     rows.append(
-        [f"source validation {SCORES[sweep.metric]}" + ("" if sweep.unselected else " (used to select)"), *merits]
+        [f"source validation {SCORES[sweep.metric]}" + ("" if sweep.unselected else " (used to select)"), *validation]
     )
-    yield Table("scores", "Other scores in percent, on average over the targets.", ["score", *sweep.arms], rows)
+    yield Table("scores", "Other scores in percent, on average over the targets.", ["score", *sweep.variants], rows)
 
 
 def _chosen(sweep: Comparison) -> Iterator[Item]:
     if sweep.rule != "validation" or any(job.settings for job in sweep.jobs):
         rows = [
-            [arm, name, str(seed), ", ".join(map("=".join, each.candidate.settings.items())), str(each.step)]
-            for (arm, name, seed), each in sweep.choices.items()
+            [variant, name, str(seed), ", ".join(map("=".join, each.candidate.settings.items())), str(each.step)]
+            for (variant, name, seed), each in sweep.choices.items()
         ]
         yield Table("chosen", "What the rule chose.", ["method", "target", "seed", "settings", "step"], rows)
 
@@ -171,7 +178,7 @@ def _settings(sweep: Comparison) -> Iterator[Item]:
     scores = collections.defaultdict[tuple[str, str], list[float]](list)
     for job in sweep.jobs:
         if job.settings and not job.also_held_out and (run := Run(sweep.folder / job.folder)).finished:
-            scores[job.arm, ", ".join(map("=".join, job.settings.items()))].append(run.validation_score)
+            scores[job.variant, ", ".join(map("=".join, job.settings.items()))].append(run.validation_score)
     if scores:
         rows = [[*key, percent(float(np.mean(each))), str(len(each))] for key, each in scores.items()]
         header = ["method", "settings", "source validation", "runs"]
@@ -179,21 +186,21 @@ def _settings(sweep: Comparison) -> Iterator[Item]:
 
 
 def _costs(sweep: Comparison) -> Iterator[Item]:
-    costs = {arm: [run.cost for run in runs] for arm in sweep.arms if (runs := sweep.finished(arm))}
-    seconds = {arm: np.mean([cost["seconds"] for cost in each]) for arm, each in costs.items()}
+    costs = {variant: [run.cost for run in runs] for variant in sweep.variants if (runs := sweep.finished(variant))}
+    seconds = {variant: np.mean([cost["seconds"] for cost in each]) for variant, each in costs.items()}
     rows = [
         [
-            arm,
-            percent(float(np.mean([run.validation_score for run in sweep.finished(arm)]))),
-            f"{np.mean([cost['images'] for cost in costs[arm]]):,.0f}",
-            f"{seconds[arm] / 60:.1f}",
-            f"{seconds[arm] / seconds[CONTROL]:.2f}" if CONTROL in seconds else UNDEFINED,
-            f"{costs[arm][0]['parameters'] / 1e6:.2f}",
-            ", ".join(sorted({cost["devices"] for cost in costs[arm]})),
+            variant,
+            percent(float(np.mean([run.validation_score for run in sweep.finished(variant)]))),
+            f"{np.mean([cost['images'] for cost in costs[variant]]):,.0f}",
+            f"{seconds[variant] / 60:.1f}",
+            f"{seconds[variant] / seconds[CONTROL]:.2f}" if CONTROL in seconds else UNDEFINED,
+            f"{costs[variant][0]['parameters'] / 1e6:.2f}",
+            ", ".join(sorted({cost["devices"] for cost in costs[variant]})),
         ]
-        if arm in costs
-        else [arm, *[MISSING] * 6]
-        for arm in sweep.arms
+        if variant in costs
+        else [variant, *[MISSING] * 6]
+        for variant in sweep.variants
     ]
     header = ["method", "source validation", "images seen", "minutes", "time / ERM's", "parameters, M", "devices"]
     yield Table("cost", "The mean run. Its time includes compiling, clustering and validation.", header, rows)

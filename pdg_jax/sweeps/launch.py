@@ -29,7 +29,7 @@ SAVING_SECONDS = 120
 STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Task(NamedTuple):
+class PendingRun(NamedTuple):
     folder: Path
     config: dict[str, Any]
 
@@ -44,13 +44,13 @@ def failure_of(run: Path) -> str:
     return marker.read_text(encoding="utf-8") if marker.exists() else ""
 
 
-def carry_out(task: Task, gpu: str | None = None, running: list[Any] | None = None) -> None:
+def carry_out(pending: PendingRun, gpu: str | None = None, running: list[Any] | None = None) -> None:
     """In a new process, so that a crash or a leak harms one run only."""
-    path, environment = log_of(task.folder), os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
+    path, environment = log_of(pending.folder), os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})
     path.parent.mkdir(exist_ok=True)
     path.with_suffix(".failed").unlink(missing_ok=True)
-    if task.folder.exists():
-        with contextlib.suppress(filelock.Timeout), filelock.FileLock(task.folder / run_folder.LOCK, SAVING_SECONDS):
+    if pending.folder.exists():
+        with contextlib.suppress(filelock.Timeout), filelock.FileLock(pending.folder / run_folder.LOCK, SAVING_SECONDS):
             pass
     command = [sys.executable, "-m", "pdg_jax.sweeps.worker"]
     with (
@@ -59,7 +59,7 @@ def carry_out(task: Task, gpu: str | None = None, running: list[Any] | None = No
     ):
         assert process.stdin
         began = output.tell()
-        process.stdin.write(json.dumps({"config": task.config, "workdir": str(task.folder)}).encode() + b"\n")
+        process.stdin.write(json.dumps({"config": pending.config, "workdir": str(pending.folder)}).encode() + b"\n")
         process.stdin.flush()
         if running is not None:
             running.append(process)
@@ -71,25 +71,27 @@ def carry_out(task: Task, gpu: str | None = None, running: list[Any] | None = No
         path.with_suffix(".failed").write_text(cause[:1000] or f"Exit status {status}.", encoding="utf-8")
 
 
-def launch_locally(tasks: Sequence[Task], gpus: Sequence[str | None]) -> None:
+def launch_locally(runs: Sequence[PendingRun], gpus: Sequence[str | None]) -> None:
     free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     for gpu in gpus:
         free.put(gpu)
     running: list[Any] = []
 
-    def attend(number: int, task: Task) -> None:
+    def attend(number: int, pending: PendingRun) -> None:
         gpu = free.get()
         try:
-            log.info("Run %d of %d: %s. Follow it in %s", number, len(tasks), task.folder.name, log_of(task.folder))
-            carry_out(task, gpu, running)
+            log.info(
+                "Run %d of %d: %s. Follow it in %s", number, len(runs), pending.folder.name, log_of(pending.folder)
+            )
+            carry_out(pending, gpu, running)
         finally:
             free.put(gpu)
-        if cause := failure_of(task.folder):
-            log.warning("%s failed, and the sweep goes on: %s", task.folder.name, cause)
+        if cause := failure_of(pending.folder):
+            log.warning("%s failed, and the sweep goes on: %s", pending.folder.name, cause)
 
     with ThreadPoolExecutor(len(gpus)) as pool:
         try:
-            list(pool.map(attend, range(1, len(tasks) + 1), tasks))
+            list(pool.map(attend, range(1, len(runs) + 1), runs))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for process in running:
@@ -107,7 +109,7 @@ def local_gpus() -> list[str]:
     return gpus
 
 
-def launch_on_slurm(tasks: Sequence[Task], parameters: Mapping[str, Any]) -> None:
+def launch_on_slurm(runs: Sequence[PendingRun], parameters: Mapping[str, Any]) -> None:
     """Waits for the array. `cluster=local` among the parameters tries it without Slurm."""
     try:
         import submitit
@@ -116,11 +118,9 @@ def launch_on_slurm(tasks: Sequence[Task], parameters: Mapping[str, Any]) -> Non
 
     options = SLURM_DEFAULTS | dict(parameters)
     try:
-        executor = submitit.AutoExecutor(
-            tasks[0].folder.parent / "logs" / "slurm", str(options.pop("cluster", "slurm"))
-        )
+        executor = submitit.AutoExecutor(runs[0].folder.parent / "logs" / "slurm", str(options.pop("cluster", "slurm")))
         executor.update_parameters(**options)
-        jobs = executor.map_array(carry_out, tasks)
+        jobs = executor.map_array(carry_out, runs)
     except (RuntimeError, NameError, ValueError, AssertionError) as error:
         raise UserError(f"submitit could not submit the sweep: {error}") from error
     log.info("Submitted %d runs as %s. They go on if this command is stopped.", len(jobs), jobs[0].job_id)

@@ -19,29 +19,29 @@ from pdg_jax.errors import listing, require, unknown
 from pdg_jax.files.storage import fingerprint, read_versioned, require_keys, write_json
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_folder import LISTING
-from pdg_jax.sweeps.studies import Arm
+from pdg_jax.sweeps.studies import Variant
 
 KIND, VERSION = "sweep", 1
 RULES = ("validation", "leave_one_out", "oracle")
 MOST_RUNS = 100_000
 
 Loader = Callable[[str, Mapping[str, Any]], ConfigDict]
-# Each arm's dotted keys, before the grid, the target and the seed are applied.
+# Each variant's dotted keys, before the grid, the target and the seed are applied.
 Configs = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Job:
-    """One run. The selection rule chooses among the jobs that share an arm, a target and a seed."""
+    """One run. The selection rule chooses among the jobs that share a variant, a target and a seed."""
 
-    arm: str
+    variant: str
     # The held-out domains.
     targets: list[str]
     seed: int
     settings: dict[str, str]
     # For the leave-one-out rule: a source that this run holds out as well.
     also_held_out: str
-    # An arm on a curve: its name, its key and this arm's value.
+    # A variant on a curve: its name, its key and this variant's value.
     curve: list[Any] | None
 
     @property
@@ -50,12 +50,18 @@ class Job:
 
     @property
     def folder(self) -> str:
-        parts = [self.arm, self.target or "all", f"seed{self.seed}"]
-        parts += [f"without-{self.also_held_out}"] * bool(self.also_held_out)
+        parts = [self.variant, self.target or "all", f"seed{self.seed}"]
+        if self.also_held_out:
+            parts.append(f"without-{self.also_held_out}")
         plain = [re.sub(r"[^a-z0-9_.=+-]+", "-", part.lower())[-40:] for part in parts]
-        # A digest tells apart what the plain name cannot.
-        digest = [fingerprint([parts, self.settings])[:8]] * bool(self.settings or plain != parts)
-        return "--".join(plain + digest).lstrip(".")
+        if self.settings or plain != parts:
+            # A digest tells apart what the plain name cannot.
+            plain.append(fingerprint([parts, self.settings])[:8])
+        return "--".join(plain).lstrip(".")
+
+
+# The key of each of a job's fields in sweep.json.
+STORED_NAMES = {each.name: each.name for each in dataclasses.fields(Job)} | {"variant": "arm"}
 
 
 def settings_to_try(grid: Mapping[str, Sequence[Any]], draws: int) -> list[dict[str, str]]:
@@ -74,7 +80,7 @@ def settings_to_try(grid: Mapping[str, Sequence[Any]], draws: int) -> list[dict[
 
 def plan_jobs(
     load: Loader,
-    arms: Sequence[Arm],
+    variants: Sequence[Variant],
     targets: Mapping[tuple[str, ...], Sequence[str]],
     seeds: Sequence[int],
     settings: Sequence[dict[str, str]],
@@ -82,30 +88,33 @@ def plan_jobs(
     rule: str,
 ) -> Iterator[tuple[Job, Experiment]]:
     """`targets` gives each target's source domains. A `method.*` key applies to the methods that have it."""
-    keys = {arm.name: flatten(load(arm.method, {}).to_dict()) for arm in arms}
+    keys = {variant.name: flatten(load(variant.method, {}).to_dict()) for variant in variants}
     for key in (*overrides, *settings[0]):
         if not any(key in known for known in keys.values()):
             raise unknown("config key", key, [name for known in keys.values() for name in known])
-    fixed = {"seed", "data.target", *overrides, *(key for arm in arms for key in arm.overrides)}
+    fixed = {"seed", "data.target", *overrides, *(key for variant in variants for key in variant.overrides)}
     varied = [key for key in settings[0] if key in fixed]
     require(not varied, f"--grid cannot vary {listing(varied)}, which another flag sets.")
     require(
-        len(arms) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs."
+        len(variants) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS,
+        f"A sweep has at most {MOST_RUNS:,} runs.",
     )
 
-    for seed, (target, sources), arm in itertools.product(seeds, targets.items(), arms):
-        own = [{key: value for key, value in each.items() if key in keys[arm.name]} for each in (overrides, *settings)]
-        curve = [arm.curve, arm.axis, arm.overrides[arm.axis]] if arm.curve else None
+    for seed, (target, sources), variant in itertools.product(seeds, targets.items(), variants):
+        own = [
+            {key: value for key, value in each.items() if key in keys[variant.name]} for each in (overrides, *settings)
+        ]
+        curve = [variant.curve, variant.axis, variant.overrides[variant.axis]] if variant.curve else None
         extra = ["", *sources] if rule == "leave_one_out" else [""]
         for point, also in itertools.product({fingerprint(each): each for each in own[1:]}.values(), extra):
             place = {"seed": seed, "data.target": ",".join(filter(None, (*target, also)))}
             tracked = {} if rule == "validation" else {"train.track_targets": True, "train.patience": 0}
-            experiment = Experiment.parse(load(arm.method, own[0] | point | arm.overrides | place | tracked))
+            experiment = Experiment.parse(load(variant.method, own[0] | point | variant.overrides | place | tracked))
             data = anchored(experiment.settings.data)
             data = for_seed(data, seed, given=own[0] | point)
             _check_rule(rule, experiment, len(sources))
             experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
-            yield Job(arm.name, list(target), seed, point, also, curve), experiment
+            yield Job(variant.name, list(target), seed, point, also, curve), experiment
 
 
 def _check_rule(rule: str, experiment: Experiment, sources: int) -> None:
@@ -129,7 +138,7 @@ def read_listing(folder: Path) -> tuple[str, list[Job]]:
     require_keys(stored, {"rule": str, "runs": list, "configs": dict}, folder / LISTING, cure)
     for each in stored["runs"]:
         require_keys(each, dict.fromkeys(Job.__annotations__, object), folder / LISTING, cure)
-    return stored["rule"], [Job(**{name: each[name] for name in Job.__annotations__}) for each in stored["runs"]]
+    return stored["rule"], [Job(**{name: each[key] for name, key in STORED_NAMES.items()}) for each in stored["runs"]]
 
 
 def read_configs(folder: Path) -> Configs:
@@ -142,6 +151,9 @@ def write_listing(folder: Path, rule: str, jobs: Sequence[Job], configs: Configs
         before, earlier = read_listing(folder)
         require(before == rule, f"{folder} holds a sweep by the rule {before}. Choose another --workdir.")
         jobs, configs = [*earlier, *jobs], read_configs(folder) | configs
-    runs = {job.folder: {"folder": job.folder, **dataclasses.asdict(job)} for job in jobs}
+    runs = {
+        job.folder: {"folder": job.folder} | {key: getattr(job, name) for name, key in STORED_NAMES.items()}
+        for job in jobs
+    }
     content = {"rule": rule, "runs": list(runs.values()), "configs": configs}
     write_json(folder / LISTING, {"format": KIND, "format_version": VERSION, **content})

@@ -16,31 +16,31 @@ from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection
 from pdg_jax.runs.run_start import check_backbone, check_method
 from pdg_jax.sweeps import plan
-from pdg_jax.sweeps.launch import Task
-from pdg_jax.sweeps.studies import Arm
+from pdg_jax.sweeps.launch import PendingRun
+from pdg_jax.sweeps.studies import Variant
 
-# Stands for what all arms share, so that a method added later is checked too.
-SHARED = Arm("", "erm")
+# Stands for what all variants share, so that a method added later is checked too.
+SHARED = Variant("", "erm")
 
 
-def configs_of(load: plan.Loader, arms: Sequence[Arm], overrides: Mapping[str, Any]) -> plan.Configs:
-    def config_of(arm: Arm) -> dict[str, Any]:
-        known = flatten(load(arm.method, {}).to_dict())
+def configs_of(load: plan.Loader, variants: Sequence[Variant], overrides: Mapping[str, Any]) -> plan.Configs:
+    def config_of(variant: Variant) -> dict[str, Any]:
+        known = flatten(load(variant.method, {}).to_dict())
         given = {key: value for key, value in overrides.items() if key in known}
-        values = flatten(Experiment.parse(load(arm.method, given | arm.overrides)).plain())
+        values = flatten(Experiment.parse(load(variant.method, given | variant.overrides)).plain())
         return {
             key: values[key] for key in values if not run_folder.is_free(key) and key not in ("seed", "data.target")
         }
 
     shared = {key: value for key, value in config_of(SHARED).items() if not key.startswith("method.")}
-    return {SHARED.name: shared} | {arm.name: config_of(arm) for arm in arms}
+    return {SHARED.name: shared} | {variant.name: config_of(variant) for variant in variants}
 
 
-def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[Task]:
+def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[PendingRun]:
     """Refuses a folder of other settings or data, and prepares the images here, once, instead of in the runs."""
     begun = _begun(folder)
     if begun:
-        _check_configs(folder, configs, {SHARED.name, *(job.arm for job in begun)})
+        _check_configs(folder, configs, {SHARED.name, *(job.variant for job in begun)})
 
     checked = set()
 
@@ -62,7 +62,7 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
             check_backbone(run, stored, *backbone_of(experiments[run].settings.model))
             check_method(run, stored, experiments[run].method)
         elif "model.pretrained" not in job.settings:
-            moved = {"pretrained": configs.get(job.arm, configs[SHARED.name])["model.pretrained"]}
+            moved = {"pretrained": configs.get(job.variant, configs[SHARED.name])["model.pretrained"]}
             check_backbone(run, stored, *backbone_of(parse_section(ModelConfig, stored["model"] | moved)))
 
     now = next(iter(experiments.values())).settings.data
@@ -79,7 +79,9 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
             prepared.add(key)
             Collection.load(_deciding_the_images(data), size)
-    return [Task(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()]
+    return [
+        PendingRun(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()
+    ]
 
 
 def check_reading(folder: Path, data: DataConfig) -> None:
@@ -110,10 +112,10 @@ def _check_configs(folder: Path, configs: plan.Configs, begun: set[str]) -> None
     """The backbone may have moved, so it is compared by its fingerprint and not here by its name."""
     changed = dict.fromkeys(
         f"{key} was {before[key]!r}, and is now {value!r}"
-        for arm, stored in plan.read_configs(folder).items()
-        if arm in begun
+        for variant, stored in plan.read_configs(folder).items()
+        if variant in begun
         for before in [run_folder.IMPLIED_KEYS | stored]
-        for key, value in configs.get(arm, {}).items()
+        for key, value in configs.get(variant, {}).items()
         if before.get(key, value) != value and key != "model.pretrained"
     )
     require(

@@ -33,10 +33,10 @@ def calibrate(
     labels, logits = dataset.labels[joined(dataset.parts.validation)], np.asarray(validation.logits)
     scaled = Calibration(fit_temperature(logits, labels), positive)
     probabilities = scaled.probabilities(logits)
-    ill, sensitivity = np.isin(labels, positive), settings.train.sensitivity
+    is_positive, sensitivity = np.isin(labels, positive), settings.train.sensitivity
     return dataclasses.replace(
         scaled,
-        threshold=fit_threshold(scaled.positive_probability(probabilities), ill, sensitivity),
+        threshold=fit_threshold(scaled.positive_probability(probabilities), is_positive, sensitivity),
         by_expected_grade=trained.predictor.grades and prefers_expected_grade(labels, probabilities),
         **familiarity(trained, dataset, validation),
     )

@@ -65,7 +65,9 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     if not dataset.parts.validation:
         log.warning("There are no validation images, so the last step is kept and nothing is calibrated.")
 
-    tune = settings.model.tune if settings.model.tune != "auto" else "attention" if pretrained else "all"
+    tune = settings.model.tune
+    if tune == "auto":
+        tune = "attention" if pretrained else "all"
     head_rate = WARM_HEAD_RATE if train.warm_start else COLD_HEAD_RATE
     optim = _filled(
         settings.optim,
@@ -96,7 +98,9 @@ def _test_flips(settings: Settings) -> Literal["none", "horizontal", "both"]:
     if settings.model.test_flips != "auto":
         return settings.model.test_flips
     preset = PRESETS[settings.data.augmentation]
-    return "none" if preset is None else "both" if preset.vertical_flip else "horizontal"
+    if preset is None:
+        return "none"
+    return "both" if preset.vertical_flip else "horizontal"
 
 
 def budget(

@@ -8,7 +8,7 @@ import numpy as np
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.discovery.clusters import CLASS_LIKE, agreements, cluster, without_class_means
-from pdg_jax.discovery.features import Embedder, twelfths, views_of
+from pdg_jax.discovery.features import Embedder, rescale_blocks, views_of
 from pdg_jax.training.plan import clustering_steps
 from pdg_jax.training.run_step import RunState, RunStep
 
@@ -30,7 +30,7 @@ class Reclustering:
             self.embedder = Embedder(*parts, views_of(self.plan))
         if step.settings.train.track_clusters:
             statistic = self.plan.statistic if self.plan else "class_token"
-            blocks = twelfths(step.architecture.depth, WATCHED_BLOCKS)
+            blocks = rescale_blocks(step.architecture.depth, WATCHED_BLOCKS)
             self.watcher = Embedder(*parts, [(block, statistic) for block in blocks])
 
     def before_update(self, state: RunState, done: int) -> tuple[RunState, dict[str, Any]]:

@@ -9,7 +9,7 @@ from scipy import special
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.evaluation.assessment import joined
 from pdg_jax.evaluation.metrics import Scores, selection_score
 from pdg_jax.evaluation.predictor import Predictor
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Selection:
     def __init__(self, step: RunStep, predictor: Predictor, dataset: Dataset) -> None:
         self.step, self.dataset, self.config = step, dataset, step.settings.train
-        self.forward = Pass(predictor, step.architecture, step.layout)
+        self.forward = BatchedForward(predictor, step.architecture, step.layout)
         self.best: Arrays = {}
         self.best_step, self.best_score, self.stale = 0, -np.inf, 0
         self.valley = Valley(self.config.swad_tolerance) if self.config.average == "swad" else None

@@ -9,7 +9,7 @@ import numpy as np
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.choosing import candidate_views, choose, is_open
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.methods.model import keys_of, rngs_for
@@ -54,7 +54,7 @@ def first_state(step: RunStep, weights: Weights, dataset: Dataset) -> RunState:
         return step.train_step.bind(params).backbone(architecture.from_bytes(images))
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
-    features = Pass(embed, architecture, step.layout).over(
+    features = BatchedForward(embed, architecture, step.layout).over(
         state.params | state.variables, PlainImages(dataset.prepared.records, rows)
     )
     head = fit_head(

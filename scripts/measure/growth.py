@@ -16,7 +16,7 @@ from measure.work import Work
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.loader import PlainImages, Sampler, TrainingBatches, training_stream
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.training.reclustering import Reclustering
@@ -43,7 +43,7 @@ class Stages:
         self.state, _ = Reclustering(self.step, self.dataset).before_update(self.state, 0)
 
     def scoring(self) -> None:
-        forward, dataset = Pass(self.predictor, self.step.architecture, self.step.layout), self.dataset
+        forward, dataset = BatchedForward(self.predictor, self.step.architecture, self.step.layout), self.dataset
         outputs = forward.over(
             self.step.compiled_finished(self.state), PlainImages(dataset.prepared.records, dataset.train_rows)
         )

@@ -16,7 +16,7 @@ from measure.work import CLASSES, DOMAINS, SHARE, Work
 from pdg_jax import load_config
 from pdg_jax.data.loader import DRAWS
 from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
-from pdg_jax.devices.passes import Pass
+from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import write_tensors
 from pdg_jax.methods.base import Batch
@@ -87,7 +87,7 @@ class Ours:
         if not work.training:
             # As in `predict`, there is no optimiser.
             self.params = jax.jit(lambda key: self.step.finished(self.step.initial_state(key, {})))(self.key)
-            self.forward = Pass(predictor, work.architecture, layout)
+            self.forward = BatchedForward(predictor, work.architecture, layout)
             return
         self.state = self.step.initial_state(self.key, {})
         if self.state.clusters is not None:

@@ -15,9 +15,9 @@ from pdg_jax.sweeps.plan import Job, write_listing
 
 
 def fake(
-    root, arm="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None, **train
+    root, variant="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None, **train
 ):
-    job = Job(arm, [target], seed, {"optim.lr": lr} if lr else {}, also, curve)
+    job = Job(variant, [target], seed, {"optim.lr": lr} if lr else {}, also, curve)
     if score is None:
         return job
     run, block = root / job.folder, {"n": 100, "accuracy": validation}
@@ -25,7 +25,7 @@ def fake(
     rest = {"requested": sections, "fingerprints": {}, "training_images": {}}
     run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
     results = {
-        "method": arm,
+        "method": variant,
         "validation_intervals": None,
         "targets_by_group": {},
         "calibration": {},
@@ -38,7 +38,7 @@ def fake(
     targets = {"targets": {target: {"n": 100, "accuracy": score}}, "target_intervals": {target: {"accuracy": [0, 1]}}}
     write_json(run / "results.json", results | targets)
     write_json(
-        run / "cost.json", {"seconds": 60 if arm == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"}
+        run / "cost.json", {"seconds": 60 if variant == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"}
     )
     rows = [f"{at},{target},x,x,{int(at < 100 * score)},0.5\n" for at in range(100)]
     (run / "predictions.csv").write_text("path,domain,label,prediction,p_x,p_y\n" + "".join(rows))
@@ -61,8 +61,8 @@ def test_means_errors_differences_and_missing_runs(tmp_path):
     scores = {"erm": {"s": [0.6, 0.8], "t": [0.5, 0.5]}, "new": {"s": [0.7, 0.9], "t": [0.5, 0.7]}}
     scores["late"] = {"s": [0.4, None], "t": [None, None]}
     jobs = [
-        fake(tmp_path, arm, name, seed, score=each[name][seed])
-        for arm, each in scores.items()
+        fake(tmp_path, variant, name, seed, score=each[name][seed])
+        for variant, each in scores.items()
         for name in "st"
         for seed in (0, 1)
     ]

@@ -1,5 +1,7 @@
 """The device's share of augmentation. Each function is determined by numbers that the loader drew for each row."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,27 +18,52 @@ STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 STAIN_PROBABILITY = 0.57
 
 
-def augment_colour(images: UInt8[Array, "batch height width 3"], draws: Array, config: DataConfig) -> Pixels:
-    """Bytes to augmented pixels in 0..1. `draws` are uniform in 0..1, `loader.DRAWS` of them for each row."""
-    pixels = images.astype(jnp.float32) / 255
-    signed = 2 * draws - 1
+class Draws(NamedTuple):
+    """Each row's `loader.DRAWS` uniform numbers in 0..1, by what they decide."""
+
+    # Brightness, contrast and saturation.
+    jitter: Float[Array, "batch 3"]
+    hue: Float[Array, " batch"]
+    jitter_order: Float[Array, "batch 4"]
+    grey: Float[Array, " batch"]
+    stain_scale: Float[Array, "batch 3"]
+    stain_shift: Float[Array, "batch 3"]
+    stained: Float[Array, " batch"]
+    partner: Float[Array, " batch"]
+    partner_share: Float[Array, " batch"]
+
+    @classmethod
+    def of(cls, numbers: Float[Array, "batch draws"]) -> "Draws":
+        widths = (3, 1, 4, 1, 3, 3, 1, 1, 1)
+        parts = jnp.split(numbers, np.cumsum(widths)[:-1], axis=1)
+        return cls(*(part[:, 0] if part.shape[1] == 1 else part for part in parts))
+
+
+def _signed(uniform: Array) -> Array:
+    return 2 * uniform - 1
+
+
+def augment_colour(images: UInt8[Array, "batch height width 3"], numbers: Array, config: DataConfig) -> Pixels:
+    """Bytes to augmented pixels in 0..1, by the `numbers` that the loader drew."""
+    pixels, draws = images.astype(jnp.float32) / 255, Draws.of(numbers)
     if config.stain_jitter:
-        scale, shift = 1 + config.stain_jitter * signed[:, 9:12], config.stain_jitter * signed[:, 12:15]
-        pixels = jnp.where(_rows(draws[:, 15] < STAIN_PROBABILITY)[..., None], stain(pixels, scale, shift), pixels)
+        scale = 1 + config.stain_jitter * _signed(draws.stain_scale)
+        shift = config.stain_jitter * _signed(draws.stain_shift)
+        pixels = jnp.where(_rows(draws.stained < STAIN_PROBABILITY)[..., None], stain(pixels, scale, shift), pixels)
     preset = PRESETS[config.augmentation]
     if preset:
         # As three planes, every operation is element-wise along whole image rows.
-        planes = [pixels[..., channel] for channel in range(3)]
+        planes, hue = [pixels[..., channel] for channel in range(3)], preset.hue * _signed(draws.hue)
         if preset.jitter:
-            planes = jitter(planes, 1 + preset.jitter * signed[:, :3], preset.hue * signed[:, 3], draws[:, 4:8])
+            planes = jitter(planes, 1 + preset.jitter * _signed(draws.jitter), hue, draws.jitter_order)
         elif preset.hue:
-            planes = shift_hue(planes, preset.hue * signed[:, 3])
+            planes = shift_hue(planes, hue)
         if preset.grey:
-            planes = [jnp.where(_rows(draws[:, 8] < preset.grey), _grey(planes), plane) for plane in planes]
+            planes = [jnp.where(_rows(draws.grey < preset.grey), _grey(planes), plane) for plane in planes]
         pixels = jnp.stack(planes, -1)
     if config.amplitude_mix:
-        partners = (draws[:, 16] * len(draws)).astype(int)
-        pixels = mix_amplitude(pixels, partners, config.amplitude_mix * draws[:, 17])
+        partners = (draws.partner * len(pixels)).astype(int)
+        pixels = mix_amplitude(pixels, partners, config.amplitude_mix * draws.partner_share)
     return pixels
 
 

@@ -574,8 +574,8 @@ def _table(descriptor: Any, data: Any, dataset: Any, signed: bool) -> tuple[np.n
 
 def _look_up(values: np.ndarray, table: np.ndarray, first: int) -> np.ndarray:
     """Inputs beyond either end of the table take that end's entry."""
-    places = np.nan_to_num(values.astype(np.float64) - first).round().clip(0, len(table) - 1)
-    return table[places.astype(np.int32)]
+    indices = np.nan_to_num(values.astype(np.float64) - first).round().clip(0, len(table) - 1)
+    return table[indices.astype(np.int32)]
 
 
 def _through_palette(stored: np.ndarray, dataset: Any) -> np.ndarray:

@@ -64,9 +64,10 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
                     rows.append((path, _text(features, label, example), domain, split))
             pd.DataFrame(rows, columns=["path", "label", "domain", "part"]).to_csv(scratch / "rows.csv", index=False)
     table = pd.read_csv(folder / "rows.csv", dtype=str, keep_default_na=False)
+    domain = "the feature 'domain'"
     if "domain" not in features:
+        domain = "its name" if by_config else "its split"
         table["domain"] = (builder.info.config_name or builder.name) if by_config else table["part"]
-    domain = "the feature 'domain'" if "domain" in features else "its name" if by_config else "its split"
     account.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
     if "domain" in features or by_config:
         splits = sorted(table["part"].unique())

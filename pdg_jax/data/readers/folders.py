@@ -39,7 +39,12 @@ class Contents:
     def of(cls, root: Path) -> "Contents":
         found = cls(root)
         for file in all_files(root):
-            (found.images if is_image(file) else found.parquet if is_parquet(file) else found.others).append(file)
+            if is_image(file):
+                found.images.append(file)
+            elif is_parquet(file):
+                found.parquet.append(file)
+            else:
+                found.others.append(file)
             check_rows(len(found.images))
         return found
 

@@ -66,8 +66,8 @@ class Shards(Table):
                 parts.append(self._read_shard(file, opened, columns))
         rows = pd.concat(parts)
         if self.image_column and (rows["path"].duplicated().any() or (rows["path"] == "").any()):
-            places = [f"{shard}#{label.partition(' ')[0]}" for label, shard in rows["shard"].items()]
-            rows["path"] = (places + (" " + rows["path"]).str.rstrip()).where(rows["file"] != "", rows["path"])
+            addresses = [f"{shard}#{label.partition(' ')[0]}" for label, shard in rows["shard"].items()]
+            rows["path"] = (addresses + (" " + rows["path"]).str.rstrip()).where(rows["file"] != "", rows["path"])
         return rows
 
     def _read_shard(self, file: Path, opened: Any, columns: dict[str, int]) -> pd.DataFrame:
@@ -162,8 +162,9 @@ def _partitions(path: Path, file: Path) -> dict[str, str]:
 def _words(shard: str) -> list[str]:
     """The names in a shard's path that could be a split's or a domain's: not numbers, hashes or partitions."""
     *folders, name = shard.rpartition(".")[0].split("/")
-    found = SHARD.fullmatch(name)
-    stem = found[1] if found else name if split_names([name]) else ""
+    stem = name if split_names([name]) else ""
+    if found := SHARD.fullmatch(name):
+        stem = found[1]
     return [word for word in (*folders, stem) if word and word != "data" and "=" not in word]
 
 

@@ -67,8 +67,8 @@ def table_rows(table: Sheet | Shards, finder: Finder, config: DataConfig, accoun
     check_classes(rows["label"].nunique())
     for role in ("path", "label", "domain"):
         if role in rows and not (role == "label" and "" in label_map):
-            cure = " (in data.label_map, '=CLASS' gives blanks a class, and '=' leaves them out)" * (role == "label")
-            _refuse(path, f"have a blank {role}{cure}", rows["path"][rows[role] == ""])
+            cure = " (in data.label_map, '=CLASS' gives blanks a class, and '=' leaves them out)"
+            _refuse(path, f"have a blank {role}{cure if role == 'label' else ''}", rows["path"][rows[role] == ""])
     if label_map:
         rows = mapped(rows, config.label_map, path, _row_names(rows["path"]), account)
         require(len(rows), f"{path}: the label map leaves out every row.")

@@ -62,6 +62,6 @@ def differences(name: str, found: pd.Series, published: Mapping[str, int]) -> li
         if counts.get(plain(part), 0) != count
     ]
     faults += [f"{part} is not part of it" for part in found.unique() if plain(part) not in map(plain, published)]
-    return [f"This is not the published {name}, so scores are not comparable: {listing(faults, 12, '; ')}."] * bool(
-        faults
-    )
+    if not faults:
+        return []
+    return [f"This is not the published {name}, so scores are not comparable: {listing(faults, 12, '; ')}."]
