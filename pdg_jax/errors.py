@@ -6,7 +6,16 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A fault in the user's input or machine. Its message names the cause and the cure; no traceback is needed."""
+    """A fault in the user's input or machine. Its message names the cause and the cure; no traceback is needed.
+
+    Example:
+        >>> import pdg_jax
+        >>> try:
+        ...     pdg_jax.load_config("pcas")
+        ... except pdg_jax.UserError as error:
+        ...     print(error)
+        Unknown config 'pcas'. Did you mean pacs?
+    """
 
 
 class Interrupted(UserError):

@@ -12,7 +12,7 @@ import pdg_jax
 from pdg_jax.config import flatten
 from pdg_jax.main import main
 from pdg_jax.methods import METHODS
-from tests.support import ROOT
+from tests.support import ROOT, flags
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -44,13 +44,20 @@ def test_the_first_run(tmp_path, capsys):
 
 def test_adding_a_method(tmp_path):
     (tmp_path / "vrex.py").write_text(blocks("adding-a-method.md", "python")[0])
-    assert main(*commands(blocks("adding-a-method.md", "bash")[0])) == 0
+    assert main([*commands(blocks("adding-a-method.md", "bash")[0])[0], *flags()]) == 0
     assert '"penalty":' in (tmp_path / "runs/vrex/metrics.jsonl").read_text()
 
 
-def test_the_python_examples(tmp_path, capsys):
-    exec(blocks("python.md", "python")[0], {})
-    assert float(capsys.readouterr().out) > 0.4
+def test_the_python_page(capsys):
+    names = {}
+    exec("".join(blocks("python.md", "python")), names)
+    accuracy, answer = capsys.readouterr().out.split()
+    assert 0 <= float(accuracy) <= 1
+    assert answer == pdg_jax.load_model("runs/demo").classes[names["probabilities"][0].argmax()]
+    assert names["state"].step == 3
+
+
+def test_the_config_file(tmp_path):
     (tmp_path / "mine.py").write_text(blocks("config.md", "python")[0])
     assert pdg_jax.load_config("mine.py:pldg").method.centre_classes
 
@@ -68,7 +75,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
     )
     for module in ("evaluation.results", "commands.audit"):
         monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
-    printed = [each for each in commands("\n".join(blocks(page, "bash"))) if "vrex" not in str(each)]
+    printed = [each for each in commands("\n".join(blocks(page, "bash"))) if ".py:" not in str(each)]
     assert [main(each) for each in printed] == [0] * len(calls)
     for link in re.findall(r"\]\((?!https:)([\w./-]+)", PAGES[page]):
         assert (ROOT / ("" if page == "README.md" else "docs") / link).exists()

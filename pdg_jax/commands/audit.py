@@ -26,10 +26,19 @@ from pdg_jax.training.rehearsal import rehearse
 
 
 def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-    """Returns how the data were read, their counts and the findings, and writes them to `out` if that is given.
+    """Checks the data and the splits that `config` would train on, and draws a page of samples and suspected copies.
 
-    It also draws a page of sample images and suspected copies, whose path is under "page": `out` with the suffix
-    `.html`, or a file in the cache.
+    Args:
+        config: As `train` takes it.
+        out: A JSON file to write the result to. The page goes beside it, as `.html`; without `out`, to the cache.
+
+    Returns:
+        How the data were read, their counts, the `findings`, `will_train`, and the path of the `page`.
+
+    Example:
+        >>> import pdg_jax
+        >>> pdg_jax.audit(pdg_jax.load_config("demo:erm", {"model.image_size": 16}))["will_train"]
+        True
     """
     experiment = Experiment.parse(config)
     settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))

@@ -22,9 +22,23 @@ def convert(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
 ) -> Path:
-    """Converts a hub name, a folder, or a .safetensors or .pth file, and returns the folder `out`.
+    """Converts pretrained weights to a folder that serves as `model.pretrained` without a network.
 
-    The other arguments say what a bare file of tensors cannot.
+    Args:
+        source: A hub name, a folder, or a .safetensors or .pth file.
+        out: The folder to write.
+        heads: The number of attention heads. This and the rest say what a bare file of tensors cannot.
+        activation: "gelu", "gelu_tanh" or "quick_gelu".
+        mean: Of red, green and blue, by which the weights' images were standardised.
+        std: Likewise.
+
+    Returns:
+        The path of `out`.
+
+    Example:
+        >>> import pdg_jax
+        >>> pdg_jax.convert("facebook/dinov2-small", "weights/dinov2-small").name
+        'dinov2-small'
     """
     folder = local_path(out, "--out")
     local_path(source, "SOURCE")

@@ -36,10 +36,22 @@ def evaluate(
     *,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Returns scores shaped like `results.json`, and writes them to `out` if that is given.
+    """Scores a run's selected model on its own targets, or on other labelled data.
 
-    Each domain of `data` is scored whole, as a target. `overrides` are `data.*` and `runtime.*` keys: they say how to
-    read `data`, or, without it, where the run's own data now lie.
+    Args:
+        workdir: The run's folder.
+        data: A folder tree or a table. Each of its domains is scored whole, as a target.
+        out: A JSON file to write the scores to.
+        overrides: `data.*` and `runtime.*` keys. They say how to read `data` or, without it, where the run's own data
+            now lie.
+
+    Returns:
+        Scores shaped like `results.json`.
+
+    Example:
+        >>> import pdg_jax
+        >>> 0 <= pdg_jax.evaluate("runs/demo")["targets"]["poster"]["accuracy"] <= 1
+        True
     """
     run = local_path(workdir, "--workdir")
     require(not is_bundle(run), f"{workdir} is a bundle, which predict takes. evaluate needs the run.")

@@ -18,7 +18,20 @@ log = logging.getLogger(__name__)
 
 
 def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
-    """Writes the bundle to the new or empty folder `out`, and returns that."""
+    """Writes a bundle that can be deployed: weights, ONNX and StableHLO graphs, the image decoder and a model card.
+
+    Args:
+        workdir: A finished run's folder.
+        out: A new or empty folder.
+
+    Returns:
+        The path of `out`.
+
+    Example:
+        >>> import pdg_jax
+        >>> (pdg_jax.export("runs/demo", "bundle") / "model.onnx").exists()
+        True
+    """
     run, folder = local_path(workdir, "--workdir"), local_path(out, "--out").resolve()
     record = run_folder.read_record(run)
     require((run / run_folder.RESULTS).exists(), f"{run} has not finished. Resume it with the command that began it.")

@@ -47,10 +47,23 @@ def predict(
     groups: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Classifies an image, a folder tree or a table of paths with a run or a bundle, and returns the CSV file `out`.
+    """Classifies files, and writes a row for each. For arrays, use `load_model`.
 
-    An image that cannot be read gets an `error` and no answer. `groups` names a second CSV file, for one answer for
-    each patient or other group of a table. `overrides` are `data.*` and `runtime.*` keys.
+    Args:
+        workdir: A run's folder, or a bundle.
+        data: An image, a folder tree or a table of paths. An image that cannot be read gets an `error` and no answer.
+        out: The CSV file to write.
+        groups: A second CSV file, for one answer for each patient or other group of a table.
+        overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
+
+    Returns:
+        The path of `out`.
+
+    Example:
+        >>> import pandas as pd, PIL.Image, pdg_jax
+        >>> PIL.Image.new("RGB", (64, 48), "teal").save("new.png")
+        >>> list(pd.read_csv(pdg_jax.predict("runs/demo", "new.png", "answers.csv")))[:2]
+        ['path', 'prediction']
     """
     folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
     record = None if is_bundle(folder) else run_folder.read_record(folder)

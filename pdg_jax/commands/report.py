@@ -24,9 +24,19 @@ log = logging.getLogger(__name__)
 
 
 def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
-    """Writes `report.html` in `folder`, and returns it. The page shows some of the images that were scored.
+    """Writes `report.html` for a run or a sweep. The page shows some of the images that were scored.
 
-    Without `analyses`, the model is not run.
+    Args:
+        folder: The run's or the sweep's.
+        analyses: Whether to draw the figures that run the model.
+
+    Returns:
+        The page's path.
+
+    Example:
+        >>> import pdg_jax
+        >>> pdg_jax.report("runs/demo", analyses=False).name
+        'report.html'
     """
     root = local_path(folder, "DIR")
     require(
@@ -48,7 +58,7 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
 def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
     """The first finished run of each method."""
     runs: dict[str, Run] = {}
-    for run in (run for arm in sweep.arms for run in sweep.finished(arm)[:1]):
+    for run in (run for variant in sweep.variants for run in sweep.finished(variant)[:1]):
         runs.setdefault(run.record["method"]["name"], run)
     for method, run in runs.items():
         name = re.split(r"[:.]", method)[-1]

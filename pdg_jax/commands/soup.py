@@ -27,7 +27,20 @@ SHARED = (
 
 
 def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> dict[str, Any]:
-    """Averages finished runs that differ only in how they trained. Returns the scores of the new run folder, `out`."""
+    """Averages the weights of finished runs, and scores the mean as a run of its own.
+
+    Args:
+        runs: Folders of runs that share a seed, a split and a model. They may differ in how they trained.
+        out: The new run's folder.
+
+    Returns:
+        What its `results.json` holds.
+
+    Example:
+        >>> import pdg_jax
+        >>> list(pdg_jax.soup(["runs/demo", "runs/sweep/erm--poster--seed0"], "runs/soup")["targets"])
+        ['poster']
+    """
     require(not isinstance(runs, str | os.PathLike), "A soup needs a list of two runs or more, not one path.")
     folders, target = [local_path(run, "RUN") for run in runs], local_path(out, "--out")
     require(len(folders) > 1, "A soup needs two runs or more.")

@@ -19,7 +19,7 @@ from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.sweeps import launch, plan, resuming
-from pdg_jax.sweeps.studies import STUDIES, Arm
+from pdg_jax.sweeps.studies import STUDIES, Variant
 from pdg_jax.training.plan import may_shrink_batch
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,33 @@ def sweep(
     slurm: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """Runs what is not yet finished, and returns the runs' folders. `config` is a name, as `load_config` takes.
+    """Trains methods x targets x seeds x settings, one run a folder. Called again, it runs what has not finished.
 
     A failed run does not stop the others. Once they have ended, a `UserError` lists the failures.
+
+    Args:
+        config: A name, as `load_config` takes it.
+        workdir: The sweep's folder.
+        methods: By default, the config's method.
+        targets: The domains to hold out in turn, or "all". By default, the config's `data.target`.
+        seeds: By default, the config's seed.
+        grid: The values to try for each dotted key.
+        random: If above 0, tries this many points drawn from the grid.
+        study: The name of a shipped ablation, in place of `methods`.
+        rule: How the report selects models: "validation", "leave_one_out" or "oracle".
+        recipe: As for `load_config`.
+        launcher: "serial"; "gpus", for one run on each GPU; or "slurm".
+        slurm: Parameters for submitit.
+        overrides: Dotted keys for every run.
+
+    Returns:
+        The runs' folders.
+
+    Example:
+        >>> import pdg_jax
+        >>> keys = {"train.steps": 20, "model.image_size": 16, "optim.lr": 3e-4}
+        >>> [run.name for run in pdg_jax.sweep("demo", "runs/sweep", methods=["erm"], overrides=keys)]
+        ['erm--poster--seed0']
     """
     for kind, name, valid in (("rule", rule, plan.RULES), ("launcher", launcher, launch.LAUNCHERS)):
         if name not in valid:
@@ -69,10 +93,10 @@ def sweep(
     resuming.check_reading(folder, data)
     held_out = _targets(data, targets, rule)
     settings = plan.settings_to_try(grid or {}, random)
-    arms = _arms(methods, study, base.method.name)
-    planned = list(plan.plan_jobs(load, arms, held_out, seeds or [base.seed], settings, overrides, rule))
+    variants = _variants(methods, study, base.method.name)
+    planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
     experiments = {folder / job.folder: experiment for job, experiment in planned}
-    configs = resuming.configs_of(load, arms, overrides)
+    configs = resuming.configs_of(load, variants, overrides)
     _warn_of_unequal_budgets(experiments.values())
 
     with run_folder.holding(folder):
@@ -108,11 +132,11 @@ def _warn_of_unequal_budgets(experiments: Iterable[Experiment]) -> None:
         )
 
 
-def _arms(methods: Sequence[str] | None, study: str | None, default: str) -> list[Arm]:
+def _variants(methods: Sequence[str] | None, study: str | None, default: str) -> list[Variant]:
     if not study:
         names = {method: method.rpartition(":")[2].rpartition(".")[2] for method in methods or [default]}
         distinct = len(set(names.values())) == len(names)
-        return [Arm(name if distinct else method, method) for method, name in names.items()]
+        return [Variant(name if distinct else method, method) for method, name in names.items()]
     if study not in STUDIES:
         raise unknown("study", study, STUDIES)
     require(not methods, "A study has its own methods. Leave out --methods.")

@@ -27,9 +27,21 @@ log = logging.getLogger(__name__)
 
 
 def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-    """Trains, or resumes `workdir`, and returns what `results.json` holds.
+    """Trains a model, or resumes the run in `workdir`, and scores it on the held-out domains.
 
-    With no `workdir`, the folder is under `runs/` and named after the config, so that the same call resumes it.
+    Args:
+        config: From `load_config` or `default_config`.
+        workdir: The run's folder. By default it is under `runs/` and named after the config, so that the same call
+            resumes it.
+
+    Returns:
+        What the run's `results.json` holds: `selected_step`, `validation`, and `targets` by domain.
+
+    Example:
+        >>> import pdg_jax
+        >>> config = pdg_jax.load_config("demo:erm", {"train.steps": 20, "model.image_size": 16})
+        >>> list(pdg_jax.train(config, "runs/demo")["targets"])
+        ['poster']
     """
     experiment = Experiment.parse(config)
     settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))

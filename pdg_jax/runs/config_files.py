@@ -51,7 +51,20 @@ _from_papers = contextvars.ContextVar("from_papers", default=False)
 
 
 def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
-    """Every key at its default, for a config file to start from."""
+    """Every key at its default, for a config file to start from.
+
+    Args:
+        method: A method's name, or your own as "file.py:Class" or "package.module.Class".
+        recipe: "papers", or "recommended" for the recipe that `custom` has.
+
+    Returns:
+        A `ConfigDict` with the sections `data`, `model`, `train`, `optim`, `runtime` and `method`.
+
+    Example:
+        >>> import pdg_jax
+        >>> pdg_jax.default_config("pldg").method.clusters
+        4
+    """
     _check_recipe(recipe)
     config = ConfigDict(_defaults(method))
     if recipe == "recommended" and not _from_papers.get():
@@ -66,7 +79,22 @@ def _defaults(method: str) -> dict[str, Any]:
 def load_config(
     name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, *, recipe: str | None = None
 ) -> ConfigDict:
-    """`name` is FILE or FILE:METHOD, where FILE is a path or a shipped config. Overrides have dotted keys."""
+    """Runs a config file, and sets keys in what it gives.
+
+    Args:
+        name: FILE or FILE:METHOD, where FILE is a Python file or a shipped config, such as "custom" or "pacs".
+        overrides: Values by dotted key.
+        recipe: "recommended" sets that recipe's keys over the file's. "papers" starts the file from the papers'
+            defaults, and keeps its own choices.
+
+    Returns:
+        A `ConfigDict` that refuses new keys.
+
+    Example:
+        >>> import pdg_jax
+        >>> pdg_jax.load_config("pacs:coral", {"method.gamma": 1.0}).method.gamma
+        1.0
+    """
     require(
         isinstance(name, str | os.PathLike),
         f"Give the config by its name or file, such as 'pacs:erm', not as a {type(name).__name__}. "

@@ -1,6 +1,7 @@
 """The public model and step, and Flax's own state through a run."""
 
 import dataclasses
+import re
 import runpy
 
 import jax.numpy as jnp
@@ -129,44 +130,26 @@ def test_a_model_that_cannot_work_is_refused():
         model(np.zeros((1, 12, 12, 3), np.uint8))
 
 
-NECK = """
-import dataclasses, jax, pdg_jax
-from flax import nnx
-
-@dataclasses.dataclass(frozen=True)
-class Neck(pdg_jax.Method):
-    def modules(self, task, rngs):
-        return {"neck": nnx.Sequential(nnx.BatchNorm(task.width, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))}
-
-    def loss(self, model, state, batch, step, key):
-        features = model.neck(model.backbone(batch.images))
-        dropped = {"dropped": (features == 0).ravel()[:20] @ 2.0 ** jax.numpy.arange(20)}
-        return model.task.cross_entropy(model.head(features), batch.labels).mean(), state, dropped
-
-    def predict(self, model, images):
-        features = model.neck(model.backbone(images))
-        return pdg_jax.Prediction(model.head(features), features)
-"""
-
-
-def test_batchnorm_and_dropout_go_through_resuming_averaging_and_export(tmp_path, caplog):
-    (tmp_path / "neck.py").write_text(NECK)
-    config = tiny_config(f"{tmp_path}/neck.py:Neck", {"train.average": "moving", "train.average_from": 3})
+def test_the_manuals_method_with_batchnorm_dropout_and_state_resumes_averages_and_exports(tmp_path, caplog):
+    source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-method.md").read_text(), re.DOTALL)[1]
+    source = source.replace('{"risk": risk}', '{"dropped": (features == 0).ravel() @ jnp.arange(features.size)}')
+    (tmp_path / "centres.py").write_text(source)
+    config = tiny_config(f"{tmp_path}/centres.py:Centres", {"train.average": "moving", "train.average_from": 3})
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     results = pdg_jax.train(config, whole)
-    masks = [line["dropped"] for line in read_metrics(whole)]
-    assert len(set(masks)) == 12
+    assert len({line["dropped"] for line in read_metrics(whole)}) == 12
     state, selected = (Checkpoints(whole).arrays(name) for name in ("state", "selected"))
+    assert state["method.centres"].all()
     assert not np.allclose(state["variables.neck.layers.0.mean"], state["average.neck.layers.0.mean"])
     np.testing.assert_array_equal(selected["neck.layers.0.mean"], state["average.neck.layers.0.mean"])
 
     train_until(7, config, parts)
-    (tmp_path / "neck.py").write_text(NECK.replace("momentum=0.5", "momentum=0.9"))
+    (tmp_path / "centres.py").write_text(source.replace("momentum=0.9", "momentum=0.5"))
     with pytest.raises(UserError, match="was edited after the run"):
         pdg_jax.train(config, parts)
     pdg_jax.load_model(whole)
     assert "The method's file was edited" in caplog.text
-    (tmp_path / "neck.py").write_text(NECK)
+    (tmp_path / "centres.py").write_text(source)
     assert pdg_jax.train(config, parts) == results
     assert weights_of(parts) == weights_of(whole)
 
