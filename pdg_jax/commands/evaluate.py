@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers.sources import anchored, read_manifest
+from pdg_jax.data.splits import scored_parts
 from pdg_jax.devices.hardware import enable_compilation_cache, join_cluster
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import open_model, outputs_on, own_dataset, results_of, scored
@@ -40,7 +41,7 @@ def evaluate(
 
     Args:
         workdir: The run's folder.
-        data: A folder tree or a table. Each of its domains is scored whole, as a target.
+        data: A folder tree or a table. Each of its domains is scored as a target, with split folders kept apart.
         out: A JSON file to write the scores to.
         overrides: `data.*` and `runtime.*` keys. They say how to read `data` or, without it, where the run's own data
             now lie.
@@ -87,7 +88,7 @@ def _on_own_data(run: Path, record: dict[str, Any], trained: TrainedModel, confi
 def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
     """Labels match the model's classes by name. The validation scores are the run's own."""
     manifest, classes = read_manifest(config), trained.predictor.classes
-    for remark in manifest.remarks:
+    for remark in (*manifest.remarks, *group_remarks(manifest.rows["group"].unique())):
         log.warning("%s %s", remark.message, remark.advice)
     known = {folded(name): name for name in classes}
     foreign = [name for name in manifest.rows["label"].unique() if folded(name) not in known]
@@ -100,7 +101,7 @@ def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, con
     collection = Collection.of(
         dataclasses.replace(manifest, rows=rows, classes=classes), config, record["model"]["image_size"]
     )
-    parts = {name: np.flatnonzero((rows["domain"] == name) & collection.readable) for name in manifest.domains}
+    parts = {name: members[collection.readable[members]] for name, members in scored_parts(manifest).items()}
     parts = {name: members for name, members in parts.items() if len(members)}
     targets = scored(trained, trained.calibration, collection, parts, outputs_on(trained, collection, parts))
     results = results_of(record, trained, trained.calibration, collection, None, targets)

@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
+from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.images import decoding
+from pdg_jax.data.manifest import Account
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.groups import listed_groups
-from pdg_jax.data.readers.sources import unlabelled_files
+from pdg_jax.data.readers.unlabelled import Unlabelled, unlabelled_files
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
@@ -78,7 +80,10 @@ def predict(
             groups, ".csv", csv_between("group", "error"), [*spared, Path(config.path)], "--groups"
         )
         require(group_file.resolve() != table.resolve(), "--groups and --out name one file. Give each its own.")
-        members = listed_groups(config)
+        account = Account()
+        members = listed_groups(config, account)
+        for remark in (*account.remarks, *group_remarks(members["group"].unique())):
+            log.warning("%s %s", remark.message, remark.advice)
     files = unlabelled_files(config)
     # Only the first release's bundles have no digests.
     old_model = is_of_first_release(record) if record else "sha256" not in bundle.read_description(folder)
@@ -111,15 +116,15 @@ def predict(
     return table
 
 
-def _tables(trained: TrainedModel, files: Iterator[tuple[str, str]]) -> Iterator[pd.DataFrame]:
+def _tables(trained: TrainedModel, files: Iterator[Unlabelled]) -> Iterator[pd.DataFrame]:
     predictor, forward = trained.predictor, trained.forward
     waiting: collections.deque[list[Loaded]] = collections.deque()
 
-    def load(item: tuple[str, str]) -> Loaded:
-        name, file = item
+    def load(item: Unlabelled) -> Loaded:
+        name, file, fault = item
+        if fault:
+            return Loaded(name, None, fault)
         try:
-            if not file:
-                raise decoding.UnreadableImage("names no file, or several")
             compacted = decoding.compact(embedded.read_bytes(file), forward.size, predictor.preprocess)
             return Loaded(name, decoding.resize(decoding.decode(compacted), forward.size), "")
         except decoding.UnreadableImage as error:

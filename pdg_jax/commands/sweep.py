@@ -1,5 +1,6 @@
 """`sweep`: methods x targets x seeds x settings, one run a folder."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -145,12 +146,13 @@ def _variants(methods: Sequence[str] | None, study: str | None, default: str) ->
 
 def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) -> dict[tuple[str, ...], list[str]]:
     """Each run's held-out domains, and the source domains that they leave."""
-    manifest = read_manifest(data)
+    listed = wanted if wanted is None or isinstance(wanted, str) else ",".join(wanted)
+    # A tree's split folders are domains only if they are named as targets.
+    manifest = read_manifest(data if listed is None or data.benchmark else dataclasses.replace(data, target=listed))
     trainable = sorted(manifest.rows["domain"][manifest.rows["split"].isin(["", "train"])].unique())
-    if wanted is None:
+    if listed is None:
         groups = [named_domains(data.target, manifest, "data.target")]
     else:
-        listed = wanted if isinstance(wanted, str) else ",".join(wanted)
         require(
             listed != "all" or len(trainable) > 1, "--targets all holds out each domain in turn; the data have one."
         )

@@ -59,8 +59,12 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
             log.warning("%s %s", finding.message, finding.advice)
 
         # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
+        from pdg_jax.evaluation.results import notes_on_metric
         from pdg_jax.training.run import train_run
 
+        if record:
+            for note in notes_on_metric(settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered):
+                log.warning("%s", note)
         return train_run(run, experiment, dataset, record)
 
 

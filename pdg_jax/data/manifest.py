@@ -61,6 +61,8 @@ class Manifest:
     domain  one of `domains`
     group   a patient, lesion or slide; blank if the image is a group of its own
     split   train, validation or test; blank if the data supply no split
+
+    `split_folder` is the name of the folder or shard that gave the split, such as `valid`; blank if none did.
     """
 
     rows: pd.DataFrame
@@ -75,6 +77,8 @@ class Manifest:
     remarks: tuple[Remark, ...] = ()
     # The rules that shaped `rows` and that the first release lacked. They explain why its runs' fingerprints differ.
     new_rules: tuple[str, ...] = ()
+    # The names in `data.sources`. Each begins the names of its groups, and of its domains if it has several.
+    sources: tuple[str, ...] = ()
 
     @classmethod
     def create(
@@ -84,9 +88,10 @@ class Manifest:
         check_rows(len(rows))
         require(len(rows), "The data have no labelled images.")
         account = account or Account()
-        defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": ""}
+        defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": "", "split_folder": ""}
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
-        rows = rows[["file", "path", "label", "domain", "group", "split"]].astype(str).reset_index(drop=True)
+        rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder"]]
+        rows = rows.fillna({"split_folder": ""}).astype(str).reset_index(drop=True)
         rows = rows.assign(**{role: _one_spelling(rows[role], role, account) for role in ("label", "domain", "group")})
         check_classes(rows["label"].nunique())
         classes = tuple(classes) or sorted_classes(rows["label"].unique())
@@ -139,6 +144,11 @@ def folded(name: str) -> str:
         name = unicodedata.normalize("NFKC", name).translate(TYPOGRAPHY)
     name = " ".join(name.casefold().split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name) if name.endswith("0") and "." in name else name
+
+
+def plain_domain(name: str) -> str:
+    """As `folded`, for a domain that a config names, where `_` may stand for a space."""
+    return folded(name.replace("_", " "))
 
 
 def all_numbers(names: Iterable[str]) -> bool:

@@ -10,8 +10,9 @@ import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest, folded
-from pdg_jax.errors import listing, require, unknown
+from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, folded, plain_domain
+from pdg_jax.data.readers.split_names import split_name
+from pdg_jax.errors import UserError, listing, require, unknown
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,20 @@ def named_domains(names: str, manifest: Manifest, key: str) -> list[str]:
 
     The name of a source stands for all its domains, which are called SOURCE/DOMAIN.
     """
-
-    def plain(name: str) -> str:
-        return folded(name.replace("_", " "))
-
-    known = {plain(domain): domain for domain in manifest.domains} | {domain: domain for domain in manifest.domains}
-    wanted = [names] if plain(names) in known else [name.strip() for name in names.split(",") if name.strip()]
+    known = {plain_domain(domain): domain for domain in manifest.domains}
+    known |= {domain: domain for domain in manifest.domains}
+    wanted = [names] if plain_domain(names) in known else [name.strip() for name in names.split(",") if name.strip()]
     found = []
     for name in wanted:
-        if plain(name) in known:
-            found.append(known.get(name, known[plain(name)]))
-        elif inside := [domain for domain in manifest.domains if plain(domain).startswith(f"{plain(name)}/")]:
-            found += inside
-        else:
-            raise unknown(f"domain in {key}", name, manifest.domains)
+        own = [known.get(name, known[plain_domain(name)])] if plain_domain(name) in known else []
+        if not own or plain_domain(name) in map(plain_domain, manifest.sources):
+            own += [domain for domain in manifest.domains if plain_domain(domain).startswith(f"{plain_domain(name)}/")]
+        if not own:
+            error = unknown(f"domain in {key}", name, manifest.domains)
+            if (named := split_name(name)) and (manifest.rows["split"] == named.split).any():
+                raise UserError(f"{error} The data's own {named.split} split is followed without this key.")
+            raise error
+        found += own
     return found
 
 
@@ -102,6 +103,28 @@ def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.nd
     targets = by_domain(held_out & ~oracle if config.target_part == "in" else held_out)
     targets |= {f"{name}:test" if name in train else name: each for name, each in by_domain(test).items()}
     return Split(train, by_domain(validation), targets, by_domain(oracle), drawn_fraction, np.flatnonzero(parted))
+
+
+def scored_parts(manifest: Manifest) -> dict[str, np.ndarray]:
+    """The row numbers of each part of data that are only scored: its domains, parted by their split folders or shards.
+
+    A part is called DOMAIN:FOLDER, or by one of the two names if the other adds nothing.
+    """
+    rows = manifest.rows
+    one_folder = rows["split_folder"].nunique() == 1
+    parts: dict[str, np.ndarray] = {}
+    for (domain, folder), members in rows.groupby(["domain", "split_folder"]).indices.items():  # type: ignore[misc]
+        named = split_name(folder)
+        if not named:
+            name = domain
+        elif manifest.domains == (ONLY_DOMAIN,) or folded(named.rest) == folded(domain):
+            name = folder
+        elif one_folder:
+            name = domain
+        else:
+            name = folder if len(manifest.domains) == 1 else f"{domain}:{folder}"
+        parts[name] = np.union1d(parts.get(name, members), members)
+    return parts
 
 
 def _domainbed_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float, seed: int) -> np.ndarray:

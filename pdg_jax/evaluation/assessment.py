@@ -19,6 +19,7 @@ from pdg_jax.evaluation.results import (
     describe_calibration,
     describe_targets,
     describe_validation,
+    notes_on_metric,
     positive_classes,
 )
 from pdg_jax.evaluation.trained import LostCalibration, TrainedModel
@@ -108,15 +109,15 @@ def results_of(
     validation: Scored | None,
     targets: Scored | None,
 ) -> dict[str, Any]:
-    metric = record["train"]["metric"]
+    metric, predictor = record["train"]["metric"], trained.predictor
     return {
         "method": record["method"]["name"],
         "selected_step": trained.step,
         "metric": metric,
         **describe_validation(validation, metric),
         **describe_targets(targets, metric),
-        "calibration": describe_calibration(calibration, trained.predictor),
-        "group_rule": trained.predictor.group_rule,
+        "calibration": describe_calibration(calibration, predictor),
+        "group_rule": predictor.group_rule,
         "skipped_images": len(collection.prepared.faults),
-        "notes": list(collection.manifest.notes),
+        "notes": [*collection.manifest.notes, *notes_on_metric(metric, predictor.classes, predictor.grades)],
     }

@@ -1,6 +1,7 @@
 """A model's answers as `results.json` and as tables."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -133,13 +134,18 @@ def stored_results(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     if have_order(predictor["classes"], predictor.get("grades", False)):
         return results
     cleared = _without_kappa(results)
-    if cleared != results and results["metric"] == "kappa":
-        note = (
-            "This run was selected by a kappa that took its classes in alphabetical order, so that kappa is not shown. "
-            "To select by the true one, train again with data.classes."
-        )
-        cleared["notes"] = [*results["notes"], note]
-    return cleared
+    notes = notes_on_metric(results["metric"], predictor["classes"], predictor.get("grades", False))
+    return cleared | {"notes": list(dict.fromkeys([*results["notes"], *notes]))}
+
+
+def notes_on_metric(metric: str, classes: Sequence[str], grades: bool) -> list[str]:
+    """Only a run that an earlier release began can select by kappa among classes that have no order."""
+    if metric != "kappa" or have_order(classes, grades):
+        return []
+    return [
+        "This run is selected by a kappa that takes its classes in alphabetical order, so that kappa is not shown. "
+        "To select by the true one, train again with data.classes."
+    ]
 
 
 def _without_kappa(part: Any) -> Any:

@@ -1,6 +1,7 @@
 """Which images a run trained or validated on, so that they are not later scored as new without a word."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,13 @@ from pdg_jax.runs import run_folder
 
 
 def write_seen(run: Path, dataset: Dataset) -> None:
-    """Stores 64-bit digests of the files' bytes and of the groups' names."""
+    """Stores 64-bit digests of the files' bytes and of the groups' names, with and without their source's."""
     training = dataset.train_rows
     validation = np.concatenate([np.zeros(0, int), *dataset.parts.validation.values()])
     groups = dataset.manifest.rows["group"].iloc[np.concatenate([training, validation])]
     files = _file_keys(dataset)
-    keys = {"training": files[training], "validation": files[validation], "groups": _group_keys(groups[groups != ""])}
+    group_keys = _group_keys(groups[groups != ""], dataset.manifest.sources)
+    keys = {"training": files[training], "validation": files[validation], "groups": group_keys}
     write_tensors(run / run_folder.SEEN, {name: np.unique(each) for name, each in keys.items()})
 
 
@@ -43,7 +45,7 @@ def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray
                 f"{validated.sum():,} validated it. Their scores are optimistic."
             )
         groups = collection.manifest.rows["group"].iloc[rows[~trained & ~validated]]
-        known = groups[np.isin(_group_keys(groups), seen["groups"])]
+        known = groups[np.isin(_group_keys(groups, collection.manifest.sources), seen["groups"]).any(axis=1)]
         if len(known):
             notes.append(
                 f"{len(known):,} new image(s) of {name} are in {known.nunique():,} group(s) with the name of one that "
@@ -56,7 +58,11 @@ def _file_keys(collection: Collection) -> np.ndarray:
     return collection.prepared.digests.astype("S8").view("<u8")
 
 
-def _group_keys(groups: pd.Series) -> np.ndarray:
+def _group_keys(groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
+    """Two for each row: of `north/17`, as `data.sources` names a group, and of `17`, as its own table does."""
     numbers, names = pd.factorize(groups)
-    digests = b"".join(hashlib.sha256(ascii(folded(name)).encode()).digest()[:8] for name in names)
-    return np.frombuffer(digests, "<u8")[numbers]
+    prefixes = sorted((f"{folded(source)}/" for source in sources), key=len, reverse=True)
+    prefix = re.compile(f"^(?:{'|'.join(map(re.escape, prefixes))})")
+    spellings = (each for name in map(folded, names) for each in (name, folded(prefix.sub("", name))))
+    digests = b"".join(hashlib.sha256(ascii(each).encode()).digest()[:8] for each in spellings)
+    return np.frombuffer(digests, "<u8").reshape(-1, 2)[numbers]

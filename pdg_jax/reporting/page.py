@@ -19,7 +19,7 @@ from pdg_jax.files.storage import read_json, replacing, write_json
 log = logging.getLogger(__name__)
 
 THUMBNAIL = 112
-# In `report/`, the names of the files that a report wrote there.
+# In `report/`, the names of the files that a report wrote there, and of those that it adopted from the first release.
 WRITTEN = ".written.json"
 # How every page of ours begins.
 PAGE_MARKS = (b"img-src data:; style-src 'unsafe-inline'", b"<title>Report on ")
@@ -107,26 +107,31 @@ def _replace_own_files(folder: Path, contents: dict[str, bytes]) -> None:
     """Writes these files and deletes those of the last report that are not among them. Any other file stays."""
     require(not folder.is_file(), f"{folder} is a file, where the report needs a folder. Move it.")
     present = {each.name for each in folder.glob("*")}
-    earlier = _written_before(folder, present, set(contents))
-    foreign = sorted(present & set(contents) - earlier)
+    earlier, adopted = _earlier_files(folder, present)
+    foreign = sorted(present & set(contents) - earlier - adopted)
     require(not foreign, f"{folder} has {listing(foreign)}, which no earlier report wrote. Move or rename them.")
     # Listed before they are written, so that what a stopped report leaves is known to be ours.
-    write_json(folder / WRITTEN, sorted(earlier | set(contents)))
+    kept = sorted(adopted - set(contents))
+    write_json(folder / WRITTEN, {"written": sorted(earlier | set(contents)), "adopted": kept})
     for name, content in contents.items():
         _write(folder / name, content)
     for name in earlier - set(contents):
         (folder / name).unlink(missing_ok=True)
-    write_json(folder / WRITTEN, sorted(contents))
+    write_json(folder / WRITTEN, {"written": sorted(contents), "adopted": kept})
 
 
-def _written_before(folder: Path, present: set[str], wanted: set[str]) -> set[str]:
+def _earlier_files(folder: Path, present: set[str]) -> tuple[set[str], set[str]]:
+    """The names that a report wrote, and those that it may replace but never delete."""
     if WRITTEN in present:
         listed = read_json(folder / WRITTEN)
-        require(isinstance(listed, list), f"{folder / WRITTEN} is damaged. Delete it.")
-        return {name for name in present if name in listed}
-    # The first reports kept no list. Of their files, only those that are written again are known to be ours.
+        require(
+            isinstance(listed, dict) and all(isinstance(listed.get(key), list) for key in ("written", "adopted")),
+            f"{folder / WRITTEN} is damaged. Delete it.",
+        )
+        return present & set(map(str, listed["written"])), present & set(map(str, listed["adopted"]))
+    # The first reports kept no list. One of their files is known to be ours only once a report writes that name.
     tables = folder / "tables.md"
-    return present & wanted if tables.is_file() and tables.read_bytes().startswith(b"# Report on ") else set()
+    return set(), present if tables.is_file() and tables.read_bytes().startswith(b"# Report on ") else set()
 
 
 def _write(path: Path, content: bytes) -> None:

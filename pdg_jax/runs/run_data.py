@@ -12,6 +12,7 @@ from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
+from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs.run_folder import READING_RULES
@@ -66,6 +67,7 @@ def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
         "path": path,
         "benchmark": "",
         "target": "",
+        "validation_domains": "",
         "image_folder": "",
         "sources": (),
         "levels": "",
@@ -78,21 +80,21 @@ def is_of_first_release(record: dict[str, Any]) -> bool:
     return READING_RULES not in record
 
 
-def warning_of_changed_decoding(files: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Passes on the (name, file) pairs that a model of the first release is to classify. Warns at the end."""
+def warning_of_changed_decoding(files: Iterator[Unlabelled]) -> Iterator[Unlabelled]:
+    """Passes on the images that a model of the first release is to classify. Warns at the end."""
 
-    def compared(pair: tuple[str, str]) -> tuple[tuple[str, str], bool]:
+    def compared(image: Unlabelled) -> tuple[Unlabelled, bool]:
         try:
-            raw = embedded.read_bytes(pair[1])
+            raw = embedded.read_bytes(image.file)
         except UnreadableImage:
-            return pair, False
-        return pair, may_differ(raw) and change_in(raw) == Change.PIXELS
+            return image, False
+        return image, may_differ(raw) and change_in(raw) == Change.PIXELS
 
     changed = []
-    for pair, differs in threaded(compared, files):
+    for image, differs in threaded(compared, files):
         if differs:
-            changed.append(pair[0])
-        yield pair
+            changed.append(image.name)
+        yield image
     if changed:
         log.warning(
             "This model was made by an earlier release, which decoded %d of these images differently: %s. If it "

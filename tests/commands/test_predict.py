@@ -61,3 +61,15 @@ def test_out_never_replaces_the_data_or_the_runs_own_files(clinic):
     for out in (table, run / "config.json"):
         with pytest.raises(pdg_jax.UserError, match="--out"):
             pdg_jax.evaluate(run, out=out)
+
+
+def test_groups_that_may_be_several_patients_get_a_warning(clinic, tmp_path, caplog):
+    rows = pd.read_csv(clinic[1])[:4]
+    rows = rows.assign(path=[clinic[1].parent / path for path in rows["path"]], group=["1", "1", "NA", "NA"])
+    rows.drop(columns="domain").assign(Hospital_name=list("abaa"), cohort="one").to_csv(tmp_path / "new.csv")
+    pdg_jax.predict(clinic[0], tmp_path / "new.csv", tmp_path / "out.csv", groups=tmp_path / "groups.csv")
+    assert "may give the site ('Hospital_name')" in caplog.text
+    assert "tie unrelated images: 'NA'" in caplog.text
+    caplog.clear()
+    pdg_jax.evaluate(clinic[0], tmp_path / "new.csv")
+    assert "tie unrelated images: 'NA'" in caplog.text

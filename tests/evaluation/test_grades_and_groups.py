@@ -1,6 +1,7 @@
 """Ordered grades, several positive classes, and one answer for each patient."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from sklearn import metrics
 
 import pdg_jax
 from pdg_jax.evaluation.answers import Answers
+from pdg_jax.evaluation.assessment import results_of
 from pdg_jax.evaluation.calibration import Calibration, prefers_expected_grade
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import Scored, stored_results, summary
@@ -158,3 +160,15 @@ def test_an_older_runs_alphabetical_kappa_is_withheld(graded):
     results = stored_results(graded[0], record)
     assert results["targets"]["poster"]["kappa"] is results["target_intervals"]["poster"]["kappa"] is None
     assert "alphabetical" in results["notes"][-1]
+
+
+def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(graded, tmp_path):
+    record, calibration = read_record(graded[0]), Calibration()
+    del record["predictor"]["grades"]
+    trained = SimpleNamespace(predictor=Predictor.from_json(record["predictor"]), step=1)
+    collection = SimpleNamespace(prepared=SimpleNamespace(faults={}), manifest=SimpleNamespace(notes=()))
+    results = results_of(record, trained, calibration, collection, None, None)
+    assert ["alphabetical" in note for note in results["notes"]] == [True]
+    for notes in (results["notes"], []):
+        (tmp_path / "results.json").write_text(json.dumps(results | {"notes": notes}))
+        assert stored_results(tmp_path, record)["notes"] == results["notes"]

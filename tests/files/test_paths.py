@@ -101,6 +101,20 @@ def test_a_report_removes_its_own_stale_files_and_no_others(tmp_path):
     assert {each.name for each in (tmp_path / "report").glob("[!.]*")} == expected
 
 
+def test_a_short_report_leaves_the_first_releases_other_files_replaceable(tmp_path):
+    report("scores", "analysis")
+    (tmp_path / "report/.written.json").unlink()
+    (tmp_path / "report/analysis.csv").write_text("old")
+    for _ in range(2):
+        report("scores")
+    assert (tmp_path / "report/analysis.csv").read_text() == "old"
+    (tmp_path / "report/later.csv").write_text("mine")
+    with pytest.raises(pdg_jax.UserError, match=r"has later\.csv, which no earlier report wrote"):
+        report("analysis", "later")
+    report("analysis")
+    assert (tmp_path / "report/analysis.csv").read_text().split() == ["a", "1"]
+
+
 def test_a_command_replaces_its_own_output(tmp_path):
     shutil.copy(ROOT / "tests/stored/1/answers.csv", "a.csv")
     assert len(pdg_jax.predict(RUN, IMAGES / "a0.png", "a.csv").read_text().splitlines()) == 2

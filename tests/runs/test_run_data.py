@@ -9,6 +9,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax import UserError
+from pdg_jax.commands.sweep import _targets
 from pdg_jax.commands.train import _default_folder
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
@@ -46,6 +47,17 @@ def test_a_tree_that_is_now_read_differently_names_the_rule_and_the_way_on(tmp_p
         own_collection(Path("run"), record, config)
     assert "earlier release" in str(refusal.value) and "have changed" not in str(refusal.value)
     assert own_collection(Path("run"), record, dataclasses.replace(config, levels=levels))
+
+
+def test_split_folders_that_were_named_as_domains_are_read_as_before(tmp_path):
+    record = first_release(tmp_path, "train/x train/y valid/x test/x", "domain/class")
+    config = DataConfig(path=str(tmp_path), target="test", validation_domains="valid")
+    assert list(own_collection(Path("run"), record, config).split(config, 0).parts.targets) == ["test"]
+    assert _targets(dataclasses.replace(config, target="", validation_domains=""), "test", "validation") == {
+        ("test",): ["train"]
+    }
+    with pytest.raises(UserError, match=r"no longer train.*\n.*data\.levels=domain/class"):
+        own_collection(Path("run"), record, dataclasses.replace(config, target=""))
 
 
 def test_a_label_map_that_a_tree_ignored_is_named(tmp_path):

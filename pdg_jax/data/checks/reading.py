@@ -25,8 +25,9 @@ def reading_remarks(dataset: Dataset) -> list[Remark]:
     manifest = dataset.manifest
     return [
         *manifest.remarks,
-        *(each for role in ("label", "domain", "group") for each in near_spellings(manifest.rows[role].unique(), role)),
-        *_placeholders(manifest),
+        *(each for role in ("label", "domain") for each in near_spellings(manifest.rows[role].unique(), role)),
+        *group_remarks(manifest.rows["group"].unique()),
+        *_odd_labels(manifest),
         *several_findings(manifest.classes),
         *_named_for_splits(dataset),
         *_validation(dataset),
@@ -61,8 +62,8 @@ def _skeleton(name: str, role: str) -> str:
     return re.sub(r"(?<=\d)[ _-]+(?=\d)|((?<=\w)[ _-]+(?=\w))", lambda found: "" if found[1] else "_", name).strip()
 
 
-def _placeholders(manifest: Manifest) -> list[Remark]:
-    """Everything stays text, so a cell that stands for no value becomes a class, or one large group."""
+def _odd_labels(manifest: Manifest) -> list[Remark]:
+    """Everything stays text, so a cell that stands for no value becomes a class."""
     account = Account()
     words = [name for name in manifest.classes if not all_numbers([name])]
     among_numbers = len(words) < len(manifest.classes) - len(words)
@@ -73,7 +74,14 @@ def _placeholders(manifest: Manifest) -> list[Remark]:
         f"class(es) may stand for a missing or mistyped label: {listing(map(repr, labels))}.",
         "If so, correct those rows, or drop them with data.label_map.",
     )
-    groups = [name for name in manifest.rows["group"].unique() if NO_ID.fullmatch(folded(name))]
+    return account.remarks
+
+
+def group_remarks(names: Iterable[str]) -> list[Remark]:
+    """On ids that may part one patient's images, or that stand for no value and so make one large group."""
+    names = list(names)
+    account = Account(remarks=list(near_spellings(names, "group")))
+    groups = [name for name in names if NO_ID.fullmatch(folded(name))]
     account.remark(
         "odd_group",
         groups,

@@ -57,13 +57,13 @@ class Trait(enum.StrEnum):
     BLANK = "blank"
 
 
-def load(source: Source, size: int, preprocess: str = "none") -> np.ndarray:
+def load(path: Source, size: int, preprocess: str = "none") -> np.ndarray:
     """Returns the uint8 array of (size, size, 3) that the model is given for an image.
 
-    `source` is a path, a file's bytes, a Pillow image, or a uint8 array of (height, width) or (height, width, channels)
+    `path` may also be a file's bytes, a Pillow image, or a uint8 array of (height, width) or (height, width, channels)
     whose channels are grey, RGB or RGBA. Raises `UnreadableImage` with the cause.
     """
-    return resize(decode(compact(_as_file(source), size, preprocess)), size)
+    return resize(decode(compact(_as_file(path), size, preprocess)), size)
 
 
 def _as_file(source: Source) -> bytes:
@@ -115,10 +115,10 @@ def read(path: str | os.PathLike[str]) -> bytes:
         raise UnreadableImage(f"cannot be opened ({error.strerror})") from error
 
 
-def check_size(source: str | os.PathLike[str] | bytes) -> None:
+def check_size(path: str | os.PathLike[str] | bytes) -> None:
     """Refuses too many pixels from the header alone. Any other fault shows when the file is decoded."""
     try:
-        with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
+        with io.BytesIO(path) if isinstance(path, bytes) else Path(path).open("rb") as file:
             if is_dicom(file.read(132)):
                 file.seek(0)
                 header = _extra("pydicom", "is DICOM").dcmread(file, stop_before_pixels=True, force=True)

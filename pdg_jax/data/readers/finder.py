@@ -1,5 +1,6 @@
 """Finding the file that a table's cell means."""
 
+import collections
 import functools
 import itertools
 import os
@@ -106,6 +107,36 @@ class Finder:
         parent = self._folder(relative.parent)
         alike = [each.name for each in _entries(parent) if folded(each.name) == folded(relative.name)]
         return parent / alike[0] if len(alike) == 1 else folder
+
+
+class Namesakes:
+    """Gathers the rows whose own file seems to be missing, so that a search gave another of its name, such as a mask.
+
+    Those are the rows that needed a search although others of their folder did not, or most of the table's did not.
+    """
+
+    def __init__(self) -> None:
+        self._direct: collections.Counter[str] = collections.Counter()
+        self._searched: list[tuple[str, str, str]] = []
+
+    def add(self, row: str, cell: str, found: Found) -> None:
+        """`row` is what a message calls it."""
+        if len(found.files) != 1 or found.moved:
+            return
+        folder = _cut(cell)[0]
+        if found.searched:
+            self._searched.append((row, folder, found.files[0]))
+        else:
+            self._direct[folder] += 1
+
+    def described(self) -> list[str]:
+        most = self._direct.total() > len(self._searched)
+        direct = {folded(os.path.normpath(folder)) for folder in self._direct}
+        return [
+            f"{row} is read as {file}"
+            for row, folder, file in self._searched
+            if most or (direct and folded(os.path.normpath(folder)) in direct)
+        ]
 
 
 class _Listing:

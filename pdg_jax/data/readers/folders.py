@@ -2,6 +2,7 @@
 
 import collections
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,8 +17,9 @@ from pdg_jax.data.readers.levels import (
     classes_are_disjoint,
     given_roles,
     inferred_roles,
+    split_folders_as_domains,
 )
-from pdg_jax.data.readers.parquet import is_parquet, is_shard
+from pdg_jax.data.readers.parquet import is_numbered_shard, is_parquet, is_shard
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, lacks_preamble, printable
@@ -50,14 +52,14 @@ class Contents:
 
     @property
     def are_shards(self) -> bool:
-        """Whether the Parquet files are the data, and not merely something kept beside a tree."""
-        if any(map(is_shard, self.parquet)):
-            return True
-        return bool(self.parquet) and len({file.rpartition(os.sep)[0] for file in self.images}) < 2
+        """Whether the Parquet files are the data, and not merely something kept beside the images."""
+        if not self.images:
+            return bool(self.parquet)
+        return any(is_shard(file) or is_numbered_shard(file) for file in self.parquet)
 
 
-def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame:
-    """`levels` is `data.levels`. Without it, the folders' names and depths decide."""
+def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequence[str] = ()) -> pd.DataFrame:
+    """`levels` is `data.levels`. Without it, the folders' names and depths decide, and the `domains` a config names."""
     root, files = contents.root, contents.images
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
     garbled = [printable(file) for file in files if printable(file) != file]
@@ -65,7 +67,14 @@ def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame
     start = len(os.path.join(root, ""))  # noqa: PTH118 - to end with one separator
     folders = [tuple(file[start:].split(os.sep)[:-1]) for file in files]  # noqa: PTH206 - a Path for each is slow
     counts = collections.Counter(folders)
-    roles = given_roles(counts, levels) if levels else inferred_roles(counts, account)
+    if levels:
+        roles = given_roles(counts, levels)
+    elif roles := split_folders_as_domains(counts, domains):
+        account.say("The top folders are domains, since data.target or data.validation_domains names one.")
+        if any("split" in each for each in roles.values()):
+            account.new_rules.append("folders named for validation or test no longer train")
+    else:
+        roles = inferred_roles(counts, account)
     _refuse_strays(
         contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
@@ -77,6 +86,8 @@ def tree_rows(contents: Contents, levels: str, account: Account) -> pd.DataFrame
             account.say(_described(role, used))
         else:
             account.say(f"No folder level gives a {role}.")
+    split_folders = {folder: folder[each["split"][0]] for folder, each in roles.items() if "split" in each}
+    rows["split_folder"] = [split_folders.get(folder, "") for folder in folders]
     if not levels:
         _remark_on_layout(roles, files, folders, account)
     if example := next(filter(lacks_preamble, files), None):

@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
-from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.split_names import SplitName, has_pair, split_name, split_names
 from pdg_jax.errors import listing, require, unknown
 
@@ -18,6 +18,8 @@ ROLES = ("domain", "split", "class", "group", "*")
 WRAPPER = re.compile(
     r"((all|raw|jpeg|original)[ _-]?)?(images?|imgs?|pictures|photos|files|data(set)?|jpe?g|png|dicom|raw)"
 )
+# What Kaggle's downloads and PACS unpack into.
+PACKAGING = re.compile(r"archive( \(\d+\))?|kfold")
 SITE = "site|hospital|centre|center|clinic|institution"
 SET_LEVELS = "set data.levels, as in domain/class or split/class/group"
 
@@ -45,6 +47,31 @@ def given_roles(folders: Iterable[Folder], levels: str) -> dict[Folder, Roles]:
         )
         for folder in deep:
             found[folder]["split"] = (at, splits[folder[at]].split)
+    return found
+
+
+def split_folders_as_domains(images: dict[Folder, int], domains: Iterable[str]) -> dict[Folder, Roles]:
+    """The roles in a `split/class` tree whose top folders the config names among `domains`. Empty for any other tree.
+
+    Every top folder is then a domain. A validation or test folder that the config does not name keeps its split.
+    """
+    tops, asked = {folder[0] for folder in images if folder}, set(map(plain_domain, domains))
+    splits = split_names(tops)
+    named = {name for name in splits if plain_domain(name) in asked}
+    if not named or len({each.split for each in splits.values()}) < 2:
+        return {}
+    if len(splits) < len(tops) and not has_pair(splits):
+        return {}
+    if any(len(folder) != 2 for folder in images):
+        inferred = inferred_roles(images, Account())
+        if len(inferred) < len(images) or any(roles["class"][0] != 1 for roles in inferred.values()):
+            return {}
+    found = given_roles(images, "domain/class")
+    left = {name: each.split for name, each in splits.items() if name not in named}
+    if set(left.values()) - {"train"}:
+        for folder, roles in found.items():
+            if folder[0] in left:
+                roles["split"] = (0, left[folder[0]])
     return found
 
 
@@ -87,10 +114,24 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
         names = listing(sorted({each[-1] for each in wrappers}))
         account.say(f"Folders that only wrap others are passed through: {names}.")
         account.new_rules.append(f"folders that only wrap others are now passed through ({names})")
+    unusual = {each[-1] for each in wrappers if not _is_usual_wrapper(each)}
+    account.remark(
+        "folders_passed_through",
+        sorted(unusual) if depth == 2 else [],
+        f"folder name(s) are taken to only wrap others ({listing(sorted(unusual))}), so the classes are "
+        f"{listing(sorted({roles['class'][1] for roles in found.values()}))}.",
+        "Say which levels are meant with data.levels, where * skips one: */domain/class passes through the top "
+        "folder, and domain/class makes it the domain.",
+    )
     if any_split:
         account.new_rules.append(f"folders named for splits are now the supplied split ({listing(tree.split_folders)})")
     _remark_on_splits(tree, found, account)
     return found
+
+
+def _is_usual_wrapper(folder: Folder) -> bool:
+    name = folded(folder[-1])
+    return bool(WRAPPER.fullmatch(name) or PACKAGING.fullmatch(name)) or name in map(folded, folder[-2:-1])
 
 
 def classes_are_disjoint(pairs: Iterable[tuple[str, str]]) -> bool:

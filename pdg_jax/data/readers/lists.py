@@ -11,6 +11,7 @@ from pdg_jax.data.readers import sheets
 from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.sheets import Row, Sheet
 from pdg_jax.data.readers.walking import EXTENSIONS, has_image_extension
+from pdg_jax.errors import listing, require
 
 # The path ends with its extension, so both it and the label may have spaces.
 PATH_THEN_REST = re.compile(
@@ -21,6 +22,7 @@ PATH_THEN_REST = re.compile(
 def open_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
     """The list under the headings that `config` expects, or None if its first line names no image."""
     workbook = path.suffix.lower() in sheets.WORKBOOKS
+    worksheets = {}
     for name, rows in sheets.readings(path, config.encoding, config.sheet).items():
         first, rows = _peek(rows)
         width = max((at + 1 for at, cell in enumerate(first) if cell.strip()), default=0)
@@ -33,8 +35,13 @@ def open_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
                 continue
             if not workbook:
                 rows = sheets.without_swallowed_rows(path, rows, name, _has_image_at(at, finder))
-            return _sheet(path, config, rows, width, at)
-    return None if workbook else _spaced(path, config, finder)
+                return _sheet(path, config, rows, width, at)
+            worksheets[name] = _sheet(path, config, rows, width, at)
+    require(
+        len(worksheets) < 2,
+        f"{path}: the sheets {listing(map(repr, worksheets))} each list images. Choose one with data.sheet.",
+    )
+    return next(iter(worksheets.values()), None) if workbook else _spaced(path, config, finder)
 
 
 def _spaced(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:

@@ -36,6 +36,11 @@ def is_shard(file: str) -> bool:
     return bool(SHARD.fullmatch(Path(file).stem))
 
 
+def is_numbered_shard(file: str) -> bool:
+    """As in `train/0000.parquet`, which is how the hub names the sets that it converts."""
+    return Path(file).stem.isdigit() and bool(split_names([Path(file).parent.name]))
+
+
 @dataclass(frozen=True)
 class Shards(Table):
     """`path` is the one file, or the folder that `files` lie under."""
@@ -98,7 +103,8 @@ class Shards(Table):
             return {}
         words = {shard: _words(shard) for shard in shards.unique()}
         named = split_names({word for each in words.values() for word in each})
-        splits = {shard: named[word].split for shard, each in words.items() for word in each if word in named}
+        split_words = {shard: word for shard, each in words.items() for word in each if word in named}
+        splits = {shard: named[word].split for shard, word in split_words.items()}
         rests = {
             shard: "/".join(filter(None, (named[word].rest if word in named else word for word in each)))
             for shard, each in words.items()
@@ -111,7 +117,7 @@ class Shards(Table):
                 f"{self.path}: some shards are named for a split, but these are not. Rename or move them, or set "
                 f"data.split_column='':{bullets(unnamed)}",
             )
-            found["split"] = shards.map(splits)
+            found["split"], found["split_folder"] = shards.map(splits), shards.map(split_words)
             account.say(f"The split is in the shards' names: {listing(sorted(set(splits.values())))}.")
         if "domain" in roles and len(set(rests.values())) > 1 and all(rests.values()):
             found["domain"] = shards.map(rests)

@@ -1,27 +1,23 @@
 """From `data.path` and `data.sources` to a manifest, whatever they point at."""
 
+import collections
 import dataclasses
 import difflib
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig, SourceConfig
-from pdg_jax.data.manifest import Account, Manifest, folded
+from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
 from pdg_jax.data.readers import parquet, sheets
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
-from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.readers.tables import open_table, table_rows
-from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, printable
-from pdg_jax.errors import UserError, bullets, listing, require, unknown
-
-log = logging.getLogger(__name__)
+from pdg_jax.data.readers.walking import printable
+from pdg_jax.errors import UserError, listing, require, unknown
 
 SCHEMES = ("tfds:", "synthetic:")
 TABLES = (*sheets.SUFFIXES, *parquet.SUFFIXES)
@@ -61,7 +57,9 @@ def _read_path(config: DataConfig) -> Manifest:
         shards = contents.parquet
         account.new_rules.append("a folder of Parquet files is now read as a table")
     else:
-        return _relabelled(Manifest.create(tree_rows(contents, config.levels, account), account=account), config)
+        domains = f"{config.target},{config.validation_domains}".split(",")
+        rows = tree_rows(contents, config.levels, account, domains)
+        return _relabelled(Manifest.create(rows, account=account), config)
     if shards and config.benchmark in PARQUET_COPIES:
         unmapped = dataclasses.replace(config, label_map=())
         return _relabelled(PARQUET_COPIES[config.benchmark](path, shards, unmapped), config)
@@ -109,19 +107,23 @@ def _read_sources(config: DataConfig) -> Manifest:
         f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
         "Set data.path='', or list it as another source.",
     )
-    account, parts, owners = Account(), [], list[pd.DataFrame]()
+    manifests, own_domains = [], collections.defaultdict[str, set[str]](set)
     for source in config.sources:
         try:
-            manifest = _read_source(source, config)
+            manifests.append(_read_source(source, config))
         except UserError as error:
             raise UserError(f"In the source {source.name!r}, whose own keys replace data.*: {error}") from error
+        if manifests[-1].domains != (ONLY_DOMAIN,):
+            own_domains[folded(source.name)].update(map(folded, manifests[-1].domains))
+    account, parts, owners = Account(), [], list[pd.DataFrame]()
+    for source, manifest in zip(config.sources, manifests, strict=True):
         account.extend(manifest, f"{source.name}: ")
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
         owners.append(pd.DataFrame({"source": folded(source.name), "group": rows["group"].unique()}))
         parts.append(
             rows.assign(
                 path=(prefix + rows["path"]).where(rows["path"] != rows["file"], rows["path"]),
-                domain=prefix + rows["domain"] if len(manifest.domains) > 1 else source.name,
+                domain=prefix + rows["domain"] if len(own_domains[folded(source.name)]) > 1 else source.name,
                 group=(prefix + rows["group"]).where(rows["group"] != "", ""),
                 split=source.part or rows["split"],
             )
@@ -136,14 +138,15 @@ def _read_sources(config: DataConfig) -> Manifest:
     rows = pd.concat(parts, ignore_index=True)
     # Two tables of one source may number their images alike.
     rows["path"] = rows["path"].where(~rows["path"].duplicated(keep=False), rows["file"])
-    return Manifest.create(rows, account=account)
+    names = tuple(dict.fromkeys(source.name.strip() for source in config.sources))
+    return dataclasses.replace(Manifest.create(rows, account=account), sources=names)
 
 
 def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:
     """The source's own label map comes first, and then the one that all share."""
     own = {key: value for key, value in vars(source).items() if value is not None and key not in ("name", "part")}
     own |= {"path": source_path(source, config), "label_map": source.label_map or config.label_map, "sources": ()}
-    alone = dataclasses.replace(config, **own)
+    alone = dataclasses.replace(config, target="", validation_domains="", **own)
     manifest = _read_path(alone)
     return (
         _relabelled(manifest, dataclasses.replace(alone, label_map=config.label_map)) if source.label_map else manifest
@@ -154,60 +157,6 @@ def source_path(source: SourceConfig, config: DataConfig) -> str:
     if source.path.startswith(SCHEMES):
         return source.path
     return str(Path(config.path).expanduser() / Path(source.path).expanduser())
-
-
-def unlabelled_files(config: DataConfig) -> Iterator[tuple[str, str]]:
-    """(name, file) for one image, a tree or a table, in their order. A file that cannot be found is blank."""
-    if config.path.startswith(SCHEMES) or config.sources:
-        rows = read_manifest(config).rows
-        yield from zip(rows["path"], rows["file"], strict=True)
-        return
-    path = existing(config.path)
-    if path.is_dir():
-        # Listing only the Parquet files first keeps a tree of any size streaming.
-        shards = [file for file in all_files(path) if parquet.is_parquet(file)]
-        if shards and Contents.of(path).are_shards:
-            yield from _listed_files(path, config, shards)
-        else:
-            yield from _tree_files(path)
-    elif path.suffix.lower() in TABLES:
-        yield from _listed_files(path, config, [str(path)] if parquet.is_parquet(path.name) else [])
-    else:
-        yield printable(str(path)), str(path)
-
-
-def _tree_files(root: Path) -> Iterator[tuple[str, str]]:
-    ignored = []
-    for file in all_files(root):
-        if is_image(file):
-            yield printable(file), file
-        elif not is_paperwork(file):
-            ignored.append(printable(file))
-    if ignored:
-        log.warning("%d file(s) have no image's extension, and are left out:%s", len(ignored), bullets(ignored))
-
-
-def _listed_files(path: Path, config: DataConfig, shards: list[str]) -> Iterator[tuple[str, str]]:
-    table, finder = open_table(path, config, shards)
-    if isinstance(table, parquet.Shards):
-        named = table.has(config.path_column)
-        rows = table.read({"path": table.position(config.path_column, "data.path_column")} if named else {})
-        cells = zip(rows["path"], rows["file"] if table.image_column else [""] * len(rows), strict=True)
-        return _found(cells, finder)
-    at = table.position(config.path_column, "data.path_column")
-    return _found(((row[at].strip() if at < len(row) else "", "") for _, row in table.filled_rows()), finder)
-
-
-def _found(cells: Iterator[tuple[str, str]], finder: Finder) -> Iterator[tuple[str, str]]:
-    """Fills in each blank file, if its cell names exactly one."""
-    warned = False
-    for cell, file in cells:
-        if not file and len((found := finder.find(cell)).files) == 1:
-            file = found.files[0]
-            if found.moved and not warned:
-                log.warning("Paths whose folders are not here are matched by their ends: %s is read as %s.", cell, file)
-                warned = True
-        yield cell, file
 
 
 def existing(name: str) -> Path:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account, check_classes, folded
-from pdg_jax.data.readers.finder import Finder
+from pdg_jax.data.readers.finder import Finder, Namesakes
 from pdg_jax.data.readers.labels import mapped, parse_map
 from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.lists import open_list
@@ -174,7 +174,8 @@ def _splits(path: Path, cells: pd.Series, account: Account) -> pd.Series:
 
 
 def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd.Series:
-    found = pd.DataFrame([finder.find(cell) for cell in cells.tolist()], cells.index)
+    results, namesakes = [finder.find(cell) for cell in cells.tolist()], Namesakes()
+    found = pd.DataFrame(results, cells.index)
     counts = found["files"].map(len)
     faults = {
         f"name no file under {finder.root} (data.image_folder sets that folder)": counts == 0,
@@ -198,6 +199,15 @@ def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd
     )
     if searched := (found["searched"] & ~found["moved"]).sum():
         account.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
+        for row, cell, result in zip(_row_names(cells).tolist(), cells.tolist(), results, strict=True):
+            namesakes.add(row, cell, result)
+    account.remark(
+        "namesakes_used",
+        namesakes.described(),
+        f"row(s) of {path} name a file that is not there, while other rows' files are. Each is read from a file of "
+        "that name in another folder, which may be a mask or a thumbnail.",
+        "Check the examples. Restore the missing files, or correct the paths.",
+    )
     return files
 
 

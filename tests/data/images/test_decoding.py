@@ -175,7 +175,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
 def test_bytes_pillow_images_and_arrays_give_the_pixels_of_the_file(tmp_path, shape, preprocess):
     pixels, file = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8), tmp_path / "a.png"
     Image.fromarray(pixels).save(file)
-    expected = decoding.load(file, 32, preprocess)
+    expected = decoding.load(path=file, size=32, preprocess=preprocess)
     for source in (str(file), file.read_bytes(), Image.open(file), Image.fromarray(pixels), pixels):
         np.testing.assert_array_equal(decoding.load(source, 32, preprocess), expected)
 

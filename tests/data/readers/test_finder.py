@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.unlabelled import unlabelled_files
 
 FILES = ("part 1/IMG_7.jpg", "IMG_8/deep/IMG_8.bmp", "a/x/1.jpg", "b/x/1.jpg", "a/x/2.jpg", "a/3.jpg", "a/3.png")
 
@@ -56,3 +59,27 @@ def test_a_unique_file_is_found_below_the_folder(read, tmp_path, cell, file, gue
 def test_any_other_gets_its_cause(read, cells, message):
     with pytest.raises(UserError, match=message):
         read(*cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "doubtful"),
+    [
+        (["a/3.jpg", "a/2.jpg", "b/1.jpg"], ["a/2.jpg"]),
+        (["a/x/1.jpg", "a/x/2.jpg", "b/1.jpg"], ["b/1.jpg"]),
+        (["a/3.jpg", "b/1.jpg", "IMG_7"], []),
+    ],
+)
+def test_a_namesake_among_files_that_are_in_place_is_reported(read, tmp_path, caplog, cells, doubtful):
+    rows = [example[0].split()[2] for each in read(*cells).remarks for example in each.examples]
+    assert rows == doubtful
+    assert all(each.file for each in unlabelled_files(DataConfig(path=str(tmp_path / "t.csv"))))
+    assert re.findall(r"(\S+) is read as", caplog.text) == doubtful
+
+
+def test_an_unlabelled_row_with_no_one_file_gets_its_cause(read, tmp_path):
+    (tmp_path / "t.csv").write_text("path,note\n1,\nb/x/2.jpg,\n,lost\n")
+    assert [each.fault for each in unlabelled_files(DataConfig(path=str(tmp_path / "t.csv")))] == [
+        "could be a/x/1.jpg or b/x/1.jpg; add its folder",
+        "is not there, though a/x/2.jpg is",
+        "has a blank path",
+    ]

@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest, unlabelled_files
+from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.readers.split_names import split_name
+from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.splits import scored_parts, split_rows
 
 
 def read(root, folders, **keys):
@@ -55,9 +58,11 @@ def test_names_of_splits(name, expected):
         ("x/test x/train y/train", "all:x:test all:x:train all:y:train", ["classes_above_splits"]),
         ("test_a/x test_b/x train/x", "all:x:test all:x:test all:x:train", ["split_folders_merged"]),
         ("a/images/x a/images/y b/x", "a:x: a:y: b:x:", []),
-        ("a/v1/x a/v1/y b/x b/y", "a:x: a:y: b:x: b:y:", []),
-        ("a/scan1/x a/scan1/y b/scan2/x", "a:x: a:y: b:x:", []),
-        ("PACS/kfold/a/x PACS/kfold/a/y PACS/kfold/b/x", "a:x: a:y: b:x:", []),
+        ("a/v1/x a/v1/y b/x b/y", "a:x: a:y: b:x: b:y:", ["folders_passed_through"]),
+        ("a/scan1/x a/scan1/y b/scan2/x", "a:x: a:y: b:x:", ["folders_passed_through"]),
+        ("PACS/kfold/a/x PACS/kfold/a/y PACS/kfold/b/x", "a:x: a:y: b:x:", ["folders_passed_through"]),
+        ("archive/a/x archive/a/y archive/b/x", "a:x: a:y: b:x:", []),
+        ("north/x/left north/x/right north/y/left", "x:left: x:right: y:left:", ["folders_passed_through"]),
         ("x/images y/images", "all:x: all:y:", []),
         ("x/x y/y", "all:x: all:y:", []),
         ("a/x a/y", "a:x: a:y:", []),
@@ -91,6 +96,51 @@ def test_what_each_level_becomes(tmp_path, folders, expected, remarks):
 def test_refusals(tmp_path, folders, keys, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, folders, **keys)
+
+
+def uses(root, folders, **keys):
+    manifest = read(root, folders, **keys)
+    count = len(manifest.rows)
+    parts = split_rows(manifest, DataConfig(**keys), 0, np.arange(count).astype("S16"), np.ones(count, bool))
+    return [" ".join(each) for each in (parts.train, parts.validation, parts.targets)]
+
+
+@pytest.mark.parametrize(
+    ("folders", "keys", "expected"),
+    [
+        ("train/x valid/x test/x", {"target": "test", "validation_domains": "valid"}, ["train", "valid", "test"]),
+        ("train/x valid/x test/x", {"target": "Test"}, ["train", "valid", "test"]),
+        ("train/x valid/x test/x", {"validation_domains": "valid"}, ["train", "valid", "test"]),
+        ("train/x valid/x test/x", {"validation_domains": "test", "target": "valid"}, ["train", "test", "valid"]),
+        ("train/x/p1 train/y/p2 test/x/p3 test/y/p4", {"target": "test"}, ["train", "", "test"]),
+        ("train/x extra/x test/x", {"target": "test"}, ["extra train", "", "test"]),
+        ("a_train/x b_train/x b_test/x", {"target": "b_test"}, ["a_train b_train", "", "b_test"]),
+        ("a_train/x b_train/x b_test/x", {"target": "b"}, ["a", "", "b"]),
+        ("a_test/x b_test/x", {"target": "b_test"}, ["a_test", "", "b_test"]),
+    ],
+)
+def test_a_config_may_name_split_folders_as_domains(tmp_path, folders, keys, expected):
+    assert uses(tmp_path, folders, **keys) == expected
+
+
+def test_split_folders_above_domains_are_not_domains(tmp_path):
+    with pytest.raises(UserError, match="test split is followed without this key"):
+        uses(tmp_path, "train/a/x train/a/y train/b/x test/a/x test/b/y", target="test")
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ("Test/x train/x train/y valid/x", {"Test": [0], "train": [1, 2], "valid": [3]}),
+        ("test/x test/y", {"test": [0, 1]}),
+        ("a/test/x a/train/x b/x", {"a:test": [0], "a:train": [1], "b": [2]}),
+        ("a_test/x a_train/x b_train/x", {"a_test": [0], "a_train": [1], "b_train": [2]}),
+        ("a/test/x b/test/x", {"a": [0], "b": [1]}),
+        ("x y", {"all": [0, 1]}),
+    ],
+)
+def test_split_folders_are_scored_apart(tmp_path, folders, expected):
+    assert {name: rows.tolist() for name, rows in scored_parts(read(tmp_path, folders)).items()} == expected
 
 
 def test_the_account_names_each_level(tmp_path):

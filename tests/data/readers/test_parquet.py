@@ -10,7 +10,9 @@ import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.sources import read_manifest, unlabelled_files
+from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.splits import scored_parts
 
 IMAGES = [{"bytes": b"first", "path": "a.jpg"}, {"bytes": b"second", "path": "b.jpg"}]
 
@@ -45,7 +47,8 @@ def test_rows_may_have_a_path_in_place_of_bytes(tmp_path, statistics):
     file = write(tmp_path / "a.parquet", columns, row_group_size=2, write_statistics=statistics)
     rows = read(file).rows
     assert contents(rows["file"]) == [b"first", b"second", b"third", b""]
-    assert list(unlabelled_files(DataConfig(path=str(file)))) == list(zip(rows["path"], rows["file"], strict=True))
+    listed = [[each.name, each.file] for each in unlabelled_files(DataConfig(path=str(file)))]
+    assert listed == rows[["path", "file"]].to_numpy().tolist()
 
 
 def test_the_images_are_not_read_until_needed_and_then_a_row_group_at_a_time(tmp_path, monkeypatch):
@@ -92,6 +95,29 @@ def test_a_tree_with_a_parquet_file_beside_it_is_still_a_tree(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "1.jpg").touch()
     assert (read(tmp_path).classes, read(tmp_path).remarks[0].kind) == (("x", "y"), "files_ignored")
+
+
+@pytest.mark.parametrize(
+    ("name", "names", "left_out"),
+    [
+        ("metadata", ["1.jpg"], "metadata.parquet"),
+        ("train", ["1.jpg"], "train.parquet"),
+        ("data/test-00000-of-00001", ["a.jpg", "b.jpg"], "1.jpg"),
+        ("default/test/0000", ["a.jpg", "b.jpg"], "1.jpg"),
+    ],
+)
+def test_only_real_shards_take_the_place_of_images_beside_them(tmp_path, caplog, name, names, left_out):
+    write(tmp_path / f"{name}.parquet")
+    (tmp_path / "1.jpg").touch()
+    assert [Path(each.name).name for each in unlabelled_files(DataConfig(path=str(tmp_path)))] == names
+    assert "left out" in caplog.text and left_out in caplog.text
+
+
+def test_shards_of_several_splits_are_scored_apart(tmp_path):
+    for split in ("train", "valid"):
+        write(tmp_path / f"data/{split}-00000-of-00001.parquet")
+    parts = scored_parts(read(tmp_path))
+    assert {name: rows.tolist() for name, rows in parts.items()} == {"train": [0, 1], "valid": [2, 3]}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pdg_jax
 from pdg_jax import UserError
+from pdg_jax.config import DataConfig
+from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
+from pdg_jax.evaluation.seen import notes_on_seen, write_seen
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_keys
@@ -63,6 +67,33 @@ def test_a_source_that_supplies_no_split_still_validates(config):
     parts = split_rows(manifest, data, 0, np.arange(60).astype("S16"), np.ones(60, bool))
     assert {name: len(rows) for name, rows in parts.validation.items()} == {"north": 20, "west/a": 4, "west/b": 4}
     assert named_domains("West", manifest, "data.target") == ["west/a", "west/b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "later", "domain"),
+    [
+        ("south", "path,label\nscans/2.png,x\n", "south/all"),
+        ("South", "path,label,domain\nscans/2.png,x,C\n", "South/C"),
+        ("south/C", "path,label\nscans/2.png,x\n", "south/C"),
+    ],
+)
+def test_a_sources_name_holds_out_all_its_entries(config, name, later, domain):
+    Path("south/a.csv").write_text("path,label,domain\nscans/0.png,x,A\nscans/1.png,x,B\n")
+    Path("south/b.csv").write_text(later)
+    sources = [{"name": "south", "path": "south/a.csv"}, {"name": name, "path": "south/b.csv"}]
+    manifest = read_manifest(data_of(config, {"data.sources": sources, "data.classes": ""}))
+    assert set(named_domains("south", manifest, "data.target")) == {"south/A", "south/B", domain}
+
+
+def test_a_patient_of_a_source_is_recognised_in_a_plain_table(config, tmp_path):
+    data = data_of(config)
+    write_seen(tmp_path, Collection.load(data, 8).split(data, 0))
+    for number in (1, 2):
+        picture(tmp_path / f"later/{number}.png", 90 + number)
+    (tmp_path / "later/t.csv").write_text("path,label,group\n1.png,ill,17\n2.png,ill,71\n")
+    later = Collection.load(DataConfig(path=str(tmp_path / "later/t.csv")), 8)
+    (note,) = notes_on_seen(tmp_path, later, {"all": np.arange(2)})
+    assert note.startswith("1 new image(s) of all are in 1 group(s)")
 
 
 def test_two_tables_of_one_source_may_use_the_same_ids(config):

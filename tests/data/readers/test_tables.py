@@ -4,7 +4,8 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest, unlabelled_files
+from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.unlabelled import unlabelled_files
 
 CLEAN = "path,label,domain,group\nimages/a.png,benign,NA,007\nimages/b.png,None,NA,7\nimages/c.png,benign,east,\n"
 
@@ -178,7 +179,20 @@ def test_lists(read, tmp_path, content):
     found = read(content, "photo_test.txt")
     assert found.rows[["label", "split"]].to_numpy().tolist() == [["0", ""], ["1", ""], ["0", ""]]
     listed = unlabelled_files(DataConfig(path=str(tmp_path / "photo_test.txt")))
-    assert [file for _, file in listed] == found.rows["file"].tolist() == [f"{tmp_path}/images/{n}.png" for n in "abc"]
+    assert (
+        [each.file for each in listed] == found.rows["file"].tolist() == [f"{tmp_path}/images/{n}.png" for n in "abc"]
+    )
+
+
+def test_a_workbook_with_lists_on_several_sheets_needs_one_named(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    for name, row in (("north", ["images/a.png", "x"]), ("south", ["images/b.png", "y"])):
+        book.create_sheet(name).append(row)
+    book.save(tmp_path / "lists.xlsx")
+    with pytest.raises(UserError, match=r"'north', 'south' each list images.*data\.sheet"):
+        read(None, "lists.xlsx")
+    assert read(None, "lists.xlsx", sheet="south").classes == ("y",)
 
 
 def test_a_lists_label_is_not_taken_for_an_images_id(read):
