@@ -137,7 +137,7 @@ def read_listing(folder: Path) -> tuple[str, list[Job]]:
     cure = "Delete it, and repeat the command that made the sweep."
     require_keys(stored, {"rule": str, "runs": list, "configs": dict}, folder / LISTING, cure)
     for each in stored["runs"]:
-        require_keys(each, dict.fromkeys(Job.__annotations__, object), folder / LISTING, cure)
+        require_keys(each, dict.fromkeys(STORED_NAMES.values(), object), folder / LISTING, cure)
     return stored["rule"], [Job(**{name: each[key] for name, key in STORED_NAMES.items()}) for each in stored["runs"]]
 
 
