@@ -87,17 +87,21 @@ class _Graph:
     def inline(self, first: Any, second: Any, inputs: list[str]) -> list[str]:
         """Adds a closed jaxpr, given both its traces."""
         names = dict(zip(first.jaxpr.invars, inputs, strict=True))
-        if len(first.eqns) != len(second.eqns) or list(map(np.shape, first.consts)) != list(
-            map(np.shape, second.consts)
-        ):
+        if len(first.eqns) != len(second.eqns):
             raise Untranslatable("Python code that depends on the batch size")
-        for variable, value in zip(first.jaxpr.constvars, first.consts, strict=True):
-            names[variable] = self.constant(value, variable.aval.dtype)
+        # Constants are compared where they are used. Their lists may differ, by when Python collected garbage.
+        constants, twins = (dict(zip(each.jaxpr.constvars, each.consts, strict=True)) for each in (first, second))
 
         def read(atom: Any, twin: Any) -> str:
-            if isinstance(atom, Literal) and not np.array_equal(atom.val, twin.val):
-                raise Untranslatable("the batch size as a number")
-            return self.constant(atom.val, twin.aval.dtype) if isinstance(atom, Literal) else names[atom]
+            if isinstance(atom, Literal):
+                if not np.array_equal(atom.val, twin.val):
+                    raise Untranslatable("the batch size as a number")
+                return self.constant(atom.val, twin.aval.dtype)
+            if atom in constants and atom not in names:
+                if np.shape(constants[atom]) != np.shape(twins.get(twin)):
+                    raise Untranslatable("Python code that depends on the batch size")
+                names[atom] = self.constant(constants[atom], atom.aval.dtype)
+            return names[atom]
 
         for equation, twin in zip(first.eqns, second.eqns, strict=True):
             arguments = list(map(read, equation.invars, twin.invars))

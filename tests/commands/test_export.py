@@ -3,8 +3,10 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
@@ -123,3 +125,23 @@ def test_a_bundle_of_a_users_method_gives_the_runs_answers_from_its_graph(clinic
         pdg_jax.predict(each, clinic[1], tmp_path / f"{at}.csv") for at, each in enumerate([copy, bundle])
     )
     pd.testing.assert_frame_equal(pd.read_csv(found), pd.read_csv(expected), atol=1e-4, rtol=1e-2)
+
+
+def test_onnx_does_not_depend_on_which_unused_constants_a_trace_lists(monkeypatch):
+    trace = jax.make_jaxpr
+
+    def with_spare_constant_once(function, **options):
+        monkeypatch.setattr(jax, "make_jaxpr", trace)
+        spare = trace(lambda: jnp.asarray(np.ones(5, np.float32)) + 1)()
+
+        def traced(*arguments):
+            closed, shapes = trace(function, **options)(*arguments)
+            jaxpr = closed.jaxpr.replace(constvars=[*spare.jaxpr.constvars, *closed.jaxpr.constvars])
+            return types.SimpleNamespace(jaxpr=jaxpr, eqns=closed.eqns, consts=[*spare.consts, *closed.consts]), shapes
+
+        return traced
+
+    monkeypatch.setattr(jax, "make_jaxpr", with_spare_constant_once)
+    model = to_onnx(lambda x: {"y": x * np.arange(3, dtype=np.float32)}, "x", (3,), "float32")
+    found = onnxruntime.InferenceSession(model.SerializeToString()).run(["y"], {"x": np.ones((1, 3), np.float32)})
+    np.testing.assert_array_equal(found[0], [[0, 1, 2]])
