@@ -1,6 +1,7 @@
 """The command line: flags, start-up and dispatch."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -176,6 +177,8 @@ def _start_logging() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Importing and tracing make millions of small objects, which Python would search for cycles again and again.
+    gc.set_threshold(max(gc.get_threshold()[0], 50_000))
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
     except Interrupted as stop:

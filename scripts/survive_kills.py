@@ -20,11 +20,9 @@ from pdg_jax.files.storage import digest_of
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.run_folder import read_metrics
 
-STEPS = 120
 SETTINGS = {
     "data.path": "synthetic:shapes:50",
     "model.image_size": 16,
-    "train.steps": STEPS,
     "train.batch_size": 24,
     "train.log_every": 1,
     "train.eval_every": 20,
@@ -42,7 +40,9 @@ def start(run: Path, prepared: Path, overrides: list[str]) -> subprocess.Popen[b
         return subprocess.Popen(command, env=caches | {"PDG_JAX_CACHE": str(prepared)}, stdout=log, stderr=log)
 
 
-def moment(kill: int, kills: int, run: Path, cache: Path, rng: random.Random) -> tuple[Callable[[], bool], float]:
+def moment(
+    kill: int, kills: int, steps: int, run: Path, cache: Path, rng: random.Random
+) -> tuple[Callable[[], bool], float]:
     """What to wait for, and how many seconds more."""
     if kill < max(kills // 7, 1):
         began = time.time()
@@ -50,7 +50,7 @@ def moment(kill: int, kills: int, run: Path, cache: Path, rng: random.Random) ->
         return lambda: any(each.lstat().st_mtime > began for each in cache.glob(scratch)), rng.uniform(0, 0.2)
     if kill % 5 == 4 and kill < kills - 1:
         return lambda: True, rng.uniform(0.5, 6)
-    step = STEPS if kill == kills - 1 > 1 else rng.randint(1, 6) + (STEPS - 30) * kill // kills
+    step = steps if kill == kills - 1 > 1 else rng.randint(1, 6) + (3 * steps // 4) * kill // kills
     return lambda: any(line["step"] >= step for line in read_metrics(run)), rng.uniform(0, 0.1)
 
 
@@ -74,14 +74,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=120)
     flags, overrides = parser.parse_known_args()
+    overrides.append(f"--config.train.steps={flags.steps}")
     rng = random.Random(flags.seed)
     with tempfile.TemporaryDirectory() as folder:
         whole, run, cache = (Path(folder, name) for name in ("unbroken", "killed", "cache"))
         expected = outcome(start(whole, Path(folder, "other cache"), overrides), whole)
         for kill in range(flags.kills):
             process = start(run, cache, overrides)
-            reached, seconds = moment(kill, flags.kills, run, cache, rng)
+            reached, seconds = moment(kill, flags.kills, flags.steps, run, cache, rng)
             while process.poll() is None and not reached():
                 time.sleep(0.01)
             time.sleep(seconds)

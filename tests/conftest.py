@@ -14,6 +14,9 @@ os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"
 # The models are tiny, so compiling is most of the time.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+# The tests already fill every core, so the libraries' own threads would only wait for one another.
+os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+os.environ["OMP_NUM_THREADS"] = "1"
 if jax.__version_info__ < (0, 11):  # Later versions abort on this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_platforms", "cpu")
@@ -38,6 +41,23 @@ def caplog(caplog, monkeypatch):
     """An earlier test's call of `main` may have kept the package's log from the root logger."""
     monkeypatch.setattr(logging.getLogger("pdg_jax"), "propagate", True)
     return caplog
+
+
+@pytest.fixture
+def quick_runs(monkeypatch):
+    """For tests that train and do not look at intervals: few resamples, and a resume does not trace its step again."""
+    from pdg_jax.training import run
+
+    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 10)
+    build, built = run.build_step, {}
+
+    def build_once(experiment, predictor, dataset, layout):
+        key = (repr(experiment), predictor.architecture, dataset.fingerprint, layout)
+        if key not in built:
+            built[key] = build(experiment, predictor, dataset, layout)
+        return built[key]
+
+    monkeypatch.setattr(run, "build_step", build_once)
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from pdg_jax.main import main
 from pdg_jax.methods import METHODS
 from tests.support import ROOT, flags
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 

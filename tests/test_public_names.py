@@ -13,6 +13,8 @@ from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.sweeps import launch
 from tests.support import ROOT, tiny_backbone
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 # Later examples use the runs of these.
 FIRST = ["train", "sweep"]
 

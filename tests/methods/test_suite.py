@@ -1,5 +1,7 @@
 """What every method must do, through the real loop."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import pdg_jax
 from pdg_jax.methods import METHODS
 from pdg_jax.runs.run_folder import read_metrics
 from tests.support import losses_of, tiny_config, train_until, weights_of
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 PROMPTED = {"method.cluster_epochs": (0, 1, 3), "method.centre_classes": True}
 # So that each method's switches and clusterings fall on both sides of the stop.
@@ -27,13 +31,14 @@ def test_learns_resumes_exactly_and_ignores_the_device_count(method, tmp_path, u
     assert results["validation"]["accuracy"] > 0.6  # Chance is 0.25.
 
     train_until(6, config, tmp_path / "parts")
+    shutil.copytree(tmp_path / "parts", tmp_path / "eight")
     assert pdg_jax.train(config, tmp_path / "parts") == results
     assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
     assert read_metrics(tmp_path / "parts") == read_metrics(tmp_path / "whole")
 
     use_devices(8)
-    train_until(6, config, tmp_path / "eight")
-    np.testing.assert_allclose(losses_of(tmp_path / "eight"), losses_of(tmp_path / "whole")[:6], rtol=1e-4)
+    train_until(13, config, tmp_path / "eight")
+    np.testing.assert_allclose(losses_of(tmp_path / "eight"), losses_of(tmp_path / "whole")[:13], rtol=1e-4)
 
 
 def test_a_method_in_the_users_own_file_trains(tmp_path):

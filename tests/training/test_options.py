@@ -13,6 +13,8 @@ from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.training.start import fit_head
 from tests.support import random_weights, tiny_config, train_until, weights_of
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 OPTIONS = {
     "epvt": {
         "train.average": "moving",

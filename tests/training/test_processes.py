@@ -40,6 +40,7 @@ def test_sigkill_while_preparing_and_while_saving_loses_nothing():
         sys.executable,
         ROOT / "scripts/survive_kills.py",
         "--kills=2",
+        "--steps=20",
         f"--config.model.pretrained={tiny_backbone()}",
     ]
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache_folder("compiled"))}
@@ -74,7 +75,7 @@ def test_ctrl_c_saves_and_a_dead_loader_process_ends_the_run(tmp_path):
 
 
 def test_two_processes_give_one_processs_losses_and_resume_after_one_is_killed(tmp_path):
-    keys = {"train.steps": 40, "train.checkpoint_every": 4, "optim.lr": 1e-3, "method.cluster_epochs": "0,1"}
+    keys = {"train.steps": 28, "train.checkpoint_every": 7, "optim.lr": 1e-3, "method.cluster_epochs": "0,1"}
     alone = pdg_jax.train(tiny_config("pldg", keys), tmp_path / "one")
     run = tmp_path / "two"
 
@@ -86,7 +87,7 @@ def test_two_processes_give_one_processs_losses_and_resume_after_one_is_killed(t
 
     with contextlib.ExitStack() as stack:
         first, second = pair(stack)
-        wait_until(lambda: len(read_metrics(run)) > 12, first)
+        wait_until(lambda: len(read_metrics(run)) > 16, first)
         second.kill()
         # The other would notice by itself, but only after JAX's heartbeat timeout of 100 seconds.
         first.kill()

@@ -20,6 +20,8 @@ from pdg_jax.training.plan import resolve
 from pdg_jax.training.selection import Selection
 from tests.support import TINY, tiny_config, tiny_keys, train_until
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 
 def test_the_best_steps_weights_and_clusters_are_kept_through_a_resume(tmp_path, monkeypatch):
     """Step 6 scores best. It lies between the clusterings after 4 and 8 updates, which differ."""

@@ -12,6 +12,8 @@ from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_backbone
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 ARTIFACTS = ["dark_corner", "hair", "gel_border", "gel_bubble", "ruler", "ink"]
 
 
