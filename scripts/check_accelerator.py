@@ -22,7 +22,8 @@ from typing import Any
 import jax
 
 from accelerator import correctness, speed
-from accelerator.sizes import FULL, TINY, Row, Size, aimed, required
+from accelerator.sizes import FULL, SMALL, TINY, Row, Size, aimed, required
+from measure.ours import random_backbone
 from measure.sides import markdown
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.devices.mesh import Layout
@@ -48,18 +49,24 @@ class Workers:
 
     def run(self, jobs: dict[str, Job], count: int = 1) -> dict[str, Any]:
         """The result of each job that ends well and in time. The others are added to `failures`."""
-        results, context = {}, multiprocessing.get_context("spawn")
+        results, crashed, context = {}, [], multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(count, context, _start_worker) as pool:
             for name, future in {name: pool.submit(*job) for name, job in jobs.items()}.items():
                 try:
                     results[name] = future.result(self.left)
+                    print(f"{name}: done", file=sys.stderr)
                 except Exception as error:
+                    if isinstance(error, concurrent.futures.BrokenExecutor) and len(jobs) > 1:
+                        crashed.append(name)
+                        continue
                     cause = f"{type(error).__name__}: {brief(error)}" if self.left else "out of time"
                     self.failures.append(required(name, cause, False))
-                print(f"{name}: {'done' if name in results else 'failed'}", file=sys.stderr)
             if not self.left:
                 for child in multiprocessing.active_children():
                     child.kill()
+        # A process that aborts takes the whole pool with it. Alone, only its own job fails.
+        for name in crashed:
+            results |= self.run({name: jobs[name]})
         return results
 
 
@@ -68,12 +75,20 @@ def _start_worker() -> None:
     enable_compilation_cache()
 
 
-def _devices() -> tuple[str, str]:
-    return jax.default_backend(), Layout.create().describe()
+def prepare(folder: Path) -> tuple[Size, str]:
+    """Chooses the size by the devices, describes them, and writes the backbones and the images that the runs take."""
+    size = TINY if jax.default_backend() == "cpu" else FULL
+    random_backbone(SMALL).save(folder / "small")
+    random_backbone(size.architecture).save(folder / "timed")
+    speed.write_jpegs(folder / "jpegs", size.architecture.image_size)
+    return size, Layout.create().describe()
 
 
 def check_correctness(workers: Workers, size: Size, folder: Path, with_pytorch: bool) -> list[Row]:
-    """Meanwhile, what will be timed is compiled into the caches, since compiling takes most of the time."""
+    """Meanwhile, what will be timed is compiled into the caches, since compiling takes most of the time.
+
+    The bare step is not: XLA chooses its kernels by timing them, which the other workers would disturb.
+    """
     methods = size.methods or [name for name, kind in METHODS.items() if kind.takes_steps]
     checks: dict[str, Job] = {
         "Resuming and export": (correctness.resuming_and_export, folder),
@@ -86,7 +101,6 @@ def check_correctness(workers: Workers, size: Size, folder: Path, with_pytorch: 
         early["Compiling PyTorch's step"] = (speed.prepare_pytorch, size, folder)
     if count > 1:
         early["Compiling the run"] = (speed.whole_run, size, folder, 2)
-        early["Compiling the step"] = (speed.compile_bare_step, size, folder)
         early |= {f"Compiling with {name}": (speed.compile_tuning, size, folder, name) for name in size.tunings}
     results = workers.run(early | checks, count)
     return [row for name in checks for row in results.get(name, [])]
@@ -96,7 +110,7 @@ def check_sweep(workers: Workers, folder: Path) -> Row:
     check = "A sweep, with JAX's default preallocation"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
     try:
-        command = correctness.sweep_command(folder / "sweep")
+        command = correctness.sweep_command(folder)
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=workers.left)
     except subprocess.TimeoutExpired:
         return required(check, "out of time", False)
@@ -104,14 +118,22 @@ def check_sweep(workers: Workers, folder: Path) -> Row:
 
 
 def check_speed(workers: Workers, size: Size, folder: Path, with_pytorch: bool) -> list[Row]:
+    """The figures that matter most come first, in case time runs out."""
     jobs: dict[str, Job] = {"The step": (speed.bare_step, size, folder)}
-    jobs["The whole run"] = (speed.whole_run, size, folder, size.run_steps)
-    found = workers.run(jobs | {name: (speed.tuning, size, folder, name) for name in size.tunings})
-    found |= workers.run({"PyTorch's step": (speed.pytorch_step, size, folder)}) if with_pytorch else {}
+    later: dict[str, Job] = {"The whole run": (speed.whole_run, size, folder, size.run_steps)}
+    later |= {name: (speed.tuning, size, folder, name) for name in size.tunings}
+    if with_pytorch:
+        found = workers.run(jobs) | workers.run({"PyTorch's step": (speed.pytorch_step, size, folder)})
+        found |= workers.run(later)
+    else:
+        found = workers.run(jobs | later)
     rows = [] if with_pytorch else [Row("PyTorch, compiled", "not measured: install torch and timm")]
 
     if ours := found.get("The step"):
-        work = f"{size.method} on ViT-{size.vit} at {size.image_size} pixels, batch {size.batch}"
+        vit = size.architecture
+        work = (
+            f"{size.method} on {vit.depth} blocks of width {vit.width} at {vit.image_size} pixels, batch {size.batch}"
+        )
         rows.append(Row(f"The step, {work}: images/s", f"{ours['rate']:.0f}"))
         rows.append(aimed("Its share of the device's matrix-product rate", ours["share"], 0.5))
     if ours and (peer := found.get("PyTorch's step")):
@@ -144,17 +166,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         os.environ.setdefault("PDG_JAX_CACHE", str(folder / "cache"))
-        platform, devices = workers.run({"Starting JAX": (_devices,)}).get("Starting JAX", ("cpu", "none"))
-        size = TINY if platform == "cpu" else FULL
-        with_pytorch = platform != "tpu" and all(map(importlib.util.find_spec, ("torch", "timm")))
-        speed.write_jpegs(folder / "jpegs", size.image_size)
+        prepared = workers.run({"Starting JAX": (prepare, folder)})
+        if not prepared:
+            sys.exit(f"JAX could not start. {workers.failures[0].found}")
+        size, devices = prepared["Starting JAX"]
+        with_pytorch = "TPU" not in devices and all(map(importlib.util.find_spec, ("torch", "timm")))
         rows = check_correctness(workers, size, folder, with_pytorch)
         os.environ["CUDA_VISIBLE_DEVICES"] = cards.split(",")[0]
         rows += [check_sweep(workers, folder), *check_speed(workers, size, folder, with_pytorch), *workers.failures]
 
     libraries = ("pdg_jax", "jax", "flax", *(["torch"] if with_pytorch else []))
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in libraries)
-    tiny = "; no accelerator, so the size is tiny and the speeds mean nothing" if size is TINY else ""
+    tiny = "; no accelerator, so the size is tiny and the speeds mean nothing" if size == TINY else ""
     machine = Row("The machine", f"{devices}, {cores()} cores, {versions}{tiny}")
     rows = [machine, *rows, Row("This check: minutes", f"{(time.monotonic() - began) / 60:.1f}")]
     table = markdown([row._asdict() for row in rows])

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import RuntimeConfig, Settings, flatten, parse_section
+from pdg_jax.config import Settings, flatten, parse_section
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import own_dataset
@@ -17,6 +17,7 @@ from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.training.finish import finish
 
 # What gives the runs one start, one split and one model.
@@ -56,7 +57,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
         enable_compilation_cache()
         total: dict[str, Any] = {}
         for folder in folders:
-            trained = TrainedModel.open(folder, RuntimeConfig(precision=settings.runtime.precision), Calibration())
+            trained = TrainedModel.open(folder, reading_settings({}, records[0], {})[1], Calibration())
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}

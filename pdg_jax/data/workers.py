@@ -69,11 +69,12 @@ def _children_on_the_cpu() -> Iterator[None]:
 
 
 def _follow_parent(index: int, count: int) -> None:
-    """A loader process leaves Ctrl-C to the run, which saves first, and does not outlive a run that is killed."""
+    """A loader process leaves signals to the run, which saves first, and does not outlive a run that is killed."""
 
     def watch(parent: Any) -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()

@@ -16,7 +16,11 @@ Params = dict[str, Any]
 
 
 def arrays_of(module: nnx.Module, kind: nnx.filterlib.Filter) -> Params:
-    return {_dotted(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(module, kind))}
+    """A module may hold a plain array as well as a Variable."""
+    return {
+        _dotted(path): leaf.get_value() if isinstance(leaf, nnx.Variable) else leaf
+        for path, leaf in nnx.to_flat_state(nnx.state(module, kind))
+    }
 
 
 def parameters(module: nnx.Module) -> Params:

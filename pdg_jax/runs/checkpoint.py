@@ -80,10 +80,13 @@ class Checkpoints:
     def _first_state_with_variables(self, flat: dict[str, Any]) -> list[jax.Array]:
         """Version 1 kept Flax's other variables among the parameters, with moments that are now left behind."""
         stored = jax.device_get(self.arrays("state"))
+
+        def held(name: str) -> np.ndarray:
+            """A variable that was frozen had no average either."""
+            return stored[name if name in stored else re.sub(r"^(variables|average)\.", "params.", name)]
+
         return [
-            jax.make_array_from_callback(
-                leaf.shape, leaf.sharding, stored[re.sub(r"^variables\.", "params.", name)].__getitem__
-            )
+            jax.make_array_from_callback(leaf.shape, leaf.sharding, held(name).__getitem__)
             for name, leaf in flat.items()
         ]
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import DataConfig, ModelConfig, flatten, parse_section
+from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
 from pdg_jax.models.architecture import Architecture
@@ -18,6 +19,8 @@ from pdg_jax.runs.run_start import check_backbone, check_method
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import Variant
+
+log = logging.getLogger(__name__)
 
 # Stands for what all variants share, so that a method added later is checked too.
 SHARED = Variant("", "erm")
@@ -79,9 +82,24 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
             prepared.add(key)
             Collection.load(_deciding_the_images(data), size)
+    if len(begun) < len({*experiments, *(folder / job.folder for job in begun)}):
+        _warn_of_earlier_selection(folder, begun)
     return [
         PendingRun(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()
     ]
+
+
+def _warn_of_earlier_selection(folder: Path, begun: Sequence[plan.Job]) -> None:
+    for record in (run_folder.read_record(folder / job.folder) for job in begun):
+        asked, train = record["requested"]["train"], record["train"]
+        left_open = asked["eval_every"] == AUTO and train["average"] == "moving" and train["select"] == "validation"
+        if is_of_first_release(record) and left_open:
+            log.warning(
+                "An earlier release began %s. Its runs kept the best of several evaluations, even one from before "
+                "averaging began; new runs do not. For a comparison on equal terms, use another --workdir.",
+                folder,
+            )
+            return
 
 
 def check_reading(folder: Path, data: DataConfig) -> None:

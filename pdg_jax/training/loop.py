@@ -149,7 +149,7 @@ class Loop:
             with training_stream(batches, self.done, self.steps, self.step.layout.workers) as stream:
                 yield from stream
         except Exception as error:
-            # A scheduler's SIGTERM reaches the loader's processes too.
+            # A scheduler's SIGTERM ends loader processes that are still starting.
             if request.signal and jax.process_count() == 1:
                 self._interrupt(request.signal)
             cause = str(error).strip().rpartition("\n")[2][:300] or type(error).__name__

@@ -105,7 +105,11 @@ class RunStep:
 
         `given` replace drawn parameters. They include all of the backbone, or none of it.
         """
-        return self.layout.jit(self._initial_state, out_shardings=self.shardings)(key, self.layout.put_state(given))
+        return self._compiled_initial_state(key, self.layout.put_state(given))
+
+    @functools.cached_property
+    def _compiled_initial_state(self) -> Callable[[Array, Params], RunState]:
+        return self.layout.jit(self._initial_state, out_shardings=self.shardings)
 
     def finished(self, state: TrainState) -> Params:
         """The arrays of the model that predicts: LoRA merged, prompts multiplied out, training's own modules gone."""

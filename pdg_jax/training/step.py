@@ -1,5 +1,6 @@
 """The training step of any method, with any Optax optimiser, on any number of devices."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike
 
 from pdg_jax.config import AUTO, RuntimeConfig, parse_section
 from pdg_jax.devices.hardware import choose_layout, choose_slices
-from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.mesh import Layout, own_rows
 from pdg_jax.errors import listing, require
 from pdg_jax.methods.base import Batch, Loss, Method, State
 from pdg_jax.methods.model import Model, keys_of
@@ -112,6 +113,10 @@ class TrainStep:
             "This method's loss couples the images of a batch, so runtime.slice_size would change it. "
             "Save memory with runtime.remat=True or runtime.fsdp instead.",
         )
+        if not model.task.frozen:
+            # A method that steps by itself, as MLDG does, must know what to leave alone.
+            model = nnx.clone(model)
+            model.task = dataclasses.replace(model.task, frozen=frozenset(parameters(model)) - set(trainable))
         self._model, self._optimizer, self._trainable = model, optax.with_extra_args_support(optimizer), trainable
         self._slice_size, self._seed = slice_size, seed
         self.method, self.task, self.layout, self.bind = model.method, model.task, layout, Binder(model)
@@ -162,10 +167,12 @@ class TrainStep:
                 f"{name} takes a whole number from 0 to {count - 1} for each of the {rows} images.",
             )
         by_position = not self.method.pooled and (self.method.min_domains > 1 or not self.method.sliceable)
-        if by_position and jax.process_count() == 1:
+        if by_position:
+            total = rows * jax.process_count()
+            expected, own = np.arange(self.task.domains).repeat(total // self.task.domains), own_rows(total)
             require(
-                np.array_equal(domains, np.arange(self.task.domains).repeat(rows // self.task.domains)),
-                f"{type(self.method).__name__} takes a batch's rows domain by domain, as many from each.",
+                len(expected) == total and np.array_equal(domains, expected[own.start : own.stop]),
+                f"{type(self.method).__name__} takes the whole batch's rows domain by domain, as many from each.",
             )
         return images, labels.astype(np.int32), domains.astype(np.int32)
 

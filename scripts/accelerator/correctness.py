@@ -12,29 +12,27 @@ import numpy as np
 import pandas as pd
 
 import pdg_jax
-from accelerator.sizes import Row, Size, required
-from measure.ours import Ours
+from accelerator.sizes import SMALL, Row, Size, required
+from measure.ours import Ours, random_backbone
 from measure.work import Work
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.evaluation.bundle import STABLEHLO
-from pdg_jax.methods.model import rngs_for
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.arrays import Params, parameters
+from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
-from pdg_jax.models.vit import ViT, vit_binder
+from pdg_jax.models.vit import vit_binder
 from pdg_jax.runs.checkpoint import Checkpoints
 
 # bfloat16 has 8 bits, so each product errs by about 0.4%. A wrong kernel errs by tens of percent.
 MOST_ROUNDING = 0.05
-# A small run whose heads have 16 channels, which cuDNN accepts.
 SMALL_RUN = {
     "data.path": "synthetic:shapes:10",
     "model.image_size": 16,
-    "train.steps": 100,
+    "train.steps": 60,
     "train.batch_size": 24,
-    "train.eval_every": 100,
+    "train.eval_every": 60,
     "train.checkpoint_every": 20,
     "runtime.workers": 0,
 }
@@ -55,13 +53,8 @@ def arithmetic(size: Size) -> list[Row]:
     """A ViT's features and gradient in the tuned arithmetic, beside those in float32."""
     architecture = dataclasses.replace(size.architecture, depth=size.tuning_depth + 1)
     layout, rng = choose_layout(RuntimeConfig()), np.random.default_rng(0)
-    drawn = jax.jit(lambda: parameters(ViT(architecture, rngs_for(jax.random.key(0), "backbone"))))()
-    # Fresh norms and biases would hide a mistake in absorbing them.
-    params = {
-        name: np.asarray(each) + (rng.normal(0, 0.1, each.shape).astype("f") if each.ndim == 1 else 0)
-        for name, each in drawn.items()
-    }
-    images = rng.normal(size=(2 * layout.size, size.image_size, size.image_size, 3)).astype("f")
+    params, side = random_backbone(architecture).params, architecture.image_size
+    images = rng.normal(size=(2 * layout.size, side, side, 3)).astype("f")
     directions = rng.normal(size=(len(images), architecture.width)).astype("f")
 
     def outputs(kernels: Kernels) -> list[np.ndarray]:
@@ -83,15 +76,15 @@ def arithmetic(size: Size) -> list[Row]:
 
 
 def method_steps(method: str) -> list[Row]:
-    architecture = dataclasses.replace(Architecture.named("mini", 16), depth=2)
-    side = Ours(Work(method, True, architecture, 6 * jax.device_count(), "auto", 1, Path()), {})
+    side = Ours(Work(method, True, SMALL, 6 * jax.device_count(), "auto", 1, Path()), {})
     losses = [side.once() for _ in range(3)]
     found = ", ".join(f"{loss:.4f}" for loss in losses)
     return [required(f"Three steps of {method}", found, all(map(math.isfinite, losses)) and losses[0] != losses[2])]
 
 
 def resuming_and_export(folder: Path) -> list[Row]:
-    keys = SMALL_RUN | {"runtime.deterministic": True, "method.cluster_epochs": "0,20"}
+    keys = SMALL_RUN | {"model.pretrained": folder / "small", "method.centre_classes": True}
+    keys |= {"runtime.deterministic": True, "method.cluster_epochs": "0,8"}
     config, unbroken, killed = pdg_jax.load_config("demo:pldg", keys), folder / "unbroken", folder / "killed"
     pdg_jax.train(config, unbroken)
 
@@ -104,8 +97,8 @@ def resuming_and_export(folder: Path) -> list[Row]:
     pdg_jax.train(config, killed)
     ours, expected = (Checkpoints(run).arrays("state") for run in (killed, unbroken))
     differing = sum(not np.array_equal(ours[name], expected[name]) for name in expected)
-    found = f"resumed after step {saved} of 100; {differing} of {len(expected)} arrays differ"
-    resumed = required("PLDG, killed and resumed, with runtime.deterministic", found, saved != 100 and not differing)
+    found = f"resumed after step {saved} of 60; {differing} of {len(expected)} arrays differ"
+    resumed = required("PLDG, killed and resumed, with runtime.deterministic", found, saved != 60 and not differing)
     return [resumed, _export(unbroken, folder / "bundle")]
 
 
@@ -119,5 +112,14 @@ def _export(run: Path, out: Path) -> Row:
 
 def sweep_command(folder: Path) -> list[str]:
     """The parent and its run would not both fit on the card if the parent claimed its usual three quarters."""
-    command = [sys.executable, "-m", "pdg_jax.main", "sweep", "--config", "demo:erm", "--workdir", str(folder)]
-    return [*command, *flags_of(SMALL_RUN | {"train.steps": 20})]
+    command = [
+        sys.executable,
+        "-m",
+        "pdg_jax.main",
+        "sweep",
+        "--config",
+        "demo:erm",
+        "--workdir",
+        str(folder / "sweep"),
+    ]
+    return [*command, *flags_of(SMALL_RUN | {"model.pretrained": folder / "small", "train.steps": 20})]

@@ -42,10 +42,9 @@ TUNINGS = {
 
 @dataclass(frozen=True)
 class Size:
-    # What is timed: the method, on this standard size of ViT.
+    # What is timed.
     method: str
-    vit: str
-    image_size: int
+    architecture: Architecture
     batch: int
     # Tunings are compared on fewer blocks, which compile sooner.
     tuning_depth: int
@@ -55,21 +54,11 @@ class Size:
     # The methods that take a few steps. Empty means all.
     methods: tuple[str, ...] = ()
     tunings: tuple[str, ...] = tuple(TUNINGS)
-
-    @property
-    def architecture(self) -> Architecture:
-        return Architecture.named(self.vit, self.image_size)
+    # Of the square matrices whose product gives the device's rate.
+    matrix_side: int = 8192
 
 
-FULL = Size("doprompt", "B", 224, batch=96, tuning_depth=4, round_steps=20, run_steps=620)
-TINY = Size(
-    "erm",
-    "mini",
-    16,
-    batch=6,
-    tuning_depth=1,
-    round_steps=2,
-    run_steps=40,
-    methods=("erm",),
-    tunings=("plain attention",),
-)
+# For the checks whose size does not matter. Its heads have 16 channels, which cuDNN accepts.
+SMALL = Architecture(width=32, depth=2, heads=2, mlp_width=64, patch_size=4, image_size=16)
+FULL = Size("doprompt", Architecture.named("B", 224), batch=96, tuning_depth=4, round_steps=20, run_steps=620)
+TINY = Size("erm", SMALL, 6, 1, 2, 30, methods=("erm",), tunings=("plain attention",), matrix_side=64)

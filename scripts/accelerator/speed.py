@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 from PIL import Image
 
@@ -22,6 +23,7 @@ from pdg_jax.training.journal import Journal
 
 # The whole run is timed from this step on, when its loader's first batches are used up.
 SETTLED = 20
+XLA_CACHES = "jax_persistent_cache_enable_xla_caches"
 
 
 def work_of(size: Size, folder: Path, depth: int = 0) -> Work:
@@ -46,8 +48,17 @@ def _ours(work: Work, changes: dict[str, Any], overrides: dict[str, Any]) -> Our
 
 def bare_step(size: Size, folder: Path) -> dict[str, float]:
     side = _ours(work_of(size, folder), {}, {})
-    first_loss, rate = side.once(), images_a_second(side)
-    return {"first_loss": first_loss, "rate": rate, "share": rate * side.work.flops() / side.product_rate()}
+    # Not with the choices of kernels that XLA made, and stored, while the card was shared.
+    before = jax.config.values[XLA_CACHES]
+    jax.config.update(XLA_CACHES, "none")
+    first_loss = side.once()
+    jax.config.update(XLA_CACHES, before)
+    rate = images_a_second(side)
+    return {
+        "first_loss": first_loss,
+        "rate": rate,
+        "share": rate * side.work.flops() / side.product_rate(size.matrix_side),
+    }
 
 
 def tuning(size: Size, folder: Path, name: str, measure: Callable[[Any], float] = images_a_second) -> float:
@@ -55,10 +66,6 @@ def tuning(size: Size, folder: Path, name: str, measure: Callable[[Any], float] 
     plain = mock.patch.object(Layout, "compiler_options", {})
     with plain if change.default_compiler else contextlib.nullcontext():
         return measure(_ours(work_of(size, folder, size.tuning_depth), change.kernels, change.keys))
-
-
-def compile_bare_step(size: Size, folder: Path) -> None:
-    _compile(_ours(work_of(size, folder), {}, {}))
 
 
 def compile_tuning(size: Size, folder: Path, name: str) -> None:
@@ -101,9 +108,13 @@ def write_jpegs(root: Path, side: int) -> None:
 
 def whole_run(size: Size, folder: Path, steps: int) -> dict[str, float]:
     """The `pacs` config from JPEG files, with its augmentation, validation and checkpoints."""
-    keys = {"data.benchmark": "", "data.path": folder / "jpegs", "data.target": "site0", "model.pretrained": ""}
-    keys |= {"model.size": size.vit, "model.image_size": size.image_size, "train.batch_size": size.batch}
-    config, logged, write = pdg_jax.load_config(f"pacs:{size.method}", keys | {"train.steps": steps}), {}, Journal.write
+    keys = {"data.benchmark": "", "data.path": folder / "jpegs", "data.target": "site0", "train.steps": steps}
+    keys |= {
+        "model.pretrained": folder / "timed",
+        "model.image_size": size.architecture.image_size,
+        "train.batch_size": size.batch,
+    }
+    config, logged, write = pdg_jax.load_config(f"pacs:{size.method}", keys), {}, Journal.write
 
     def timed_write(journal: Journal, step: int, values: dict[str, Any]) -> None:
         logged[step] = time.perf_counter()

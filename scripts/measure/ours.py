@@ -1,6 +1,7 @@
 """Our side of the step benchmark: the very step and predictor that a run uses."""
 
 import dataclasses
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -23,9 +24,12 @@ from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.methods.prompts.pldg import PLDG
+from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.translate import to_timm
+from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.run_step import RunStep
 
@@ -70,6 +74,15 @@ def build_step(
     return RunStep(spec, experiment.settings, layout, examples), dataclasses.replace(predictor, kernels=kernels)
 
 
+def random_backbone(architecture: Architecture) -> Weights:
+    """Drawn on the host, which is quicker than compiling the initialisation. Norms and biases are drawn too."""
+    rng, params = np.random.default_rng(0), {}
+    for name, each in vit_binder(architecture).shapes.items():
+        deviation = 0.5 / math.sqrt(each.shape[0]) if name.endswith("kernel") else 0.05
+        params[name] = name.endswith("scale") + deviation * rng.standard_normal(each.shape, np.float32)
+    return Weights(architecture, params)
+
+
 def compile_step(step: RunStep, work: Work) -> Any:
     rows = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in work.rows().items()}
     rows |= {"examples": rows["labels"], "draws": jax.ShapeDtypeStruct((work.batch, DRAWS), "float32")}
@@ -86,17 +99,21 @@ class Ours:
         layout, self.key = self.step.layout, jax.random.key(0)
         if not work.training:
             # As in `predict`, there is no optimiser.
-            self.params = jax.jit(lambda key: self.step.finished(self.step.initial_state(key, {})))(self.key)
+            self.params = self.step.compiled_finished(self._first_state())
             self.forward = BatchedForward(predictor, work.architecture, layout)
             return
-        self.state = self.step.initial_state(self.key, {})
+        self.state = self._first_state()
         if self.state.clusters is not None:
             clusters = np.resize(self.rows["domains"], self.step.examples)
             self.state = self.state.replace(clusters=layout.put_state(clusters))
         self.rows |= {"examples": np.arange(work.batch, dtype=np.int32), "draws": np.zeros((work.batch, DRAWS), "f")}
 
+    def _first_state(self) -> Any:
+        backbone = random_backbone(self.work.architecture).params
+        return self.step.initial_state(self.key, {f"backbone.{name}": each for name, each in backbone.items()})
+
     def share_weights(self) -> None:
-        params = jax.device_get(self.step.initial_state(self.key, {}).params)
+        params = jax.device_get(self._first_state().params)
         backbone = {name.removeprefix("backbone."): each for name, each in params.items()}
         write_tensors(self.work.folder / "backbone.safetensors", to_timm(backbone, self.work.architecture))
         rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}
@@ -121,9 +138,9 @@ class Ours:
         stats = jax.local_devices()[0].memory_stats()
         return stats["peak_bytes_in_use"] / 1e9 if stats else peak_gigabytes()
 
-    def product_rate(self) -> float:
+    def product_rate(self, side: int = 0) -> float:
         """FLOP/s of one large product, at best."""
-        kernels, side = self.step.spec.kernels, 2048 if self.step.layout.platform == "cpu" else 8192
+        kernels, side = self.step.spec.kernels, side or (2048 if self.step.layout.platform == "cpu" else 8192)
         matrix = jax.random.normal(self.key, (side, side), kernels.dtype)
         product, seconds = jax.jit(lambda x: kernels.dense(x, x)), []
         for _ in range(6):

@@ -22,6 +22,8 @@ from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.run_folder import read_metrics
 from tests.support import ROOT, losses_of, tiny_backbone, tiny_config, train_until, weights_of
 
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
 RNG = np.random.default_rng(0)
 IMAGES, LABELS, DOMAINS = RNG.random((8, 12, 12, 3), np.float32), np.arange(8) % 2, np.arange(8) // 4
 
@@ -48,9 +50,10 @@ class Pixels(nnx.Module):
 
     def __init__(self):
         self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+        self.gain = jnp.full(3, 2.0)
 
     def standardise(self, pixels):
-        return 2 * pixels
+        return self.gain * pixels
 
     def __call__(self, images):
         return self.norm(images.mean((1, 2)))
@@ -92,6 +95,25 @@ def test_a_loss_that_changes_its_state_is_not_sliced(monkeypatch):
         step(step.init(), IMAGES, LABELS)
 
 
+def test_dropout_trains_and_is_switched_off_on_eight_devices(use_devices):
+    class Noisy(Pixels):
+        def __init__(self):
+            self.norm, self.gain = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), 1
+
+    def two_losses(devices):
+        use_devices(devices)
+        step = pdg_jax.make_train_step(pdg_jax.create_model("erm", Noisy(), classes=2, dropout=0), optax.sgd(0))
+        state, first = step(step.init(), IMAGES, LABELS)
+        state, second = step(state, IMAGES, LABELS)
+        features = step.layout.jit(lambda params: step.model(state.replace(params=params)).predict(IMAGES).features)
+        np.testing.assert_allclose(features(state.params), IMAGES.mean((1, 2)), rtol=1e-5)
+        return [float(first["loss"]), float(second["loss"])]
+
+    alone = two_losses(1)
+    assert alone[0] != alone[1]
+    assert two_losses(8) == pytest.approx(alone)
+
+
 def test_a_reset_clears_the_moments_and_lets_the_schedule_go_on():
     model = pdg_jax.create_model("irm", Pixels(), classes=2, domains=2, hyperparameters={"switch_step": 2})
     step = pdg_jax.make_train_step(model, optax.adam(optax.linear_schedule(0.1, 0, 10)))
@@ -123,7 +145,12 @@ def test_a_model_that_cannot_work_is_refused():
         pdg_jax.create_model("doprompt", Pixels(), classes=2)
     with pytest.raises(UserError, match="needs create_model's argument lr"):
         pdg_jax.create_model("mldg", Pixels(), classes=2, domains=2)
+    step = pdg_jax.make_train_step(pdg_jax.create_model("mldg", Pixels(), classes=2, domains=2, lr=1), optax.sgd(1))
+    with pytest.raises(UserError, match="cannot update a BatchNorm"):
+        step(step.init(), IMAGES, LABELS, DOMAINS)
     model = pdg_jax.create_model("erm", tiny_backbone(), classes=2, image_size=12)
+    step = pdg_jax.make_train_step(model, optax.sgd(1), trainable=lambda name: name != "head.bias")
+    assert (step.task.frozen, model.task.frozen) == ({"head.bias"}, set())
     with pytest.raises(UserError, match=r"\(batch, 12, 12, 3\)"):
         model(np.zeros((1, 24, 24, 3), np.float32))
     with pytest.raises(UserError, match="Divide bytes by 255"):

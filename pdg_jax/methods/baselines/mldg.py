@@ -5,12 +5,14 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from pdg_jax.config import at_least
+from pdg_jax.errors import require
 from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, forward
 from pdg_jax.methods.mixing import draw_ring
-from pdg_jax.models.arrays import Binder, Params, parameters, variables
+from pdg_jax.models.arrays import Binder, Params, arrays_of, parameters, variables
 from pdg_jax.models.classifier import Classifier
 
 
@@ -25,6 +27,7 @@ class MLDG(Method):
     beta: float = at_least(0, 10.0)
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        require(not arrays_of(model, nnx.BatchStat), "mldg runs copies of the model, so it cannot update a BatchNorm.")
         task, bind, everything = model.task, Binder(model), parameters(model) | variables(model)
         live = {name: value for name, value in parameters(model).items() if name not in task.frozen}
         fixed = jax.lax.stop_gradient(live)
