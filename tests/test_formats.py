@@ -38,6 +38,7 @@ def test_they_warn_of_images_that_their_release_decoded_differently(stored, fold
 def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored):
     pdg_jax.train(json.loads((stored / "broken/config.json").read_text())["requested"], "broken")
     np.testing.assert_allclose(losses_of(stored / "broken"), losses_of(stored / "sweep/pldg--b--seed0"), rtol=1e-3)
+    assert json.loads((stored / "broken/config.json").read_text())["format_version"] == 2
     assert "1 of 1 runs have finished" in pdg_jax.report("sweep", analyses=False).read_text()
 
 
@@ -54,3 +55,22 @@ def test_a_newer_version_is_refused(stored, file, opening):
     (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format_version": 99}))
     with pytest.raises(pdg_jax.UserError, match=r"format version 99.*Upgrade"):
         opening()
+
+
+@pytest.fixture
+def second(stored):
+    """Version 2's runs and bundle, in place of version 1's. They share its images and its converted weights."""
+    for name in ("broken", "bundle"):
+        shutil.rmtree(stored / name)
+    return shutil.copytree(ROOT / "tests/stored/2", stored, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("folder", ["run", "bundle"])
+def test_version_2_gives_the_answers_that_it_gave(second, folder):
+    found = pd.read_csv(pdg_jax.predict(folder, "labels.csv", "now.csv"))
+    pd.testing.assert_frame_equal(found, pd.read_csv("answers.csv"), atol=1e-4, rtol=1e-2)
+
+
+def test_a_broken_run_of_version_2_resumes(second):
+    pdg_jax.train(json.loads((second / "broken/config.json").read_text())["requested"], "broken")
+    np.testing.assert_allclose(losses_of(second / "broken"), losses_of(second / "run"), rtol=1e-3)

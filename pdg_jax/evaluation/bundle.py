@@ -15,7 +15,7 @@ from pdg_jax.methods.base import Prediction
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "bundle", 1
+KIND, VERSION = "bundle", 2
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
 CURE = "Copy the bundle again, or export it again."
 

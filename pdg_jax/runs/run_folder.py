@@ -21,7 +21,7 @@ from pdg_jax.methods import METHODS
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "run folder", 1
+KIND, VERSION = "run folder", 2
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
 CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
 GROUPS, IMAGE_GROUPS, CLUSTERS = "groups.csv", "image_groups.csv", "clusters.csv"
@@ -183,11 +183,16 @@ def follow_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
 
 
 def note_machine(run: Path, step: int, machine: dict[str, Any]) -> None:
-    """Records the devices and kernels that train after `step`, unless they are those that trained up to it."""
+    """Records the devices and kernels that train after `step`, unless they are those that trained up to it.
+
+    What is written from here on is of today's format, so a run of an earlier one takes its version.
+    """
     record = read_record(run)
     machines = [each for each in record.get("machines", []) if each["after_step"] < step]
     if not machines or machines[-1] != machines[-1] | machine:
-        write_json(run / RECORD, record | {"machines": [*machines, {"after_step": step, **machine}]})
+        write_json(
+            run / RECORD, record | {"format_version": VERSION, "machines": [*machines, {"after_step": step, **machine}]}
+        )
 
 
 def own_files(run: Path, record: dict[str, Any]) -> list[Path]:
