@@ -98,7 +98,7 @@ class _Graph:
                     raise Untranslatable("the batch size as a number")
                 return self.constant(atom.val, twin.aval.dtype)
             if atom in constants and atom not in names:
-                if np.shape(constants[atom]) != np.shape(twins.get(twin)):
+                if twin not in twins or np.shape(constants[atom]) != np.shape(twins[twin]):
                     raise Untranslatable("Python code that depends on the batch size")
                 names[atom] = self.constant(constants[atom], atom.aval.dtype)
             return names[atom]

@@ -63,7 +63,7 @@ def bare_step(size: Size, folder: Path) -> dict[str, float]:
 
 def tuning(size: Size, folder: Path, name: str, measure: Callable[[Any], float] = images_a_second) -> float:
     change = TUNINGS[name]
-    plain = mock.patch.object(Layout, "compiler_options", {})
+    plain: Any = mock.patch.object(Layout, "compiler_options", {})
     with plain if change.default_compiler else contextlib.nullcontext():
         return measure(_ours(work_of(size, folder, size.tuning_depth), change.kernels, change.keys))
 
@@ -103,7 +103,7 @@ def write_jpegs(root: Path, side: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         colours = Image.fromarray(rng.integers(20, 236, (6, 6, 3), np.uint8)).resize((side, side))
         grain = rng.integers(-20, 20, (side, side, 1))
-        Image.fromarray((colours + grain).astype(np.uint8)).save(folder / f"{index}.jpg", quality=90)
+        Image.fromarray((np.asarray(colours) + grain).astype(np.uint8)).save(folder / f"{index}.jpg", quality=90)
 
 
 def whole_run(size: Size, folder: Path, steps: int) -> dict[str, float]:
