@@ -5,6 +5,7 @@ Orbax does not notice changed bytes inside an array, so the progress holds a dig
 
 import contextlib
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,14 @@ from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.files.threads import threaded
 
 Arrays = dict[str, np.ndarray]
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax warns twice that a folder which we open for reading is opened for reading."""
+    return not re.match(r"CheckpointManagerOptions\.read_only=True|Given directory is read only", record.getMessage())
+
+
+logging.getLogger("absl").addFilter(_is_news)
 
 
 class Checkpoints:

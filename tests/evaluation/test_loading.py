@@ -69,8 +69,9 @@ def test_a_mistake_is_named(model, images, message):
         model.predict(images)
 
 
-def test_loading_and_predicting_set_nothing_in_jax(clinic, known, monkeypatch):
+def test_loading_and_predicting_set_nothing_in_jax_and_warn_of_nothing(clinic, known, monkeypatch, caplog):
     changed = []
     monkeypatch.setattr(jax.config, "update", lambda name, value: changed.append(name))
     pdg_jax.load_model(clinic[0]).predict(known[0])
     assert changed == []
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
