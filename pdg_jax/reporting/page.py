@@ -69,8 +69,11 @@ def _embedded(content: bytes | Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
-    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart."""
+def write_report(folder: Path, title: str, sections: Sequence[Section], answers: Sequence[str] = ()) -> Path:
+    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart.
+
+    The page opens with `answers`, each a short paragraph of plain text.
+    """
     files, markdown = folder / "report", [f"# {in_markdown(title)}\n"]
     contents: dict[str, bytes] = {}
     for section in sections:
@@ -93,7 +96,8 @@ def write_report(folder: Path, title: str, sections: Sequence[Section]) -> Path:
         loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(embedded=_embedded, kind=lambda item: type(item).__name__)
-    _write(page, environment.get_template("page.html.jinja").render(title=title, sections=sections).encode())
+    template = environment.get_template("page.html.jinja")
+    _write(page, template.render(title=title, answers=answers, sections=sections).encode())
     return page
 
 
