@@ -6,39 +6,30 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
 from pdg_jax.data.checks.reading import group_remarks
-from pdg_jax.data.images import decoding
 from pdg_jax.data.manifest import Account
-from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.unlabelled import Unlabelled, unlabelled_files
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
+from pdg_jax.evaluation.image_files import loaded_images
 from pdg_jax.evaluation.loading import load_model
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.paths import csv_between, local_path, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
-from pdg_jax.files.threads import threaded
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_data import is_of_first_release, warning_of_changed_decoding
 
 log = logging.getLogger(__name__)
-
-
-class Loaded(NamedTuple):
-    path: str
-    pixels: np.ndarray | None
-    error: str
 
 
 def predict(
@@ -117,32 +108,8 @@ def predict(
 
 
 def _tables(trained: TrainedModel, files: Iterator[Unlabelled]) -> Iterator[pd.DataFrame]:
-    predictor, forward = trained.predictor, trained.forward
-    waiting: collections.deque[list[Loaded]] = collections.deque()
-
-    def load(item: Unlabelled) -> Loaded:
-        name, file, fault = item
-        if fault:
-            return Loaded(name, None, fault)
-        try:
-            compacted = decoding.compact(embedded.read_bytes(file), forward.size, predictor.preprocess)
-            return Loaded(name, decoding.resize(decoding.decode(compacted), forward.size), "")
-        except decoding.UnreadableImage as error:
-            return Loaded(name, None, str(error))
-
-    def batches() -> Iterator[np.ndarray]:
-        loaded = threaded(load, files, ahead=2 * forward.batch_size)
-        while part := list(itertools.islice(loaded, forward.batch_size)):
-            waiting.append(part)
-            batch = np.zeros((forward.batch_size, forward.size, forward.size, 3), np.uint8)
-            for row, each in enumerate(part):
-                batch[row] = 0 if each.pixels is None else each.pixels
-            yield batch
-
-    for outputs in forward.stream(trained.placed, batches()):
-        known = pd.DataFrame(
-            [(each.path, each.error) for each in waiting.popleft()], columns=["path", "error"], dtype=object
-        )
-        found = answer_table(answers(outputs, trained.calibration), predictor, trained.calibration)[: len(known)]
+    for images, outputs in trained.in_batches(loaded_images(trained, files), lambda image: image.pixels):
+        known = pd.DataFrame([(each.path, each.error) for each in images], columns=["path", "error"], dtype=object)
+        found = answer_table(answers(outputs, trained.calibration), trained.predictor, trained.calibration)
         found = with_nullable_flags(found)[known["error"] == ""]
         yield pd.concat([known["path"], found, known["error"]], axis=1)

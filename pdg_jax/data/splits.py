@@ -85,7 +85,7 @@ def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.nd
         validation, drawn_fraction = out_part(source), config.validation_fraction
         # DomainBed's permutation knows nothing of groups or copies. Those that it parted are left out of validation.
         units = np.full(len(rows), -1)
-        units[source] = _units(rows[source])
+        units[source] = tied_rows(rows[source])
         parted = validation & np.isin(units, units[source & ~validation])
         usable = usable & ~parted
     oracle = out_part(held_out)
@@ -139,7 +139,7 @@ def _stratified_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: floa
 
     scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
     """
-    units = _units(rows)
+    units = tied_rows(rows)
     cells = rows.groupby(["domain", "label"]).ngroup().to_numpy()
     lots = np.zeros(len(rows))
     for name, members in rows.groupby("domain").indices.items():
@@ -162,7 +162,7 @@ def _stratified_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: floa
     return np.isin(units, chosen)
 
 
-def _units(rows: pd.DataFrame) -> np.ndarray:
+def tied_rows(rows: pd.DataFrame) -> np.ndarray:
     """Numbers the sets of rows that a group or identical bytes tie together, directly or through other rows."""
     positions = pd.Series(np.arange(len(rows)), rows.index)
     links = [

@@ -15,14 +15,18 @@ from pdg_jax.runs import run_folder
 
 
 def write_seen(run: Path, dataset: Dataset) -> None:
-    """Stores 64-bit digests of the files' bytes and of the groups' names, with and without their source's."""
+    write_tensors(run / run_folder.SEEN, seen_keys(dataset))
+
+
+def seen_keys(dataset: Dataset) -> dict[str, np.ndarray]:
+    """64-bit digests of the files' bytes and of the groups' names, with and without their source's."""
     training = dataset.train_rows
     validation = np.concatenate([np.zeros(0, int), *dataset.parts.validation.values()])
     groups = dataset.manifest.rows["group"].iloc[np.concatenate([training, validation])]
-    files = _file_keys(dataset)
+    files = file_keys(dataset.prepared.digests)
     group_keys = _group_keys(groups[groups != ""], dataset.manifest.sources)
     keys = {"training": files[training], "validation": files[validation], "groups": group_keys}
-    write_tensors(run / run_folder.SEEN, {name: np.unique(each) for name, each in keys.items()})
+    return {name: np.unique(each) for name, each in keys.items()}
 
 
 def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray]) -> list[str]:
@@ -35,7 +39,7 @@ def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray
             f"This run cannot tell whether it trained or validated on any of these images: its {run_folder.SEEN} "
             f"{cause}. If it did, the scores are optimistic."
         ]
-    notes, files = [], _file_keys(collection)
+    notes, files = [], file_keys(collection.prepared.digests)
     for name, rows in parts.items():
         trained = np.isin(files[rows], seen["training"])
         validated = np.isin(files[rows], seen["validation"]) & ~trained
@@ -45,7 +49,7 @@ def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray
                 f"{validated.sum():,} validated it. Their scores are optimistic."
             )
         groups = collection.manifest.rows["group"].iloc[rows[~trained & ~validated]]
-        known = groups[np.isin(_group_keys(groups, collection.manifest.sources), seen["groups"]).any(axis=1)]
+        known = groups[in_seen_group(seen, groups, collection.manifest.sources)]
         if len(known):
             notes.append(
                 f"{len(known):,} new image(s) of {name} are in {known.nunique():,} group(s) with the name of one that "
@@ -54,8 +58,13 @@ def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray
     return notes
 
 
-def _file_keys(collection: Collection) -> np.ndarray:
-    return collection.prepared.digests.astype("S8").view("<u8")
+def in_seen_group(seen: dict[str, np.ndarray], groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
+    """Whether each image's group has the name of one that trained or validated the model."""
+    return np.isin(_group_keys(groups, sources), seen["groups"]).any(axis=1)
+
+
+def file_keys(digests: np.ndarray) -> np.ndarray:
+    return digests.astype("S8").view("<u8")
 
 
 def _group_keys(groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,7 @@ from pdg_jax.runs.run_start import method_digest
 
 log = logging.getLogger(__name__)
 
+Item = TypeVar("Item")
 ImageList = np.ndarray | Iterable[decoding.Source]
 
 
@@ -132,17 +133,26 @@ class TrainedModel:
         return threaded(decode, enumerate(images), ahead)
 
     def _outputs_of(self, images: ImageList) -> Iterator[Any]:
-        """A batch at a time."""
-        size, counts = self.forward.batch_size, collections.deque[int]()
-        decoded = self._decoded(images, ahead=2 * size)
+        decoded = self._decoded(images, ahead=2 * self.forward.batch_size)
+        return (outputs for _, outputs in self.in_batches(decoded, lambda pixels: pixels))
+
+    def in_batches(
+        self, items: Iterable[Item], pixels_of: Callable[[Item], np.ndarray | None]
+    ) -> Iterator[tuple[list[Item], Any]]:
+        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black."""
+        forward, remaining, waiting = self.forward, iter(items), collections.deque[list[Item]]()
 
         def batches() -> Iterator[np.ndarray]:
-            while part := list(itertools.islice(decoded, size)):
-                counts.append(len(part))
-                yield np.stack(part + part[:1] * (size - len(part)))
+            while part := list(itertools.islice(remaining, forward.batch_size)):
+                waiting.append(part)
+                batch = np.zeros((forward.batch_size, forward.size, forward.size, 3), np.uint8)
+                for row, pixels in enumerate(map(pixels_of, part)):
+                    batch[row] = 0 if pixels is None else pixels
+                yield batch
 
-        for outputs in self.forward.stream(self.placed, batches()):
-            yield jax.tree.map(operator.itemgetter(slice(counts.popleft())), outputs)
+        for outputs in forward.stream(self.placed, batches()):
+            part = waiting.popleft()
+            yield part, jax.tree.map(operator.itemgetter(slice(len(part))), outputs)
 
     def with_group_rule(self, rule: str) -> "TrainedModel":
         return dataclasses.replace(self, predictor=dataclasses.replace(self.predictor, group_rule=rule))
