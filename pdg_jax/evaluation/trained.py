@@ -7,7 +7,7 @@ import itertools
 import logging
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.heat_maps import choose_map, class_number, enlarged, heat_maps
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.files.threads import threaded
@@ -49,7 +50,9 @@ class LostCalibration(UserError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainedModel:
-    """What `load_model` returns. Its public members are `classes`, `predict`, `features`, `pixels` and `module`.
+    """What `load_model` returns.
+
+    Its public members are `classes`, `predict`, `features`, `heat_maps`, `pixels` and `module`.
 
     Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 arrays, Pillow images,
     files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
@@ -96,6 +99,37 @@ class TrainedModel:
         """What the head sees, (images, width), averaged over the same flips."""
         empty = np.zeros((0, self.predictor.spec.task.width), np.float32)
         return np.concatenate([empty, *(outputs.features for outputs in self._outputs_of(images))])
+
+    def heat_maps(
+        self, images: ImageList, *, kind: str = "auto", for_class: str | Sequence[str] | None = None
+    ) -> np.ndarray:
+        """Where each image speaks for a class.
+
+        Args:
+            images: As for `predict`.
+            kind: "rollout", "gradcam" or "occlusion". "auto" is the best that the model allows.
+            for_class: A class's name, or one for each image. By default each image's own answer.
+
+        Returns:
+            float32 of shape (images, size, size), to lay over `pixels(images)`. Higher is hotter. Occlusion is in
+            logits and may be negative; the others are not negative, and compare only within an image.
+
+        Example:
+            >>> import numpy as np, pdg_jax
+            >>> model = pdg_jax.load_model("runs/demo")
+            >>> images = np.zeros((2, 64, 48, 3), np.uint8)
+            >>> model.heat_maps(images, for_class=model.classes[0]).shape == model.pixels(images).shape[:3]
+            True
+        """
+        size = self.predictor.architecture.image_size
+        pixels = np.array(list(self._decoded(images)), np.uint8).reshape(-1, size, size, 3)
+        classes = None
+        if for_class is not None:
+            names = for_class if np.ndim(for_class) else [for_class] * len(pixels)
+            require(len(names) == len(pixels), f"for_class has {len(names)} names, for {len(pixels)} images.")
+            classes = np.array([class_number(name, self.classes) for name in names], int)
+        maps = heat_maps(self, pixels, classes, choose_map(self, kind))
+        return np.array([enlarged(each, size, size) for each in maps], np.float32).reshape(-1, size, size)
 
     def pixels(self, images: ImageList) -> np.ndarray:
         """The images as `module` takes them: float32 in 0..1, of shape (images, size, size, 3)."""

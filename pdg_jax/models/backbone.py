@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from pdg_jax.models.taps import tap
+
 Images = Float[Array, "batch height width 3"]
 Tokens = Float[Array, "batch tokens width"]
 Features = Float[Array, "batch width"]
@@ -49,4 +51,5 @@ class TokenBackbone(Backbone, Protocol):
 def with_prompt(tokens: Tokens, prompt: Prompt | None) -> Tokens:
     if prompt is None:
         return tokens
+    prompt = tap("prompt", prompt)
     return jnp.concatenate([tokens, jnp.broadcast_to(prompt, (tokens.shape[0], *prompt.shape[-2:]))], axis=1)

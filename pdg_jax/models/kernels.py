@@ -14,6 +14,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jaxtyping import Float
 
+from pdg_jax.models.taps import tap
+
 # The axes of the mesh under which `devices.mesh.Layout.jit` traces. A batch's rows are split over both.
 AXES = ("data", "fsdp")
 
@@ -115,7 +117,7 @@ def attend(
         return jax.shard_map(fused, in_specs=rows, out_specs=rows, check_vma=False)(query, key, value)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key[:, :length], value[:, :length]))
     scores = kernels.product("bhqd,bhkd->bhqk", query / math.sqrt(query.shape[-1]), key)
-    weights = jax.nn.softmax(scores.astype(jnp.float32))
+    weights = tap("attention", jax.nn.softmax(scores.astype(jnp.float32)))
     return kernels.product("bhqk,bhkd->bhqd", weights, value).swapaxes(1, 2)
 
 

@@ -15,6 +15,7 @@ from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once, split_by_rows
 from pdg_jax.models.layers import Dense, LayerNorm, normal
+from pdg_jax.models.taps import has_listener, tap
 
 
 class Block(nnx.Module):
@@ -35,8 +36,9 @@ class Block(nnx.Module):
     def __call__(self, tokens: Tokens, length: int, kernels: Kernels, class_only: bool) -> Tokens:
         """With `class_only`, the other tokens are attended to and then dropped."""
         layers: Any = absorb_affines(self, kernels) if kernels.absorb_affines else self
-        normed = layers.norm1(tokens)
-        if class_only:
+        normed = tap("normed", layers.norm1(tokens))
+        # The shortcut leaves the values' bias out of the attention, which would change the weights' gradient.
+        if class_only and not has_listener():
             tokens, attended = tokens[:, :1], self._attend_from_class(layers, normed, length, kernels)
         else:
             projections = (layers.query, layers.key, layers.value)
@@ -101,7 +103,7 @@ class ViT(nnx.Module):
         placed = self.architecture.placed_tokens
         special = jnp.concatenate([token[...] for token in (self.class_token, self.registers) if token is not None])
         special = special + jnp.pad(self.positions[:placed], ((0, len(special) - placed), (0, 0)))
-        patches = self.embed_patches(images) + self.positions[placed:]
+        patches = self.embed_patches(tap("images", images)) + self.positions[placed:]
         tokens = jnp.concatenate([jnp.broadcast_to(special, (patches.shape[0], *special.shape)), patches], axis=1)
         return tokens if self.pre_norm is None else self.pre_norm(tokens)
 
@@ -111,12 +113,14 @@ class ViT(nnx.Module):
         padding = self.kernels.padded_length(length) - length
         tokens = jnp.pad(tokens.astype(self.kernels.residual), ((0, 0), (0, padding), (0, 0)))
         for index in range(start, stop):
+            tap("block", index)
             block = functools.partial(
                 self.blocks[index], length=length, kernels=self.kernels, class_only=class_only and index == stop - 1
             )
             tokens = split_by_rows(tokens)
             tokens = jax.checkpoint(block)(tokens) if self.kernels.remat else block(tokens)
-        return tokens[:, :length].astype(jnp.float32)
+        tokens = tokens[:, :length].astype(jnp.float32)
+        return tap("output", tokens) if stop == self.depth else tokens
 
     def encode(self, tokens: Tokens, prompt: Prompt | None = None, start: int = 0) -> Features:
         """The normalised class token. The prompt joins before block `start`, with no position embedding."""

@@ -1,0 +1,155 @@
+"""Each heat map is its formula, on every method and backbone."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pdg_jax
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.heat_maps import choose_map, heat_maps, outputs_of
+from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.prompts import adapt
+from tests.support import TINY, random_params
+
+WITH_REGISTERS = dataclasses.replace(TINY, registers=2)
+PIXELS = np.random.default_rng(0).integers(256, size=(3, 12, 12, 3), dtype=np.uint8)
+CLASSES = np.array([2, 0, 1])
+
+
+def random_model(method=None, architecture=WITH_REGISTERS, classes="abc", flips="none", **fields):
+    predictor = Predictor(architecture, method, tuple(classes), ("x", "y"), flips, "none", **fields)
+    return TrainedModel(predictor, random_params(predictor.spec.shapes), Calibration(), 0, Layout.create())
+
+
+def plain_pass(backbone, tokens, prompt, entry, nudges):
+    """The blocks written out in full. `nudges` are added to each block's attention and to the last one's norm."""
+    attentions = []
+    for index, block in enumerate(backbone.blocks):
+        if index == entry:
+            tokens = jnp.concatenate([tokens, prompt])
+        count = len(tokens)
+        normed = block.norm1(tokens) + (nudges["normed"][:count] if index == backbone.depth - 1 else 0)
+        query, key, value = (layer(normed).reshape(count, 2, -1) for layer in (block.query, block.key, block.value))
+        weights = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", query, key) / np.sqrt(query.shape[-1]))
+        attentions.append(weights)
+        weights = weights + nudges["attention"][index, :, :count, :count]
+        tokens = tokens + block.out(jnp.einsum("hqk,khd->qhd", weights, value).reshape(count, -1))
+        tokens = tokens + block.down(jax.nn.gelu(block.up(block.norm2(tokens)), approximate=False))
+    return backbone.norm(tokens[0]), (normed, attentions)
+
+
+def by_the_formulas(trained, prompts_of, entry):
+    """Both maps of the first image, summed over the passes whose logits are averaged."""
+    patches = slice(3, 12)
+
+    @jax.jit
+    def gradients(params):
+        model = trained.predictor.spec.bind(params)
+        tokens = model.backbone.embed(trained.predictor.architecture.from_bytes(PIXELS[:1]))
+        prompts = prompts_of(model, tokens)
+
+        def y(nudges, prompt):
+            features, seen = plain_pass(model.backbone, tokens[0], prompt, entry, nudges)
+            return model.head(features)[CLASSES[0]] / len(prompts), seen
+
+        zeros = {"normed": jnp.zeros((16, 16)), "attention": jnp.zeros((2, 2, 16, 16))}
+        return jax.vmap(jax.grad(y, has_aux=True), (None, 0))(zeros, prompts)
+
+    slopes, (normed, attentions) = jax.device_get(gradients(trained.params))
+    maps = {"gradcam": 0, "rollout": 0}
+    for index in range(len(normed)):
+        maps["gradcam"] += np.maximum(normed[index, patches] @ slopes["normed"][index, patches].mean(0), 0)
+        rolled = np.eye(16)
+        for weights, slope in zip(attentions, slopes["attention"][index], strict=True):
+            count = weights.shape[-1]
+            relevance = np.maximum(weights[index] * slope[:, :count, :count], 0).mean(0)
+            rolled += np.pad(relevance, (0, 16 - count)) @ rolled
+        maps["rollout"] += rolled[0, patches]
+    return {kind: each.reshape(3, 3) for kind, each in maps.items()}
+
+
+def adapted(model, tokens):
+    return adapt(model.adapter, model.backbone.encode(tokens), model.prompts())[0]
+
+
+def adapted_after_a_block(model, tokens):
+    seen = jax.nn.standardize(model.backbone.advance(tokens, 0, 1)[:, 0], epsilon=1e-6)
+    return adapt(model.adapter, seen, model.prompts())[0]
+
+
+@pytest.mark.parametrize(
+    ("method", "prompts_of", "entry"),
+    [
+        ({"name": "doprompt"}, adapted, 0),
+        ({"name": "fastprompt", "entry_block": 1}, adapted_after_a_block, 1),
+        ({"name": "doprompt", "adapter": False}, lambda model, _: model.prompts(), 0),
+    ],
+    ids=["two passes", "a late prompt", "no adapter"],
+)
+def test_the_gradient_maps_are_their_formulas(method, prompts_of, entry):
+    trained = random_model(method)
+    for kind, expected in by_the_formulas(trained, prompts_of, entry).items():
+        assert expected.max() > 0
+        np.testing.assert_allclose(heat_maps(trained, PIXELS, CLASSES, kind)[0], expected, rtol=1e-3, atol=1e-7)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return random_model()
+
+
+def test_flips_are_undone_whatever_the_kernels_and_devices(plain, use_devices):
+    use_devices(2)
+    flipping = random_model(flips="both", kernels=Kernels("bfloat16", "xla", remat=True, absorb_affines=True))
+    views = [np.flip(heat_maps(plain, np.flip(PIXELS, axes), CLASSES), axes) for axes in ((), 1, 2, (1, 2))]
+    np.testing.assert_allclose(heat_maps(flipping, PIXELS, CLASSES), np.mean(views, 0), rtol=1e-3)
+
+
+def test_occlusion_is_the_fall_in_the_logit(plain):
+    masked = PIXELS[:1].copy()
+    masked[:, :3, 9:] = (124, 116, 104)
+    before, after = outputs_of(plain, np.concatenate([PIXELS[:1], masked])).logits[:, CLASSES[0]]
+    # One window alone covers a corner.
+    assert heat_maps(plain, PIXELS, CLASSES, "occlusion")[0, 0, -1] == pytest.approx(before - after, abs=1e-5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubled(pdg_jax.Method):
+    turned: bool = False
+
+    def predict(self, model, images):
+        features = model.backbone(images.swapaxes(1, 2) if self.turned else images)
+        return pdg_jax.Prediction(2 * model.head(features), features)
+
+
+def test_a_users_predict_gets_gradient_maps_unless_it_moves_the_images(plain, caplog):
+    name = f"{__file__}:Doubled"
+    own, turned = random_model({"name": name}), random_model({"name": name, "turned": True})
+    expected = 2 * heat_maps(plain, PIXELS, CLASSES, "gradcam")
+    np.testing.assert_allclose(heat_maps(own, PIXELS, CLASSES, choose_map(own, "gradcam")), expected, atol=1e-6)
+    assert not caplog.text
+    assert choose_map(turned, "gradcam") == choose_map(turned) == "occlusion"
+    assert "does not give the backbone its images as they are. The heat maps are by occlusion." in caplog.text
+
+
+def test_arrays_for_the_answer_or_for_named_classes(plain):
+    maps = plain.heat_maps(PIXELS)
+    assert (maps.shape, maps.dtype, plain.heat_maps([]).shape) == ((3, 12, 12), np.float32, (0, 12, 12))
+    answers = [plain.classes[each] for each in plain.predict(PIXELS).argmax(1)]
+    np.testing.assert_array_equal(plain.heat_maps(PIXELS, for_class=answers), maps)
+    # A corner pixel has its cell's value.
+    coarse = heat_maps(plain, PIXELS, np.ones(3, int))
+    np.testing.assert_allclose(plain.heat_maps(PIXELS, for_class="b")[:, 0, -1], coarse[:, 0, -1])
+    for mistake, message in [
+        ({"for_class": "d"}, "Unknown class 'd'. Choose from: a, b, c"),
+        ({"for_class": ["a"]}, "1 names, for 3 images"),
+        ({"kind": "grad-cam"}, "Did you mean gradcam"),
+    ]:
+        with pytest.raises(pdg_jax.UserError, match=message):
+            plain.heat_maps(PIXELS, **mistake)
