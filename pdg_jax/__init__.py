@@ -7,7 +7,7 @@ use, because `--help` and each loader process import this package too.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-_COMMANDS = ("audit", "convert", "evaluate", "export", "predict", "report", "soup", "sweep", "train")
+_COMMANDS = ("audit", "convert", "evaluate", "explain", "export", "predict", "report", "soup", "sweep", "train")
 _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(("default_config", "load_config"), "runs.config_files"),
@@ -32,6 +32,7 @@ __all__ = [
     "create_model",
     "default_config",
     "evaluate",
+    "explain",
     "export",
     "forward",
     "load_config",
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from pdg_jax.commands.audit import audit
     from pdg_jax.commands.convert import convert
     from pdg_jax.commands.evaluate import evaluate
+    from pdg_jax.commands.explain import explain
     from pdg_jax.commands.export import export
     from pdg_jax.commands.predict import predict
     from pdg_jax.commands.report import report

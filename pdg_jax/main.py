@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "Train, or resume a run, and score it on the held-out domains. This is the default.",
     "evaluate": "Score a run's selected model on its targets, or on other labelled data.",
     "predict": "Classify an image, a folder tree or a table of paths.",
+    "explain": "Draw a heat map for each image, and a page that shows them.",
     "convert": "Convert pretrained weights to a folder that serves as model.pretrained.",
     "audit": "Check the data and splits that a config would train on.",
     "sweep": "Train methods x targets x seeds x settings, one run a folder.",
@@ -27,7 +28,7 @@ OVERRIDING = {
     **dict.fromkeys(
         ("train", "audit", "sweep"), "Set any key with --config.KEY=VALUE, as in --config.data.path=images"
     ),
-    **dict.fromkeys(("evaluate", "predict"), "Say how to read the data with --config.data.KEY=VALUE."),
+    **dict.fromkeys(("evaluate", "predict", "explain"), "Say how to read the data with --config.data.KEY=VALUE."),
 }
 
 
@@ -48,12 +49,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--recipe", choices=("papers", "recommended"), help="train by this recipe, not by the config's own")
     if command == "train":
         add("--workdir", metavar="RUN", help="the run's folder; by default one under runs/")
-    if command in ("evaluate", "predict", "export"):
+    if command in ("evaluate", "predict", "explain", "export"):
         add(
             "--workdir",
             required=True,
             metavar="RUN",
-            help="a run's folder, or a bundle" if command == "predict" else "a run's folder",
+            help="a run's folder, or a bundle" if command in ("predict", "explain") else "a run's folder",
         )
     if command in ("evaluate", "audit"):
         page = ", and draw the page in FILE.html" if command == "audit" else ""
@@ -64,6 +65,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
         add("--out", required=True, metavar="FILE.csv")
         add("--groups", metavar="FILE.csv", help="also write one answer for each patient or other group of a table")
+    if command == "explain":
+        add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
+        add("--out", required=True, metavar="DIR", help="for explain.html, heat_maps.csv and heat_maps/")
+        maps = ("auto", "rollout", "gradcam", "occlusion")
+        add("--map", dest="kind", choices=maps, default="auto", help="by default the best that the model allows")
+        add("--class", dest="for_class", metavar="NAME", help="the class to explain; by default each image's answer")
     if command in ("convert", "export", "soup"):
         add("--out", required=True, metavar="DIR")
     if command == "convert":

@@ -67,7 +67,7 @@ def test_the_config_file(tmp_path):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(page, monkeypatch):
     calls = []
-    for name in ("train", "audit", "evaluate", "predict", "convert", "report", "export", "soup"):
+    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "report", "export", "soup"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
     monkeypatch.setattr(
         pdg_jax,

@@ -1,7 +1,6 @@
 """`predict`: any number of images to a table of answers, a batch at a time."""
 
 import collections
-import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -14,20 +13,16 @@ from tqdm import tqdm
 from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.manifest import Account
 from pdg_jax.data.readers.groups import listed_groups
-from pdg_jax.data.readers.unlabelled import Unlabelled, unlabelled_files
+from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
-from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
-from pdg_jax.evaluation.image_files import loaded_images
+from pdg_jax.evaluation.image_files import NewImages, loaded_images
 from pdg_jax.evaluation.loading import load_model
-from pdg_jax.evaluation.trained import TrainedModel, is_bundle
-from pdg_jax.files.paths import csv_between, local_path, output_file
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.files.paths import csv_between, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.runs.run_data import is_of_first_release, warning_of_changed_decoding
 
 log = logging.getLogger(__name__)
 
@@ -58,30 +53,18 @@ def predict(
         >>> list(pd.read_csv(pdg_jax.predict("runs/demo", "new.png", "answers.csv")))[:2]
         ['path', 'prediction']
     """
-    folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
-    record = None if is_bundle(folder) else run_folder.read_record(folder)
-    reading, overrides = {"path": os.fspath(data)}, overrides or {}
-    if record:
-        reading |= {key: record["data"][key] for key in ("path_column", "group_column", "domain_column")}
-        spared += run_folder.own_files(folder, record)
-    config, _ = reading_settings(reading, record, overrides)
-    table = output_file(out, ".csv", csv_between("path", "error"), [*spared, Path(config.path)])
+    overrides = overrides or {}
+    images = NewImages.of(workdir, data, overrides)
+    folder, config = images.model, images.config
+    table = output_file(out, ".csv", csv_between("path", "error"), images.spared)
     if groups is not None:
-        group_file = output_file(
-            groups, ".csv", csv_between("group", "error"), [*spared, Path(config.path)], "--groups"
-        )
+        group_file = output_file(groups, ".csv", csv_between("group", "error"), images.spared, "--groups")
         require(group_file.resolve() != table.resolve(), "--groups and --out name one file. Give each its own.")
         account = Account()
         members = listed_groups(config, account)
         for remark in (*account.remarks, *group_remarks(members["group"].unique())):
             log.warning("%s %s", remark.message, remark.advice)
-    files = unlabelled_files(config)
-    # Only the first release's bundles have no digests.
-    old_model = is_of_first_release(record) if record else "sha256" not in bundle.read_description(folder)
-    if old_model:
-        files = warning_of_changed_decoding(files)
-    first = next(files, None)
-    require(first, f"{data} has no images.")
+    files = images.files()
     enable_compilation_cache()
     trained = load_model(folder, overrides={key: overrides[key] for key in overrides if key.startswith("runtime.")})
     if "data.group_rule" in overrides:
@@ -90,7 +73,7 @@ def predict(
     parts = []
     counts: collections.Counter[str] = collections.Counter()
     with replacing(table) as scratch, open_csv(scratch) as file, tqdm(unit="image", leave=False, disable=None) as bar:
-        for part in _tables(trained, itertools.chain([first], files)):  # type: ignore[list-item]
+        for part in _tables(trained, files):
             append_csv(file, part, header=not counts)
             flagged = part["unfamiliar"].sum() if "unfamiliar" in part else 0
             counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)

@@ -25,6 +25,7 @@ from jax import Array
 from jaxtyping import Float
 from PIL import Image
 
+from pdg_jax.data.manifest import folded
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import require, unknown
 from pdg_jax.evaluation.answers import answers
@@ -62,10 +63,7 @@ def heat_maps(
         return np.zeros((0, 1, 1), np.float32)
     if classes is None:
         classes = answers(outputs_of(trained, pixels), trained.calibration).predictions
-    # y = logits @ signs
-    signs = np.eye(len(trained.classes), dtype=np.float32)[classes]
-    if len(trained.classes) == 2:
-        signs = 2 * signs - 1
+    signs = class_signs(classes, len(trained.classes))
     maps = _occlusion(trained, pixels, signs) if kind == "occlusion" else _by_gradient(trained, pixels, signs, kind)
     require(np.isfinite(maps).all(), "The heat maps are not finite. Train again with a lower optim.lr.")
     return maps
@@ -93,9 +91,21 @@ def allowed_maps(trained: "TrainedModel") -> tuple[tuple[str, ...], str]:
 
 
 def class_number(name: Any, classes: Sequence[str]) -> int:
-    if str(name) not in classes:
+    known = {folded(each): number for number, each in enumerate(classes)}
+    if folded(str(name)) not in known:
         raise unknown("class", str(name), classes)
-    return classes.index(str(name))
+    return known[folded(str(name))]
+
+
+def class_signs(classes: np.ndarray, count: int) -> np.ndarray:
+    """For each image, the vector whose product with its logits is y."""
+    one_hot = np.eye(count, dtype=np.float32)[classes]
+    return 2 * one_hot - 1 if count == 2 else one_hot
+
+
+def mask_colour(trained: "TrainedModel") -> np.ndarray:
+    """The mean by which the backbone standardises."""
+    return np.round(255 * np.clip(trained.predictor.architecture.mean, 0, 1)).astype(np.uint8)
 
 
 def enlarged(cells: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -120,15 +130,14 @@ def _in_batches(forward: BatchedForward, params: Params, inputs: Any, count: int
 
 
 def _occlusion(trained: "TrainedModel", pixels: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """Each cell gets the mean fall of the windows that cover it. The mask is the backbone's mean colour."""
+    """Each cell gets the mean fall of the windows that cover it."""
     size = pixels.shape[1]
     cell = np.arange(size) * CELLS // size
     corners = np.array(list(itertools.product(range(CELLS - 1), repeat=2)))
     inside = np.isin(np.arange(CELLS) - corners[..., None], (0, 1))
     covers = inside[:, 0, :, None] & inside[:, 1, None, :]
     masks = covers[:, cell][:, :, cell, None]
-    colour = np.round(255 * np.clip(trained.predictor.architecture.mean, 0, 1)).astype(np.uint8)
-    maps = []
+    colour, maps = mask_colour(trained), []
     for image, sign in zip(pixels, signs, strict=True):
         y = outputs_of(trained, np.concatenate([image[None], np.where(masks, colour, image)])).logits @ sign
         maps.append(np.tensordot(y[0] - y[1:], covers, 1) / covers.sum(0))

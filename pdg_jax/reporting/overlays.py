@@ -24,3 +24,8 @@ def overlay(image: Image.Image | np.ndarray, heat: np.ndarray) -> Image.Image:
     colour = 255 * matplotlib.colormaps[COLOURS](warmth)[..., :3]
     share = np.interp(warmth, (0, 1), OPACITY)[..., None]
     return Image.fromarray(np.round(share * colour + (1 - share) * np.asarray(grey)[..., None]).astype(np.uint8))
+
+
+def colour_scale() -> list[str]:
+    """The map's colours for CSS, from cold to hot."""
+    return [matplotlib.colors.to_hex(each) for each in matplotlib.colormaps[COLOURS](np.linspace(0, 1, 9))]

@@ -203,9 +203,9 @@ def own_files(run: Path, record: dict[str, Any]) -> list[Path]:
 
 
 @contextlib.contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def holding(folder: Path, argument: str = "--workdir") -> Iterator[None]:
     """The system frees the lock when its process dies, so a crash leaves nothing to clean up."""
-    require(not folder.is_file(), f"{folder} is a file. --workdir takes a folder.")
+    require(not folder.is_file(), f"{folder} is a file. {argument} takes a folder.")
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK)
@@ -213,7 +213,7 @@ def holding(folder: Path) -> Iterator[None]:
         lock.acquire(LOCK_SECONDS)
     except filelock.Timeout as error:
         holder = (folder / HOLDER).read_text()
-        raise UserError(f"{folder} is in use by {holder}. Stop that, or choose another --workdir.") from error
+        raise UserError(f"{folder} is in use by {holder}. Stop that, or choose another {argument}.") from error
     try:
         (folder / HOLDER).write_text(f"process {os.getpid()} on {platform.node()}")
         yield
