@@ -13,8 +13,10 @@ from pdg_jax.methods.base import Method
 from pdg_jax.methods.baselines.adversarial import CDANN, DANN, MMLD
 from pdg_jax.methods.baselines.alignment import CORAL, MMD
 from pdg_jax.methods.baselines.contrastive import CAD, SelfReg
+from pdg_jax.methods.baselines.dominant_features import RSC, SD
 from pdg_jax.methods.baselines.invariance import IRM, Fishr
 from pdg_jax.methods.baselines.mldg import MLDG
+from pdg_jax.methods.baselines.risk_spread import EQRM, VREx
 from pdg_jax.methods.baselines.worst_group import GroupDRO
 from pdg_jax.methods.erm import ERM, Probe
 from pdg_jax.methods.mixing import Mixup
@@ -32,6 +34,7 @@ METHODS: dict[str, type[Method]] = {
     for kind in (
         *(ERM, Probe, DoPrompt, EPVT, PLDG, FastPrompt),
         *(IRM, DANN, CDANN, GroupDRO, CORAL, MMD, Mixup, MLDG, Fishr, SelfReg, CAD, MMLD),
+        *(VREx, SD, RSC, EQRM),
     )
 }
 # The classes' defaults are those that the DoPrompt paper recommends. The PLDG paper left DomainBed's in place.

@@ -171,6 +171,10 @@ class Method:
         """Whether the optimiser's moments are cleared just before this step's update."""
         return False
 
+    def scales_update(self, task: Task, step: Array) -> Array | None:
+        """A factor on this step's update, and so on every learning rate. None leaves the update as it is."""
+        return None
+
     def predict(self, model: Classifier, images: Images) -> Prediction:
         """The model's answer for standardised images."""
         features = model.backbone(images)

@@ -12,7 +12,7 @@ from flax import nnx
 from pdg_jax.config import ModelConfig, RuntimeConfig, parse_section
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.errors import require
-from pdg_jax.methods import MLDG, MMLD, Fishr
+from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import Model, keys_of, rngs_for
 from pdg_jax.methods.prompts.base import PromptModel
@@ -52,9 +52,9 @@ def create_model(
         dropout: The rate of the dropout before the head, in training.
         seed: Draws the head, the method's modules, and a backbone from scratch.
         precision: As `runtime.precision`. Second derivatives on a GPU need "float32".
-        steps: The length of your run, which `fishr` and `mmld` need.
+        steps: The length of your run, which `eqrm`, `fishr` and `mmld` need.
         steps_per_epoch: Which `mmld` needs.
-        lr: The rate of `mldg`'s inner step.
+        lr: The backbone's rate in your optimiser, which `mldg` needs for its inner step and `eqrm` for its switch.
 
     Returns:
         A `Model`, to train with `make_train_step`.
@@ -78,7 +78,8 @@ def create_model(
         f"domains is the number of source domains, {method.min_domains} or more for this method; not {domains!r}.",
     )
     facts = {"steps": steps, "steps_per_epoch": steps_per_epoch, "lr": lr}
-    for kind, name in ((Fishr, "steps"), (MMLD, "steps"), (MMLD, "steps_per_epoch"), (MLDG, "lr")):
+    needs = ((Fishr, "steps"), (MMLD, "steps"), (MMLD, "steps_per_epoch"), (MLDG, "lr"), (EQRM, "steps"), (EQRM, "lr"))
+    for kind, name in needs:
         require(facts[name] or not isinstance(method, kind), f"{kind.__name__} needs create_model's argument {name}.")
     config = parse_section(ModelConfig, {"image_size": image_size, "dropout": dropout})
 

@@ -217,6 +217,8 @@ class TrainStep:
         if reset is not False:
             moments = _reset_where(reset, self._optimizer.init(params), moments)
         updates, moments = self._optimizer.update(gradients, moments, params, step=state.step)
+        if (factor := self.method.scales_update(self.task, state.step)) is not None:
+            updates = jax.tree.map(lambda update: (factor * update).astype(update.dtype), updates)
         moved: Any = optax.apply_updates(params, updates)
         return state.replace(step=state.step + 1, params=state.params | moved, optimizer=moments), metrics
 

@@ -5,13 +5,17 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from scipy import special
+from scipy import optimize, special, stats
 
+import pdg_jax
 from pdg_jax import methods
 from pdg_jax.methods.baselines.contrastive import shuffle_within_classes
+from pdg_jax.methods.baselines.dominant_features import among_largest
+from pdg_jax.methods.baselines.risk_spread import smoothed_quantile
 from pdg_jax.methods.mixing import draw_ring
-from tests.support import Case
+from tests.support import Case, tiny_backbone
 
 
 def losses(logits, labels):
@@ -205,3 +209,82 @@ def test_cad_has_finite_gradients_when_no_row_counts():
     case = Case(methods.CAD())
     case.batch = case.batch._replace(domains=jnp.zeros(12, int))
     assert all(np.isfinite(each).all() for each in case.gradients().values())
+
+
+def test_vrex_switches_its_weight_and_resets_the_optimiser_once():
+    case = Case(methods.VREx(penalty=100, switch_step=5))
+    mean = risks(case).mean()
+    variance = sum((risk - mean) ** 2 for risk in risks(case)) / 3
+    assert case.loss(4) == pytest.approx(mean + variance, rel=1e-5)
+    assert case.loss(5) == pytest.approx(mean + 100 * variance, rel=1e-4)
+    assert [bool(case.method.resets_optimizer(case.task, step)) for step in (4, 5, 6)] == [False, True, False]
+
+
+def test_sd():
+    case = Case(methods.SD(penalty=2))
+    assert case.loss() == pytest.approx(risks(case).mean() + 2 * np.mean(case.head(case.features) ** 2), rel=1e-5)
+
+
+def test_rsc_and_the_gradient_that_it_leaves_the_head():
+    case = Case(methods.RSC(feature_share=0.3))
+    muted, falls = case.features.copy(), []
+    for row, label in enumerate(case.labels):
+        slopes = case.params["head.kernel"][:, label]
+        muted[row, slopes >= np.percentile(slopes, 70)] = 0
+        before, after = (special.softmax(case.head(each[row]))[label] for each in (case.features, muted))
+        falls.append(before - after)
+    challenged = np.array(falls) >= np.percentile(falls, 200 / 3)
+    assert challenged.sum() == 4
+    seen = np.where(challenged[:, None], muted, case.features)
+    assert case.loss() == pytest.approx(losses(case.head(seen), case.labels).mean(), rel=1e-5)
+    residuals = special.softmax(case.head(seen), axis=1) - np.eye(4)[case.labels]
+    np.testing.assert_allclose(case.gradients()["head.kernel"], seen.T @ residuals / 12, atol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "share", "chosen"), [(16, 1 / 3, 6), (96, 1 / 3, 32), (2048, 1 / 3, 683), (5, 0, 1)])
+def test_rsc_takes_a_value_that_lies_on_the_percentile(count, share, chosen):
+    values = np.random.default_rng(0).permutation(count).astype(np.float32)
+    np.testing.assert_array_equal(jax.jit(among_largest, static_argnums=1)(values, share), values >= count - chosen)
+
+
+def kernel_quantile(values, level):
+    density = stats.gaussian_kde(values, 1.06 * len(values) ** -0.2)
+    return optimize.brentq(lambda x: density.integrate_box_1d(-np.inf, x) - level, -100, 100)
+
+
+def test_eqrm_is_erm_for_half_the_run_and_then_a_quantile():
+    case = Case(methods.EQRM(), steps=5001)
+    assert case.loss(2499) == pytest.approx(risks(case).mean(), rel=1e-5)
+    assert case.loss(2500) == pytest.approx(kernel_quantile(risks(case), 0.75), rel=1e-5)
+
+
+@pytest.mark.parametrize("level", [0.3, 0.99])
+def test_eqrms_gradient_is_that_of_the_bisections_ends(level):
+    values = np.array([0.9, 0.2, 1.7, 0.4])
+
+    def ends(x):
+        return stats.norm.ppf(level, [x.min(), x.max()], 1.06 * x.std(ddof=1) * 4**-0.2)
+
+    quantile, (low, high) = kernel_quantile(values, level), ends(values)
+    weights = np.array([high - quantile, quantile - low]) / (high - low)
+    expected = [weights @ (ends(values + nudge) - ends(values - nudge)) / 2e-6 for nudge in 1e-6 * np.eye(4)]
+    ours = jax.jit(jax.value_and_grad(lambda x: smoothed_quantile(x, level)))
+    assert ours(values)[0] == pytest.approx(quantile, rel=1e-5)
+    np.testing.assert_allclose(ours(values)[1], expected, atol=1e-4)
+    value, gradient = ours(np.full(4, 0.5))
+    assert (value, gradient.tolist()) == (pytest.approx(0.5), pytest.approx([0.25] * 4))
+
+
+def test_eqrm_starts_a_new_adam_at_its_own_rate():
+    """A new Adam's first update moves each parameter by its rate."""
+    keys = {"classes": 4, "domains": 3, "image_size": 12, "hyperparameters": {"late_lr": 1e-3}, "steps": 4}
+    with pytest.raises(pdg_jax.UserError, match="EQRM needs create_model's argument lr"):
+        pdg_jax.create_model("eqrm", tiny_backbone(), **keys)
+    model = pdg_jax.create_model("eqrm", tiny_backbone(), lr=0.05, **keys)
+    step = pdg_jax.make_train_step(model, optax.adam(0.05), trainable=lambda name: name == "head.bias")
+    case, state, biases = Case(methods.ERM()), step.init(), []
+    for _ in range(3):
+        biases.append(np.array(state.params["head.bias"]))
+        state, _ = step(state, case.images, case.labels, case.domains)
+    np.testing.assert_allclose(abs(biases[1] - biases[0]), 0.05, rtol=1e-3)
+    np.testing.assert_allclose(abs(state.params["head.bias"] - biases[2]), 1e-3, rtol=1e-3)
