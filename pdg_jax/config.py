@@ -72,6 +72,7 @@ class DataConfig:
     split: Literal["auto", "stratified", "domainbed"] = "auto"
     validation_fraction: float = at_least(0, 0.2)
     validation_domains: str = ""
+    errata: bool = True
     trap_bias: float = at_least(0, 0.0)
     trap_repeat: int = at_least(1, 1)
     balance: Literal["none", "weights", "sampling"] = "none"

@@ -92,6 +92,7 @@ def sweep(
         overrides["runtime.workers"] = max(cores() // len(gpus) - 1, 0)
     data = parse_section(DataConfig, base.data.to_dict(), "data.")
     resuming.check_reading(folder, data)
+    overrides |= resuming.keys_of_earlier_runs(folder, data)
     held_out = _targets(data, targets, rule)
     settings = plan.settings_to_try(grid or {}, random)
     variants = _variants(methods, study, base.method.name)

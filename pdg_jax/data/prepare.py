@@ -55,6 +55,8 @@ def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
         discard_if_damaged(folder)
         with building(folder) as scratch:
             if scratch:
+                if config.benchmark and not config.skip_unreadable:
+                    _refuse_missing(files)
                 if not config.skip_unreadable:
                     _refuse_oversized(files)
                 _write(files, scratch, image_size, config.preprocess)
@@ -100,6 +102,16 @@ def _state_of(files: list[str]) -> str:
         except OSError as error:
             digest.update(ascii((file, error.errno)).encode())
     return digest.hexdigest()
+
+
+def _refuse_missing(files: list[str]) -> None:
+    """A benchmark's lists may name files that were not downloaded. Decoding all the others first can take hours."""
+    missing = [file for file in files if not Path(embedded.file_on_disk(file)).exists()]
+    require(
+        not missing,
+        f"{len(missing)} image(s) that the benchmark lists are missing. Download them (docs/benchmarks.md), or skip "
+        f"them with --config.data.skip_unreadable=True:{bullets(missing)}",
+    )
 
 
 def _refuse_oversized(files: list[str]) -> None:

@@ -1,5 +1,6 @@
 """The data that a run was trained on: reading them again, and making sure that they are the same."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,10 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Col
         config.path.startswith(SCHEMES) or Path(config.path).exists(),
         f"The run's data are no longer at {config.path}. Put them back, or say where they are: --config.data.path=PATH",
     )
+    if predates_errata(record):
+        if config.errata and config.benchmark == "retinopathy":
+            log.warning("%s was begun by an earlier release, so it goes without Messidor-1's errata.", run)
+        config = dataclasses.replace(config, errata=False)
     try:
         manifest = read_manifest(config)
     except UserError as error:
@@ -78,6 +83,11 @@ def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
 
 def is_of_first_release(record: dict[str, Any]) -> bool:
     return READING_RULES not in record
+
+
+def predates_errata(record: dict[str, Any]) -> bool:
+    """Whether the run read its benchmark as `data.errata=False` does, before there was such a key."""
+    return "errata" not in record["data"]
 
 
 def warning_of_changed_decoding(files: Iterator[Unlabelled]) -> Iterator[Unlabelled]:

@@ -14,7 +14,7 @@ from pdg_jax.models.architecture import Architecture
 from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_data import is_of_first_release, own_collection
+from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
 from pdg_jax.runs.run_start import check_backbone, check_method
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
@@ -108,6 +108,15 @@ def check_reading(folder: Path, data: DataConfig) -> None:
         record = run_folder.read_record(folder / job.folder)
         if is_of_first_release(record) and not any(map(run_folder.is_free, job.settings)):
             own_collection(folder / job.folder, record, _moved(record, data))
+
+
+def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
+    """The keys that give new runs the labels of the runs that an earlier release left in the folder."""
+    records = (run_folder.read_record(folder / job.folder) for job in _begun(folder))
+    if data.benchmark != "retinopathy" or not any(map(predates_errata, records)):
+        return {}
+    log.warning("An earlier release began %s, so its new runs too go without Messidor-1's errata.", folder)
+    return {"data.errata": False}
 
 
 def _begun(folder: Path) -> list[plan.Job]:

@@ -114,6 +114,10 @@ BENCHMARKS = {
     "vlcs": (domainbed("VLCS", "Caltech101,LabelMe,SUN09,VOC2007"), {"VOC2007": 8}),
     "officehome": (domainbed("office_home", "Art,Clipart,Product,Real World"), {"Clipart": 8}),
     "domainnet": (domainbed("domain_net", "clipart,infograph,painting,quickdraw,real,sketch"), {"sketch": 8}),
+    "terraincognita": (
+        domainbed("terra_incognita", "location_100,location_38,location_43,location_46"),
+        {"location_46": 8},
+    ),
     "melanoma": (skin, {"isic": 8, "derm7pt_dermoscopic": 3, "derm7pt_clinical": 3, "ph2": 2, "pad": 3}),
     "trap_sets": (skin, {"isic": 8}),
     "retinopathy": (retina, {"APTOS": 10}),

@@ -140,6 +140,18 @@ def test_refusals(tmp_path, name, columns, message):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("benchmark", ["pacs", ""])
+def test_the_readmes_pacs_is_read_as_hf_download_leaves_it(tmp_path, benchmark):
+    shard = "data/train-00000-of-00001.parquet"
+    write(tmp_path / shard, {"domain": ["photo", "sketch"]}, {"label": ["dog", "elephant"]})
+    (tmp_path / ".cache/huggingface/download/data").mkdir(parents=True)
+    for name in ("README.md", ".gitattributes", f".cache/huggingface/download/{shard}.metadata"):
+        (tmp_path / name).write_text("text")
+    found = read(tmp_path, benchmark=benchmark)
+    assert found.rows[["label", "domain"]].to_numpy().tolist() == [["dog", "photo"], ["elephant", "sketch"]]
+    assert contents(found.rows["file"]) == [b"first", b"second"] and not found.remarks
+
+
 def test_the_benchmarks_take_their_copies_on_the_hub(tmp_path):
     write(tmp_path / "pacs/data/train-00000-of-00001.parquet", {"domain": ["photo", "sketch"]})
     pacs = read(tmp_path / "pacs", benchmark="pacs")

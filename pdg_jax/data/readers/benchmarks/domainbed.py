@@ -1,4 +1,4 @@
-"""PACS, VLCS, OfficeHome and DomainNet: in DomainBed's data folder, as their archives unpack, or in Parquet."""
+"""DomainBed's five sets of photographs and drawings: in its data folder, as their archives unpack, or in Parquet."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,6 +27,12 @@ PUBLISHED = {
         65,
         {"Art": 2427, "Clipart": 4365, "Product": 4439, "Real World": 4357},
     ),
+    "terraincognita": Published(
+        ("TerraIncognita",),
+        10,
+        {"location_100": 4741, "location_38": 9736, "location_43": 3970, "location_46": 5883},
+    ),
+    # After DomainBed has deleted its duplicates.
     "domainnet": Published(
         ("DomainNet",),
         345,

@@ -7,6 +7,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.readers.benchmarks import messidor_errata
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.sheets import open_sheet, read_columns, whole_numbers
@@ -41,9 +42,13 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
         rows["label"].isin(GRADES).all(), f"Grades run from 0 to 4, not {listing(set(rows['label']) - set(GRADES))}."
     )
     notes = differences("retinopathy benchmark", rows["domain"], PUBLISHED)
-    stems = rows["file"].map(stem)
+    rows["stem"] = rows["file"].map(stem)
+    if config.errata:
+        rows, applied = messidor_errata.corrected(rows)
+        notes += applied
+    stems = rows["stem"]
     # EyePACS names its files PATIENT_left and PATIENT_right.
-    rows["group"] = ("EyePACS " + stems.str.split("_").str[0]).where(rows["domain"] == "EyePACS", "")
+    rows = rows.assign(group=("EyePACS " + stems.str.split("_").str[0]).where(rows["domain"] == "EyePACS", ""))
 
     # Messidor-2 contains most of Messidor-1. A shared image stays with the target, else with Messidor-2.
     targets = [plain(name) for name in config.target.split(",")]

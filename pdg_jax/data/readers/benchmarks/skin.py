@@ -18,6 +18,8 @@ TRAINING = {"clean": 2796, "dark_corner": 2351, "gel_bubble": 1640, "hair": 4884
 OTHERS = {"validation": 2057, "isic": 6199, "derm7pt_dermoscopic": 872, "derm7pt_clinical": 839, "ph2": 200, "pad": 531}
 ISIC_IMAGES = 20_599
 LESIONS = "ISIC_2019_Training_Metadata.csv"
+# The papers' clinical list has this photograph. Derm7pt's release does not, and repeats the case's dermoscopic image.
+UNRELEASED = "nbl051"
 
 
 def melanoma(root: Path, config: DataConfig) -> Manifest:
@@ -32,7 +34,12 @@ def melanoma(root: Path, config: DataConfig) -> Manifest:
     tests = [rows.assign(domain=name, split="test") for name, rows in outside.items() if rows is not None]
     rows = pd.concat([_isic(files, "0_1"), *tests], ignore_index=True).fillna({"group": ""})
     parts = rows["domain"].where(rows["split"] != "validation", "validation")
-    return _manifest(files, rows, config, differences("melanoma benchmark", parts, TRAINING | OTHERS))
+    notes = differences("melanoma benchmark", parts, TRAINING | OTHERS)
+    unreleased = (rows["domain"] == "derm7pt_clinical") & (rows["image"].map(stem) == UNRELEASED)
+    if config.errata and unreleased.any() and UNRELEASED not in files.images:
+        notes.append(f"{UNRELEASED} is left out of derm7pt_clinical, since Derm7pt's release lacks that photograph.")
+        rows = rows[~unreleased]
+    return _manifest(files, rows, config, notes)
 
 
 def trap_sets(root: Path, config: DataConfig) -> Manifest:
