@@ -112,10 +112,12 @@ class Loop:
             if self.step.settings.runtime.profile and self.done - first == PROFILED.start:
                 profile.enter_context(jax.profiler.trace(self.run / "tensorboard"))
             self.state, notes = self.clustering.before_update(self.state, self.done)
-            self.state, metrics = self.step.compiled(self.state, layout.put_rows(rows), self.step.train_step.key)
+            compiled = self.step.compiled_after(self.done)
+            self.state, metrics = compiled(self.state, layout.put_rows(rows), self.step.train_step.key)
             self.done += 1
             last = self.done == self.steps
-            evaluating = last or self.done % config.eval_every == 0
+            # A model predicts with its prompts, so it is not scored before they have begun to train.
+            evaluating = last or (self.done % config.eval_every == 0 and self.done > self.step.erm_steps)
             logged = bool(notes) or evaluating or self.done == 1 or self.done % config.log_every == 0
             if evaluating:
                 self._collect(ahead=0)

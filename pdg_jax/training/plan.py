@@ -16,6 +16,7 @@ from pdg_jax.errors import listing, require, unknown
 from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import finished_method
+from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
 
@@ -45,6 +46,12 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
     batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)
     epoch = _steps_per_epoch(images, batch)
+    plain = erm_steps(method, epoch)
+    require(
+        plain < steps,
+        f"The run has {steps} steps, and would end before its first clustering, which follows step {plain}. "
+        "Train longer, or start method.cluster_epochs earlier.",
+    )
     by_epoch = train.steps == AUTO and train.epochs != AUTO
     train = _filled(train, eval_every=epoch if by_epoch else _steps_between_evaluations(train, steps))
     train = _filled(train, average_from=steps // 4 + 1)
@@ -122,9 +129,10 @@ def budget(
         small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
         if small < batch:
             batch, steps, epoch = small, seen // small, _steps_per_epoch(images, small)
-    # A clustering in the last epoch would leave next to nothing to average, so the run ends before it.
+    # A clustering in the last epoch would leave next to nothing to average, so the run ends before it, unless it
+    # is the only one.
     start = averaging_start(method, steps, epoch) if train.average != "none" else 0
-    return batch, start if start and steps - start < epoch else steps
+    return batch, start if start > erm_steps(method, epoch) and steps - start < epoch else steps
 
 
 def may_shrink_batch(train: TrainConfig, method: Method, pretrained: bool) -> bool:
@@ -196,6 +204,11 @@ def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
         return []
     epochs = method.discovery.epochs
     return [step for step in range(0, steps, epoch) if epochs is None or step // epoch in epochs]
+
+
+def erm_steps(method: Method, epoch: int) -> int:
+    """The updates that come before the first clustering, and so have no prompts."""
+    return min(method.cluster_epochs) * epoch if isinstance(method, PromptModel) and method.discovery else 0
 
 
 def averaging_start(method: Method, steps: int, epoch: int) -> int:

@@ -60,7 +60,7 @@ class Reclustering:
         views = self.embedder(
             self.step.compiled_finished(state), PlainImages(dataset.prepared.records, dataset.train_rows)
         )
-        previous = layout.fetch(state.clusters) if done else None
+        previous = layout.fetch(state.clusters) if done > self.steps[0] else None
         labels = self._cluster(np.hstack(list(views.values())), dataset.train_labels, self.plan.clusters, previous)
         sizes = np.bincount(labels)
         scores = agreements(labels, dataset.train_labels, dataset.train_domains, previous)

@@ -1,6 +1,7 @@
 """A run's step: `make_train_step`'s, with what a config puts around it.
 
 Before it come colour augmentation and each image's cluster; inside it, LoRA and MIRO; after it, weight averaging.
+A run whose prompts wait for its first clustering takes plain ERM's step until then.
 """
 
 import dataclasses
@@ -17,14 +18,15 @@ from pdg_jax.config import Settings
 from pdg_jax.data.images.colour import augment_colour
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Loss, Outcome
+from pdg_jax.methods.base import Batch, Loss, Method, Outcome
+from pdg_jax.methods.erm import ERM
 from pdg_jax.methods.model import Model, ModelSpec, finished_arrays, finished_method, rngs_for
 from pdg_jax.models.arrays import Params, parameters, variables, within
-from pdg_jax.models.classifier import Classifier
 from pdg_jax.models.lora import LoRA, changed_by, is_attention
 from pdg_jax.training.averaging import updated_average
 from pdg_jax.training.miro import Variances, with_miro
 from pdg_jax.training.optim import create_optimizer, rates_of
+from pdg_jax.training.plan import erm_steps
 from pdg_jax.training.step import Metrics, TrainState, make_train_step
 
 
@@ -35,6 +37,9 @@ class RunState(TrainState):
     average: Params
     # For MIRO, the first values of the backbone's parameters that change.
     anchor: Params
+
+
+CompiledStep = Callable[[RunState, dict[str, Array], Array], tuple[RunState, Metrics]]
 
 
 class RunStep:
@@ -57,6 +62,7 @@ class RunStep:
             slice_size=settings.runtime.slice_size,
             devices=list(layout.mesh.devices.flat),
         )
+        self.erm_steps = erm_steps(self.method, self.task.steps_per_epoch)
         self._finished_names = list(dataclasses.replace(spec, method=finished_method(self.method)).shapes)
 
     def _build(self, key: Array, pretrained: Params) -> Model:
@@ -125,14 +131,17 @@ class RunStep:
             model.lora.merge_into(model.backbone)
         return model
 
-    def loss(self, state: RunState) -> Loss:
-        """The method's loss, with MIRO's penalty, on the backbone with LoRA merged."""
-        loss: Loss = self.method.loss
+    def loss(self, state: RunState, method: Method | None = None) -> Loss:
+        """The loss of `method`, by default the run's, with MIRO's penalty, on the backbone with LoRA merged."""
+        method = method or self.method
+        loss: Loss = method.loss
         if self.settings.train.miro:
             pretrained = self.train_step.bind(state.params | state.variables | state.anchor).backbone
             loss = with_miro(loss, self.settings.train.miro, pretrained)
 
-        def on_merged(model: Classifier, *arguments: Any) -> Outcome:
+        def on_merged(model: Any, *arguments: Any) -> Outcome:
+            # MIRO asks the model's method whether it has prompts.
+            model.method = method
             return loss(self._merged(model), *arguments)
 
         return on_merged
@@ -144,14 +153,35 @@ class RunStep:
             state = state.replace(average=average)
         return state, metrics
 
-    @functools.cached_property
-    def compiled(self) -> Callable[[RunState, dict[str, Array], Array], tuple[RunState, Metrics]]:
-        """The step on the loader's rows and the run's key. The state is donated; do not reuse it."""
+    def erm_update(self, state: RunState, batch: Batch, key: Array) -> tuple[RunState, Metrics]:
+        """A step before the first clustering. It is not averaged, and the prompts and the adapter do not even decay.
 
+        The last such step clears the optimiser. Adam's count would otherwise be too high for their empty moments, and
+        their first updates several times too large.
+        """
+        waiting = {name: value for name, value in state.params.items() if name.startswith(("prompts.", "adapter."))}
+        state, metrics = self.train_step.update(state, batch, key, self.loss(state, ERM()))
+        optimizer = jax.tree.map(lambda moment: jnp.where(state.step == self.erm_steps, 0, moment), state.optimizer)
+        return state.replace(params=state.params | waiting, optimizer=optimizer), metrics
+
+    def compiled_after(self, done: int) -> CompiledStep:
+        """The step that follows `done` updates."""
+        return self._compiled_erm if done < self.erm_steps else self.compiled
+
+    @functools.cached_property
+    def compiled(self) -> CompiledStep:
+        """The method's step on the loader's rows and the run's key. The state is donated; do not reuse it."""
+        return self._compile(self.update)
+
+    @functools.cached_property
+    def _compiled_erm(self) -> CompiledStep:
+        return self._compile(self.erm_update)
+
+    def _compile(self, update: Callable[[RunState, Batch, Array], tuple[RunState, Metrics]]) -> CompiledStep:
         def step(state: RunState, rows: dict[str, Array], key: Array) -> tuple[RunState, Metrics]:
             pixels = augment_colour(rows["images"], rows["draws"], self.settings.data)
             domains = rows["domains"] if state.clusters is None else state.clusters[rows["examples"]]
-            return self.update(state, *self.train_step.batch(state, pixels, rows["labels"], domains, key))
+            return update(state, *self.train_step.batch(state, pixels, rows["labels"], domains, key))
 
         layout = self.layout
         inputs, outputs = (self.shardings, layout.rows, layout.replicated), (self.shardings, layout.replicated)

@@ -30,10 +30,11 @@ class PromptModel(Method):
     cluster_block: int = auto_or_at_least(1, 1)
     cluster_statistic: Literal["auto", "class_token", "patch_statistics"] = "class_token"
     centre_classes: bool = False
+    # Until the first of these, a run that discovers its domains trains as plain ERM.
     cluster_epochs: tuple[int, ...] = (0, 5)
 
     def __post_init__(self) -> None:
-        require(min(self.cluster_epochs, default=None) == 0, "method.cluster_epochs must start at 0.")
+        require(min(self.cluster_epochs, default=-1) >= 0, "method.cluster_epochs takes one epoch or more, from 0 up.")
 
     @property
     def sliceable(self) -> bool:

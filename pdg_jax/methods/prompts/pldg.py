@@ -12,6 +12,9 @@ At every step, a batch is drawn from all training images, and trains as in epvt.
 
     loss = L_prompt(mixed images, P[d(x)]) + adapted_loss * L_adapt(images, Q) + weight_loss * L_w(w, d(x))
 
+If `cluster_epochs` starts after 0, the steps before the first clustering are plain ERM, with no prompt and no mixup
+(`training.run_step`).
+
 Prediction is h(f(x, Q)), as in doprompt.py. It needs no clustering: the adapter has learnt to place an image.
 """
 
