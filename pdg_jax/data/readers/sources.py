@@ -12,6 +12,7 @@ from pdg_jax.config import DataConfig, SourceConfig
 from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
 from pdg_jax.data.readers import parquet, sheets
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
+from pdg_jax.data.readers.drawn_traps import traps_folder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.readers.synthetic import shapes_folder
@@ -43,7 +44,7 @@ def _read_path(config: DataConfig) -> Manifest:
 
         return _relabelled(read_catalogue(config.path.removeprefix("tfds:")), config)
     synthetic = config.path.startswith("synthetic:")
-    path = shapes_folder(config.path.removeprefix("synthetic:")) if synthetic else existing(config.path)
+    path = _drawn(config) if synthetic else existing(config.path)
     account = Account()
     if not path.is_dir():
         require(
@@ -72,6 +73,13 @@ def _read_path(config: DataConfig) -> Manifest:
             "To read a tree of images instead, give its own folder as data.path.",
         )
     return Manifest.create(rows, account=account)
+
+
+def _drawn(config: DataConfig) -> Path:
+    name = config.path.removeprefix("synthetic:")
+    if name.partition(":")[0] == "traps":
+        return traps_folder(name, config.trap_bias, config.trap_repeat)
+    return shapes_folder(name)
 
 
 def _top_parquet(folder: Path) -> list[str]:

@@ -18,7 +18,10 @@ DETAIL = 3
 def shapes_folder(name: str) -> Path:
     """The tree of `synthetic:shapes` or `synthetic:shapes:N`, with N images in each class folder."""
     kind, _, count = name.partition(":")
-    require(kind == "shapes" and (count or "0").isdigit(), f"Unknown data synthetic:{name}. Use synthetic:shapes.")
+    require(
+        kind == "shapes" and (count or "0").isdigit(),
+        f"Unknown data synthetic:{name}. Use synthetic:shapes or synthetic:traps.",
+    )
     folder = cache_folder("synthetic") / f"shapes-{count or 150}"
     with building(folder) as scratch:
         if scratch:

@@ -23,6 +23,7 @@ PARQUET_COPIES: dict[str, Callable[[Path, Sequence[str], DataConfig], Manifest]]
 
 
 def for_seed(data: DataConfig, seed: int, given: Container[str]) -> DataConfig:
-    """In a sweep, each seed takes a published split of its own, unless the keys that were `given` choose one."""
-    repeated = data.benchmark == "trap_sets" and "data.trap_repeat" not in given
+    """In a sweep, each seed takes a trap set of its own, unless the keys that were `given` choose one."""
+    has_repeats = data.benchmark == "trap_sets" or data.path.startswith("synthetic:traps")
+    repeated = has_repeats and "data.trap_repeat" not in given
     return dataclasses.replace(data, trap_repeat=seed + 1) if repeated else data
