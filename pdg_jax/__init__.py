@@ -7,7 +7,7 @@ use, because `--help` and each loader process import this package too.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-_COMMANDS = ("audit", "convert", "evaluate", "explain", "export", "predict", "report", "soup", "sweep", "train")
+_COMMANDS = ("audit", "convert", "evaluate", "explain", "export", "predict", "rank", "report", "soup", "sweep", "train")
 _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(("default_config", "load_config"), "runs.config_files"),
@@ -39,6 +39,7 @@ __all__ = [
     "load_model",
     "make_train_step",
     "predict",
+    "rank",
     "report",
     "soup",
     "sweep",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from pdg_jax.commands.explain import explain
     from pdg_jax.commands.export import export
     from pdg_jax.commands.predict import predict
+    from pdg_jax.commands.rank import rank
     from pdg_jax.commands.report import report
     from pdg_jax.commands.soup import soup
     from pdg_jax.commands.sweep import sweep

@@ -19,6 +19,7 @@ COMMANDS = {
     "explain": "Draw a heat map for each image, and a page that shows them.",
     "convert": "Convert pretrained weights to a folder that serves as model.pretrained.",
     "audit": "Check the data and splits that a config would train on.",
+    "rank": "Rank backbones by a probe that leaves out each source site in turn.",
     "sweep": "Train methods x targets x seeds x settings, one run a folder.",
     "report": "Write report.html for a run or a sweep.",
     "export": "Write a bundle that can be deployed.",
@@ -26,7 +27,7 @@ COMMANDS = {
 }
 OVERRIDING = {
     **dict.fromkeys(
-        ("train", "audit", "sweep"), "Set any key with --config.KEY=VALUE, as in --config.data.path=images"
+        ("train", "audit", "rank", "sweep"), "Set any key with --config.KEY=VALUE, as in --config.data.path=images"
     ),
     **dict.fromkeys(("evaluate", "predict", "explain"), "Say how to read the data with --config.data.KEY=VALUE."),
 }
@@ -44,8 +45,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    if command in ("train", "audit", "sweep"):
+    if command in ("train", "audit", "rank", "sweep"):
         add("--config", required=True, metavar="FILE[:METHOD]", help="a Python file, or demo, custom, pacs, ...")
+    if command == "rank":
+        add("--backbones", required=True, type=_names, metavar="A,B", help="each as model.pretrained takes it")
+        add("--out", metavar="FILE.json", help="also write everything here")
+    if command in ("train", "audit", "sweep"):
         add("--recipe", choices=("papers", "recommended"), help="train by this recipe, not by the config's own")
     if command == "train":
         add("--workdir", metavar="RUN", help="the run's folder; by default one under runs/")
@@ -137,8 +142,8 @@ def _dispatch(arguments: list[str]) -> None:
     flags: dict[str, Any] = vars(_parser(command).parse_args(rest))
     require(command in OVERRIDING or not overrides, f"{command} takes no --config.KEY=VALUE.")
     _start_logging()
-    if command in ("train", "audit"):
-        flags["config"] = pdg_jax.load_config(flags["config"], overrides, recipe=flags.pop("recipe"))
+    if command in ("train", "audit", "rank"):
+        flags["config"] = pdg_jax.load_config(flags["config"], overrides, recipe=flags.pop("recipe", None))
     elif command in OVERRIDING:
         flags["overrides"] = overrides
     if command == "sweep":
@@ -162,6 +167,10 @@ def _dispatch(arguments: list[str]) -> None:
         from pdg_jax.commands.audit import summary as described
 
         print(described(outcome))
+    elif command == "rank":
+        from pdg_jax.commands.rank import show
+
+        show(outcome)
 
 
 class _Terminal(logging.Handler):

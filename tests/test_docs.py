@@ -67,7 +67,7 @@ def test_the_config_file(tmp_path):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(page, monkeypatch):
     calls = []
-    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "report", "export", "soup"):
+    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "report", "export", "soup"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
     monkeypatch.setattr(
         pdg_jax,
@@ -77,6 +77,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
     )
     for module in ("evaluation.results", "commands.audit"):
         monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
+    monkeypatch.setattr("pdg_jax.commands.rank.show", str)
     printed = [each for each in commands("\n".join(blocks(page, "bash"))) if ".py:" not in str(each)]
     assert [main(each) for each in printed] == [0] * len(calls)
     for link in re.findall(r"\]\((?!https:)([\w./-]+)", PAGES[page]):

@@ -1,0 +1,177 @@
+"""A linear probe on a backbone's features, scored on each source site after fitting it on the others."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pdg_jax.config import Settings
+from pdg_jax.data.dataset import Collection, sample
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.splits import named_domains, tied_rows
+from pdg_jax.devices.hardware import choose_kernels
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.passes import BatchedForward
+from pdg_jax.errors import listing, require
+from pdg_jax.evaluation.metrics import Scores, resamples_for
+from pdg_jax.evaluation.predictor import have_order
+from pdg_jax.methods.base import Method
+from pdg_jax.methods.model import ModelSpec
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.classifier import Task
+from pdg_jax.pretrained.weights import load_backbone
+from pdg_jax.training.start import FOR_EACH_CLASS, MOST_FOR_HEAD, fit_head
+
+# With one source site, this many parts of it are left out in turn.
+FOLDS = 5
+# Resampling fewer groups than this gives intervals that are much too narrow.
+FEWEST_GROUPS = 5
+
+
+@dataclass(frozen=True)
+class SiteProbe:
+    """The sources' images, and how they are left out. Every array has an entry for each row of `collection`."""
+
+    settings: Settings
+    collection: Collection
+    # The rows of each site that is scored.
+    sites: dict[str, np.ndarray]
+    # Each fit's rows, and the rows that it then predicts.
+    folds: list[tuple[np.ndarray, np.ndarray]]
+    # Rows share a number if a group or identical bytes tie them together.
+    units: np.ndarray
+    notes: list[str]
+
+    @classmethod
+    def create(cls, settings: Settings) -> "SiteProbe":
+        collection, notes = _sources(settings)
+        rows, labels, metric = collection.manifest.rows, collection.labels, settings.train.metric
+        require(
+            metric != "kappa" or have_order(collection.manifest.classes, collection.manifest.ordered),
+            "train.metric=kappa needs the classes' order. List them from the lowest grade in data.classes.",
+        )
+        usable = np.flatnonzero(collection.readable)
+        require(len(set(labels[usable])) > 1, "The source images are all of one class, so there is nothing to probe.")
+        units = tied_rows(
+            rows.assign(digest=np.where(collection.readable, pd.factorize(collection.prepared.digests)[0], -1))
+        )
+        sites = {str(name): each.index.to_numpy() for name, each in rows.loc[usable].groupby("domain")}
+        one_site = len(sites) == 1
+        if one_site:
+            notes.append(
+                "The data have one source site, so none can be left out. The scores are from cross-validation within "
+                "it, and do not show how a backbone carries over to another site. data.domain_column names sites."
+            )
+        elif lone := [name for name, own in sites.items() if metric in ("auc", "kappa") and len(set(labels[own])) < 2]:
+            require(
+                len(lone) < len(sites),
+                f"Each source site has one class, so train.metric={metric} is undefined at all of them.",
+            )
+            notes.append(f"These sites have one class, and so no {metric}. They only fit the probe: {listing(lone)}.")
+            sites = {name: own for name, own in sites.items() if name not in lone}
+
+        parts = _parts_of_one_site(usable, labels, units, settings.seed) if one_site else sites.values()
+        folds = [(usable[~np.isin(units[usable], units[part])], part) for part in parts]
+        require(
+            all(len(fitted) for fitted, _ in folds),
+            "Once a site is left out with its groups and copies, no image is left to fit the probe. If the groups "
+            "are not patients, lesions or slides, set data.group_column=''.",
+        )
+        unseen = sorted({label for fitted, part in folds for label in np.setdiff1d(labels[part], labels[fitted])})
+        if unseen:
+            names = listing(collection.manifest.classes[label] for label in unseen)
+            notes.append(f"No probe can find a class that only the left-out images have: {names}.")
+        if few := [name for name, own in sites.items() if len(set(units[own])) < FEWEST_GROUPS]:
+            notes.append(
+                f"These sites have under {FEWEST_GROUPS} groups, so the intervals are too narrow: {listing(few)}."
+            )
+        return cls(settings, collection, sites, folds, units, notes)
+
+    def embed(self, backbone: str, layout: Layout) -> np.ndarray:
+        """The features of the readable images, from one pass. The other rows are 0."""
+        weights, _ = load_backbone(dataclasses.replace(self.settings.model, pretrained=backbone))
+        architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
+        task = Task(len(self.collection.manifest.classes), 1, architecture.width)
+        kernels = choose_kernels(self.settings.runtime, layout, architecture)
+        spec = ModelSpec(architecture, Method(), task, kernels=kernels)
+
+        def features_of(params: Params, images: jax.Array) -> jax.Array:
+            return spec.build(jax.random.key(0), params).backbone(architecture.from_bytes(images))
+
+        features = np.zeros((len(self.units), architecture.width), np.float32)
+        features[rows] = BatchedForward(features_of, architecture, layout).over(
+            layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows)
+        )
+        require(np.isfinite(features).all(), "Its features are not finite.")
+        return features
+
+    def scores(self, features: np.ndarray) -> dict[str, Scores]:
+        """By site, from probes that saw neither the site nor its groups."""
+        labels, classes = self.collection.labels, len(self.collection.manifest.classes)
+        c, balanced = self.settings.train.probe_c, self.settings.data.balance != "none"
+        probabilities = np.zeros((len(labels), classes))
+        for fitted, part in self.folds:
+            head = fit_head(features[fitted], labels[fitted], classes, c, balanced)
+            logits = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
+            probabilities[part] = special.softmax(logits, axis=1)
+        return {name: Scores(labels[own], probabilities[own]) for name, own in self.sites.items()}
+
+    def resampled_means(self, scores: dict[str, Scores]) -> np.ndarray:
+        """The mean over sites for each resample of every site's groups. Each call draws the same resamples."""
+        rng, by_site = np.random.default_rng(0), []
+        count = resamples_for(sum(map(len, self.sites.values())))
+        for name, own in self.sites.items():
+            groups, distinct = pd.factorize(self.units[own])
+            draws = rng.multinomial(len(distinct), np.full(len(distinct), 1 / len(distinct)), count)
+            values = np.array(scores[name].resampled(self.settings.train.metric, draws, groups))
+            # A resample that lacks a class has no AUC. It takes the site's own, so that the other sites still count.
+            by_site.append(np.where(np.isnan(values), scores[name].block()[self.settings.train.metric], values))
+        return np.mean(by_site, axis=0)
+
+
+def undecided_pairs(resampled: Sequence[np.ndarray]) -> set[tuple[int, int]]:
+    """The positions, in both orders, of the candidates whose paired difference has 0 in its 95% interval."""
+    pairs = set()
+    for first, second in itertools.combinations(range(len(resampled)), 2):
+        low, high = np.percentile(resampled[first] - resampled[second], (2.5, 97.5)).round(12)
+        if low <= 0 <= high:
+            pairs |= {(first, second), (second, first)}
+    return pairs
+
+
+def _sources(settings: Settings) -> tuple[Collection, list[str]]:
+    """The targets and a supplied test split are dropped from the manifest, before any image is opened."""
+    manifest = read_manifest(settings.data)
+    rows, notes = manifest.rows, []
+    rows = rows[~rows["domain"].isin(named_domains(settings.data.target, manifest, "data.target"))]
+    rows = rows[rows["split"] != "test"]
+    require(len(rows), f"No source images are left. The domains are {listing(manifest.domains)}; check data.target.")
+    most = max(MOST_FOR_HEAD, FOR_EACH_CLASS * rows["label"].nunique())
+    if len(rows) > most:
+        by_site = rows.groupby("domain").indices.values()
+        each = max(most // len(by_site), 1)
+        rows = rows.iloc[np.sort(np.concatenate([sample(own, each, settings.seed) for own in by_site]))]
+        notes.append(f"The probe uses a sample of up to {each:,} images from each site.")
+    sources = dataclasses.replace(
+        manifest, rows=rows.reset_index(drop=True), domains=tuple(sorted(rows["domain"].unique()))
+    )
+    return Collection.of(sources, settings.data, settings.model.image_size), notes
+
+
+def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, units: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Deals whole groups to the parts in turn, class by class, so that each part has its share of each class."""
+    _, first_rows, groups = np.unique(units[rows], return_index=True, return_inverse=True)
+    require(
+        len(first_rows) >= FOLDS,
+        f"The data have one source site with {len(first_rows)} image(s) or group(s). Cross-validation within it needs "
+        f"{FOLDS} or more.",
+    )
+    order = np.lexsort((np.random.default_rng(seed).random(len(first_rows)), labels[rows][first_rows]))
+    part_of_group = np.argsort(order) % FOLDS
+    return [rows[part_of_group[groups] == part] for part in range(FOLDS)]
