@@ -34,7 +34,9 @@ def first_loss_of_erm(config):
 
 
 def test_it_is_erm_until_the_switch_keeps_only_later_steps_and_resumes_exactly(tmp_path):
-    config = tiny_config("pldg", KEYS | {"method.cluster_epochs": "1", "model.dropout": 0})
+    config = tiny_config(
+        "pldg", KEYS | {"method.cluster_epochs": "1", "model.dropout": 0, "optim.schedule": "constant"}
+    )
     results = pdg_jax.train(config, tmp_path / "whole")
     lines = read_metrics(tmp_path / "whole")
     assert [line["step"] for line in lines if "prompt_loss" in line] == list(range(5, 13))

@@ -34,13 +34,15 @@ def test_the_artifacts_correlate_with_the_class_by_the_bias_and_the_other_way_at
         assert correlation == pytest.approx(-bias if in_target else bias)
 
 
-def test_a_linear_model_on_pixels_falls_into_the_trap():
-    rows = rows_of(1.0)
-    images, target = pixels(rows), rows["target"].to_numpy()
-    # Without the skin's colour, which varies more than a ruler or a hair changes any one pixel's mean.
-    images = (images - np.median(images, axis=(1, 2), keepdims=True)).reshape(len(rows), -1) / 255
-    fitted = LogisticRegression(max_iter=1000).fit(images[~target], rows["label"][~target])
-    assert fitted.score(images[target], rows["label"][target]) < 0.3
+def test_a_linear_model_on_pixels_beats_chance_without_the_bias_and_loses_to_it_with():
+    def target_accuracy(rows):
+        images, target = pixels(rows).reshape(len(rows), -1) / 255, rows["target"].to_numpy()
+        fitted = LogisticRegression(max_iter=1000).fit(images[~target], rows["label"][~target])
+        return fitted.score(images[target], rows["label"][target])
+
+    # Chance is 0.5, with a standard error of 0.05.
+    assert target_accuracy(rows_of(0.0)) > 0.6
+    assert target_accuracy(rows_of(1.0)) < 0.4
 
 
 def test_the_outline_tells_the_class():
