@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdg_jax.errors import require
+from pdg_jax.errors import listing, require
+from pdg_jax.evaluation.earlier_model import holds_a_model, read_model
 from pdg_jax.files.paths import json_with, local_path
 from pdg_jax.files.storage import digest_of, read_tensors
 from pdg_jax.pretrained.weights import DESCRIPTION, TENSORS, Weights
@@ -25,7 +26,7 @@ def convert(
     """Converts pretrained weights to a folder that serves as `model.pretrained` without a network.
 
     Args:
-        source: A hub name, a folder, or a .safetensors or .pth file.
+        source: A hub name, a folder, or a .safetensors or .pth file. Of a run or a bundle, it takes the backbone alone.
         out: The folder to write.
         heads: The number of attention heads. This and the rest say what a bare file of tensors cannot.
         activation: "gelu", "gelu_tanh" or "quick_gelu".
@@ -43,7 +44,11 @@ def convert(
     folder = local_path(out, "--out")
     local_path(source, "SOURCE")
     require(not folder.is_file(), f"{out} is a file. --out takes a folder.")
-    weights = Weights.load(os.fspath(source), heads=heads, activation=activation, mean=mean, std=std)
+    given = {"heads": heads, "activation": activation, "mean": mean, "std": std}
+    if holds_a_model(os.fspath(source)):
+        weights = _backbone_of(os.fspath(source), folder, [name for name, value in given.items() if value is not None])
+    else:
+        weights = Weights.load(os.fspath(source), **given)
     _require_room(folder, weights)
     weights.save(folder)
     model = weights.architecture
@@ -52,6 +57,18 @@ def convert(
         *(model.width, model.depth, model.patch_size, folder),
     )
     return folder
+
+
+def _backbone_of(source: str, folder: Path, given: list[str]) -> Weights:
+    require(not given, f"{source} knows its own architecture. Leave out {listing(f'--{name}' for name in given)}.")
+    require(not holds_a_model(str(folder)), f"{folder} holds a model. Give --out a folder of its own.")
+    weights, _ = read_model(source)
+    log.info(
+        "Taking the backbone alone. To keep the head, the prompts and the record of the images that it saw, give %s "
+        "itself as model.pretrained.",
+        source,
+    )
+    return weights
 
 
 def _require_room(folder: Path, weights: Weights) -> None:

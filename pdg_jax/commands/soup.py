@@ -13,6 +13,7 @@ from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import own_dataset
 from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.seen import stored_seen
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
@@ -61,11 +62,13 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
+        kept |= {key: value for key, value in records[0].items() if key == run_folder.EARLIER_MODEL}
         run_folder.write_record(target, sections, **kept, soup=len(folders))
         with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         averaged = dataclasses.replace(trained, params=mean)
-        return finish(target, records[0], settings, averaged, dataset)
+        seen_earlier = list(map(stored_seen, folders)) if run_folder.EARLIER_MODEL in kept else []
+        return finish(target, records[0], settings, averaged, dataset, seen_earlier)
 
 
 def _make_room(target: Path) -> None:

@@ -9,7 +9,7 @@ import jinja2
 from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
 from pdg_jax.evaluation.results import rules_in_words
 from pdg_jax.evaluation.score_tables import in_markdown, score_table
-from pdg_jax.runs.run_folder import validation_chose
+from pdg_jax.runs.run_folder import EARLIER_MODEL, validation_chose
 
 
 def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:
@@ -32,6 +32,8 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
 
 def _start(record: dict[str, Any]) -> str:
     """Only a publisher's name that we know is given: any other name of that form could be a folder."""
+    if EARLIER_MODEL in record:
+        return f"an earlier pdg_jax model with the fingerprint {record['fingerprints']['weights']}"
     name = record["model"]["pretrained"]
     if re.fullmatch(r"(facebook|google|openai|laion|timm)/[\w.-]+|torchvision:\w+", name):
         return name

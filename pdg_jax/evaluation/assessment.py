@@ -119,5 +119,9 @@ def results_of(
         "calibration": describe_calibration(calibration, predictor),
         "group_rule": predictor.group_rule,
         "skipped_images": len(collection.prepared.faults),
-        "notes": [*collection.manifest.notes, *notes_on_metric(metric, predictor.classes, predictor.grades)],
+        "notes": [
+            *collection.manifest.notes,
+            *notes_on_metric(metric, predictor.classes, predictor.grades),
+            *record.get(run_folder.EARLIER_MODEL, {}).get("notes", ()),
+        ],
     }

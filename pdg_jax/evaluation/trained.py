@@ -209,11 +209,34 @@ def is_bundle(folder: Path) -> bool:
     return lost or (folder / bundle.DESCRIPTION).exists()
 
 
+def read_weights(folder: Path) -> tuple[Predictor, dict[str, np.ndarray]]:
+    """Of a run or a bundle, checked, without its calibration and without importing a user's method."""
+    from pdg_jax.runs.checkpoint import Checkpoints
+
+    if is_bundle(folder):
+        stored, file, cure = bundle.read_description(folder), folder / bundle.DESCRIPTION, bundle.CURE
+        predictor, weights = _bundle_predictor(stored, file), bundle.whole_file(folder, bundle.WEIGHTS, stored)
+        params = read_tensors(weights)
+    else:
+        file, weights, cure = folder / run_folder.RECORD, folder / "checkpoints", run_folder.RESTORE
+        predictor = _predictor(run_folder.read_record(folder), file, cure)
+        require(weights.is_dir(), f"{weights} is missing. {cure}")
+        params = jax.device_get(Checkpoints(folder).arrays("selected"))
+    known = dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor
+    _check_weights(known, params, weights, file, cure)
+    return predictor, params
+
+
+def _bundle_predictor(stored: dict[str, Any], file: Path) -> Predictor:
+    predictor = dataclasses.replace(_predictor(stored, file, bundle.CURE), may_import=False)
+    unedited = stored.get("predictor_digest") in (None, run_folder.predictor_digest(stored["predictor"]))
+    require(unedited, f'The "predictor" of {file} was edited. {bundle.CURE}')
+    return predictor
+
+
 def _from_bundle(folder: Path, layout: Layout) -> TrainedModel:
     stored, described_in = bundle.read_description(folder), folder / bundle.DESCRIPTION
-    predictor = dataclasses.replace(_predictor(stored, described_in, bundle.CURE), may_import=False)
-    unedited = stored.get("predictor_digest") in (None, run_folder.predictor_digest(stored["predictor"]))
-    require(unedited, f'The "predictor" of {described_in} was edited. {bundle.CURE}')
+    predictor = _bundle_predictor(stored, described_in)
     weights = bundle.whole_file(folder, bundle.WEIGHTS, stored)
     params = read_tensors(weights)
     calibration = Calibration.read(bundle.whole_file(folder, run_folder.CALIBRATION, stored), len(predictor.classes))

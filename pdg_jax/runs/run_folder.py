@@ -52,6 +52,8 @@ FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.ima
 IMPLIED_KEYS = {"data.group_rule": "mean", "optim.name": "adamw", "optim.momentum": 0.9}
 # A record's key for the generation of rules by which its data were read. The first release wrote none.
 READING_RULES = "reading_rules"
+# A record has this key if the run went on from a run or a bundle. Its "notes" say which scored images are not new.
+EARLIER_MODEL = "earlier_model"
 # A process that was just killed may take a moment to let go.
 LOCK_SECONDS = 3
 

@@ -10,8 +10,8 @@ from typing import Any
 from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
+from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
@@ -56,7 +56,7 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
 
     @functools.cache
     def backbone_of(model: ModelConfig) -> tuple[Architecture, str]:
-        weights, tensors = load_backbone(model)
+        weights, tensors, _ = load_start(model)
         return weights.architecture, tensors
 
     for job in begun:

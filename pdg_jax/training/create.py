@@ -1,6 +1,7 @@
 """`create_model`: a method's Flax module on any backbone."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,15 +13,20 @@ from flax import nnx
 from pdg_jax.config import ModelConfig, RuntimeConfig, parse_section
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.errors import require
+from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
 from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import Model, keys_of, rngs_for
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Backbone, TokenBackbone
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.vit import ViT, vit_binder
-from pdg_jax.pretrained.weights import load_backbone
+from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import parse_method
+from pdg_jax.training.inheritance import inherit
+
+log = logging.getLogger(__name__)
 
 
 def create_model(
@@ -43,6 +49,7 @@ def create_model(
     Args:
         method: A name such as "doprompt", or an instance of your own `Method`.
         backbone: What `model.pretrained` takes: a hub name, a folder, a file, or "" for a small ViT from scratch.
+            A run or a bundle also gives its head, if it has as many classes, and its prompts.
             Or a Flax NNX module of your own, with `width`, `standardise(pixels)`, and a call from standardised images
             to features. The methods with prompts also need `depth`, `embed`, `advance` and `encode`.
         classes: The number of classes.
@@ -85,19 +92,35 @@ def create_model(
 
     key = keys_of(seed)[0]
     module: Any = backbone
+    earlier = None
     if not isinstance(backbone, nnx.Module):
-        module = _our_backbone(dataclasses.replace(config, pretrained=os.fspath(backbone)), precision, key)
+        weights, _, earlier = load_start(dataclasses.replace(config, pretrained=os.fspath(backbone)))
+        module = _our_backbone(weights, precision, key)
     require(isinstance(module, Backbone), "A backbone needs `width`, `standardise(pixels)` and `__call__(images)`.")
     require(
         isinstance(module, TokenBackbone) or not isinstance(method, PromptModel),
         "Prompts need a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
     )
     given: dict[str, Any] = {name: value for name, value in facts.items() if value is not None}
-    return Model(module, method, Task(classes, domains, module.width, **given), config.dropout, key)
+    model = Model(module, method, Task(classes, domains, module.width, **given), config.dropout, key)
+    return _going_on(model, earlier, key) if earlier else model
 
 
-def _our_backbone(config: ModelConfig, precision: str, key: jax.Array) -> ViT:
-    weights, _ = load_backbone(config)
+def _going_on(model: Model, earlier: EarlierModel, key: jax.Array) -> Model:
+    """With no names to match, as many classes or domains as before are the earlier ones, in their order."""
+
+    def names(before: tuple[str, ...], count: int, kind: str) -> tuple[str, ...]:
+        return before if len(before) == count else tuple(f"new {kind} {index}" for index in range(count))
+
+    classes = names(earlier.predictor.classes, model.task.classes, "class")
+    domains = names(earlier.predictor.domains, model.task.domains, "domain")
+    bind = Binder(model)
+    params, account = inherit(earlier, model.method, classes, domains, bind.shapes)
+    log.info("The backbone is taken. %s", " ".join(account))
+    return bind(bind.shapes | jax.tree.map(jnp.asarray, params), key)
+
+
+def _our_backbone(weights: Weights, precision: str, key: jax.Array) -> ViT:
     runtime = parse_section(RuntimeConfig, {"precision": precision})
     kernels = choose_kernels(runtime, choose_layout(runtime), weights.architecture)
     if weights.params:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,14 @@ def calibrate(
 
 
 def finish(
-    run: Path, record: dict[str, Any], settings: Settings, trained: TrainedModel, dataset: Dataset
+    run: Path,
+    record: dict[str, Any],
+    settings: Settings,
+    trained: TrainedModel,
+    dataset: Dataset,
+    seen_earlier: Sequence[dict[str, np.ndarray]] = (),
 ) -> dict[str, Any]:
-    """Writes `results.json` last, so that it marks a finished run."""
+    """Writes `results.json` last, so that it marks a finished run. For `seen_earlier`, see `write_seen`."""
     parts = dataset.parts
     outputs = outputs_on(trained, dataset, parts.validation)
     calibration = calibrate(trained, dataset, settings, outputs)
@@ -64,7 +70,7 @@ def finish(
             table = targets.by_group().table(("group", "domain", "label", "images"))
             write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
             write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
-        write_seen(run, dataset)
+        write_seen(run, dataset, seen_earlier)
         run_folder.write_results(run, results)
     return results
 

@@ -17,6 +17,7 @@ from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
 from pdg_jax.devices.mesh import own_rows
 from pdg_jax.errors import Interrupted, UserError
 from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.models.arrays import Params
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.training.journal import Journal
@@ -72,9 +73,9 @@ class Loop:
         # Of all the processes that have worked on this run, up to its last checkpoint.
         self.seconds, self.began = 0.0, time.perf_counter()
 
-    def start(self, weights: Weights) -> None:
+    def start(self, weights: Weights, inherited: Params) -> None:
         if self.saved is None:
-            self.state = first_state(self.step, weights, self.dataset)
+            self.state = first_state(self.step, weights, inherited, self.dataset)
             return
         progress = self.checkpoints.progress()
         self.state = self.checkpoints.state(self.step.abstract_state)

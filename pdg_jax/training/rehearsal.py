@@ -10,11 +10,11 @@ from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.discovery.choosing import CLUSTER_COUNTS, candidate_views, check_enough_to_choose, is_open
 from pdg_jax.discovery.clusters import check_enough_to_cluster
 from pdg_jax.discovery.features import check_depth
+from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.methods.base import Discovery
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.pretrained.sources import needs_download
-from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import plan
 from pdg_jax.training.run import build_step
@@ -38,7 +38,7 @@ def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
     if model.pretrained and needs_download(model.pretrained):
         return [*unchecked, f"{model.pretrained} is not downloaded yet, so the settings were not checked against it."]
 
-    architecture = load_backbone(model)[0].architecture
+    architecture = load_start(model).weights.architecture
     kernels, domains = choose_kernels(runtime, layout, architecture), dataset.sources
     if discovery:
         views = candidate_views(discovery, architecture.depth)

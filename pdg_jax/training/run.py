@@ -20,18 +20,22 @@ from pdg_jax.devices.hardware import (
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation.calibration import Calibration
+from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import stored_results
+from pdg_jax.evaluation.seen import notes_on_earlier
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
+from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.pretrained.weights import Weights, load_backbone
+from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_start import check_backbone, check_method, method_digest
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
+from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.loop import Loop
 from pdg_jax.training.run_step import RunStep
 from pdg_jax.training.start import with_discovery_settled
@@ -44,7 +48,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
-    weights, weights_fingerprint = load_backbone(requested.settings.model)
+    weights, weights_fingerprint, earlier = load_start(requested.settings.model)
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
         check_backbone(run, record, weights.architecture, weights_fingerprint)
@@ -68,6 +72,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
     predictor = dataclasses.replace(predictor, kernels=kernels)
     step = build_step(experiment, predictor, dataset, layout)
+    lineage = _lineage(earlier, record, dataset)
     if jax.process_index() == 0 and not record:
         counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
         run_folder.write_record(
@@ -78,11 +83,45 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
             training_images=counts,
             fingerprints={"data": dataset.fingerprint, "weights": weights_fingerprint},
             method_digest=method_digest(experiment.method),
+            **lineage,
         )
     _announce(run, experiment, dataset, layout)
+    inherited = _inherited(earlier, step, predictor, quietly=bool(record)) if earlier else {}
     with _explaining_memory():
-        trained = _train(run, step, predictor, dataset, weights)
-        return finish(run, experiment.plain(), experiment.settings, trained, dataset)
+        trained = _train(run, step, predictor, dataset, weights, inherited)
+        seen_earlier = [earlier.seen] if earlier else []
+        return finish(run, experiment.plain() | lineage, experiment.settings, trained, dataset, seen_earlier)
+
+
+def _lineage(earlier: EarlierModel | None, record: dict[str, Any] | None, dataset: Dataset) -> dict[str, Any]:
+    """What the record says of the model that the run goes on from. Its notes end up in the results."""
+    if not earlier:
+        return {}
+    if record:
+        return {run_folder.EARLIER_MODEL: record[run_folder.EARLIER_MODEL]}
+    notes = notes_on_earlier(earlier.seen, earlier.sources, dataset)
+    for note in notes:
+        log.warning("%s", note)
+    return {run_folder.EARLIER_MODEL: {"notes": notes}}
+
+
+def _inherited(earlier: EarlierModel, step: RunStep, predictor: Predictor, quietly: bool) -> Params:
+    """The parameters that the run takes besides the backbone. It logs what they are."""
+    params, account = inherit(earlier, step.method, predictor.classes, predictor.domains, step.spec.shapes)
+    if quietly:
+        return params
+    before, settings = earlier.predictor, step.settings
+    sizes = before.architecture.image_size, settings.model.image_size
+    resized = "" if sizes[0] == sizes[1] else f" It trained at {sizes[0]} pixels, and model.image_size is {sizes[1]}."
+    if settings.train.warm_start and "head.kernel" in params:
+        account.append("The warm start refits that head, with a penalty on how far it moves.")
+    log.info("Going on from %s. The backbone is taken.%s %s", settings.model.pretrained, resized, " ".join(account))
+    if before.preprocess != predictor.preprocess:
+        log.warning(
+            "The earlier model saw images with data.preprocess=%s, and this run has %s.",
+            *(before.preprocess, predictor.preprocess),
+        )
+    return params
 
 
 def _as_run(experiment: Experiment, kernels: Kernels) -> dict[str, Any]:
@@ -116,13 +155,15 @@ def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layou
         log.info("%d steps of %d images. The first step may wait for compilation.", train.steps, train.batch_size)
 
 
-def _train(run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights) -> TrainedModel:
+def _train(
+    run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights, inherited: Params
+) -> TrainedModel:
     """Trains to the end and returns the selected model."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("record written")
     with contextlib.closing(Checkpoints(run, writing=True)) as checkpoints:
         loop = Loop(run, step, predictor, dataset, checkpoints)
-        loop.start(weights)
+        loop.start(weights, inherited)
         if jax.process_index() == 0:
             machine = {"devices": step.layout.describe(), "deterministic": step.layout.repeats_exactly}
             run_folder.note_machine(run, loop.done, machine | predictor.kernels.describe())

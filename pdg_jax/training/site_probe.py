@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,14 +20,16 @@ from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import listing, require
+from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.evaluation.metrics import Scores, resamples_for
 from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
-from pdg_jax.pretrained.weights import load_backbone
 from pdg_jax.training.start import FOR_EACH_CLASS, MOST_FOR_HEAD, fit_head
+
+log = logging.getLogger(__name__)
 
 # With one source site, this many parts of it are left out in turn.
 FOLDS = 5
@@ -95,7 +98,9 @@ class SiteProbe:
 
     def embed(self, backbone: str, layout: Layout) -> np.ndarray:
         """The features of the readable images, from one pass. The other rows are 0."""
-        weights, _ = load_backbone(dataclasses.replace(self.settings.model, pretrained=backbone))
+        weights, _, earlier = load_start(dataclasses.replace(self.settings.model, pretrained=backbone))
+        if earlier:
+            log.warning("%s is a trained model. Its scores are optimistic at any site that it trained on.", backbone)
         architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
         task = Task(len(self.collection.manifest.classes), 1, architecture.width)
         kernels = choose_kernels(self.settings.runtime, layout, architecture)

@@ -5,6 +5,7 @@ import warnings
 
 import jax
 import numpy as np
+from scipy import optimize, special
 
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
@@ -14,7 +15,7 @@ from pdg_jax.discovery.choosing import candidate_views, choose, is_open
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.methods.model import keys_of, rngs_for
 from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.models.arrays import parameters
+from pdg_jax.models.arrays import Params, parameters
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
@@ -44,22 +45,28 @@ def _in_model(backbone: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {f"backbone.{name}": value for name, value in backbone.items()}
 
 
-def first_state(step: RunStep, weights: Weights, dataset: Dataset) -> RunState:
+def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dataset) -> RunState:
+    """`inherited` are an earlier model's head and prompts, if the run goes on from one."""
     settings, architecture = step.settings, step.architecture
-    state = step.initial_state(keys_of(settings.seed)[0], _in_model(weights.params))
+    state = step.initial_state(keys_of(settings.seed)[0], _in_model(weights.params) | inherited)
     if not settings.train.warm_start:
         return state
 
     def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
-        return step.train_step.bind(params).backbone(architecture.from_bytes(images))
+        model, pixels = step.train_step.bind(params), architecture.from_bytes(images)
+        # Prompts that are only drawn would add noise. Trained ones belong to the features that the head must read.
+        trained_prompts = any(name.startswith("prompts.") for name in inherited)
+        return step.method.predict(model, pixels).features if trained_prompts else model.backbone(pixels)
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
     features = BatchedForward(embed, architecture, step.layout).over(
         state.params | state.variables, PlainImages(dataset.prepared.records, rows)
     )
-    head = fit_head(
-        features, dataset.labels[rows], step.task.classes, settings.train.probe_c, settings.data.balance != "none"
-    )
+    labels, c, balanced = dataset.labels[rows], settings.train.probe_c, settings.data.balance != "none"
+    if "head.kernel" in inherited:
+        head = refit_head(features, labels, inherited, c, balanced)
+    else:
+        head = fit_head(features, labels, step.task.classes, c, balanced)
     return state.replace(params=state.params | step.layout.put_state(head))
 
 
@@ -80,3 +87,24 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
         sides = np.array([-0.5, 0.5]) if len(present) == 2 else 1
         kernel[:, present], bias[present] = fitted.coef_.T * sides, fitted.intercept_ * sides
     return {"head.kernel": kernel, "head.bias": bias}
+
+
+def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float, balanced: bool) -> Params:
+    """The same regression, with a penalty that pulls towards `head` and not towards zero.
+
+    It minimises c * (the summed cross-entropy) + |change|^2 / 2, over the kernel and the bias.
+    """
+    first = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
+    inputs, wanted = np.hstack([features, np.ones((len(features), 1))]), np.eye(first.shape[1])[labels]
+    counts = np.bincount(labels)
+    weights = c * (len(labels) / np.count_nonzero(counts) / counts[labels, None] if balanced else 1)
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        change = flat.reshape(first.shape)
+        logs = special.log_softmax(inputs @ (first + change), axis=1)
+        gradient = inputs.T @ (weights * (np.exp(logs) - wanted)) + change
+        return flat @ flat / 2 - (weights * wanted * logs).sum(), gradient.ravel()
+
+    found = optimize.minimize(objective, np.zeros(first.size), jac=True, method="L-BFGS-B", options={"maxiter": 1000})
+    fitted = (first + found.x.reshape(first.shape)).astype(np.float32)
+    return {"head.kernel": fitted[:-1], "head.bias": fitted[-1]}

@@ -1,0 +1,188 @@
+"""`model.pretrained` takes a run or a bundle, with its head and prompts where they fit."""
+
+import dataclasses
+import json
+import logging
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import pdg_jax
+from pdg_jax.config import ModelConfig
+from pdg_jax.data.dataset import Collection
+from pdg_jax.deploy.card import model_card
+from pdg_jax.evaluation.earlier_model import EarlierModel, load_start, read_model
+from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.evaluation.seen import CANNOT_TELL, notes_on_earlier, notes_on_seen, stored_seen, write_seen
+from pdg_jax.methods import EPVT, ERM, PLDG, DoPrompt, FastPrompt
+from pdg_jax.methods.model import ModelSpec
+from pdg_jax.models.arrays import parameters
+from pdg_jax.models.classifier import Task
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.inheritance import inherit
+from pdg_jax.training.start import refit_head
+from tests.support import ROOT, TINY, random_params, tiny_config
+
+STORED = ROOT / "tests/stored"
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    predictor = Predictor(TINY, {"name": "doprompt"}, ("cat", "dog", "fox"), ("art", "ink", "photo"), "none", "none")
+    return EarlierModel(predictor, random_params(predictor.spec.shapes), {}, predictor.domains)
+
+
+def inherited(earlier, method, classes=("cat", "dog", "fox"), domains=("art", "ink", "photo")):
+    shapes = ModelSpec(TINY, method, Task(len(classes), len(domains), TINY.width)).shapes
+    params, account = inherit(earlier, method, classes, domains, shapes)
+    assert {name: each.shape for name, each in params.items()} == {name: shapes[name].shape for name in params}
+    return params, " ".join(account)
+
+
+def test_classes_and_domains_are_matched_by_name_and_new_ones_start_from_the_mean(earlier):
+    params, account = inherited(earlier, DoPrompt(), ("Fox", "owl", "cat"), ("photo", "clinic", "ART", "ink"))
+    old = earlier.params
+    for name in ("head.kernel", "head.bias"):
+        np.testing.assert_array_equal(params[name].T, [old[name].T[2], old[name].mean(-1), old[name].T[0]])
+    tokens = old["prompts.tokens"]
+    np.testing.assert_array_equal(params["prompts.tokens"], [tokens[2], tokens.mean(0), tokens[0], tokens[1]])
+    np.testing.assert_array_equal(params["adapter.layers.0.kernel"], old["adapter.layers.0.kernel"])
+    for name in ("adapter.layers.1.kernel", "adapter.layers.1.bias"):
+        # Four outputs for each domain, one for each token.
+        np.testing.assert_array_equal(params[name][..., :4], old[name][..., 8:])
+        np.testing.assert_array_equal(params[name][..., 8:], old[name][..., :8])
+    for words in (
+        "head is taken for Fox, cat",
+        "For owl",
+        "no longer knows dog",
+        "mean prompt for clinic",
+        "adapter is",
+    ):
+        assert words in account
+
+
+@pytest.mark.parametrize(
+    ("method", "classes", "taken", "words"),
+    [
+        (ERM(), ("cat", "dog"), {"head"}, "prompts are left behind"),
+        (DoPrompt(), ("ill", "well"), {"prompts", "adapter"}, "head starts afresh"),
+        (DoPrompt(prompt_length=2), ("cat", "dog"), {"head"}, "earlier ones have 4 token(s)"),
+        (FastPrompt(entry_block=1), ("cat", "dog"), {"head"}, "join after 0 block(s)"),
+        (DoPrompt(weights_per="prompt"), ("cat", "dog"), {"head", "prompts"}, "adapter starts afresh"),
+    ],
+)
+def test_what_does_not_fit_starts_afresh_and_is_named(earlier, method, classes, taken, words):
+    params, account = inherited(earlier, method, classes)
+    assert {name.partition(".")[0] for name in params} == taken
+    assert words in account
+
+
+def generated(params):
+    return params["prompts.shared"] * params["prompts.u"][:, :, None] * params["prompts.v"][:, None]
+
+
+def test_a_generator_gets_its_prompts_back_and_clusters_get_the_mean(earlier):
+    rng = np.random.default_rng(0)
+    shapes = {"prompts.shared": (4, 16), "prompts.u": (3, 4), "prompts.v": (3, 16)}
+    tokens = generated({name: rng.normal(0, 0.02, shape) for name, shape in shapes.items()}).astype(np.float32)
+    earlier = dataclasses.replace(earlier, params=earlier.params | {"prompts.tokens": tokens})
+    np.testing.assert_allclose(generated(inherited(earlier, EPVT())[0]), tokens, rtol=1e-3)
+    np.testing.assert_allclose(generated(inherited(earlier, PLDG())[0]), [tokens.mean(0)] * 3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_the_warm_start_balances_the_data_against_the_inherited_head(balanced):
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(40, 5)), np.repeat([0, 1], [30, 10])
+    head = {"head.kernel": rng.normal(size=(5, 3)), "head.bias": rng.normal(size=3)}
+    fitted = refit_head(features, labels, head, 0.1, balanced)
+    errors = np.eye(3)[labels] - softmax(features @ fitted["head.kernel"] + fitted["head.bias"], axis=1)
+    errors *= np.array([[2 / 3], [2]])[labels] if balanced else 1
+    np.testing.assert_allclose(fitted["head.kernel"] - head["head.kernel"], 0.1 * features.T @ errors, atol=1e-3)
+    np.testing.assert_allclose(fitted["head.bias"] - head["head.bias"], 0.1 * errors.sum(0), atol=1e-3)
+
+
+@pytest.mark.usefixtures("quick_runs")
+def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
+    """The new run holds out a site that trained the earlier one, adds that one's target, and takes no step."""
+    caplog.set_level(logging.INFO, "pdg_jax")
+    first, run = shutil.copytree(clinic[0], tmp_path / "private"), tmp_path / "run"
+    keys = {"data.path": clinic[1], "data.target": "chalk", "data.classes": "ill,healthy", "train.probe_c": 1e-9}
+    config = tiny_config("probe", keys | {"model.pretrained": first, "model.image_size": 16})
+    results = pdg_jax.train(config, run)
+
+    old, new = (Checkpoints(each).arrays("selected") for each in (first, run))
+    np.testing.assert_allclose(new["head.kernel"], old["head.kernel"][:, ::-1], atol=1e-5)
+    np.testing.assert_array_equal(new["backbone.blocks.1.up.kernel"], old["backbone.blocks.1.up.kernel"])
+    assert "It trained at 12 pixels, and model.image_size is 16. The head is taken for ill, healthy." in caplog.text
+
+    # With the same seed, the domains that both trained on keep their validation images.
+    named, counted = results["notes"]
+    assert named.startswith("chalk is held out here, but")
+    assert counted.startswith("40 of the 40 images of chalk are not new: 32 trained the model that this run started")
+    assert counted in caplog.text
+    assert len(stored_seen(run)["training"]) == 4 * 32
+    card = model_card(json.loads((run / "config.json").read_text()), results, True)
+    assert "started from an earlier pdg" in card
+    assert "chalk are not new" in card
+    assert "private" not in card
+
+    config.model.pretrained = str(first.rename(tmp_path / "moved"))
+    (run / "results.json").unlink()
+    assert pdg_jax.train(config, run) == results
+    config.model.pretrained = str(pdg_jax.convert(tmp_path / "moved", tmp_path / "backbone"))
+    with pytest.raises(pdg_jax.UserError, match=r"weights at model\.pretrained have changed"):
+        pdg_jax.train(config, run)
+
+
+def test_another_split_and_a_model_that_cannot_tell_get_notes(clinic, tmp_path):
+    data = Experiment.parse(tiny_config("erm", {"data.path": clinic[1], "data.target": "poster"})).settings.data
+    dataset = Collection.load(data, 12).split(data, seed=1)
+    (note,) = notes_on_earlier(stored_seen(clinic[0]), ("chalk", "grain", "ink"), dataset)
+    assert "of the 24 validation images trained the model that this run started from" in note
+    assert notes_on_earlier({}, (), dataset) == [CANNOT_TELL]
+    write_seen(tmp_path, dataset, [{}])
+    write_seen(tmp_path, dataset, [stored_seen(tmp_path)])
+    assert notes_on_seen(tmp_path, dataset, dataset.parts.targets) == [CANNOT_TELL]
+
+
+def test_create_model_gives_the_earlier_model_again(clinic):
+    model = pdg_jax.create_model("doprompt", clinic[0], classes=2, domains=3, image_size=12)
+    jax.tree.map(np.testing.assert_array_equal, parameters(model), Checkpoints(clinic[0]).arrays("selected"))
+
+
+@pytest.mark.parametrize(("run", "bundle"), [("1/sweep/pldg--b--seed0", "1/bundle"), ("2/run", "2/bundle")])
+def test_a_stored_run_and_its_bundle_are_one_start(run, bundle, tmp_path):
+    starts = [load_start(ModelConfig(str(STORED / each), image_size=16)) for each in (run, bundle)]
+    assert starts[0].fingerprint == starts[1].fingerprint
+    assert starts[1].weights.params["positions"].shape == (17, 8)
+    assert {"head.kernel", "prompts.tokens"} < set(starts[1].earlier.params)
+    converted = Weights.load(str(pdg_jax.convert(STORED / bundle, tmp_path)))
+    assert converted.fingerprint == read_model(str(STORED / run))[0].fingerprint
+
+
+def test_a_users_method_is_not_imported(clinic, tmp_path):
+    run = shutil.copytree(clinic[0], tmp_path / "run")
+    record = json.loads((run / "config.json").read_text())
+    record["predictor"]["method"]["name"] = "lost.py:Mine"
+    (run / "config.json").write_text(json.dumps(record))
+    assert read_model(str(run))[1].predictor.has_own_code
+
+
+def test_what_cannot_be_gone_on_from_is_named(tmp_path):
+    cut = shutil.copytree(STORED / "2/bundle", tmp_path / "bundle")
+    (cut / "model.safetensors").write_bytes(b"")
+    for folder, message in [
+        (STORED / "1/sweep", "is a sweep. Give the folder of one of its runs"),
+        (STORED / "2/broken", "has not finished"),
+        (cut, "model.safetensors is damaged"),
+    ]:
+        with pytest.raises(pdg_jax.UserError, match=message):
+            load_start(ModelConfig(str(folder), image_size=8))
+    with pytest.raises(pdg_jax.UserError, match="Leave out --heads"):
+        pdg_jax.convert(STORED / "2/bundle", tmp_path / "out", heads=4)
