@@ -73,7 +73,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "explain":
         add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
         add("--out", required=True, metavar="DIR", help="for explain.html, heat_maps.csv and heat_maps/")
-        maps = ("auto", "rollout", "gradcam", "occlusion")
+        maps = ("auto", "gradcam", "rollout", "occlusion")
         add("--map", dest="kind", choices=maps, default="auto", help="by default the best that the model allows")
         add("--class", dest="for_class", metavar="NAME", help="the class to explain; by default each image's answer")
     if command in ("convert", "export", "soup"):

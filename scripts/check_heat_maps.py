@@ -1,6 +1,6 @@
 """Three checks of the heat maps, on a model and some of your images. docs/explain.md has our results.
 
-python scripts/check_heat_maps.py RUN DATA [--images 32] [--maps rollout gradcam occlusion]
+python scripts/check_heat_maps.py RUN DATA [--images 32] [--maps gradcam rollout occlusion]
 """
 
 import argparse
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("data")
     parser.add_argument("--images", type=int, default=32, help="as many again teach the model the mark")
-    parser.add_argument("--maps", nargs="+", choices=MAPS, default=["rollout", "gradcam"])
+    parser.add_argument("--maps", nargs="+", choices=MAPS, default=["gradcam", "rollout"])
     flags = parser.parse_args()
     enable_compilation_cache()
     trained, rng = pdg_jax.load_model(flags.run), np.random.default_rng(0)

@@ -41,7 +41,7 @@ def explain(
         data: An image, a folder tree or a table of paths. An image that cannot be read is named, and gets no map.
         out: The folder for `explain.html`, `heat_maps.csv` and `heat_maps/`. Only an earlier `explain`'s files there
             are replaced.
-        kind: "rollout", "gradcam" or "occlusion". "auto" is the best that the model allows.
+        kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
         for_class: The name of the class to explain in every image. By default each image's own answer.
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 

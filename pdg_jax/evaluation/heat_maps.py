@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # In order of preference; docs/explain.md has the evidence.
-MAPS = {"rollout": "gradient rollout", "gradcam": "Grad-CAM", "occlusion": "occlusion"}
+MAPS = {"gradcam": "Grad-CAM", "rollout": "gradient rollout", "occlusion": "occlusion"}
 # Occlusion cuts each side into this many cells, and masks every square of 2 x 2.
 CELLS = 8
 # A pass with gradients keeps its activations, so its batch is this many times smaller.

@@ -107,7 +107,7 @@ class TrainedModel:
 
         Args:
             images: As for `predict`.
-            kind: "rollout", "gradcam" or "occlusion". "auto" is the best that the model allows.
+            kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
             for_class: A class's name, or one for each image. By default each image's own answer.
 
         Returns:

@@ -1,6 +1,8 @@
 """Each heat map is its formula, on every method and backbone."""
 
 import dataclasses
+import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.prompts import adapt
-from tests.support import TINY, random_params
+from tests.support import ROOT, TINY, random_params
 
 WITH_REGISTERS = dataclasses.replace(TINY, registers=2)
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 12, 12, 3), dtype=np.uint8)
@@ -108,7 +110,8 @@ def test_flips_are_undone_whatever_the_kernels_and_devices(plain, use_devices):
     use_devices(2)
     flipping = random_model(flips="both", kernels=Kernels("bfloat16", "xla", remat=True, absorb_affines=True))
     views = [np.flip(heat_maps(plain, np.flip(PIXELS, axes), CLASSES), axes) for axes in ((), 1, 2, (1, 2))]
-    np.testing.assert_allclose(heat_maps(flipping, PIXELS, CLASSES), np.mean(views, 0), rtol=1e-3)
+    assert np.mean(views) > 1e-4
+    np.testing.assert_allclose(heat_maps(flipping, PIXELS, CLASSES), np.mean(views, 0), rtol=1e-3, atol=1e-7)
 
 
 def test_occlusion_is_the_fall_in_the_logit(plain):
@@ -136,6 +139,16 @@ def test_a_users_predict_gets_gradient_maps_unless_it_moves_the_images(plain, ca
     assert not caplog.text
     assert choose_map(turned, "gradcam") == choose_map(turned) == "occlusion"
     assert "does not give the backbone its images as they are. The heat maps are by occlusion." in caplog.text
+
+
+def test_a_bundle_that_has_only_its_graph_falls_back_to_occlusion(tmp_path, caplog):
+    bundle = shutil.copytree(ROOT / "tests/stored/2/bundle", tmp_path / "bundle")
+    expected = pdg_jax.load_model(bundle).heat_maps(PIXELS[:1], kind="occlusion")
+    about = json.loads((bundle / "bundle.json").read_text())
+    about["predictor"]["method"]["name"] = "mine.py:Mine"
+    (bundle / "bundle.json").write_text(json.dumps(about))
+    np.testing.assert_allclose(pdg_jax.load_model(bundle).heat_maps(PIXELS[:1]), expected, atol=1e-5)
+    assert "gives no gradients; its run does. The heat maps are by occlusion." in caplog.text
 
 
 def test_arrays_for_the_answer_or_for_named_classes(plain):

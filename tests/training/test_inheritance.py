@@ -24,8 +24,10 @@ from pdg_jax.models.classifier import Task
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
-from pdg_jax.training.start import refit_head
+from pdg_jax.training.plan import resolve
+from pdg_jax.training.run import build_step
 from tests.support import ROOT, TINY, random_params, tiny_config
 
 STORED = ROOT / "tests/stored"
@@ -100,7 +102,7 @@ def test_the_warm_start_balances_the_data_against_the_inherited_head(balanced):
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(40, 5)), np.repeat([0, 1], [30, 10])
     head = {"head.kernel": rng.normal(size=(5, 3)), "head.bias": rng.normal(size=3)}
-    fitted = refit_head(features, labels, head, 0.1, balanced)
+    fitted = start.refit_head(features, labels, head, 0.1, balanced)
     errors = np.eye(3)[labels] - softmax(features @ fitted["head.kernel"] + fitted["head.bias"], axis=1)
     errors *= np.array([[2 / 3], [2]])[labels] if balanced else 1
     np.testing.assert_allclose(fitted["head.kernel"] - head["head.kernel"], 0.1 * features.T @ errors, atol=1e-3)
@@ -138,6 +140,21 @@ def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
     config.model.pretrained = str(pdg_jax.convert(tmp_path / "moved", tmp_path / "backbone"))
     with pytest.raises(pdg_jax.UserError, match=r"weights at model\.pretrained have changed"):
         pdg_jax.train(config, run)
+
+
+def test_the_warm_start_reads_the_features_of_inherited_prompts(clinic, monkeypatch):
+    keys = {"data.path": clinic[1], "data.target": "poster", "model.pretrained": clinic[0], "train.warm_start": True}
+    experiment, model = Experiment.parse(tiny_config("doprompt", keys)), pdg_jax.load_model(clinic[0])
+    dataset = Collection.load(experiment.settings.data, 12).split(experiment.settings.data, seed=0)
+    step = build_step(resolve(experiment, dataset, model.layout), model.predictor, dataset, model.layout)
+    weights, _, earlier = load_start(experiment.settings.model)
+    fitted_on = []
+    monkeypatch.setattr(start, "refit_head", lambda features, *_: fitted_on.append(features) or {})
+    taken = inherit(earlier, step.method, model.classes, dataset.sources, step.spec.shapes).params
+    state = start.first_state(step, weights, taken, dataset)
+    jax.tree.map(np.testing.assert_array_equal, state.params, model.params)
+    pixels = model.pixels(dataset.manifest.rows["file"].iloc[dataset.train_rows[:2]].tolist())
+    np.testing.assert_allclose(fitted_on[0][:2], jax.jit(lambda: model.module.predict(pixels).features)(), atol=1e-5)
 
 
 def test_another_split_and_a_model_that_cannot_tell_get_notes(clinic, tmp_path):
