@@ -5,7 +5,7 @@ against which these are tested, each resample would check and sort its input aga
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 CALIBRATION_BINS = 15
 # Past this many images times classes, AUC gets no interval.
 MOST_RESAMPLED_SCORES = 2_000_000
+# Resamples are scored together, until their weights are this many.
+WEIGHTS_AT_ONCE = 50_000
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,12 @@ class _Ranking:
             np.searchsorted(scores[self.others], scores[self.members], side) for side in ("left", "right")
         )
 
-    def auc(self, weights: np.ndarray) -> float:
-        running, own = np.cumsum(np.append(0, weights[self.others])), weights[self.members]
-        return _ratio(own @ (running[self.below] + running[self.not_above]) / 2, own.sum() * running[-1])
+    def auc(self, weights: np.ndarray) -> np.ndarray:
+        """For each row of weights."""
+        running = np.zeros((len(weights), len(self.others) + 1))
+        np.cumsum(weights.take(self.others, 1), axis=1, out=running[:, 1:])
+        own, outranked = weights.take(self.members, 1), running.take(self.below, 1) + running.take(self.not_above, 1)
+        return _ratio((own * outranked).sum(1) / 2, own.sum(1) * running[:, -1])
 
 
 class Scores:
@@ -76,21 +81,24 @@ class Scores:
         assert self.decision
         return _Ranking(self._is_positive, self.decision.probability)
 
-    def _weighted(self, weights: np.ndarray, rankings: Any) -> dict[str, float]:
-        classes, total = self.probabilities.shape[1], weights.sum()
-        actual, predicted = (np.bincount(each, weights, classes) for each in (self.labels, self.predictions))
-        right, present, grades = np.bincount(self.labels, weights * self.right, classes), actual > 0, np.arange(classes)
-        aucs = [auc for ranking in rankings if not np.isnan(auc := ranking.auc(weights))]
-        by_chance = (actual + predicted) @ grades**2 - 2 * (actual @ grades) * (predicted @ grades) / total
-        overconfidence = np.bincount(self.bins, weights * (self.confidence - self.likeliest_right))
+    def _weighted(self, weights: np.ndarray, rankings: Any) -> dict[str, np.ndarray]:
+        """Each score for each row of `weights`, which is (resamples, images)."""
+        classes, total = self.probabilities.shape[1], weights.sum(1)
+        actual, predicted = (_sums_by(each, weights, classes) for each in (self.labels, self.predictions))
+        right, grades = _sums_by(self.labels, weights * self.right, classes), np.arange(classes)
+        by_chance = (actual + predicted) @ grades**2 - _ratio(2 * (actual @ grades) * (predicted @ grades), total)
+        kappa = 1 - _ratio(weights @ (self.labels - self.predictions) ** 2, by_chance)
+        f1 = np.where(actual > 0, _ratio(2 * right, actual + predicted), np.nan)
+        aucs = np.reshape([ranking.auc(weights) for ranking in rankings], (-1, len(weights))).T
+        overconfidence = _sums_by(self.bins, weights * (self.confidence - self.likeliest_right), self.bins.max() + 1)
         scores = {
-            "accuracy": right.sum() / total,
-            "balanced_accuracy": np.mean(right[present] / actual[present]),
-            "macro_f1": np.mean(2 * right[present] / (actual + predicted)[present]),
-            "auc": np.mean(aucs) if aucs else np.nan,
-            "kappa": 1 - _ratio(weights @ (self.labels - self.predictions) ** 2, by_chance) if self.ordered else np.nan,
-            "calibration_error": np.abs(overconfidence).sum() / total,
-            "majority_rate": actual.max() / total,
+            "accuracy": _ratio(right.sum(1), total),
+            "balanced_accuracy": _mean_of_defined(_ratio(right, actual)),
+            "macro_f1": _mean_of_defined(f1),
+            "auc": _mean_of_defined(aucs),
+            "kappa": kappa if self.ordered else np.full(len(weights), np.nan),
+            "calibration_error": _ratio(np.abs(overconfidence).sum(1), total),
+            "majority_rate": _ratio(actual.max(1), total),
         }
         if self.decision and classes > 2:
             scores["positive_auc"] = self._positive_ranking.auc(weights)
@@ -100,21 +108,30 @@ class Scores:
             scores["specificity"] = _ratio(weights @ (~is_positive & ~called), weights @ ~is_positive)
         return scores
 
+    def _of_resamples(
+        self, draw: Callable[[int], np.ndarray], count: int, groups: np.ndarray, rankings: list[_Ranking]
+    ) -> dict[str, np.ndarray]:
+        """Each score in `count` resamples. `draw` says how often a resample has each group, and is called in order."""
+        size, parts = max(WEIGHTS_AT_ONCE // len(groups), 1), []
+        for start in range(0, count, size):
+            weights = np.array([draw(index)[groups] for index in range(count)[start : start + size]], float)
+            parts.append(self._weighted(weights, rankings))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
     def block(self) -> dict[str, Any]:
-        scores = self._weighted(np.ones(len(self.labels)), self._rankings())
-        return {"n": len(self.labels)} | {name: None if np.isnan(x) else float(x) for name, x in scores.items()}
+        scores = self._weighted(np.ones((1, len(self.labels))), self._rankings())
+        return {"n": len(self.labels)} | {name: None if np.isnan(x) else float(x) for name, (x,) in scores.items()}
 
     def intervals(self, groups: np.ndarray) -> dict[str, list[float] | None]:
         """95% percentile intervals from resampling whole groups, which are numbered from 0."""
         count, rng = groups.max() + 1, np.random.default_rng(0)
         rankings = list(self._rankings()) if self.probabilities.size <= MOST_RESAMPLED_SCORES else []
-        resamples = [
-            self._weighted(np.bincount(rng.integers(count, size=count), minlength=count)[groups] * 1.0, rankings)
-            for _ in range(resamples_for(len(groups)))
-        ]
+
+        def draw(_: int) -> np.ndarray:
+            return np.bincount(rng.integers(count, size=count), minlength=count)
+
         intervals: dict[str, list[float] | None] = {}
-        for name in resamples[0]:
-            values = np.array([each[name] for each in resamples])
+        for name, values in self._of_resamples(draw, resamples_for(len(groups)), groups, rankings).items():
             defined = count > 1 and np.isnan(values).mean() < 0.5
             intervals[name] = np.nanpercentile(values, (2.5, 97.5)).tolist() if defined else None
         # The largest of several equal shares is larger in almost every resample, so its interval would miss it.
@@ -123,8 +140,7 @@ class Scores:
     def resampled(self, metric: str, draws: np.ndarray, groups: np.ndarray) -> list[float]:
         """One score for each row of `draws`, which says how often each group was drawn."""
         rankings = list(self._rankings()) if metric == "auc" else []
-        weights = (counts[groups] * 1.0 for counts in draws)
-        return [self._weighted(each, rankings)[metric] if each.any() else np.nan for each in weights]
+        return self._of_resamples(draws.__getitem__, len(draws), groups, rankings)[metric].tolist()
 
     def reliability(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each bin of confidence that has images: their number, mean confidence and accuracy."""
@@ -134,8 +150,21 @@ class Scores:
         return images[used], confidence[used] / images[used], right[used] / images[used]
 
 
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole > 1e-9 else np.nan
+def _sums_by(kinds: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """`np.bincount(kinds, row, count)` for each row of weights."""
+    places = kinds + count * np.arange(len(weights))[:, None]
+    return np.bincount(places.ravel(), weights.ravel(), count * len(weights)).reshape(-1, count)
+
+
+def _mean_of_defined(values: np.ndarray) -> np.ndarray:
+    """Each row's mean without its NaNs."""
+    defined = ~np.isnan(values)
+    used = np.flatnonzero(defined.any(0))
+    return _ratio(np.where(defined, values, 0).take(used, 1).sum(1), defined.sum(1))
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 1e-9, whole, np.nan)
 
 
 def resamples_for(images: int) -> int:
