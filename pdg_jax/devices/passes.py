@@ -25,7 +25,7 @@ class ImageSource(Protocol):
 
 @functools.lru_cache(maxsize=4)
 def _compiled(function: Callable[[Params, Any], Any], layout: Layout) -> Any:
-    """So that a run compiles its model once, for validation and for the final scores."""
+    """So that a process compiles a model once: for validation, for the final scores, and when it is opened again."""
     return layout.jit(function, out_shardings=layout.replicated)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,17 @@ class Predictor:
     def has_own_code(self) -> bool:
         """Whether `predict` is that of a user's method."""
         return self.method is not None and self.method["name"] not in METHODS
+
+    def __eq__(self, other: object) -> bool:
+        """Equal predictors share a compiled function. A user's code may have been edited, so it equals only itself."""
+        return self is other or (isinstance(other, Predictor) and not self.has_own_code and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> str:
+        return json.dumps(dataclasses.asdict(self), sort_keys=True)
 
     def summary(self) -> dict[str, Any]:
         """What a program that serves the exported graphs needs to know."""

@@ -1,5 +1,6 @@
 """One run of a sweep, as a process: `python -m pdg_jax.sweeps.worker`, with its config on the first line of input."""
 
+import gc
 import json
 import logging
 import os
@@ -18,6 +19,8 @@ def _stop_with_parent() -> None:
 
 
 def main() -> int | str:
+    # As in `pdg_jax.main`: importing and tracing make millions of small objects.
+    gc.set_threshold(50_000)
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     logging.basicConfig(format="%(message)s")
