@@ -1,13 +1,17 @@
 """Eight simulated devices, of which a test uses one unless it asks; and one cache for the whole session."""
 
+import copy
 import functools
 import gc
+import json
 import logging
 import os
 
+import filelock
 import jax
 import pytest
 
+from pdg_jax.devices import passes
 from pdg_jax.devices.mesh import Layout
 
 os.environ["NO_GCE_CHECK"] = "true"
@@ -25,14 +29,27 @@ jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000, 20, 100)
 
 _create = Layout.create
+# Runs that differ only in these keys have the same step.
+NOT_IN_THE_STEP = {
+    *("data.path", "data.sources", "data.image_folder", "data.target", "model.pretrained", "model.test_flips"),
+    *("train.log_every", "train.checkpoint_every", "train.patience", "train.select", "train.metric"),
+}
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """The same for all of xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    return root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
 
 @pytest.fixture(scope="session", autouse=True)
-def session(tmp_path_factory):
-    root = tmp_path_factory.getbasetemp()
+def session(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PDG_JAX_CACHE", str((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "cache"))
+        patch.setenv("PDG_JAX_CACHE", str(shared_folder / "cache"))
         patch.setattr(Layout, "create", functools.partial(_create, devices=jax.devices()[:1]))
+        # A process keeps only the last few models' compiled passes, and the tests go back and forth among many.
+        patch.setattr(passes, "_compiled", functools.lru_cache(maxsize=32)(passes._compiled.__wrapped__))
         yield
 
 
@@ -43,19 +60,28 @@ def caplog(caplog, monkeypatch):
     return caplog
 
 
-@pytest.fixture
-def quick_runs(monkeypatch):
-    """For tests that train and do not look at intervals: few resamples, and a resume does not trace its step again."""
-    from pdg_jax.training import run
+@pytest.fixture(scope="session")
+def built_steps():
+    return {}
 
-    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 10)
-    build, built = run.build_step, {}
+
+@pytest.fixture
+def quick_runs(monkeypatch, built_steps):
+    """A run takes over the compiled step of an earlier one like it. Not for a test that patches what a step traces."""
+    from pdg_jax.config import flatten
+    from pdg_jax.runs.run_start import method_digest
+    from pdg_jax.training import plan, run
+
+    build = run.build_step
 
     def build_once(experiment, predictor, dataset, layout):
-        key = (repr(experiment), predictor.architecture, dataset.fingerprint, layout)
-        if key not in built:
-            built[key] = build(experiment, predictor, dataset, layout)
-        return built[key]
+        config = {key: value for key, value in flatten(experiment.plain()).items() if key not in NOT_IN_THE_STEP}
+        model = (predictor.architecture, predictor.kernels, method_digest(experiment.method))
+        task = plan.task_of(experiment.settings, dataset, len(predictor.domains), predictor.architecture.width)
+        key = (repr(sorted(config.items())), model, task, len(dataset.train_rows), layout)
+        step = copy.copy(built_steps[key]) if key in built_steps else build(experiment, predictor, dataset, layout)
+        step.settings, built_steps[key] = experiment.settings, step
+        return step
 
     monkeypatch.setattr(run, "build_step", build_once)
 
@@ -68,12 +94,16 @@ def use_devices(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def clinic(tmp_path_factory, session):
+def clinic(shared_folder, session):
     """A finished two-class DoPrompt run on a table with groups: (run, table, results). Tests leave it unchanged."""
     import pdg_jax
     from tests.support import clinic_table, tiny_config
 
-    root = tmp_path_factory.mktemp("clinic")
-    table = clinic_table(root)
+    root = shared_folder / "clinic"
+    table, run = root / "labels.csv", root / "run"
     keys = {"data.path": table, "data.target": "poster", "model.test_flips": "horizontal", "train.metric": "auc"}
-    return root / "run", table, pdg_jax.train(tiny_config("doprompt", keys), root / "run")
+    with filelock.FileLock(shared_folder / "clinic.lock"):
+        if not root.exists():
+            clinic_table(root)
+            return run, table, pdg_jax.train(tiny_config("doprompt", keys), run)
+    return run, table, json.loads((run / "results.json").read_text())

@@ -105,6 +105,13 @@ def train_until(step, config, run):
         pdg_jax.train(config, run)
 
 
+def losses_until(step, config, run):
+    """Saves nothing: on several devices, Orbax compiles a program for each device's part of each shape."""
+    with mock.patch.object(Checkpoints, "save"):
+        train_until(step, config, run)
+    return losses_of(run)
+
+
 def weights_of(run):
     stored = Checkpoints(run)
     return [digest_of(stored.arrays(name)) for name in ("state", "selected")]

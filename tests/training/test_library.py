@@ -20,7 +20,7 @@ from pdg_jax.data.images import decoding
 from pdg_jax.data.loader import Sampler, TrainingBatches
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.run_folder import read_metrics
-from tests.support import ROOT, losses_of, tiny_backbone, tiny_config, train_until, weights_of
+from tests.support import ROOT, losses_until, tiny_backbone, tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 
@@ -33,14 +33,14 @@ def test_the_example_loop_gives_the_built_in_loops_losses(devices, tmp_path, use
     use_devices(devices)
     papers = {f"optim.{key}": value for key, value in pdg_jax.default_config().optim.items()}
     config = tiny_config("doprompt", papers)
-    train_until(6, config, tmp_path)
+    expected = losses_until(6, config, tmp_path)
 
     data = parse_section(DataConfig, config.data.to_dict())
     dataset = Collection.load(data, 12).split(data, seed=0)
     loader = TrainingBatches(dataset, data, Sampler.create(dataset, 24, False, False), range(24), 12, seed=0)
     batches = [(rows["images"] / 255, rows["labels"], rows["domains"]) for rows in map(loader, range(6))]
     _, losses = runpy.run_path(str(ROOT / "examples/own_loop.py"))["train"](batches, 4, 3, tiny_backbone(), 12)
-    np.testing.assert_allclose(losses, losses_of(tmp_path), rtol=2e-6)
+    np.testing.assert_allclose(losses, expected, rtol=2e-6)
 
 
 class Pixels(nnx.Module):

@@ -90,6 +90,7 @@ def test_each_image_counts_once_on_eight_devices(clinic, tmp_path, use_devices, 
     assert found["a"]["auc"] is None
 
 
+@pytest.mark.usefixtures("quick_runs")
 def test_a_used_folder_refuses_another_config_other_data_and_a_second_process(tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0)
     data, run = shapes_copy(tmp_path), tmp_path / "run"
@@ -105,6 +106,7 @@ def test_a_used_folder_refuses_another_config_other_data_and_a_second_process(tm
     assert Checkpoints(run).latest == 2
 
 
+@pytest.mark.usefixtures("quick_runs")
 def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(28, "No space left on device")
@@ -135,6 +137,7 @@ def test_a_loss_that_is_not_finite_names_the_step_and_keeps_the_checkpoint(tmp_p
     assert all(np.isfinite(each).all() for each in Checkpoints(tmp_path).arrays("state").values())
 
 
+@pytest.mark.usefixtures("quick_runs")
 def test_a_failing_loader_names_the_step(tmp_path, monkeypatch):
     load = TrainingBatches.__call__
     monkeypatch.setattr(TrainingBatches, "__call__", lambda self, step: load(self, step) if step < 5 else 1 / 0)
