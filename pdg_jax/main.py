@@ -92,7 +92,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         _add_sweep_flags(parser)
     if command == "report":
         add("folder", metavar="DIR", help="a run or a sweep")
-        add("--no-analyses", dest="analyses", action="store_false", help="leave out the figures that run the model")
+        add("--no-analyses", dest="analyses", action="store_false", help="leave out the heat maps and analyses")
     if command == "soup":
         add("runs", metavar="RUN", nargs="+")
     return parser
@@ -159,10 +159,10 @@ def _dispatch(arguments: list[str]) -> None:
         # It asks which devices there are, and must not take a GPU's memory from a run.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     outcome = getattr(pdg_jax, command)(**flags)
-    if command in ("train", "evaluate", "soup"):
-        from pdg_jax.evaluation.results import summary
+    if command in ("train", "evaluate", "soup", "sweep", "report"):
+        from pdg_jax.commands.printing import in_words
 
-        print(summary(outcome))
+        print(in_words(command, flags, outcome))
     elif command == "audit":
         from pdg_jax.commands.audit import summary as described
 

@@ -40,8 +40,11 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def test_the_first_run(tmp_path, capsys):
     assert [main(each) for each in commands(blocks("start.md", "bash")[0])] == [0, 0, 0]
     trained, evaluated = capsys.readouterr().out.split("doprompt at step")[1:]
-    assert trained == evaluated
-    assert (tmp_path / "runs/first/report.html").exists()
+    scores, sentences = trained.split("\n\n", 1)
+    assert sentences.startswith("On poster (")
+    # evaluate prints what train did, and report its sentences.
+    assert evaluated == f"{scores}\n\n{sentences}{sentences}"
+    assert sentences.partition("\n")[0] in (tmp_path / "runs/first/report.html").read_text()
 
 
 def test_adding_a_method(tmp_path):
@@ -75,9 +78,9 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
         lambda **flags: calls.append(pdg_jax.load_config(flags["config"], flags["overrides"])),
         raising=False,
     )
-    for module in ("evaluation.results", "commands.audit"):
-        monkeypatch.setattr(f"pdg_jax.{module}.summary", str)
     monkeypatch.setattr("pdg_jax.commands.rank.show", str)
+    monkeypatch.setattr("pdg_jax.commands.audit.summary", str)
+    monkeypatch.setattr("pdg_jax.commands.printing.in_words", lambda *arguments: "")
     printed = [each for each in commands("\n".join(blocks(page, "bash"))) if ".py:" not in str(each)]
     assert [main(each) for each in printed] == [0] * len(calls)
     for link in re.findall(r"\]\((?!https:)([\w./-]+)", PAGES[page]):

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, require
 from pdg_jax.evaluation.assessment import open_model, own_dataset
 from pdg_jax.files.paths import local_path
-from pdg_jax.reporting.analyses import Analysis, mistakes
+from pdg_jax.reporting.analyses import Analysis
 from pdg_jax.reporting.comparison import Comparison
-from pdg_jax.reporting.page import Item, Section, unless_damaged, write_report
+from pdg_jax.reporting.mistakes import mistakes
+from pdg_jax.reporting.page import Item, Section, left_out, unless_damaged, write_report
+from pdg_jax.reporting.run_summary import run_summary
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
 from pdg_jax.reporting.sweep_sections import sweep_sections
+from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_folder import LISTING
@@ -26,9 +29,11 @@ log = logging.getLogger(__name__)
 def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
     """Writes `report.html` for a run or a sweep. The page shows some of the images that were scored.
 
+    It opens with a few sentences that say what the scores show, and what to do next.
+
     Args:
         folder: The run's or the sweep's.
-        analyses: Whether to draw the figures that run the model.
+        analyses: Whether to draw the heat maps and the other figures that run the model.
 
     Returns:
         The page's path.
@@ -39,18 +44,19 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
         'report.html'
     """
     root = local_path(folder, "DIR")
-    require(
-        (root / LISTING).exists() or (root / run_folder.RECORD).exists(),
-        f"{folder} is neither a run nor a sweep: it has no {run_folder.RECORD} or {LISTING}.",
-    )
+    if not (root / LISTING).exists() and not (root / run_folder.RECORD).exists():
+        require(not run_folder.is_held(root), f"{folder} is starting, with nothing to report yet. Try again later.")
+        raise UserError(f"{folder} is neither a run nor a sweep: it has no {run_folder.RECORD} or {LISTING}.")
     if (root / LISTING).exists():
         sweep = Comparison.read(root)
+        answers = sweep_summary(sweep)
         sections = sweep_sections(sweep) + list(_examples(sweep, analyses))
     else:
         run = Run(root)
+        answers = run_summary(run)
         notes = run.results["notes"] if run.finished else []
         sections = [Section("Run", [*notes, *run_items(run), *_with_images(run, analyses)])]
-    page = write_report(root, f"Report on {root.resolve().name}", sections)
+    page = write_report(root, f"Report on {root.resolve().name}", sections, answers)
     log.info("Wrote %s, and its tables and charts in %s.", page, root / "report")
     return page
 
@@ -69,11 +75,17 @@ def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
     def items() -> Iterator[Item]:
         data, runtime = reading_settings(run.record["data"], run.record, {})
         dataset = own_dataset(run.folder, run.record, data)
-        yield from unless_damaged(mistakes(run, dataset), "The galleries of mistakes")
+        trained = None
         if analyses:
             log.info("Analysing %s.", run.folder)
             enable_compilation_cache()
-            yield from Analysis(run, dataset, open_model(run.folder, runtime)).items()
+            try:
+                trained = open_model(run.folder, runtime)
+            except UserError as error:
+                yield left_out("The heat maps and the analyses", error)
+        yield from unless_damaged(mistakes(run, dataset, trained), "The galleries of mistakes")
+        if trained:
+            yield from Analysis(run, dataset, trained).items()
 
     if run.finished:
         yield from unless_damaged(items(), "The figures that need the images or the model")

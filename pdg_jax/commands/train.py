@@ -43,9 +43,8 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
         >>> list(pdg_jax.train(config, "runs/demo")["targets"])
         ['poster']
     """
-    experiment = Experiment.parse(config)
-    settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
-    experiment = dataclasses.replace(experiment, settings=settings)
+    experiment = _anchored_experiment(config)
+    settings = experiment.settings
     run = local_path(workdir, "--workdir") if workdir else _default_folder(experiment)
     join_cluster(settings.runtime)
     with run_folder.holding(run) if jax.process_index() == 0 else contextlib.nullcontext():
@@ -66,6 +65,17 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
             for note in notes_on_metric(settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered):
                 log.warning("%s", note)
         return train_run(run, experiment, dataset, record)
+
+
+def default_workdir(config: ConfigDict) -> Path:
+    """Where `train` puts a run that is given no folder."""
+    return _default_folder(_anchored_experiment(config))
+
+
+def _anchored_experiment(config: ConfigDict) -> Experiment:
+    experiment = Experiment.parse(config)
+    settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
+    return dataclasses.replace(experiment, settings=settings)
 
 
 def _default_folder(experiment: Experiment) -> Path:

@@ -1,9 +1,8 @@
-"""What needs a run's images or its model: mistakes, distances between domains, prompts, and clusters."""
+"""What needs a run's model: distances between domains, prompts, and clusters."""
 
 import functools
 import itertools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,14 +19,13 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
-from pdg_jax.evaluation.assessment import joined
 from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.reporting.drawing import MOST_SETS, chart, short
-from pdg_jax.reporting.page import Gallery, Item
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.drawing import COLOURS, MOST_SETS, chart, legend, short
+from pdg_jax.reporting.page import Chart, Gallery, Item
+from pdg_jax.reporting.runs import Run, positions
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import parse_method
@@ -35,50 +33,6 @@ from pdg_jax.runs.experiment import parse_method
 # Images from each domain, or this many for each class if that is more.
 SAMPLE, FOR_EACH_CLASS = 300, 5
 MOST_EMBEDDED, SHOWN = 2000, 8
-
-
-def mistakes(run: Run, dataset: Dataset) -> Iterator[Item]:
-    parts, paths = dataset.parts.targets or dataset.parts.validation, dataset.manifest.rows["path"].to_numpy()
-    members, domains = joined(parts), [name for name, rows in parts.items() for _ in rows]
-    known = pd.DataFrame({"domain": domains, "path": paths[members]})
-    for name, (answered, _, scores) in list(run.answered.items())[:MOST_SETS]:
-        found = _positions(answered, known)
-        rows = members[found]
-        require(
-            (found >= 0).all() and (dataset.labels[rows] == scores.labels).all(),
-            f"The run's predictions for {name} have paths or labels that its data do not. {run_folder.FINISH_AGAIN}",
-        )
-        confidence = scores.probabilities[np.arange(len(rows)), scores.predictions]
-        worst = [at for at in np.argsort(-confidence, kind="stable") if not scores.right[at]][: 2 * SHOWN]
-        images = [
-            (
-                dataset.prepared.records.image(rows[at]),
-                f"{run.classes[scores.labels[at]]}, called {run.classes[scores.predictions[at]]} "
-                f"({confidence[at]:.0%})",
-            )
-            for at in worst
-        ]
-        yield Gallery(f"The most confident mistakes on {name}.", images) if images else f"No mistakes on {name}."
-
-
-def _positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
-    """Where each image is `among` the others, or -1, by `domain` and `path`: a user may have sorted a run's tables.
-
-    If the data have moved since, the folder that all of a domain's paths share is ignored.
-    """
-
-    def below_shared_folder(paths: pd.Series) -> pd.Series:
-        shared = os.path.commonprefix(paths.tolist())  # noqa: RUF071 - cut back to a folder below
-        return paths.str[shared.rfind("/") + 1 :]
-
-    def lookup(paths: Callable[[pd.DataFrame], pd.Series]) -> np.ndarray:
-        row_of = {key: at for at, key in enumerate(zip(among["domain"], paths(among), strict=True))}
-        return np.array([row_of.get(key, -1) for key in zip(wanted["domain"], paths(wanted), strict=True)])
-
-    found = lookup(lambda rows: rows["path"])
-    if (found >= 0).all():
-        return found
-    return lookup(lambda rows: rows.groupby("domain")["path"].transform(below_shared_folder))
 
 
 @dataclass(frozen=True)
@@ -107,7 +61,7 @@ class Analysis:
     def _training_clusters(self) -> np.ndarray:
         file = self.run.folder / run_folder.CLUSTERS
         listed = run_folder.read_table(file, ["domain", "path", "cluster"])
-        found = _positions(self.dataset.manifest.rows.iloc[self.dataset.train_rows], listed)
+        found = positions(self.dataset.manifest.rows.iloc[self.dataset.train_rows], listed)
         clusters = pd.to_numeric(listed["cluster"], errors="coerce")
         require(
             (found >= 0).all() and clusters.isin(range(len(clusters))).all(),
@@ -140,7 +94,7 @@ class Analysis:
             values = found[title][1:, :-1]
             top = np.nan_to_num(values).max() or 1
             axes.imshow(values, cmap="Blues", vmin=0, vmax=1.6 * top)
-            axes.set_xticks(range(len(values)), map(short, names[:-1]), rotation=30, ha="right")
+            axes.set_xticks(range(len(values)), map(short, names[:-1]))
             axes.set_yticks(range(len(values)), map(short, names[1:]))
             axes.set_title(title)
             for row, column in np.argwhere(~np.isnan(values)):
@@ -150,7 +104,7 @@ class Analysis:
             return UNDEFINED if np.isnan(value) else f"{value:.3f}"
 
         caption = "Cosine distance between domains' mean features, over their spread; and the same within each class."
-        yield chart("distances", caption, list(found), draw, (4.6, 3.8))
+        yield chart("distances", caption, list(found), draw, (3.6, 3.6))
         rows = [[f"{names[a]}, {names[b]}", *(text(each[b, a]) for each in found.values())] for a, b in pairs]
         rows.append(["mean", *(text(np.mean([each[b, a] for a, b in pairs])) for each in found.values())])
         yield Table("distances", "The same distances.", ["domains", *found], rows)
@@ -204,9 +158,11 @@ class Analysis:
         def draw(axes: Axes, target: str) -> None:
             distances = [frechet_distance(each.astype(float), targets[target].astype(float)) for each in sources]
             weights = np.mean(outputs[target].domain_weights, axis=0)  # type: ignore[arg-type]
-            axes.scatter(distances, weights)
-            for name, point in zip(names, zip(distances, weights, strict=True), strict=True):
-                axes.annotate(short(name), point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+            # A legend names the points, which may lie too close together for a name beside each.
+            for place, name in enumerate(names):
+                marker = "os^"[place // len(COLOURS) % 3]
+                axes.plot(distances[place], weights[place], linestyle="", marker=marker, label=short(name))
+            legend(axes)
             rho = stats.spearmanr(distances, weights).statistic if np.ptp(weights) and np.ptp(distances) else np.nan
             axes.set(
                 title=f"{short(target)}: Spearman {rho:.2f}", xlabel="Frechet distance", ylabel="mean adapter weight"
@@ -214,7 +170,7 @@ class Analysis:
             axes.margins(0.2)
 
         caption = f"Do nearer sources get more weight? From {size} images of each. So few points only describe."
-        yield chart("frechet", caption, panels, draw, (4.6, 3.6))
+        yield chart("frechet", caption, panels, draw, (3.9, 3.4))
 
     def _clusters(self) -> Iterator[Item]:
         run_folder.announce_import(self.run.folder, self.run.record["method"]["name"])
@@ -234,18 +190,7 @@ class Analysis:
                 "true domain": known["domain"].to_numpy(),
                 "class": known["label"].to_numpy(),
             }
-
-            def draw(axes: Axes, title: str) -> None:
-                for name in np.unique(colourings[title]):
-                    axes.plot(
-                        *points[colourings[title] == name].T, linestyle="", marker=".", markersize=3, label=short(name)
-                    )
-                axes.set(title=f"by {title}", xticks=[], yticks=[])
-                axes.legend(markerscale=3, ncols=3, loc="upper center", bbox_to_anchor=(0.5, 0))
-
-            panels = [title for title, values in colourings.items() if title == "cluster" or 1 < len(set(values)) <= 8]
-            caption = "t-SNE of the features that are clustered, as the selected model gives them."
-            yield chart("tsne", caption, panels, draw, (4, 4.2))
+            yield tsne_chart(points, colourings)
         for cluster in np.unique(clusters):
             members = np.flatnonzero(clusters == cluster)
             central = members[np.argsort(np.square(features[members] - features[members].mean(0)).sum(1))[:SHOWN]]
@@ -254,3 +199,15 @@ class Analysis:
                 for at in central
             ]
             yield Gallery(f"The images nearest the centre of cluster {cluster}.", images)
+
+
+def tsne_chart(points: np.ndarray, colourings: dict[str, np.ndarray]) -> Chart:
+    def draw(axes: Axes, title: str) -> None:
+        for name in np.unique(colourings[title]):
+            axes.plot(*points[colourings[title] == name].T, linestyle="", marker=".", markersize=3, label=short(name))
+        axes.set(title=f"by {title}", xticks=[], yticks=[])
+        legend(axes, markerscale=3)
+
+    panels = [title for title, values in colourings.items() if title == "cluster" or 1 < len(set(values)) <= 8]
+    caption = "t-SNE of the features that are clustered, as the selected model gives them."
+    return chart("tsne", caption, panels, draw, (4.2, 4.2))

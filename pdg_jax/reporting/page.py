@@ -19,6 +19,8 @@ from pdg_jax.files.storage import read_json, replacing, write_json
 log = logging.getLogger(__name__)
 
 THUMBNAIL = 112
+# A chart is drawn finer than it is shown, for dense screens.
+DOTS_PER_INCH, SHOWN_PER_INCH = 144, 88
 # In `report/`, the names of the files that a report wrote there, and of those that it adopted from the first release.
 WRITTEN = ".written.json"
 # How every page of ours begins.
@@ -30,13 +32,15 @@ class Chart:
     name: str
     caption: str
     png: bytes
+    # The plots that `png` has side by side, each as a PNG. A page lays them out to suit its width.
+    plots: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
 class Gallery:
     caption: str
-    # Each with the words under it.
-    images: list[tuple[Image.Image, str]]
+    # Each an image, or a few that belong side by side, with the lines of words under it.
+    images: Sequence[tuple[Image.Image | Sequence[Image.Image], str]]
 
 
 # Text is a paragraph.
@@ -56,9 +60,14 @@ def unless_damaged(items: Iterator[Item], what: str) -> Iterator[Item]:
     try:
         yield from items
     except UserError as error:
-        log.warning("%s are left out. %s", what, error)
-        cause = re.split(r"\.\s", str(error))[0]
-        yield f"{what} are missing. {cause}."
+        yield left_out(what, error)
+
+
+def left_out(what: str, error: UserError) -> str:
+    """Warns with the whole message, and returns the sentence that takes the figures' place."""
+    log.warning("%s are left out. %s", what, error)
+    cause = re.split(r"\.\s", str(error))[0]
+    return f"{what} are missing. {cause}."
 
 
 def _embedded(content: bytes | Image.Image) -> str:
@@ -69,10 +78,15 @@ def _embedded(content: bytes | Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def _shown_width(png: bytes) -> int:
+    return Image.open(io.BytesIO(png)).width * SHOWN_PER_INCH // DOTS_PER_INCH
+
+
 def write_report(folder: Path, title: str, sections: Sequence[Section], answers: Sequence[str] = ()) -> Path:
     """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart.
 
-    The page opens with `answers`, each a short paragraph of plain text.
+    The page opens with `answers`, each a short paragraph of plain text. What follows a new line and two spaces in
+    one is set as a command.
     """
     files, markdown = folder / "report", [f"# {in_markdown(title)}\n"]
     contents: dict[str, bytes] = {}
@@ -93,11 +107,20 @@ def write_report(folder: Path, title: str, sections: Sequence[Section], answers:
     require(not page.exists() or _is_report(page), f"{page} is not from an earlier report. Move it.")
     _replace_own_files(files, contents)
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("pdg_jax.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
     )
-    environment.filters.update(embedded=_embedded, kind=lambda item: type(item).__name__)
+    environment.filters.update(
+        embedded=_embedded,
+        kind=lambda item: type(item).__name__,
+        shown_width=_shown_width,
+        # So that a narrow page breaks a line before a flag or an interval, and not inside one.
+        cut_before=lambda text, pattern: re.split(f" (?={pattern})", text),
+    )
     template = environment.get_template("page.html.jinja")
-    _write(page, template.render(title=title, answers=answers, sections=sections).encode())
+    _write(page, template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL).encode())
     return page
 
 

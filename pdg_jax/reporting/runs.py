@@ -2,6 +2,8 @@
 
 import functools
 import math
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,3 +133,24 @@ class Run:
         groups = table[keys].merge(listed.drop_duplicates(keys), "left", keys)["group"]
         require(groups.notna().all(), f"{file} lacks some of the scored images. {run_folder.FINISH_AGAIN}")
         return units.where(groups == "", "group " + groups).to_numpy()
+
+
+def positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:
+    """Where each image is `among` the others, or -1, by `domain` and `path`: a user may have sorted a run's tables.
+
+    If the data have moved since, the folder that all of a domain's paths share is ignored.
+    """
+
+    def lookup(paths: Callable[[pd.DataFrame], pd.Series]) -> np.ndarray:
+        row_of = {key: at for at, key in enumerate(zip(among["domain"], paths(among), strict=True))}
+        return np.array([row_of.get(key, -1) for key in zip(wanted["domain"], paths(wanted), strict=True)])
+
+    found = lookup(lambda rows: rows["path"])
+    if (found >= 0).all():
+        return found
+    return lookup(lambda rows: rows.groupby("domain")["path"].transform(below_shared_folder))
+
+
+def below_shared_folder(paths: pd.Series) -> pd.Series:
+    shared = os.path.commonprefix(paths.tolist())  # noqa: RUF071 - cut back to a folder below
+    return paths.str[shared.rfind("/") + 1 :]

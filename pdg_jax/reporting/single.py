@@ -9,7 +9,7 @@ from sklearn.metrics import confusion_matrix, roc_curve
 
 from pdg_jax.evaluation.results import positive_classes, rules_in_words
 from pdg_jax.evaluation.score_tables import SCORES, UNDEFINED, Table, percent, score_table
-from pdg_jax.reporting.drawing import MOST_SETS, chart, short
+from pdg_jax.reporting.drawing import MOST_SETS, chart, legend, short
 from pdg_jax.reporting.page import Item, unless_damaged
 from pdg_jax.reporting.runs import Run
 
@@ -25,8 +25,6 @@ def run_items(run: Run) -> Iterator[Item]:
         yield score_table(results)
         yield from rules_in_words(results)
         yield from _sources(run)
-    else:
-        yield "This run has not finished, so its scores are missing."
     yield from unless_damaged(_curves(run), "The training curves")
     if run.finished:
         yield from unless_damaged(_answers(run), "The figures of the predictions")
@@ -36,6 +34,8 @@ def run_items(run: Run) -> Iterator[Item]:
 def _answers(run: Run) -> Iterator[Item]:
     if not (sets := list(run.answered)[:MOST_SETS]):
         return
+    if len(sets) < len(run.answered):
+        yield f"The figures show the first {len(sets)} of the {len(run.answered):,} targets."
     if run.stride > 1:
         yield f"The next figures show one image in {run.stride}."
     for name, caption, draw in (
@@ -43,7 +43,7 @@ def _answers(run: Run) -> Iterator[Item]:
         ("roc", "ROC curves, each of a class, or of the positive classes together, against the rest.", _roc),
         ("reliability", "Reliability, after temperature scaling. A dot's area follows its images.", _reliability),
     ):
-        yield chart(name, caption, [(run, each) for each in sets], draw, (4.6, 4.1))
+        yield chart(name, caption, [(run, each) for each in sets], draw, (3.7, 3.7))
 
 
 def _sources(run: Run) -> Iterator[Item]:
@@ -61,6 +61,8 @@ def _curves(run: Run) -> Iterator[Item]:
     keys = list(dict.fromkeys(key for line in run.lines for key in line))
     terms = [key for key in keys if re.fullmatch(r"\w*(loss|risk|penalty)|miro|entropy|validation/loss", key)]
     scores = [key for key in keys if key.endswith(f"/{run.metric}") and not key.startswith("oracle/")]
+    # Source validation's, and the first targets'.
+    scores = scores[: 1 + MOST_SETS]
     panels = {"loss and its terms": terms, SCORES[run.metric]: scores, "prompt norm": {"prompt_norm"} & set(keys)}
 
     def draw(axes: Axes, title: str) -> None:
@@ -70,10 +72,11 @@ def _curves(run: Run) -> Iterator[Item]:
         if run.finished:
             axes.axvline(run.results["selected_step"], color="grey", linestyle=":")
         axes.set(xlabel="step", title=title, xlim=(0, None))
-        axes.legend()
+        legend(axes)
 
     if terms:
-        yield chart("curves", "Training. The dotted line is the selected step.", [t for t in panels if panels[t]], draw)
+        caption = "Training. The dotted line is the selected step." if run.finished else "Training so far."
+        yield chart("curves", caption, [title for title in panels if panels[title]], draw)
 
 
 def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
@@ -84,7 +87,7 @@ def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(title=short(name), xlabel="predicted", ylabel="true")
     if len(classes) <= NAMED_CLASSES:
-        axes.set_xticks(classes, map(short, run.classes), rotation=45, ha="right")
+        axes.set_xticks(classes, map(short, run.classes))
         axes.set_yticks(classes, map(short, run.classes))
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
@@ -104,7 +107,7 @@ def _roc(axes: Axes, panel: tuple[Run, str]) -> None:
         axes.plot(1 - block["specificity"], block["sensitivity"], "ko", label="threshold from source validation")
     axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
     axes.set(title=short(name), xlabel="1 - specificity", ylabel="sensitivity", aspect=1)
-    axes.legend(loc="lower right")
+    legend(axes)
 
 
 def _reliability(axes: Axes, panel: tuple[Run, str]) -> None:
@@ -136,7 +139,7 @@ def _clusterings(run: Run) -> Iterator[Item]:
             axes.plot(np.arange(len(values)) + (kind == "nmi_previous"), values, marker="o", label=f"block {block}")
         axes.set(title=f"NMI {NMI[kind]}", xlabel="epoch", ylim=(-0.03, 1.03))
         axes.locator_params(axis="x", integer=True)
-        axes.legend()
+        legend(axes)
 
     if keys:
         kinds = [kind for kind in NMI if any(key.endswith(kind) for key in keys)]

@@ -9,19 +9,17 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pdg_jax.evaluation.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
-from pdg_jax.reporting.comparison import MEAN, Column, Comparison
-from pdg_jax.reporting.drawing import chart, short
+from pdg_jax.reporting.comparison import CONTROL, FAILED, MEAN, Column, Comparison
+from pdg_jax.reporting.drawing import chart, legend, short
 from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
-from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
+from pdg_jax.reporting.statistics import standard_error
 from pdg_jax.sweeps.launch import failure_of
-
-CONTROL = "erm"
 
 
 def sweep_sections(sweep: Comparison) -> list[Section]:
-    unfinished = [sweep.folder / job.folder for job in sweep.jobs if not Run(sweep.folder / job.folder).finished]
+    unfinished = sweep.unfinished
     items: list[Item] = [f"{len(sweep.jobs) - len(unfinished)} of {len(sweep.jobs)} runs have finished."]
     items += dict.fromkeys(note for choice in sweep.choices.values() for note in choice.candidate.run.results["notes"])
     if sweep.choices:
@@ -34,7 +32,7 @@ def sweep_sections(sweep: Comparison) -> list[Section]:
         ]
     items += [*_settings(sweep), *unless_damaged(_costs(sweep), "The costs")]
     if unfinished:
-        states = [[run.name, failure_of(run) or ("stopped" if run.exists() else "not started")] for run in unfinished]
+        states = [[run.name, failure_of(run) if state == FAILED else state] for run, state in unfinished.items()]
         items.append(Table("missing", "Missing runs.", ["run", "why"], states))
     # Whichever file a table is copied from, it says so.
     flagged = [
@@ -80,29 +78,18 @@ def _targets(sweep: Comparison) -> Iterator[Item]:
         axes.margins(x=0.15)
 
     bars = "Bars are 95% intervals over the target's images." if single else "Bars are standard errors over seeds."
-    yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.6, 1.1 + 0.4 * len(sweep.variants)))
+    yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.3, 1.1 + 0.4 * len(sweep.variants)))
 
 
 def _differences(sweep: Comparison) -> Iterator[Item]:
-    column, rows = sweep.columns[-1], []
-    control = sweep.by_seed(CONTROL, column)
+    rows = []
     for variant in (variant for variant in sweep.variants if variant != CONTROL):
-        gaps = {
-            seed: score - control[seed] for seed, score in sweep.by_seed(variant, column).items() if seed in control
-        }
-        if not gaps:
+        if gap := sweep.gap(variant, CONTROL, tuple(sweep.targets)):
+            intervals = (gap.over_seeds, gap.over_images)
+            texts = [" to ".join(map(percent, each)) if each else UNDEFINED for each in intervals]
+            rows.append([variant, percent(gap.mean), *texts])
+        else:
             rows.append([variant, *[MISSING] * 3])
-            continue
-        runs = {
-            name: [[sweep.choices[side, name, seed].candidate.run for side in (variant, CONTROL)] for seed in gaps]
-            for name in sweep.targets
-        }
-        intervals = [t_interval(list(gaps.values())), None]
-        if sweep.rule == "validation" and all(pairs[0][0].stride == 1 for pairs in runs.values()):
-            answers = [[(a.answered[name], b.answered[name]) for a, b in pairs] for name, pairs in runs.items()]
-            intervals[1] = paired_interval(answers, sweep.metric)
-        texts = [" to ".join(map(percent, each)) if each else UNDEFINED for each in intervals]
-        rows.append([variant, percent(float(np.mean(list(gaps.values())))), *texts])
     if rows and CONTROL in sweep.variants:
         caption = (
             "Points gained over ERM, on average over the targets, paired by seed. One 95% interval is Student's over "
@@ -128,10 +115,10 @@ def _along(sweep: Comparison, axis: str, curves: dict[str, dict[float, list[floa
             means, errors = ([100 * f(values) for values in points.values()] for f in (np.mean, standard_error))
             axes.errorbar(list(points), means, errors, marker="o", capsize=3, label=short(name))
         axes.set(xlabel=axis, ylabel=f"target {SCORES[sweep.metric]}, %")
-        axes.legend()
+        legend(axes)
 
     yield chart(
-        f"curve{suffix}", f"The mean over targets against {axis}, with standard errors.", [None], draw, (6, 3.6)
+        f"curve{suffix}", f"The mean over targets against {axis}, with standard errors.", [None], draw, (5, 3.6)
     )
     drops = {name: np.mean(points[min(points)]) - np.mean(points[max(points)]) for name, points in curves.items()}
     rows = [[name, MISSING if np.isnan(drop) else percent(float(drop))] for name, drop in drops.items()]

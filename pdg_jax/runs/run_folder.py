@@ -1,6 +1,7 @@
 """A run folder: its record, who may write to it, and which commands may resume it."""
 
 import contextlib
+import fcntl
 import importlib.metadata
 import json
 import logging
@@ -226,6 +227,25 @@ def holding(folder: Path, argument: str = "--workdir") -> Iterator[None]:
             (folder / LOCK).unlink()
             folder.rmdir()
         lock.release()
+
+
+def is_held(folder: Path) -> bool:
+    """Whether some process is `holding` the folder.
+
+    `filelock` can ask only by making the file and taking the lock for itself, which a read-only folder forbids and
+    another reader would mistake for a run. This takes a shared lock for an instant, and only where a holder has left
+    its name. A run that starts in that instant waits.
+    """
+    if not (folder / HOLDER).exists():
+        return False
+    try:
+        with (folder / LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # It is held; or this user or file system cannot ask, and the holder's name must be believed.
+        return True
+    return False
 
 
 def read_table(file: Path, columns: Sequence[str], stride: int = 1) -> pd.DataFrame:

@@ -1,54 +1,12 @@
 """The selection rules and the tables, on runs whose numbers the tests make up."""
 
-import dataclasses
-import json
-
 import pytest
 
-from pdg_jax.config import TrainConfig
 from pdg_jax.evaluation.score_tables import Table
-from pdg_jax.files.storage import write_json
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.sweep_sections import sweep_sections
-from pdg_jax.runs import run_folder
-from pdg_jax.sweeps.plan import Job, write_listing
-
-
-def fake(
-    root, variant="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None, **train
-):
-    job = Job(variant, [target], seed, {"optim.lr": lr} if lr else {}, also, curve)
-    if score is None:
-        return job
-    run, block = root / job.folder, {"n": 100, "accuracy": validation}
-    sections = {"train": dataclasses.asdict(TrainConfig(**train))}
-    rest = {"requested": sections, "fingerprints": {}, "training_images": {}}
-    run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
-    results = {
-        "method": variant,
-        "validation_intervals": None,
-        "targets_by_group": {},
-        "calibration": {},
-        "metric": "accuracy",
-        "selected_step": 1,
-        "validation": block,
-        "validation_domains": {"a": block},
-        "notes": [],
-    }
-    targets = {"targets": {target: {"n": 100, "accuracy": score}}, "target_intervals": {target: {"accuracy": [0, 1]}}}
-    write_json(run / "results.json", results | targets)
-    write_json(
-        run / "cost.json", {"seconds": 60 if variant == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"}
-    )
-    rows = [f"{at},{target},x,x,{int(at < 100 * score)},0.5\n" for at in range(100)]
-    (run / "predictions.csv").write_text("path,domain,label,prediction,p_x,p_y\n" + "".join(rows))
-    lines = [
-        {"step": step + 1, f"{key}/accuracy": value}
-        for key, values in (logged or {}).items()
-        for step, value in enumerate(values)
-    ]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return job
+from pdg_jax.sweeps.plan import write_listing
+from tests.reporting.made_up import fake
 
 
 def tables(root, rule, jobs):

@@ -1,11 +1,16 @@
+import html
 import json
 import re
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 from playwright.sync_api import sync_playwright
 
 import pdg_jax
+from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.reporting.mistakes import worst_first
 from tests.support import shapes_copy, tiny_config
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -50,6 +55,10 @@ def test_a_browser_finds_no_error_and_no_outside_request(run):
         assert all(widths)
         assert page.locator("script").count() == 0
         assert SCRIPT in page.inner_text("body")
+        assert page.inner_text("h1 + .answers").startswith("On poster (")
+        for width in (1280, 390):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
     assert not faults
 
 
@@ -63,7 +72,37 @@ def test_after_the_data_move_the_gallery_shows_the_same_mistakes(run, tmp_path):
     moved, record = shutil.copytree(run, tmp_path / "run"), json.loads((run / "config.json").read_text())
     record["data"]["path"] = str(shutil.copytree(record["data"]["path"], tmp_path / "elsewhere"))
     (moved / "config.json").write_text(json.dumps(record))
-    pages = (pdg_jax.report(moved, analyses=False), run / "report.html")
-    now, before = (re.findall(r"data:image/jpeg;[^\"]+", page.read_text()) for page in pages)
+    now, before = (shown_mistakes(page) for page in (pdg_jax.report(moved, analyses=False), run / "report.html"))
     assert now
-    assert now == before[: len(now)]
+    # Without the analyses, an image has no heat map beside it.
+    assert now == [(images[:1], words) for images, words in before]
+
+
+def shown_mistakes(page):
+    entries = re.findall(r"<span>(<img .*?)</span>([^<]*, called [^<]*)</div>", page.read_text(), re.DOTALL)
+    return [(re.findall(r'src="([^"]+)"', images), html.unescape(words)) for images, words in entries]
+
+
+def test_a_mistake_has_its_file_name_and_a_heat_map(run):
+    rows = pd.read_csv(run / "predictions.csv").query("label != prediction")
+    shown = shown_mistakes(run / "report.html")
+    assert len(shown) == min(len(rows), 16) > 0
+    for images, words in shown:
+        verdict, file = words.split("\n")
+        (row,) = rows[rows["path"].str.endswith(f"/{file}")].itertuples()
+        assert verdict.startswith(f"{row.label}, called {row.prediction} (")
+        assert len(set(images)) == 2
+
+
+def test_a_model_that_does_not_open_costs_the_mistakes_only_their_heat_maps(run, tmp_path):
+    shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    page = pdg_jax.report(tmp_path / "run")
+    assert "The heat maps and the analyses are missing" in page.read_text()
+    assert {len(images) for images, _ in shown_mistakes(page)} == {1}
+
+
+def test_the_worst_mistake_misses_by_most_grades_and_then_is_the_most_confident():
+    probabilities = np.array([[0, 0.9, 0.1], [0.2, 0.3, 0.5], [1, 0, 0], [0.1, 0.2, 0.7], [0.01, 0.99, 0]])
+    scores = Scores(np.zeros(5, int), probabilities)
+    assert worst_first(scores, graded=True).tolist() == [3, 1, 4, 0]
+    assert worst_first(scores, graded=False).tolist() == [4, 0, 3, 1]

@@ -17,7 +17,7 @@ import pdg_jax
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.evaluation.assessment import open_model, own_dataset
 from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.reporting.analyses import mistakes
+from pdg_jax.reporting.mistakes import mistakes
 from pdg_jax.reporting.runs import Run
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.config_files import reading_settings
@@ -176,7 +176,7 @@ def gallery(run):
     read = Run(run)
     dataset = own_dataset(run, read.record, reading_settings(read.record["data"], read.record, {})[0])
     (item,) = mistakes(read, dataset)
-    return [(image.tobytes(), caption) for image, caption in item.images], read.answered["poster"].units.tolist()
+    return [(image.tobytes(), caption) for (image,), caption in item.images], read.answered["poster"].units.tolist()
 
 
 def test_sorted_tables_give_the_same_mistakes_and_groups(run):

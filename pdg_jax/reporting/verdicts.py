@@ -1,0 +1,120 @@
+"""What the scores of one set of images show: whether they beat chance, and whether they fall below another set's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from scipy import special
+
+# A coin gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
+FEWEST_UNITS = 6
+# A fall is worth acting on if it is this large, as well as beyond the margin of error.
+LARGE_FALL = 0.05
+NORMAL_QUANTILE = 1.96
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A block of `results.json`, with its bootstrap's intervals."""
+
+    name: str
+    block: dict[str, Any]
+    intervals: dict[str, list[float] | None]
+    # How many draws are independent: the groups, or else the images.
+    units: int
+
+    @classmethod
+    def validation_of(cls, results: dict[str, Any]) -> "Measured | None":
+        block = results["validation"]
+        if not block:
+            return None
+        units = (results.get("validation_by_group") or block)["n"]
+        return cls("source validation", block, results["validation_intervals"] or {}, units)
+
+    @classmethod
+    def target_of(cls, results: dict[str, Any], name: str) -> "Measured":
+        block = results["targets"][name]
+        return cls(name, block, results["target_intervals"][name], results["targets_by_group"].get(name, block)["n"])
+
+    def has(self, score: str) -> bool:
+        return self.block.get(score) is not None
+
+    @property
+    def too_few(self) -> bool:
+        return self.units < FEWEST_UNITS
+
+    @property
+    def one_class(self) -> bool:
+        return self.block.get("majority_rate") == 1
+
+    def interval(self, score: str) -> list[float] | None:
+        """None where resampling says nothing: there were too few units, or every resample gave the same score.
+
+        An accuracy of 0 or 1 is always such a case, and gets the exact interval in its place.
+        """
+        interval = self.intervals.get(score)
+        if self.too_few or not interval:
+            return None
+        if interval[0] < interval[1]:
+            return interval
+        exact = score == "accuracy" and self.block[score] in (0, 1)
+        return _clopper_pearson(self.block[score], self.units) if exact else None
+
+    def margins(self, score: str) -> tuple[float, float]:
+        """Below and above the score. Without an interval, they are those of a proportion of the units."""
+        value, interval = self.block[score], self.interval(score)
+        if not interval:
+            value = max(value, 0)
+            interval = _clopper_pearson(value, self.units)
+        return max(value - interval[0], 0), max(interval[1] - value, 0)
+
+    def differs_from(self, other: "Measured", score: str) -> bool:
+        """By Newcombe's interval for the difference of two independent scores."""
+        lower, higher = sorted((self, other), key=lambda each: each.block[score])
+        margin = math.hypot(lower.margins(score)[1], higher.margins(score)[0])
+        return not (self.too_few or other.too_few) and higher.block[score] - lower.block[score] > margin
+
+    def well_below(self, other: "Measured | None", score: str) -> bool:
+        if other is None or not (self.has(score) and other.has(score)):
+            return False
+        return other.block[score] - self.block[score] >= LARGE_FALL and self.differs_from(other, score)
+
+    def chance(self, score: str) -> float:
+        """What a model scores that always gives these images' commonest label."""
+        return {"accuracy": self.block["majority_rate"], "auc": 0.5, "kappa": 0.0}[score]
+
+    def against_chance(self, score: str) -> int:
+        """1 if the score is shown to be above chance, -1 if below, and otherwise 0.
+
+        The interval must exclude chance. With few images of some class a bootstrap's interval is too narrow, so the
+        score must also be further from chance than guessing would often take it.
+        """
+        interval, chance, commonest = self.interval(score), self.chance(score), self.block["majority_rate"]
+        count, variance = self.block["n"] if interval else self.units, commonest * (1 - commonest)
+        # Of a binomial share, of Mann and Whitney's statistic, and of a correlation, when the answers are guesses.
+        by_guessing = {"accuracy": variance, "auc": 1 / (12 * variance), "kappa": 1}[score] / count
+        distance = self.block[score] - chance
+        if self.too_few or abs(distance) <= NORMAL_QUANTILE * math.sqrt(by_guessing):
+            return 0
+        if interval and interval[0] <= chance <= interval[1]:
+            return 0
+        return 1 if distance > 0 else -1
+
+    def verdicts(self, with_kappa: bool) -> dict[str, int]:
+        """`against_chance` for each score that has a known value at chance. None has, where there is one class."""
+        if self.one_class or not self.has("majority_rate"):
+            return {}
+        scores = ("accuracy", "auc", "kappa") if with_kappa else ("accuracy", "auc")
+        return {score: self.against_chance(score) for score in scores if self.has(score)}
+
+    def at_chance(self, with_kappa: bool) -> bool:
+        """Whether there were enough images to show some skill, and no score showed any."""
+        verdicts = self.verdicts(with_kappa)
+        return bool(verdicts) and not self.too_few and max(verdicts.values()) < 1
+
+
+def _clopper_pearson(share: float, count: int) -> list[float]:
+    hits, misses = share * count, (1 - share) * count
+    low = special.betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
+    high = special.betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1
+    return [float(low), float(high)]

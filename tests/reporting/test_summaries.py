@@ -1,0 +1,332 @@
+"""The sentences that open a page must be true, above all in the corner cases."""
+
+import dataclasses
+import fcntl
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import pdg_jax
+from pdg_jax.commands.printing import in_words
+from pdg_jax.commands.train import default_workdir
+from pdg_jax.evaluation.metrics import Decision, Scores
+from pdg_jax.reporting.comparison import Comparison
+from pdg_jax.reporting.run_summary import results_summary, run_summary
+from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.sweep_summary import sweep_summary
+from pdg_jax.reporting.verdicts import Measured
+from pdg_jax.runs import run_folder
+from pdg_jax.sweeps.launch import log_of
+from pdg_jax.sweeps.plan import write_listing
+from tests.reporting.made_up import answers, fake
+from tests.support import ROOT
+
+BALANCED = np.arange(400) % 2
+
+
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    for module in ("evaluation.metrics", "reporting.statistics"):
+        monkeypatch.setattr(f"pdg_jax.{module}.resamples_for", lambda images: 60)
+
+
+def measure(labels, probabilities, groups=None, threshold=0.5):
+    groups = np.arange(len(labels)) if groups is None else groups
+    scores = Scores(labels, probabilities, Decision((1,), probabilities[:, 1], threshold))
+    return Measured("", scores.block(), scores.intervals(groups), int(groups.max()) + 1)
+
+
+def skilled(skill, labels=BALANCED, **options):
+    return measure(labels, answers(labels, skill, max(labels.max() + 1, 2)), **options)
+
+
+def stated(n=400, **scores):
+    """Scores with a margin of 4 points."""
+    intervals = {name: [value - 0.04, value + 0.04] for name, value in scores.items()}
+    return Measured("", {"n": n, "majority_rate": 0.5} | scores, intervals, n)
+
+
+def told(validation, metric="accuracy", sensitivity=None, sources="ab", **targets):
+    record = {
+        "data": {"positive": "" if sensitivity is None else "ill"},
+        "train": {"sensitivity": sensitivity or 0},
+        "training_images": dict.fromkeys(sources, 1),
+    }
+    results = {
+        "metric": metric,
+        "validation": validation and validation.block,
+        "validation_intervals": validation and validation.intervals,
+        "targets": {name: each.block for name, each in targets.items()},
+        "target_intervals": {name: each.intervals for name, each in targets.items()},
+        "targets_by_group": {name: {"n": each.units} for name, each in targets.items() if each.units < each.block["n"]},
+        "calibration": {"threshold": 0.5},
+        "group_rule": "mean",
+    }
+    return "\n".join(results_summary(Path("my run"), record, results))
+
+
+def test_a_target_well_below_validation_is_to_be_adapted_to():
+    assert told(stated(accuracy=0.95), site=stated(accuracy=0.7)).split("\n") == [
+        "On site (400 images), accuracy is 70.0% (95% interval 66.0 to 74.0). That is 25.0 points below source "
+        "validation (95.0%). Its accuracy beats always giving the commonest answer (50.0%).",
+        "Next, fit the model to site with some labelled images from there:",
+        "  pdg-jax adapt --workdir 'my run' --data PATH --out DIR",
+        "Before you rely on the model, see what it looks at:",
+        "  pdg-jax explain --workdir 'my run' --data PATH --out DIR",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "words"),
+    [
+        (0.9, "10.0 points above source validation (80.0%). "),
+        (0.8, "the same as on source validation (80.0%). "),
+        (0.745, "5.5 points below source validation (80.0%), which is within the margin of error. "),
+    ],
+)
+def test_a_target_that_did_not_fall_needs_no_adapting(accuracy, words):
+    text = told(stated(accuracy=0.8), site=stated(accuracy=accuracy))
+    assert words in text
+    assert "adapt" not in text
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy", "macro_f1", "auc", "kappa"])
+def test_a_model_at_chance_is_called_so_whatever_its_metric(metric):
+    grades = np.arange(300) % 3
+    text = told(skilled(3, grades), metric, site=skilled(0, grades))
+    assert "The model is at chance" in text
+    assert "cannot be told from chance (50)" in text
+    assert ("cannot be told from chance (0)" in text) == (metric == "kappa")
+    assert "at chance" not in told(skilled(3, grades), metric, site=skilled(1, grades))
+
+
+def test_a_high_accuracy_that_is_only_the_commonest_answers_is_at_chance():
+    rare = (np.arange(400) < 40).astype(int)
+    guesses = measure(rare, answers(rare, 0) * [0.1, 0.1] + [0.9, 0])
+    text = told(guesses, site=guesses)
+    assert "at chance, as far as these images show: its accuracy does not beat always giving" in text
+    assert "pdg-jax audit" in text
+    assert "adapt" not in text
+
+
+def test_a_model_that_ranks_well_and_answers_badly_is_not_at_chance():
+    rare = (np.arange(400) < 40).astype(int)
+    text = told(skilled(3), "auc", site=skilled(1, rare))
+    assert "does not beat always giving the commonest answer (90.0%); its ROC-AUC is above chance (50)." in text
+    assert "at chance" not in text
+
+
+def test_swapped_labels_are_worse_than_chance():
+    assert "The model is worse than chance" in told(skilled(3), site=skilled(-2))
+
+
+@pytest.mark.parametrize(("images", "positives"), [(6, 3), (12, 6), (60, 2), (60, 30)])
+def test_guessing_is_seldom_said_to_beat_chance(images, positives):
+    labels = (np.arange(images) < positives).astype(int)
+    verdicts = [measure(labels, answers(labels, 0, seed=seed)).verdicts(True) for seed in range(40)]
+    assert all(sum(each[score] == 1 for each in verdicts) <= 3 for score in ("accuracy", "auc", "kappa"))
+
+
+def test_a_perfect_score_has_the_exact_interval_unless_the_images_are_too_few():
+    low = stats.binomtest(40, 40).proportion_ci().low
+    assert f"100.0% (95% interval {100 * low:.1f} to 100.0)" in told(skilled(3), site=skilled(20, BALANCED[:40]))
+    text = told(skilled(1), site=skilled(20, BALANCED[:4]))
+    assert "accuracy is 100.0%. " in text
+    assert "within the margin of error. There are too few images to show whether the model beats chance." in text
+    assert "pdg-jax evaluate" in text
+
+
+def test_groups_are_what_counts():
+    assert "(400 images in 100 groups)" in told(skilled(3), site=skilled(3, groups=np.arange(400) // 4))
+    assert "too few groups" in told(skilled(3), site=skilled(3, groups=np.arange(400) // 200))
+
+
+@pytest.mark.parametrize("metric", ["auc", "kappa"])
+def test_a_target_of_one_class_is_compared_with_nothing(metric):
+    text = told(skilled(3), metric, 0.9, site=skilled(1, np.zeros(50, int)))
+    assert text.startswith("On site (50 images), accuracy is")
+    assert "of one class" in text
+    assert not any(words in text for words in ("points", "commonest", "gives sensitivity"))
+
+
+def test_without_a_target_or_validation():
+    assert "--config.data.target=NAME" in told(skilled(3))
+    text = told(skilled(3), sources="a")
+    assert text.startswith("No domain was held out")
+    assert "On source validation (400 images)" in text
+    assert "data.target" not in text
+    assert "No images validated" in told(None)
+    assert "no scores on source validation" in told(None, site=skilled(3))
+
+
+@pytest.mark.parametrize(
+    ("asked", "sensitivity", "specificity", "words", "flag"),
+    [
+        (0.9, 0.73, 0.8, "So its sensitivity does not hold there.", "0.9"),
+        (0.9, 0.88, 0.8, "falls short, though within the margin of error.", None),
+        (0.9, 0.95, 0.3, "specificity 30.0% (26.0 to 34.0), against 90.0% and 80.0% on source validation.\n", "0.9"),
+        (0, 0.6, 0.8, "The threshold gives sensitivity 60.0%", "S"),
+        (None, 0.6, 0.8, "commonest answer (50.0%).\n", None),
+    ],
+)
+def test_whether_a_threshold_holds(asked, sensitivity, specificity, words, flag):
+    site = stated(accuracy=0.8, sensitivity=sensitivity, specificity=specificity)
+    text = told(stated(accuracy=0.8, sensitivity=0.9, specificity=0.8), sensitivity=asked, site=site)
+    assert words in text
+    assert f"--out DIR --sensitivity {flag}\n" in text if flag else "adapt" not in text
+
+
+def test_many_targets_are_told_together():
+    sites = {f"s{at}": stated(accuracy=0.9, auc=0.9) for at in range(40)}
+    sites |= {"bad": stated(accuracy=0.5, auc=0.5), "tiny": stated(3, accuracy=0.0)}
+    together, worst, *_ = told(stated(accuracy=0.9), **sites).split("\n")
+    assert together.startswith("There are 42 targets. Their accuracy runs from 0.0% on tiny to 90.0% on s39.")
+    assert "Well below source validation: bad. At chance, as far as the images show: bad." in together
+    assert together.endswith("and 32 more. Too small to judge, or of one class: tiny.")
+    assert worst.startswith("On bad")
+
+
+@pytest.mark.parametrize("folder", ["1/sweep", "1/sweep/pldg--b--seed0", "2/run"])
+def test_stored_runs_of_two_images_claim_nothing(folder):
+    text = in_words("report", {"folder": ROOT / "tests/stored" / folder}, None)
+    assert "too few images to show" in text
+    assert not any(words in text for words in ("interval", "accuracy beats"))
+
+
+def test_the_command_line_finds_a_run_that_was_given_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = pdg_jax.load_config("demo")
+    run = shutil.copytree(ROOT / "tests/stored/2/run", default_workdir(config))
+    text = in_words("train", {"config": config, "workdir": None}, Run(run).results)
+    assert f"explain --workdir {run} " in text
+
+
+def test_a_run_is_running_while_its_lock_is_held(tmp_path):
+    run = shutil.copytree(ROOT / "tests/stored/2/broken", tmp_path / "run")
+    assert "stopped" in run_summary(Run(run))[0]
+    assert not (run / run_folder.LOCK).exists()
+    (run / run_folder.METRICS).unlink()
+    with run_folder.holding(run):
+        page = pdg_jax.report(run).read_text()
+        killed = shutil.copytree(run, tmp_path / "killed")
+    assert "still running" in page
+    assert "stopped" not in page
+    assert "stopped" in run_summary(Run(killed))[0]
+    with run_folder.holding(tmp_path / "new"), pytest.raises(pdg_jax.UserError, match="is starting"):
+        pdg_jax.report(tmp_path / "new")
+
+
+def test_asking_the_lock_neither_looks_like_a_run_nor_stops_one(tmp_path):
+    for name in (run_folder.LOCK, run_folder.HOLDER):
+        (tmp_path / name).touch()
+    with (tmp_path / run_folder.LOCK).open() as asking:
+        fcntl.flock(asking, fcntl.LOCK_SH)
+        assert not run_folder.is_held(tmp_path)
+        threading.Timer(0.1, fcntl.flock, (asking, fcntl.LOCK_UN)).start()
+        with run_folder.holding(tmp_path):
+            assert run_folder.is_held(tmp_path)
+
+
+def swept(root, jobs, rule="validation"):
+    write_listing(root, rule, jobs, {})
+    return "\n".join(sweep_summary(Comparison.read(root)))
+
+
+def grid(root, **scores):
+    return [
+        fake(root, variant, name, seed, validation=0.95, score=score)
+        for variant, by_seed in scores.items()
+        for name in "st"
+        for seed, score in enumerate(by_seed)
+    ]
+
+
+def test_which_methods_can_be_told_apart(tmp_path):
+    scores = {"erm": [0.6, 0.62, 0.61], "best": [0.8, 0.81, 0.82], "near": [0.85, 0.7, 0.79], "poor": [0.4] * 3}
+    text = swept(tmp_path, grid(tmp_path, **scores))
+    assert text.startswith(
+        "best has the highest accuracy: 81.0% on average over 2 targets, with 3 seeds. best beats erm (20.0 points "
+        "lower) and poor (41.0 points lower). best cannot be told apart from near (3.0 points lower).\n"
+    )
+    assert "On t (100 images), accuracy is 81.0% (95% interval 72.0 to 90.0). That is 14.0 points below" in text
+    assert "the commonest answer: poor on s and t." in text
+    assert f"adapt --workdir {tmp_path}/best--s--seed0 " in text
+    assert "--seeds" not in text
+
+
+def test_the_others_are_compared_with_erm_too(tmp_path):
+    text = swept(tmp_path / "a", grid(tmp_path / "a", erm=[0.5, 0.5], best=[0.9, 0.9], good=[0.7, 0.7]))
+    assert " good beats erm.\n" in text
+    text = swept(tmp_path / "b", grid(tmp_path / "b", erm=[0.5, 0.6], best=[0.7, 0.6], good=[0.6, 0.6]))
+    assert " No method is shown to beat erm.\n" in text
+
+
+def test_a_sweep_with_no_target_says_to_hold_one_out(tmp_path):
+    job = dataclasses.replace(fake(tmp_path, target="all", validation=0.4), targets=[])
+    file = tmp_path / job.folder / "results.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"targets": {}}))
+    held_out, chance, advice = swept(tmp_path, [job]).split("\n")
+    assert held_out.startswith("No domain was held out")
+    assert "erm is at chance" in chance
+    assert "--targets all" in advice
+
+
+def test_one_seed_proves_no_gain(tmp_path):
+    text = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8], same=[0.8]))
+    assert text.startswith("best and same share the highest accuracy")
+    assert "best leads erm (20.0 points lower) by more than the choice of images explains, but one seed" in text
+    assert "best cannot be told apart from same (0.0 points lower)" in text
+    assert text.endswith("--seeds 0,1,2.")
+
+
+def test_an_incomplete_sweep_says_what_each_run_is_doing(tmp_path):
+    jobs = [fake(tmp_path, name, score=None) for name in ("busy", "failed", "stopped", "new")]
+    busy, failed, stopped, _ = (tmp_path / job.folder for job in jobs)
+    stopped.mkdir()
+    log_of(failed).parent.mkdir()
+    for run in (busy, failed):
+        log_of(run).with_suffix(".failed").write_text("No memory.")
+    assert swept(tmp_path, jobs).endswith(
+        "0 finished, 2 failed, 1 stopped and 1 not started. The sweep's logs/ folder says why a run failed. The "
+        "command that started the sweep runs the rest."
+    )
+    with run_folder.holding(tmp_path), run_folder.holding(busy):
+        text = swept(tmp_path, [fake(tmp_path, score=0.9)])
+    assert "Of its 5 runs: 1 finished, 1 running, 1 failed and 2 waiting. What follows rests on" in text
+    assert "The accuracy of erm is 90.0% on t, with 1 seed. Too few runs of busy, failed, stopped and new" in text
+
+
+def test_another_rule_is_told_by_the_step_that_it_chose(tmp_path):
+    logged = {"target/t": [0.9, 0.7], "oracle/t": [0.5, 0.5], "validation": [0.99, 0.95]}
+    text = swept(tmp_path, [fake(tmp_path, score=0.9, logged=logged)], "oracle")
+    assert text.startswith("ORACLE")
+    assert "accuracy is 70.0%. That is 25.0 points below source validation (95.0%)." in text
+
+
+def test_methods_are_compared_only_on_the_same_data(tmp_path):
+    jobs = [
+        fake(tmp_path, f"{name}{bias}", score=score - bias / 4, curve=[name, "data.trap_bias", bias])
+        for name, score in (("a", 0.9), ("b", 0.8))
+        for bias in (0, 1)
+    ]
+    text = swept(tmp_path, jobs)
+    assert "At data.trap_bias=1, a1 has the highest accuracy: 65.0%" in text
+    assert "a0" not in text
+
+
+def test_a_target_without_a_score_and_damaged_predictions_are_named(tmp_path):
+    jobs = grid(tmp_path, erm=[0.6], new=[0.8])
+    for job in jobs[::2]:
+        file = tmp_path / job.folder / "results.json"
+        results = json.loads(file.read_text())
+        results["targets"]["s"]["accuracy"] = None
+        file.write_text(json.dumps(results))
+    (tmp_path / jobs[1].folder / "predictions.csv").write_text("")
+    text = swept(tmp_path, jobs)
+    assert text.startswith("No accuracy is defined on s")
+    assert "80.0% on t, with 1 seed. Some run's predictions are damaged" in text
