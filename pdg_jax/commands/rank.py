@@ -39,8 +39,8 @@ def rank(
 
     Example:
         >>> import pdg_jax
-        >>> config = pdg_jax.load_config("demo", {"data.path": "synthetic:shapes:5", "model.image_size": 14})
-        >>> list(pdg_jax.rank(config, ["facebook/dinov2-small"])["ranking"][0]["sites"])
+        >>> config = pdg_jax.load_config("demo", {"data.path": "synthetic:shapes:5", "model.image_size": 16})
+        >>> list(pdg_jax.rank(config, ["runs/demo"])["ranking"][0]["sites"])
         ['chalk', 'grain', 'ink']
     """
     settings = Experiment.parse(config).settings
