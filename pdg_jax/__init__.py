@@ -7,7 +7,10 @@ use, because `--help` and each loader process import this package too.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-_COMMANDS = ("audit", "convert", "evaluate", "explain", "export", "predict", "rank", "report", "soup", "sweep", "train")
+_COMMANDS = (
+    *("adapt", "audit", "convert", "evaluate", "explain", "export"),
+    *("predict", "rank", "report", "soup", "sweep", "train"),
+)
 _HOMES = {
     **{name: f"commands.{name}" for name in _COMMANDS},
     **dict.fromkeys(("default_config", "load_config"), "runs.config_files"),
@@ -27,6 +30,7 @@ __all__ = [
     "TrainStep",
     "TrainedModel",
     "UserError",
+    "adapt",
     "audit",
     "convert",
     "create_model",
@@ -48,6 +52,7 @@ __all__ = [
 
 # Editors and type checkers read the first branch, and Python runs the second.
 if TYPE_CHECKING:
+    from pdg_jax.commands.adapt import adapt
     from pdg_jax.commands.audit import audit
     from pdg_jax.commands.convert import convert
     from pdg_jax.commands.evaluate import evaluate

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "Train, or resume a run, and score it on the held-out domains. This is the default.",
     "evaluate": "Score a run's selected model on its targets, or on other labelled data.",
     "predict": "Classify an image, a folder tree or a table of paths.",
+    "adapt": "Check a model at a new site, fit it to that site's labels, and write a new bundle.",
     "explain": "Draw a heat map for each image, and a page that shows them.",
     "convert": "Convert pretrained weights to a folder that serves as model.pretrained.",
     "audit": "Check the data and splits that a config would train on.",
@@ -29,7 +30,9 @@ OVERRIDING = {
     **dict.fromkeys(
         ("train", "audit", "rank", "sweep"), "Set any key with --config.KEY=VALUE, as in --config.data.path=images"
     ),
-    **dict.fromkeys(("evaluate", "predict", "explain"), "Say how to read the data with --config.data.KEY=VALUE."),
+    **dict.fromkeys(
+        ("evaluate", "predict", "adapt", "explain"), "Say how to read the data with --config.data.KEY=VALUE."
+    ),
 }
 
 
@@ -54,12 +57,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--recipe", choices=("papers", "recommended"), help="train by this recipe, not by the config's own")
     if command == "train":
         add("--workdir", metavar="RUN", help="the run's folder; by default one under runs/")
-    if command in ("evaluate", "predict", "explain", "export"):
+    if command in ("evaluate", "predict", "adapt", "explain", "export"):
         add(
             "--workdir",
             required=True,
             metavar="RUN",
-            help="a run's folder, or a bundle" if command in ("predict", "explain") else "a run's folder",
+            help="a run's folder, or a bundle" if command in ("predict", "adapt", "explain") else "a run's folder",
         )
     if command in ("evaluate", "audit"):
         page = ", and draw the page in FILE.html" if command == "audit" else ""
@@ -70,6 +73,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
         add("--out", required=True, metavar="FILE.csv")
         add("--groups", metavar="FILE.csv", help="also write one answer for each patient or other group of a table")
+    if command == "adapt":
+        _add_adapt_flags(parser)
     if command == "explain":
         add("--data", required=True, metavar="PATH", help="an image, a folder or a table")
         add("--out", required=True, metavar="DIR", help="for explain.html, heat_maps.csv and heat_maps/")
@@ -100,6 +105,18 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _add_adapt_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data", required=True, metavar="PATH", help="a folder or a table; a blank label is an unlabelled image")
+    add("--out", required=True, metavar="DIR", help="the new bundle, with site.json, report.html and to_label.csv")
+    add("--sensitivity", type=float, metavar="S", help="the share of positives to catch, such as 0.9")
+    add("--coverage", type=float, default=0.9, metavar="C", help="of each class by the prediction sets; 0.9 by default")
+    add("--to-label", type=int, default=100, metavar="N", help="how many images to draw for labelling; 100 by default")
+    add("--site-prompt", action="store_true", help="also try a prompt for the site, which is slow")
+    add("--prevalence", metavar="CLASS=SHARE,...", help="with no labels: each class's share of the site, or 'same'")
+    add("--recentre", action="store_true", help="with --prevalence: move the site's mean feature to the source's")
 
 
 def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
@@ -163,6 +180,8 @@ def _dispatch(arguments: list[str]) -> None:
         from pdg_jax.commands.printing import in_words
 
         print(in_words(command, flags, outcome))
+    elif command == "adapt":
+        print("\n\n".join(outcome["summary"]))
     elif command == "audit":
         from pdg_jax.commands.audit import summary as described
 

@@ -72,6 +72,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
     calls = []
     for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "report", "export", "soup"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
+    monkeypatch.setattr(pdg_jax, "adapt", lambda **flags: calls.append(flags) or {"summary": []}, raising=False)
     monkeypatch.setattr(
         pdg_jax,
         "sweep",

@@ -28,8 +28,22 @@ def require_empty(folder: Path) -> None:
     require(empty or not folder.exists(), f"{folder} already exists. A bundle needs a new or empty folder.")
 
 
-def write_bundle(destination: Path, trained: TrainedModel, card: Callable[[bool], str]) -> None:
-    """`card` gives the model card, once it is told whether the bundle has an ONNX graph."""
+def write_bundle(
+    destination: Path,
+    trained: TrainedModel,
+    card: Callable[[bool], str],
+    source: dict[str, Any],
+    write_more: Callable[[Path], None] | None = None,
+) -> None:
+    """Writes all of a bundle, or nothing.
+
+    Args:
+        destination: A new or empty folder.
+        trained: The model.
+        card: Gives the model card, once it is told whether the bundle has an ONNX graph.
+        source: As `source_summary` gives it.
+        write_more: Adds files that the model does not need. They get no digest, so users may edit or delete them.
+    """
     architecture = trained.predictor.architecture
     with _filling(destination) as folder:
         write_tensors(folder / bundle.WEIGHTS, trained.params)
@@ -42,8 +56,10 @@ def write_bundle(destination: Path, trained: TrainedModel, card: Callable[[bool]
         write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
-        write_json(folder / bundle.DESCRIPTION, _description(trained) | {"sha256": digests})
+        write_json(folder / bundle.DESCRIPTION, _description(trained) | {"source": source, "sha256": digests})
         (folder / "README.md").write_text(card((folder / "model.onnx").exists()), encoding="utf-8")
+        if write_more:
+            write_more(folder)
 
 
 @contextlib.contextmanager
@@ -62,7 +78,7 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 def _description(trained: TrainedModel) -> dict[str, Any]:
     """The keys before `predictor` are for programs that serve the graphs."""
-    predictor = trained.predictor
+    predictor, thresholds = trained.predictor, trained.calibration.set_thresholds
     if predictor.method:
         # A user's method keeps its file's name, but not its folder.
         method = predictor.method | {"name": Path(predictor.method["name"]).name}
@@ -72,6 +88,7 @@ def _description(trained: TrainedModel) -> dict[str, Any]:
         "format_version": bundle.VERSION,
         **predictor.summary(),
         **describe_calibration(trained.calibration, predictor),
+        "set_thresholds": None if thresholds is None else thresholds.tolist(),
         "selected_step": trained.step,
         "predictor": predictor.to_json(),
         "predictor_digest": run_folder.predictor_digest(predictor.to_json()),

@@ -1,23 +1,28 @@
 """The model card. It takes counts and scores from the run, and no path, image or group's name."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
-from pdg_jax.evaluation.results import rules_in_words
-from pdg_jax.evaluation.score_tables import in_markdown, score_table
+from pdg_jax.evaluation.results import rules_in_words, stored_results
+from pdg_jax.evaluation.score_tables import Table, in_markdown, score_table
 from pdg_jax.runs.run_folder import EARLIER_MODEL, validation_chose
 
 
-def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pdg_jax.deploy", "."), undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     environment.filters["text"] = in_markdown
-    return environment.get_template("card.md.jinja").render(
+    return environment.get_template(name)
+
+
+def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:
+    return _template("card.md.jinja").render(
         run=record,
         method=Path(record["method"]["name"]).name,
         start=_start(record),
@@ -27,6 +32,23 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
         has_onnx=has_onnx,
         rules=rules_in_words(results),
         scores=score_table(results).markdown(),
+    )
+
+
+def earlier_card(folder: Path, record: dict[str, Any] | None, has_onnx: bool) -> str:
+    """That of a run, whose `record` is given, or of a bundle."""
+    if record:
+        return model_card(record, stored_results(folder, record), has_onnx)
+    card = folder / "README.md"
+    return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else "Its card was missing."
+
+
+def site_card(findings: Sequence[str], assumptions: Sequence[str], tables: Sequence[Table], earlier: str) -> str:
+    """The card of an adapted model. It ends with the `earlier` one, whose headings move down a level."""
+    earlier = re.sub(r"^#", "##", earlier.removeprefix("# Model card").strip(), flags=re.MULTILINE)
+    tabulated = [table.markdown() for table in tables]
+    return _template("site_card.md.jinja").render(
+        findings=findings, assumptions=assumptions, tables=tabulated, earlier=earlier
     )
 
 

@@ -1,5 +1,6 @@
 """From a model's outputs to its answer for each image, and from those to one answer for each patient or other group."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ class Answers(NamedTuple):
     # From the nearest training class, once the run has finished.
     distances: np.ndarray | None = None
     domain_weights: np.ndarray | None = None
+    # Whether each class is in the prediction set. Its guarantee is about images, so groups have none.
+    sets: np.ndarray | None = None
 
     @classmethod
     def of(cls, probabilities: np.ndarray, calibration: Calibration) -> "Answers":
@@ -36,7 +39,8 @@ def answers(outputs: Any, calibration: Calibration) -> Answers:
     else:
         distances = None if calibration.centres is None else calibration.distances(outputs.features)
     found = Answers.of(calibration.probabilities(outputs.logits), calibration)
-    return found._replace(distances=distances, domain_weights=outputs.domain_weights)
+    sets = None if calibration.set_thresholds is None else found.probabilities >= calibration.set_thresholds
+    return found._replace(distances=distances, domain_weights=outputs.domain_weights, sets=sets)
 
 
 def answer_table(found: Answers, predictor: Predictor, calibration: Calibration) -> pd.DataFrame:
@@ -49,6 +53,9 @@ def answer_table(found: Answers, predictor: Predictor, calibration: Calibration)
         columns["positive_probability"] = found.positive
     if found.positive is not None and calibration.threshold is not None:
         columns["above_threshold"] = found.positive >= calibration.threshold
+    if found.sets is not None:
+        columns["prediction_set"] = ["|".join(itertools.compress(predictor.classes, row)) for row in found.sets]
+        columns["set_size"] = pd.array(found.sets.sum(1), "Int64")
     if found.domain_weights is not None:
         columns |= {
             f"weight_{name}": each for name, each in zip(predictor.domains, found.domain_weights.T, strict=True)

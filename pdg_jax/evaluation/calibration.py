@@ -1,4 +1,7 @@
-"""Fitted after training, on source data only: a temperature, a threshold, a grade rule, and what is unfamiliar."""
+"""From logits to answers: a temperature, a threshold, a grade rule, prediction sets, and what is unfamiliar.
+
+Training fits them on source data only. `adapt` fits the sets, and some of the others again.
+"""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -28,6 +31,8 @@ class Calibration:
     farthest: float | None = None
     # Whether the prediction is the rounded expected grade, and not the likeliest class.
     by_expected_grade: bool = False
+    # A class is in an image's prediction set if its probability reaches its entry here.
+    set_thresholds: np.ndarray | None = None
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """In float64, where confident images still differ from one another and so keep their ranks."""
@@ -70,6 +75,7 @@ class Calibration:
         require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
         calibration = cls.from_tensors(tensors)
         require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
+        require(calibration.set_thresholds is None or np.shape(calibration.set_thresholds) == (classes,), damaged)
         return calibration
 
 

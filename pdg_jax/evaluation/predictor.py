@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 
+from pdg_jax.config import parse_section
 from pdg_jax.data.manifest import all_numbers
 from pdg_jax.errors import require
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.model import ModelSpec, finished_method
+from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
@@ -75,7 +77,7 @@ class Predictor:
     @property
     def has_own_code(self) -> bool:
         """Whether `predict` is that of a user's method."""
-        return self.method is not None and self.method["name"] not in METHODS
+        return self.method is not None and self.method["name"] not in (*METHODS, SitePrompt.NAME)
 
     def __eq__(self, other: object) -> bool:
         """Equal predictors share a compiled function. A user's code may have been edited, so it equals only itself."""
@@ -121,13 +123,23 @@ class Predictor:
             "For the Flax module, open the run that it was exported from.",
         )
         task = Task(len(self.classes), len(self.domains), self.architecture.width)
-        method = Method() if self.method is None else parse_method(self.method)
+        method = Method() if self.method is None else _stored_method(self.method)
         return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)
+
+    def views(self, images: Bytes) -> Float[Array, "batch views height width 3"]:
+        """Each image and its flips, standardised."""
+        pixels = self.architecture.from_bytes(images)
+        return jnp.stack([pixels, *(jnp.flip(pixels, axes) for axes in VIEWS[self.flips])], 1)
 
     def __call__(self, params: Params, images: Bytes) -> Prediction:
         """The mean over the image and its flips."""
-        model, pixels = self.spec.bind(params), self.architecture.from_bytes(images)
-        views = [pixels, *(jnp.flip(pixels, axes) for axes in VIEWS[self.flips])]
+        views = self.views(images)
         # As one batch, with each image's views together, so that the model is compiled once.
-        outputs = self.spec.method.predict(model, jnp.stack(views, 1).reshape(-1, *pixels.shape[1:]))
-        return jax.tree.map(lambda rows: rows.reshape(-1, len(views), *rows.shape[1:]).mean(1), outputs)
+        outputs = self.spec.method.predict(self.spec.bind(params), views.reshape(-1, *views.shape[2:]))
+        return jax.tree.map(lambda rows: rows.reshape(-1, views.shape[1], *rows.shape[1:]).mean(1), outputs)
+
+
+def _stored_method(section: dict[str, Any]) -> Method:
+    if section["name"] != SitePrompt.NAME:
+        return parse_method(section)
+    return parse_section(SitePrompt, {name: value for name, value in section.items() if name != "name"}, "method.")

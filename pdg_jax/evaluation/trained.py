@@ -171,10 +171,17 @@ class TrainedModel:
         return (outputs for _, outputs in self.in_batches(decoded, lambda pixels: pixels))
 
     def in_batches(
-        self, items: Iterable[Item], pixels_of: Callable[[Item], np.ndarray | None]
+        self,
+        items: Iterable[Item],
+        pixels_of: Callable[[Item], np.ndarray | None],
+        function: Callable[[Params, Any], Any] | None = None,
     ) -> Iterator[tuple[list[Item], Any]]:
-        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black."""
-        forward, remaining, waiting = self.forward, iter(items), collections.deque[list[Item]]()
+        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black.
+
+        The outputs are the predictor's, or those of `function(params, images)`.
+        """
+        forward = BatchedForward(function, self.predictor.architecture, self.layout) if function else self.forward
+        remaining, waiting = iter(items), collections.deque[list[Item]]()
 
         def batches() -> Iterator[np.ndarray]:
             while part := list(itertools.islice(remaining, forward.batch_size)):

@@ -47,10 +47,14 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
     return sheet, finder
 
 
-def table_rows(table: Sheet | Shards, finder: Finder, config: DataConfig, account: Account) -> pd.DataFrame:
+def table_rows(
+    table: Sheet | Shards, finder: Finder, config: DataConfig, account: Account, blank_labels: bool = False
+) -> pd.DataFrame:
+    """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has."""
     path, label_map = table.path, parse_map(config.label_map)
-    one_hot = _one_hot_columns(table, config, label_map)
-    columns = _columns(table, config, one_hot)
+    may_be_blank, unlabelled = blank_labels or "" in label_map, blank_labels and not config.label_column
+    one_hot = [] if unlabelled else one_hot_columns(table, config, label_map)
+    columns = _columns(table, config, one_hot, needs_label=not (one_hot or unlabelled))
     rows = table.read(columns)
     require(len(rows), f"{path} has a header and no rows.")
     rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
@@ -63,14 +67,18 @@ def table_rows(table: Sheet | Shards, finder: Finder, config: DataConfig, accoun
     _describe_columns(table, config, columns, rows, account)
 
     if one_hot:
-        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map)
+        rows["label"] = _from_one_hot(path, rows, one_hot, may_be_blank)
+    elif unlabelled:
+        rows["label"] = ""
     check_classes(rows["label"].nunique())
     for role in ("path", "label", "domain"):
-        if role in rows and not (role == "label" and "" in label_map):
+        if role in rows and not (role == "label" and may_be_blank):
             cure = " (in data.label_map, '=CLASS' gives blanks a class, and '=' leaves them out)"
             _refuse(path, f"have a blank {role}{cure if role == 'label' else ''}", rows["path"][rows[role] == ""])
     if label_map:
-        rows = mapped(rows, config.label_map, path, _row_names(rows["path"]), account)
+        stay_blank = (rows["label"] == "") & ("" not in label_map)
+        relabelled = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), account)
+        rows = rows.assign(label=rows["label"].where(stay_blank, relabelled["label"])).dropna(subset="label")
         require(len(rows), f"{path}: the label map leaves out every row.")
     if "split" in columns:
         rows["split"] = _splits(path, rows["split"], account)
@@ -82,12 +90,12 @@ def table_rows(table: Sheet | Shards, finder: Finder, config: DataConfig, accoun
     return _without_repeats(path, rows, account)
 
 
-def _columns(table: Table, config: DataConfig, one_hot: list[str]) -> dict[str, int]:
+def _columns(table: Table, config: DataConfig, one_hot: list[str], needs_label: bool) -> dict[str, int]:
     columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
     for role in ("path", "label", "domain", "group", "split"):
         name = getattr(config, f"{role}_column")
         if role == "label":
-            needed = not one_hot
+            needed = needs_label
         elif role == "path":
             needed = table.has(name) or not _image_column(table)
         else:
@@ -112,8 +120,7 @@ def _describe_columns(
         account.say(f"The image is named by the column {headings['path']}.")
     if "label" in headings:
         account.say(f"The class is the column {headings['label']}.")
-    else:
-        one_hot = [heading for role, heading in headings.items() if role.startswith("is ")]
+    elif one_hot := [heading for role, heading in headings.items() if role.startswith("is ")]:
         account.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
     unread = [name.strip() for at, name in enumerate(table.header) if at not in columns.values()]
     for role, (words, loss) in LIKELY_HEADINGS.items():
@@ -139,7 +146,7 @@ def _refuse(path: Path, fault: str, cells: pd.Series) -> None:
     require(cells.empty, f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
 
 
-def _one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str]) -> list[str]:
+def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str]) -> list[str]:
     """With no label column: the columns that `data.label_column` lists, or else those that the map names."""
     if table.has(config.label_column):
         return []

@@ -1,0 +1,20 @@
+"""Which of a site's images to label next."""
+
+import numpy as np
+import pandas as pd
+
+from pdg_jax.adaptation.site import Site
+from pdg_jax.data.readers import embedded
+
+
+def table_to_label(site: Site, count: int) -> pd.DataFrame | None:
+    """Random whole groups with at least `count` blank labels, and then the labelled images, so that none is lost.
+
+    The paths are absolute, so the table may be moved. None if no image is left, or if they lie inside Parquet files.
+    """
+    blank = site.shuffled[site.images.labels[site.shuffled] < 0]
+    chosen = blank[np.isin(site.groups[blank], site.groups[blank[:count]])]
+    rows = site.rows.iloc[np.concatenate([chosen, site.labelled])]
+    if not len(chosen) or (rows["file"].map(embedded.file_on_disk) != rows["file"]).any():
+        return None
+    return pd.DataFrame({"path": rows["file"], "label": rows["label"], "group": rows["group"]})

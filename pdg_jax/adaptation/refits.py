@@ -1,0 +1,109 @@
+"""New answers from a frozen model's logits l and features z: scale * l + z @ kernel + bias.
+
+Each refit minimises the summed cross-entropy plus a penalty that draws it towards changing nothing.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from pdg_jax.data.dataset import sample
+from pdg_jax.evaluation.trained import TrainedModel
+
+Freedom = Literal["bias", "temperature", "head"]
+
+# A weak prior, in logits. It keeps a class that no label names from being ruled out.
+BIAS_DEVIATION = 2.0
+# On the kernel, for features that are centred and scaled to a total variance of 1.
+KERNEL_PENALTY = 0.05
+# A group's images partly repeat one another, so the penalty grows with their mean number, up to this.
+MOST_REPEATS = 10
+SCALES = (0.05, 10.0)
+# A refit reads at most this many images, which bounds its time and memory.
+MOST_FITTED = 10_000
+
+
+class Embedded(NamedTuple):
+    """A row for each image."""
+
+    # Divided by the model's temperature.
+    logits: np.ndarray
+    features: np.ndarray
+    # -1 for none.
+    labels: np.ndarray
+    groups: np.ndarray
+
+
+@dataclass(frozen=True)
+class Refit:
+    scale: float = 1.0
+    bias: np.ndarray | float = 0.0
+    kernel: np.ndarray | None = None
+
+    def logits(self, images: Embedded, rows: np.ndarray) -> np.ndarray:
+        logits = self.scale * images.logits[rows].astype(np.float64) + self.bias
+        if self.kernel is not None:
+            for start in range(0, len(rows), 1000):
+                logits[start : start + 1000] += images.features[rows[start : start + 1000]] @ self.kernel
+        return logits
+
+    def applied_to(self, trained: TrainedModel) -> TrainedModel:
+        """The scale goes into the temperature and the rest into the head, so the model keeps its form and its speed."""
+        temperature, params = trained.calibration.temperature / self.scale, dict(trained.params)
+        for name, change in (("head.bias", self.bias), ("head.kernel", self.kernel)):
+            if change is not None:
+                params[name] = (params[name] + temperature * change).astype(np.float32)
+        calibration = dataclasses.replace(trained.calibration, temperature=float(temperature))
+        return dataclasses.replace(trained, params=params, calibration=calibration)
+
+
+def fit_refit(freedom: Freedom, images: Embedded, rows: np.ndarray) -> Refit:
+    """Each freedom includes those before it."""
+    rows = sample(rows, MOST_FITTED)
+    logits, labels = images.logits[rows].astype(np.float64), images.labels[rows]
+    if freedom != "head":
+        scale, bias, _ = _regression(logits, labels, np.zeros((len(rows), 0)), 0, freedom == "temperature")
+        return Refit(scale, bias)
+    features = images.features[rows].astype(np.float64)
+    mean = features.mean(0)
+    features -= mean
+    deviation = max(np.linalg.norm(features) / len(rows) ** 0.5, 1e-12)
+    # Along the principal axes there are no more unknowns than images, and each has a curvature of its own.
+    axes = np.linalg.svd(features, full_matrices=False)[2].T / deviation
+    repeats = min(len(rows) / len(np.unique(images.groups[rows])), MOST_REPEATS)
+    scale, bias, weights = _regression(logits, labels, features @ axes, KERNEL_PENALTY * repeats, free_scale=True)
+    return Refit(scale, bias - mean @ axes @ weights, axes @ weights)
+
+
+def _regression(
+    logits: np.ndarray, labels: np.ndarray, features: np.ndarray, kernel_penalty: float, free_scale: bool
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The logits' scale, the bias, and the weights of `features`, whose columns are orthogonal and centred."""
+    own, inputs = (np.arange(len(labels)), labels), np.column_stack([np.ones(len(labels)), features])
+    penalties = np.append(BIAS_DEVIATION**-2, np.full(features.shape[1], kernel_penalty))[:, None]
+    # The optimiser needs far fewer steps in units that give every unknown about the same curvature.
+    units = (0.1 * (inputs**2).sum(0)[:, None] + penalties) ** -0.5
+    scale_unit = (0.1 * logits.var(1).sum() + 1) ** -0.5
+
+    def unpack(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
+        return float(unknowns[0] * scale_unit), unknowns[1:].reshape(len(units), -1) * units
+
+    def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
+        scale, weights = unpack(unknowns)
+        log_probabilities = special.log_softmax(scale * logits + inputs @ weights, axis=1)
+        errors = np.exp(log_probabilities)
+        errors[own] -= 1
+        penalty = (np.log(scale) ** 2 + (penalties * weights**2).sum()) / 2
+        by_scale, by_weights = (errors * logits).sum() + np.log(scale) / scale, inputs.T @ errors + penalties * weights
+        return penalty - log_probabilities[own].sum(), np.append(by_scale * scale_unit, by_weights * units)
+
+    start = np.append(1 / scale_unit, np.zeros(len(units) * logits.shape[1]))
+    lowest, highest = np.full(len(start), -np.inf), np.full(len(start), np.inf)
+    lowest[0], highest[0] = np.array(SCALES if free_scale else (1, 1)) / scale_unit
+    bounds, options = optimize.Bounds(lowest, highest), {"maxiter": 200, "ftol": 1e-7}
+    found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    scale, weights = unpack(found.x)
+    return scale, weights[0], weights[1:]

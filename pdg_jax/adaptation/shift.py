@@ -1,0 +1,59 @@
+"""How a site differs from source validation, without labels. Each size stands beside the one that the source gives."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+
+from pdg_jax.adaptation.folds import draw_folds, out_of_fold
+from pdg_jax.adaptation.site import Site
+from pdg_jax.adaptation.source import Source, SourceSample
+from pdg_jax.data.dataset import sample
+from pdg_jax.evaluation.calibration import FAMILIAR_SHARE, Calibration
+
+FOLDS, MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 5, 500, 10, 8
+
+
+def describe_shift(site: Site, source: Source, calibration: Calibration) -> dict[str, Any]:
+    """What cannot be measured is None."""
+    predictions = calibration.predictions(calibration.probabilities(site.images.logits * calibration.temperature))
+    shares = np.bincount(predictions, minlength=site.images.logits.shape[1]) / len(predictions)
+    unfamiliar = None
+    if site.distances is not None:
+        at_source = (source.summary.get("validation") or {}).get("unfamiliar") or 1 - FAMILIAR_SHARE
+        unfamiliar = {"site": float(np.mean(site.distances > calibration.farthest)), "source": at_source}
+    return {
+        "unfamiliar": unfamiliar,
+        "predicted_shares": {"site": shares.tolist(), "source": source.summary.get("predicted_shares")},
+        "separability": _separabilities(site, source.sample) if source.sample else None,
+    }
+
+
+def _separabilities(site: Site, source: SourceSample) -> dict[str, float | None]:
+    rows = sample(site.shuffled, MOST_COMPARED)
+    features = np.concatenate([source.features, site.images.features[rows]])
+    groups = np.concatenate([source.groups, source.groups.max() + 1 + site.groups[rows]])
+    in_first_half = np.random.default_rng(0).permutation(source.groups.max() + 1)[source.groups] % 2 == 0
+    domains = np.unique(source.domains)[:MOST_DOMAINS]
+    by_domain = [separability(source.features, source.domains == each, source.groups) for each in domains]
+    measured = [each for each in by_domain if each is not None]
+    return {
+        "site": separability(features, np.arange(len(features)) >= len(source.features), groups),
+        "source_halves": separability(source.features, in_first_half, source.groups),
+        "source_domains": float(np.mean(measured)) if measured else None,
+    }
+
+
+def separability(features: np.ndarray, sides: np.ndarray, groups: np.ndarray) -> float | None:
+    """The ROC-AUC, out of fold, of a ridge regression that tells two sets of images apart: 0.5 if nothing does."""
+    if min(len(np.unique(groups[side])) for side in (sides, ~sides)) < FEWEST_GROUPS:
+        return None
+    centred = features.astype(np.float64) - features.mean(0, dtype=np.float64)
+    centred /= max(np.sqrt(centred.var(0).sum()), 1e-12)
+
+    def answer(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        # Without the intercept, which follows each fold's share of the sides and would rank its images by that.
+        return centred[held_out] @ Ridge().fit(centred[fitted], sides[fitted]).coef_
+
+    return float(roc_auc_score(sides, out_of_fold(answer, draw_folds(sides.astype(int), groups, FOLDS))))

@@ -1,0 +1,131 @@
+"""Learning a prompt for one site, on the frozen backbone and head."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from pdg_jax.adaptation.refits import Embedded, fit_refit
+from pdg_jax.adaptation.site import Site, read_again
+from pdg_jax.config import AUTO
+from pdg_jax.errors import require
+from pdg_jax.evaluation.predictor import VIEWS
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.methods.base import Prediction
+from pdg_jax.methods.prompts.fastprompt import FastPrompt
+from pdg_jax.methods.prompts.site import SitePrompt
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.backbone import TokenBackbone
+
+EPOCHS, BATCH_SIZE = 5, 10
+# Adam's first rate, as a share of the size of the prompt's entries. It falls to zero.
+RELATIVE_RATE = 0.1
+# The images' tokens are held in memory.
+MOST_BYTES = 4_000_000_000
+
+
+def require_promptable(trained: TrainedModel, labelled: int) -> None:
+    predictor = trained.predictor
+    require(not predictor.has_own_code, "--site-prompt cannot be combined with a method's own `predict`.")
+    backbone = predictor.spec.bind(predictor.spec.shapes).backbone
+    require(isinstance(backbone, TokenBackbone), "--site-prompt needs a backbone with tokens, such as a ViT.")
+    require(labelled, "--site-prompt needs labelled images.")
+    views, architecture = 1 + len(VIEWS[predictor.flips]), predictor.architecture
+    most = MOST_BYTES // (4 * views * architecture.tokens * architecture.width)
+    require(labelled <= most, f"With this model, --site-prompt takes up to {most:,} labelled images, not {labelled:,}.")
+
+
+class PromptLearner:
+    """Holds the tokens of some of the site's images, and of their flips, where the prompt joins them.
+
+    Positions count within `rows`.
+    """
+
+    def __init__(self, trained: TrainedModel, site: Site, rows: np.ndarray) -> None:
+        method, prompt = _first_prompt(trained, site)
+        predictor = dataclasses.replace(trained.predictor, method={"name": method.NAME, **dataclasses.asdict(method)})
+        params = {name: trained.params[name] for name in predictor.spec.shapes if name != method.PARAMETER}
+        params[method.PARAMETER] = np.zeros((1, method.prompt_length, method.prompt_width), np.float32)
+        # The distances were fitted on features that the prompt changes.
+        calibration = dataclasses.replace(trained.calibration, whitening=None, centres=None, farthest=None)
+        self.model = dataclasses.replace(trained, predictor=predictor, params=params, calibration=calibration)
+
+        def enter(params: Params, images: Array) -> Array:
+            views = predictor.views(images)
+            tokens = method.enter(predictor.spec.bind(params), views.reshape(-1, *views.shape[2:]))
+            return tokens.reshape(*views.shape[:2], *tokens.shape[1:])
+
+        def finish(prompt: Array, params: Params, tokens: Array) -> Prediction:
+            outputs = method.finish(predictor.spec.bind(params | {method.PARAMETER: prompt}), tokens)
+            return outputs._replace(logits=outputs.logits / calibration.temperature)
+
+        def loss(prompt: Array, params: Params, tokens: Array, labels: Array, scale: Array, bias: Array) -> Array:
+            logits = scale * finish(prompt, params, tokens).logits + bias
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        self.finish, self.slope = trained.layout.jit(finish), trained.layout.jit(jax.grad(loss))
+        self.labels, self.groups = site.images.labels[rows], site.groups[rows]
+        self.batch_size = trained.layout.round_up(BATCH_SIZE)
+        batches = self.model.in_batches(read_again(trained, site, rows), lambda pixels: pixels, enter)
+        self.tokens = np.concatenate([tokens for _, tokens in batches])
+        self.first = _typical_tokens(self.tokens[:, 0], method.prompt_length) if prompt is None else prompt
+        self.unfitted = self.embed(self._with_prompt(self.first))
+
+    def _with_prompt(self, prompt: np.ndarray) -> TrainedModel:
+        return dataclasses.replace(self.model, params=self.model.params | {SitePrompt.PARAMETER: prompt})
+
+    def embed(self, model: TrainedModel) -> Embedded:
+        """All the images, under the prompt of a model that `learn` gave."""
+        tokens, prompt = self.tokens.reshape(-1, *self.tokens.shape[2:]), model.params[SitePrompt.PARAMETER]
+        batches = np.resize(np.arange(len(tokens)), (math.ceil(len(tokens) / self.batch_size), self.batch_size))
+        parts = [
+            jax.device_get(self.finish(prompt, self.model.placed, model.layout.put_rows(tokens[each])))
+            for each in batches
+        ]
+
+        def mean_over_views(*rows: np.ndarray) -> np.ndarray:
+            return np.concatenate(rows)[: len(tokens)].reshape(*self.tokens.shape[:2], -1).mean(1)
+
+        outputs = jax.tree.map(mean_over_views, *parts)
+        return Embedded(outputs.logits, outputs.features, self.labels, self.groups)
+
+    def learn(self, positions: np.ndarray) -> TrainedModel:
+        """A bias and a temperature are fitted first, so that the prompt is not spent on what they can do."""
+        refit, rng = fit_refit("temperature", self.unfitted, positions), np.random.default_rng(0)
+        steps = max(EPOCHS * len(positions) // self.batch_size, 1)
+        order = np.resize([rng.permutation(positions) for _ in range(EPOCHS)], (steps, self.batch_size))
+        optimiser = optax.adam(optax.cosine_decay_schedule(RELATIVE_RATE * float(self.first.std()), steps))
+        prompt, state, update = self.first, optimiser.init(self.first), jax.jit(optimiser.update)
+        for batch in order:
+            views = rng.integers(self.tokens.shape[1], size=len(batch))
+            rows = self.model.layout.put_rows((self.tokens[batch, views], self.labels[batch]))
+            slope = self.slope(prompt, self.model.placed, *rows, refit.scale, refit.bias)
+            change, state = update(np.asarray(slope), state)
+            prompt = prompt + np.asarray(change)
+        return self._with_prompt(prompt)
+
+
+def _first_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.ndarray | None]:
+    """The adapter's mean prompt at this site, where the model's prompts enter.
+
+    A model with no prompts gets them for its last third only, which costs a third as much.
+    """
+    method, architecture = trained.predictor.spec.method, trained.predictor.architecture
+    if isinstance(method, SitePrompt):
+        return method, trained.params[method.PARAMETER]
+    if "prompts.tokens" not in trained.params:
+        return SitePrompt(prompt_width=architecture.width, entry_block=2 * architecture.depth // 3), None
+    prompts, entry = trained.params["prompts.tokens"], 0
+    if isinstance(method, FastPrompt):
+        entry = architecture.depth // 3 if method.entry_block == AUTO else method.entry_block
+    mean = np.average(prompts, axis=0, weights=site.domain_weights).astype(np.float32)
+    return SitePrompt(*mean.shape, entry), mean[None]
+
+
+def _typical_tokens(tokens: np.ndarray, count: int) -> np.ndarray:
+    """The site's mean token at a few places. Unlike random tokens, these hardly disturb the model."""
+    places = np.linspace(0, tokens.shape[1], count + 2).astype(int)[1:-1]
+    return tokens[:, places].mean(0, keepdims=True)

@@ -1,0 +1,78 @@
+"""What is known of the data that a model came from. A run knows more than a bundle."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.errors import UserError, brief
+from pdg_jax.evaluation import bundle
+from pdg_jax.evaluation.answers import group_numbers
+from pdg_jax.evaluation.assessment import joined, own_dataset
+from pdg_jax.evaluation.seen import CANNOT_TELL, INCOMPLETE, seen_keys, stored_seen
+from pdg_jax.evaluation.source_summary import source_summary
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.runs import run_folder
+
+log = logging.getLogger(__name__)
+
+# This many validation images are embedded, or this many for each class if that is more.
+MOST_EMBEDDED, FOR_EACH_CLASS = 500, 10
+
+
+class SourceSample(NamedTuple):
+    """Some of source validation."""
+
+    features: np.ndarray
+    labels: np.ndarray
+    domains: np.ndarray
+    groups: np.ndarray
+
+
+@dataclass(frozen=True)
+class Source:
+    # As `source_summary` gives it. Early bundles have none.
+    summary: dict[str, Any]
+    # As `seen_keys` gives them.
+    seen: dict[str, np.ndarray] = field(default_factory=dict)
+    sample: SourceSample | None = None
+    # What is lacking, and the cure.
+    notes: list[str] = field(default_factory=list)
+
+
+def source_of_bundle(folder: Path) -> Source:
+    note = (
+        "A bundle holds nothing about single images. So images that trained or fitted it are not recognised, and "
+        "would flatter it; nor can the site's features be compared with the source's. For both, adapt the run."
+    )
+    return Source(bundle.read_description(folder).get("source") or {}, notes=[note])
+
+
+def source_of_run(run: Path, record: dict[str, Any], trained: TrainedModel) -> Source:
+    notes, dataset = [], None
+    try:
+        dataset = own_dataset(run, record, parse_section(DataConfig, record["data"]))
+    except UserError as error:
+        cause = brief(error).partition(". ")[0].rstrip(".:")
+        notes.append(f"The site's features cannot be compared with the source's without the run's own data. {cause}.")
+    seen = stored_seen(run) or (seen_keys(dataset) if dataset else {})
+    if INCOMPLETE in seen:
+        notes.append(CANNOT_TELL)
+    if not seen:
+        notes.append(f"The run has no usable {run_folder.SEEN} either, so images that trained it are not recognised.")
+    if dataset and not dataset.parts.validation:
+        notes.append("The run has no validation images to compare the site with.")
+    embedded = _embed(trained, dataset) if dataset and dataset.parts.validation else None
+    return Source(source_summary(run, record), seen, embedded, notes)
+
+
+def _embed(trained: TrainedModel, dataset: Dataset) -> SourceSample:
+    rows = sample(joined(dataset.parts.validation), max(MOST_EMBEDDED, FOR_EACH_CLASS * len(trained.classes)))
+    listed = dataset.manifest.rows.iloc[rows]
+    features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
+    return SourceSample(features, dataset.labels[rows], pd.factorize(listed["domain"])[0], group_numbers(listed))

@@ -1,0 +1,112 @@
+"""Measures `adapt` at a labelled site: it gets a random sample of the labels, and the other images score the result.
+
+    python scripts/new_site.py RUN... [--draws 10] [--labels 100] [--sensitivity 0.9] [--site-prompt]
+
+Each run's own target is the site, and is embedded once. A draw that `adapt` refuses counts with the unadapted score.
+"""
+
+import argparse
+import collections
+import dataclasses
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+import pdg_jax
+from pdg_jax.adaptation.fitting import Wishes, fit_site
+from pdg_jax.adaptation.reading import site_manifest
+from pdg_jax.adaptation.refits import fit_refit
+from pdg_jax.adaptation.site import Site, embed_site
+from pdg_jax.adaptation.site_prompt import PromptLearner
+from pdg_jax.config import DataConfig
+from pdg_jax.devices.hardware import enable_compilation_cache
+from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.runs.run_folder import read_record
+
+
+def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of random whole groups with at least `count` images, and the other rows."""
+    order = np.random.default_rng(seed).permutation(site.groups.max() + 1)
+    first = np.argsort(order[site.groups], kind="stable")[:count]
+    labelled = np.isin(site.groups, site.groups[first])
+    return np.flatnonzero(labelled), np.flatnonzero(~labelled)
+
+
+def score(labels: np.ndarray, logits: np.ndarray, metric: str) -> float:
+    return 100 * Scores(labels, special.softmax(logits.astype(np.float64), axis=1)).block()[metric]
+
+
+def try_default(trained: TrainedModel, site: Site, wishes: Wishes, rows: np.ndarray, rest: np.ndarray) -> dict:
+    labels = site.images.labels
+    hidden = site.images._replace(labels=np.where(np.isin(np.arange(len(labels)), rows), labels, -1))
+    before = score(labels[rest], site.images.logits[rest], wishes.metric)
+    try:
+        fitted = fit_site(trained, dataclasses.replace(site, images=hidden), wishes)
+    except pdg_jax.UserError:
+        return {"before": before, "after": before, "kept": "refused"}
+    params, calibration = fitted.model.params, fitted.model.calibration
+    logits = site.images.features[rest] @ params["head.kernel"] + params["head.bias"]
+    probabilities = calibration.probabilities(logits)
+    sets = probabilities >= calibration.set_thresholds
+    found = {
+        "before": before,
+        "after": score(labels[rest], logits / calibration.temperature, wishes.metric),
+        "kept": fitted.account["refit"]["kept"],
+        "coverage": 100 * pd.Series(sets[np.arange(len(rest)), labels[rest]]).groupby(labels[rest]).mean().mean(),
+        "set size": sets.sum(1).mean(),
+    }
+    if wishes.sensitivity and calibration.threshold is not None:
+        called = calibration.positive_probability(probabilities) >= calibration.threshold
+        is_positive = np.isin(labels[rest], calibration.positive)
+        found |= {"sensitivity": 100 * called[is_positive].mean(), "specificity": 100 * (~called[~is_positive]).mean()}
+    return found
+
+
+def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray, rest: np.ndarray) -> dict:
+    """Both refits are kept whatever cross-validation would say, so that each draw learns one prompt and not six."""
+    labels, start = site.images.labels[rest], time.process_time()
+    model = learner.learn(rows)
+    seconds, prompted = time.process_time() - start, learner.embed(model)
+    return {
+        "head": score(labels, fit_refit("head", site.images, rows).logits(site.images, rest), metric),
+        "prompt": score(labels, fit_refit("temperature", prompted, rows).logits(prompted, rest), metric),
+        "prompt and head": score(labels, fit_refit("head", prompted, rows).logits(prompted, rest), metric),
+        "CPU seconds for a prompt": seconds,
+    }
+
+
+def measure(run: Path, flags: argparse.Namespace) -> None:
+    record, trained = read_record(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
+    config = DataConfig(path=record["data"]["path"], target=record["data"]["target"])
+    site, _ = embed_site(trained, site_manifest(config, trained.classes, record), {})
+    wishes = Wishes(record["train"]["metric"], flags.sensitivity if trained.calibration.positive else None, 0.9)
+    draws = [draw(site, flags.labels, seed) for seed in range(flags.draws)]
+    table = pd.DataFrame([try_default(trained, site, wishes, *each) for each in draws])
+    table["gain"] = table["after"] - table["before"]
+    if flags.site_prompt:
+        learner = PromptLearner(trained, site, np.arange(len(site.rows)))
+        table = table.join(pd.DataFrame([try_prompt(learner, site, wishes.metric, *each) for each in draws]))
+        table["prompt's gain over the head"] = table["prompt and head"] - table["head"]
+    print(f"{run}: {wishes.metric} on {config.target}; kept {dict(collections.Counter(table.pop('kept')))}")
+    print(table.agg(["mean", "sem", "count"]).T.round(1).to_string(), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--draws", type=int, default=10)
+    parser.add_argument("--labels", type=int, default=100)
+    parser.add_argument("--sensitivity", type=float, default=0.9)
+    parser.add_argument("--site-prompt", action="store_true", help="also compare a prompt for the site with the head")
+    flags = parser.parse_args()
+    enable_compilation_cache()
+    for run in flags.runs:
+        measure(run, flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,295 @@
+import json
+import shutil
+from unittest import mock
+
+import jax
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from PIL import Image, ImageOps
+from scipy import special
+
+import pdg_jax
+from pdg_jax.adaptation import fitting
+from pdg_jax.commands import adapt as command
+from pdg_jax.config import DataConfig
+from pdg_jax.data.readers.partly_labelled import read_partly_labelled
+from pdg_jax.files.storage import file_digest
+from pdg_jax.main import main
+from tests.support import ROOT, picture
+
+CLASSES = ("healthy", "ill")
+
+
+def digests(folder):
+    return {file: file_digest(file) for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def site(clinic, tmp_path_factory):
+    """60 labelled images in pairs and 20 unlabelled. The ill are tinted here, which the model was never shown."""
+    root, rows = tmp_path_factory.mktemp("site"), []
+    for shape, label, tint in (("cross", "ill", "orange"), ("disc", "healthy", "white")):
+        for index, file in enumerate(sorted(clinic[1].parent.glob(f"shapes/*/{shape}/*"))[::2]):
+            ImageOps.colorize(Image.open(file).convert("L"), "grey", tint).save(root / f"{shape}{index}.png")
+            rows.append((f"{shape}{index}.png", label if index < 30 else "", f"person-{shape}{index // 2}"))
+    table = pd.DataFrame(rows, columns=["path", "label", "group"])
+    table.to_csv(root / "site.csv", index=False)
+    (root / "=torn.png").write_bytes((root / "disc0.png").read_bytes()[:40])
+    trained_on = pd.read_csv(clinic[1]).query("domain == 'ink'")[:10]
+    others = [[clinic[1].parent / path, "ILL", ""] for path in trained_on["path"]] + [["=torn.png", "ill", ""]]
+    pd.concat([table, pd.DataFrame(others, columns=table.columns)]).to_csv(root / "untidy.csv", index=False)
+    return root
+
+
+@pytest.fixture(scope="module")
+def adapted(clinic, site, tmp_path_factory):
+    out, before = tmp_path_factory.mktemp("adapted") / "bundle", digests(clinic[0])
+    account = pdg_jax.adapt(clinic[0], site / "untidy.csv", out, sensitivity=0.9, to_label=5)
+    assert digests(clinic[0]) == before
+    return out, account
+
+
+@pytest.fixture
+def unwritten(monkeypatch, tmp_path):
+    """`adapt` without its page's pictures and its graphs, which take most of the time: (site.json, the model)."""
+    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 10)
+
+    def adapt(workdir, data, **options):
+        with mock.patch.object(command, "write_bundle") as write, mock.patch.object(command, "site_sections"):
+            account = pdg_jax.adapt(workdir, data, tmp_path / "out", **options)
+        json.dumps(account, allow_nan=False)
+        assert "## What it assumes" in write.call_args.args[2](True)
+        return account, write.call_args.args[1]
+
+    return adapt
+
+
+def edited(site, tmp_path, edit):
+    table = pd.read_csv(site / "site.csv", keep_default_na=False)
+    edit(table.assign(path=[site / name for name in table["path"]])).to_csv(tmp_path / "edited.csv", index=False)
+    return tmp_path / "edited.csv"
+
+
+def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_path):
+    out, account = adapted
+    assert json.loads((out / "site.json").read_text()) == json.loads(json.dumps(account))
+    assert account["refit"]["kept"] == "head"
+    found = pd.read_csv(pdg_jax.predict(out, site / "site.csv", tmp_path / "out.csv", groups=tmp_path / "groups.csv"))
+    truth = np.where(found["path"].str.startswith("cross"), "ill", "healthy")
+    unlabelled = pd.read_csv(site / "site.csv")["label"].isna()
+    assert np.mean((found["prediction"] == truth)[unlabelled]) >= 0.9 > account["before"]["accuracy"]
+
+    pixels = np.round(255 * pdg_jax.load_model(out).pixels([site / name for name in found["path"]])).astype(np.uint8)
+    (served,) = onnxruntime.InferenceSession(out / "model.onnx").run(["probabilities"], {"images": pixels})
+    exported = jax.export.deserialize(bytearray((out / "model.stablehlo").read_bytes())).call(pixels)
+    for probabilities in (served, exported["probabilities"]):
+        np.testing.assert_allclose(probabilities, found.filter(like="p_"), atol=1e-4)
+
+    about = json.loads((out / "bundle.json").read_text())
+    assert about["threshold"] == account["threshold"]["threshold"]
+    assert (found["above_threshold"] == (found["p_ill"] >= about["threshold"])).all()
+    sets = found.filter(like="p_").to_numpy() >= about["set_thresholds"]
+    assert found["prediction_set"].fillna("").tolist() == ["|".join(np.array(CLASSES)[row]) for row in sets]
+    assert (found["set_size"] == sets.sum(1)).all()
+    assert "prediction_set" not in pd.read_csv(tmp_path / "groups.csv")
+
+
+def test_it_leaves_out_and_names_what_it_trained_on_and_what_it_cannot_read(adapted):
+    out, account = adapted
+    reasons = pd.DataFrame(account["left_out"]).set_index("path")["reason"]
+    assert len(reasons) == 11
+    assert set(reasons.drop("=torn.png")) <= {"trained the model", "validated the model"}
+    assert (account["images"], account["labelled_images"], account["labelled_groups"]) == (80, 60, 30)
+    assert "=torn.png" in (out / "report.html").read_text()
+    assert "'=torn.png" in (out / "report/left-out.csv").read_text()
+
+
+def test_the_card_says_what_was_fitted_and_names_no_file_or_patient(adapted, site):
+    out, _ = adapted
+    card = (out / "README.md").read_text()
+    for words in (
+        "60 labelled images in 30 groups chose a refitted head",
+        "90% sensitivity on 15 positives",
+        "assumes",
+    ):
+        assert words in card
+    own = [file for file in out.rglob("*") if file.is_file() and "report" not in str(file.relative_to(out))]
+    content = b"".join(file.read_bytes() for file in own if file.name not in ("site.json", "to_label.csv"))
+    for private in (site, out, "person-", "torn", "pytest-"):
+        assert str(private).encode() not in content
+
+
+def test_the_table_to_label_has_whole_groups_and_is_read_back(adapted, clinic, unwritten, tmp_path):
+    table = pd.read_csv(adapted[0] / "to_label.csv")
+    assert table["label"].isna().tolist() == [True] * 6 + [False] * 60
+    assert set(table["group"].value_counts()) == {2}
+    table["label"] = np.where(table["group"].str.contains("cross"), "Ill ", "healthy")
+    table.to_csv(tmp_path / "filled.csv", sep=";", encoding="utf-8-sig", index=False)
+    assert unwritten(clinic[0], tmp_path / "filled.csv")[0]["labelled_images"] == 66
+
+
+def test_the_order_of_the_rows_does_not_change_the_result(adapted, clinic, site, unwritten, tmp_path):
+    _, model = unwritten(clinic[0], edited(site, tmp_path, lambda table: table[::-1]), sensitivity=0.9)
+    assert model.calibration.threshold == pytest.approx(adapted[1]["threshold"]["threshold"], rel=1e-2)
+    np.testing.assert_allclose(model.params["head.bias"], pdg_jax.load_model(adapted[0]).params["head.bias"], atol=1e-2)
+
+
+def test_without_labels_it_measures_the_shift_and_changes_nothing(clinic, site, unwritten, tmp_path):
+    account, model = unwritten(clinic[0], edited(site, tmp_path, lambda table: table.drop(columns="label")))
+    source = pdg_jax.load_model(clinic[0])
+    assert all(np.array_equal(model.params[name], each) for name, each in source.params.items())
+    assert model.calibration.fitted_numbers() == source.calibration.fitted_numbers()
+    found, shift = pd.read_csv(pdg_jax.predict(clinic[0], site / "site.csv", tmp_path / "out.csv")), account["shift"]
+    assert shift["unfamiliar"] == {"site": found["unfamiliar"].mean(), "source": clinic[2]["validation"]["unfamiliar"]}
+    assert shift["predicted_shares"]["site"][1] == (found["prediction"] == "ill").mean()
+    assert (
+        shift["predicted_shares"]["source"][1]
+        == (pd.read_csv(clinic[0] / "validation.csv")["prediction"] == "ill").mean()
+    )
+    assert shift["separability"]["site"] > 0.9
+    assert "nothing here says how well the model does" in account["summary"][0]
+    assert "fill in the 80 blank labels of to_label.csv" in account["summary"][-1]
+
+
+def test_a_stated_prevalence_moves_the_probabilities_and_not_who_is_flagged(clinic, site, unwritten):
+    files, source = sorted(site.glob("[cd]*.png")), pdg_jax.load_model(clinic[0])
+    _, model = unwritten(clinic[0], site, prevalence="ill=0.1")
+    at_source = pd.read_csv(clinic[0] / "validation.csv").filter(like="p_").mean().to_numpy()
+    before, after = source.predict(files), model.predict(files)
+    np.testing.assert_allclose(after, special.softmax(np.log(before * [0.9, 0.1] / at_source), axis=1), atol=1e-5)
+    moved = special.logit(model.calibration.threshold) - special.logit(source.calibration.threshold)
+    assert moved == pytest.approx(special.logit(0.1) - special.logit(at_source[1]))
+
+    _, model = unwritten(clinic[0], site, prevalence="same", recentre=True)
+    validation = [clinic[1].parent / path for path in pd.read_csv(clinic[0] / "validation.csv")["path"]]
+    margins = [np.diff(np.log(each.predict(images))).mean() for each, images in ((model, files), (source, validation))]
+    assert margins[0] == pytest.approx(margins[1], abs=0.02)
+
+
+def test_too_few_positives_give_no_threshold_and_say_how_many_are_needed(clinic, site, unwritten):
+    account, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95)
+    assert model.calibration.threshold is None
+    assert "it needs ill in 19 groups, and the labels have it in 15" in " ".join(account["summary"])
+
+
+def test_a_bundle_adapts_and_says_what_it_cannot_check(adapted, site, unwritten):
+    account, _ = unwritten(adapted[0], site / "site.csv")
+    assert account["threshold"]["sensitivity"] == 0.9
+    assert account["shift"]["separability"] is None
+    assert "adapt the run" in account["notes"][0]
+
+
+@pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
+def test_what_the_first_release_stored_adapts(folder, unwritten, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
+    account, _ = unwritten(folder, "labels.csv", overrides={"data.label_column": ""})
+    table = pd.read_csv("labels.csv")
+    assert account["images"] == (len(table) if folder == "bundle" else (table["domain"] == "b").sum())
+
+
+def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeypatch):
+    choose, learn, falls = fitting.choose_step, fitting.PromptLearner.learn, []
+
+    def watched(learner, positions):
+        model = learn(learner, positions)
+        refit, labels = fitting.fit_refit("temperature", learner.unfitted, positions), learner.labels[positions]
+        embedded = (learner.unfitted, learner.embed(model))
+        logits = (special.log_softmax(refit.logits(each, positions), axis=1) for each in embedded)
+        falls.append(np.subtract(*(-each[np.arange(len(labels)), labels].mean() for each in logits)))
+        return model
+
+    monkeypatch.setattr(fitting.PromptLearner, "learn", watched)
+    monkeypatch.setattr(fitting, "choose_step", lambda trial: ("prompt", choose(trial)[1]))
+    monkeypatch.setattr(fitting, "FEW_FOLDS", 2)
+    monkeypatch.setattr("pdg_jax.reporting.site_page._mistakes", lambda *_: ())
+    assert (
+        main(["adapt", f"--workdir={clinic[0]}", f"--data={site}/site.csv", f"--out={tmp_path}/out", "--site-prompt"])
+        == 0
+    )
+    assert len(falls) == 3 and min(falls) > 0
+    model, files = pdg_jax.load_model(tmp_path / "out"), sorted(site.glob("[cd]*.png"))
+    assert {name.partition(".")[0] for name in model.params} == {"backbone", "head", "site_prompt"}
+    assert np.mean(model.predict(files).argmax(1) == [file.name.startswith("cross") for file in files]) >= 0.9
+    pixels = np.round(255 * model.pixels(files)).astype(np.uint8)
+    (served,) = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, {"images": pixels})
+    np.testing.assert_allclose(served, model.predict(files), atol=1e-4)
+    assert model.heat_maps(files[:1]).shape[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "message"),
+    [
+        (lambda table: table.replace("healthy", ""), {}, "are of one class, ill"),
+        (lambda table: table[::10], {}, r"Too few labels: 6 image\(s\) in 6 group"),
+        (lambda table: table.assign(group="one"), {}, "in 1 group"),
+        (lambda table: table.replace("ill", "sick"), {}, "does not know: sick. It knows healthy, ill"),
+        (lambda table: table.assign(path=[f"{each}x" for each in table["path"]]), {}, "name no file"),
+        (lambda table: table.assign(label=""), {"sensitivity": 0.9}, "needs labelled images"),
+        (lambda table: table, {"sensitivity": 90}, "a fraction between 0 and 1"),
+        (lambda table: table, {"prevalence": "ill=0.2"}, "for a site with no labels"),
+        (lambda table: table, {"prevalence": "ill=20"}, "add up to 1"),
+        (lambda table: table, {"recentre": True}, "Add --prevalence"),
+        (lambda table: table, {"overrides": {"data.label_column": "grade"}}, "Unknown column 'grade'"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(clinic, site, tmp_path, edit, options, message):
+    with pytest.raises(pdg_jax.UserError, match=message):
+        pdg_jax.adapt(clinic[0], edited(site, tmp_path, edit), tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_new_a_used_folder_and_a_folder_inside_the_data_are_refused(clinic, site, adapted, tmp_path):
+    for data, out, keys, message in (
+        (clinic[1], tmp_path / "out", {"data.target": "ink"}, "No image is both readable and new"),
+        (site, adapted[0], {}, "already exists"),
+        (site, site / "out", {}, "lies inside"),
+    ):
+        with pytest.raises(pdg_jax.UserError, match=message):
+            pdg_jax.adapt(clinic[0], data, out, overrides=keys)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_has_labels_only_if_it_names_a_class(tmp_path):
+    for name in (
+        "flat/a.png",
+        "people/17/a.png",
+        "tree/Ill/a.png",
+        "tree/healthy/a.png",
+        "typo/ill/a.png",
+        "typo/helthy/a.png",
+    ):
+        picture(tmp_path / name)
+    read = {
+        name: lambda name=name: read_partly_labelled(DataConfig(str(tmp_path / name)), CLASSES, {})
+        for name in ("flat", "people", "tree", "typo")
+    }
+    assert [read[name]().rows["label"].tolist() for name in ("flat", "people", "tree")] == [
+        [""],
+        [""],
+        ["ill", "healthy"],
+    ]
+    assert [len(read[name]().remarks) for name in ("flat", "people")] == [0, 1]
+    with pytest.raises(pdg_jax.UserError, match="does not know: helthy"):
+        read["typo"]()
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "remarks"),
+    [
+        ("file,dx,patient\n0.png,MEL,a\n1.png,,a\n2.png,healthy,b\n3.png,unsure,b", ["ill", "", "healthy"], 1),
+        ("path,label,group\n0.png,ill,a\n1.png,,a\n2.png,healthy,b", ["ill", "", "healthy"], 0),
+        ("file,MEL,NV,patient\n0.png,1,0,a\n1.png,,,a\n2.png,0,1,b", ["ill", "", "healthy"], 0),
+        ("path,finding,group\n0.png,ill,a\n1.png,,a\n2.png,healthy,b", ["", "", ""], 1),
+    ],
+)
+def test_a_runs_headings_and_label_map_are_used_where_they_fit_and_a_blank_stays_blank(tmp_path, text, labels, remarks):
+    for index in range(4):
+        picture(tmp_path / f"{index}.png", index)
+    (tmp_path / "site.csv").write_text(text)
+    headings = {"path_column": "file", "label_column": "dx", "group_column": "patient", "domain_column": "hospital"}
+    run = headings | {"label_map": ["MEL=ill", "NV=healthy", "=healthy", "unsure="]}
+    manifest = read_partly_labelled(DataConfig(str(tmp_path / "site.csv")), CLASSES, run)
+    assert (manifest.rows["label"].tolist(), manifest.rows["group"].tolist()) == (labels, list("aab"))
+    assert len(manifest.remarks) == remarks
