@@ -45,7 +45,7 @@ def rank(
     """
     settings = Experiment.parse(config).settings
     given = [backbones] if isinstance(backbones, str | os.PathLike) else backbones
-    names = list(dict.fromkeys(map(os.fspath, given)))
+    names = list(dict.fromkeys(os.fspath(name) for name in given))
     require(names and all(names), "Name each candidate, as in --backbones facebook/dinov2-small,facebook/dinov2-base")
     file = output_file(out, ".json", json_with("ranking", "failed")) if out else None
     probe, metric = SiteProbe.create(settings), settings.train.metric
