@@ -137,7 +137,10 @@ class Finding:
         reference = f"source validation ({figure(score, validation.block[score])})"
         if not fall:
             return f"{level} That is the same as on {reference}."
-        doubt = "" if here.differs_from(validation, score) else ", which is within the margin of error"
+        if here.too_few or validation.too_few:
+            doubt = ", though so small a sample shows little"
+        else:
+            doubt = "" if here.differs_from(validation, score) else ", which is within the margin of error"
         return f"{level} That is {abs(fall):.1f} points {'below' if fall > 0 else 'above'} {reference}{doubt}."
 
     def _chance(self) -> Iterator[str]:

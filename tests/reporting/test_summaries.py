@@ -137,7 +137,7 @@ def test_a_perfect_score_has_the_exact_interval_unless_the_images_are_too_few():
     assert f"100.0% (95% interval {100 * low:.1f} to 100.0)" in told(skilled(3), site=skilled(20, BALANCED[:40]))
     text = told(skilled(1), site=skilled(20, BALANCED[:4]))
     assert "accuracy is 100.0%. " in text
-    assert "within the margin of error. There are too few images to show whether the model beats chance." in text
+    assert "so small a sample shows little. There are too few images to show whether the model beats chance." in text
     assert "pdg-jax evaluate" in text
 
 
