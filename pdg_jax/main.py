@@ -90,7 +90,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
             help="a hub name, a folder, a .safetensors or .pth file, or torchvision:vit_b_16",
         )
         add("--heads", type=int, help="for a file with no config beside it")
-        add("--activation", choices=("gelu", "gelu_tanh", "quick_gelu"), help="likewise")
+        add("--activation", choices=("gelu", "gelu_tanh", "quick_gelu", "silu"), help="likewise")
+        add("--pooling", choices=("class", "mean", "class_and_mean"), help="the tokens that make an image's features")
         for name in ("--mean", "--std"):
             add(name, type=float, nargs=3, metavar=("R", "G", "B"), help="likewise")
     if command == "sweep":

@@ -77,7 +77,7 @@ def quick_runs(monkeypatch, built_steps):
     def build_once(experiment, predictor, dataset, layout):
         config = {key: value for key, value in flatten(experiment.plain()).items() if key not in NOT_IN_THE_STEP}
         model = (predictor.architecture, predictor.kernels, method_digest(experiment.method))
-        task = plan.task_of(experiment.settings, dataset, len(predictor.domains), predictor.architecture.width)
+        task = plan.task_of(experiment.settings, dataset, len(predictor.domains), predictor.architecture.feature_width)
         key = (repr(sorted(config.items())), model, task, len(dataset.train_rows), layout)
         step = copy.copy(built_steps[key]) if key in built_steps else build(experiment, predictor, dataset, layout)
         step.settings, built_steps[key] = experiment.settings, step

@@ -11,14 +11,14 @@ from jax import Array
 from pdg_jax.adaptation.refits import Embedded, fit_refit
 from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.config import AUTO
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, require
 from pdg_jax.evaluation.predictor import VIEWS
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.methods.prompts.site import SitePrompt
+from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
-from pdg_jax.models.backbone import TokenBackbone
 
 EPOCHS, BATCH_SIZE = 5, 10
 # Adam's first rate, as a share of the size of the prompt's entries. It falls to zero.
@@ -30,10 +30,10 @@ MOST_BYTES = 4_000_000_000
 def require_promptable(trained: TrainedModel, labelled: int) -> None:
     predictor = trained.predictor
     require(not predictor.has_own_code, "--site-prompt cannot be combined with a method's own `predict`.")
-    backbone = predictor.spec.bind(predictor.spec.shapes).backbone
-    require(isinstance(backbone, TokenBackbone), "--site-prompt needs a backbone with tokens, such as a ViT.")
-    require(labelled, "--site-prompt needs labelled images.")
     views, architecture = 1 + len(VIEWS[predictor.flips]), predictor.architecture
+    if not isinstance(architecture, Architecture):
+        raise UserError("--site-prompt needs a backbone with tokens, such as a ViT. This model's is a ResNet.")
+    require(labelled, "--site-prompt needs labelled images.")
     most = MOST_BYTES // (4 * views * architecture.tokens * architecture.width)
     require(labelled <= most, f"With this model, --site-prompt takes up to {most:,} labelled images, not {labelled:,}.")
 
@@ -114,6 +114,7 @@ def _first_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.nda
     A model with no prompts gets them for its last third only, which costs a third as much.
     """
     method, architecture = trained.predictor.spec.method, trained.predictor.architecture
+    assert isinstance(architecture, Architecture)
     if isinstance(method, SitePrompt):
         return method, trained.params[method.PARAMETER]
     if "prompts.tokens" not in trained.params:

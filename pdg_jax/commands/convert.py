@@ -5,13 +5,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import listing, require, unknown
 from pdg_jax.evaluation.earlier_model import holds_a_model, read_model
 from pdg_jax.files.paths import json_with, local_path
 from pdg_jax.files.storage import digest_of, read_tensors
 from pdg_jax.pretrained.weights import DESCRIPTION, TENSORS, Weights
 
 log = logging.getLogger(__name__)
+
+POOLINGS = ("class", "mean", "class_and_mean")
 
 
 def convert(
@@ -22,6 +24,7 @@ def convert(
     activation: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    pooling: str | None = None,
 ) -> Path:
     """Converts pretrained weights to a folder that serves as `model.pretrained` without a network.
 
@@ -29,9 +32,11 @@ def convert(
         source: A hub name, a folder, or a .safetensors or .pth file. Of a run or a bundle, it takes the backbone alone.
         out: The folder to write.
         heads: The number of attention heads. This and the rest say what a bare file of tensors cannot.
-        activation: "gelu", "gelu_tanh" or "quick_gelu".
+        activation: "gelu", "gelu_tanh", "quick_gelu" or "silu".
         mean: Of red, green and blue, by which the weights' images were standardised.
         std: Likewise.
+        pooling: What an image's features are: "class" for the class token, "mean" for the mean patch, or
+            "class_and_mean" for the two joined.
 
     Returns:
         The path of `out`.
@@ -44,18 +49,16 @@ def convert(
     folder = local_path(out, "--out")
     local_path(source, "SOURCE")
     require(not folder.is_file(), f"{out} is a file. --out takes a folder.")
-    given = {"heads": heads, "activation": activation, "mean": mean, "std": std}
+    if pooling not in (None, *POOLINGS):
+        raise unknown("pooling", str(pooling), POOLINGS)
+    given = {"heads": heads, "activation": activation, "mean": mean, "std": std, "pooling": pooling}
     if holds_a_model(os.fspath(source)):
         weights = _backbone_of(os.fspath(source), folder, [name for name, value in given.items() if value is not None])
     else:
         weights = Weights.load(os.fspath(source), **given)
     _require_room(folder, weights)
     weights.save(folder)
-    model = weights.architecture
-    log.info(
-        "Wrote a ViT of width %d, depth %d and patch size %d. Train with --config.model.pretrained=%s",
-        *(model.width, model.depth, model.patch_size, folder),
-    )
+    log.info("Wrote a %s. Train with --config.model.pretrained=%s", weights.architecture.in_words(), folder)
     return folder
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.data.images import decoding
-from pdg_jax.deploy.graphs import serving_function, write_onnx, write_stablehlo
+from pdg_jax.deploy.graphs import is_large, serving_function, write_onnx, write_stablehlo
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.results import describe_calibration
@@ -20,6 +20,11 @@ from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.runs import run_folder
 
 SCRATCH = ".incomplete"
+LARGE_MODEL = """
+
+The weights are too large to lie inside the graphs. `model.onnx` reads them from `model.onnx.data`, which must stay
+beside it. `model.stablehlo` takes the arrays of `model.safetensors`, as a dictionary, after `images`.
+"""
 
 
 def require_empty(folder: Path) -> None:
@@ -44,20 +49,22 @@ def write_bundle(
         source: As `source_summary` gives it.
         write_more: Adds files that the model does not need. They get no digest, so users may edit or delete them.
     """
-    architecture = trained.predictor.architecture
+    architecture, large = trained.predictor.architecture, is_large(trained)
     with _filling(destination) as folder:
         write_tensors(folder / bundle.WEIGHTS, trained.params)
         write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
         shutil.copyfile(decoding.__file__, folder / "preprocess.py")
-        write_stablehlo(folder / bundle.STABLEHLO, serving_function(trained, raw=True), architecture.image_size)
-        write_onnx(folder / "model.onnx", serving_function(trained), architecture.image_size)
+        size, outside = architecture.image_size, trained.params if large else None
+        write_stablehlo(folder / bundle.STABLEHLO, serving_function(trained, raw=True), size, outside)
+        write_onnx(folder / "model.onnx", serving_function(trained), size, external_data=large)
         backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
         write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
         write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
         write_json(folder / bundle.DESCRIPTION, _description(trained) | {"source": source, "sha256": digests})
-        (folder / "README.md").write_text(card((folder / "model.onnx").exists()), encoding="utf-8")
+        text = card((folder / "model.onnx").exists())
+        (folder / "README.md").write_text(text + LARGE_MODEL if large else text, encoding="utf-8")
         if write_more:
             write_more(folder)
 

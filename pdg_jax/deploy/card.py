@@ -11,6 +11,7 @@ from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
 from pdg_jax.evaluation.results import rules_in_words, stored_results
 from pdg_jax.evaluation.score_tables import Table, in_markdown, score_table
 from pdg_jax.runs.run_folder import EARLIER_MODEL, validation_chose
+from pdg_jax.runs.run_start import architecture_of
 
 
 def _template(name: str) -> jinja2.Template:
@@ -25,6 +26,7 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
     return _template("card.md.jinja").render(
         run=record,
         method=Path(record["method"]["name"]).name,
+        backbone=architecture_of(record).in_words(),
         start=_start(record),
         results=results,
         validation_chose=validation_chose(record, results),
@@ -57,6 +59,6 @@ def _start(record: dict[str, Any]) -> str:
     if EARLIER_MODEL in record:
         return f"an earlier pdg_jax model with the fingerprint {record['fingerprints']['weights']}"
     name = record["model"]["pretrained"]
-    if re.fullmatch(r"(facebook|google|openai|laion|timm)/[\w.-]+|torchvision:\w+", name):
+    if re.fullmatch(r"(facebook|google|microsoft|openai|laion|timm)/[\w.-]+(@[\w.-]+)?|torchvision:\w+", name):
         return name
     return f"pretrained weights with the fingerprint {record['fingerprints']['weights']}" if name else "random weights"

@@ -10,25 +10,29 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
-from pdg_jax.errors import require
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.models.arrays import Params
 
 log = logging.getLogger(__name__)
 
-Serve = Callable[[Array], dict[str, Array]]
+# From images, and optionally the weights to use, to the named outputs.
+Serve = Callable[..., dict[str, Array]]
 
-# Both formats hold their weights in one message, whose size is a signed 32-bit number.
+# A file of either format is one message, whose size is a signed 32-bit number. Larger weights stay outside it.
 MOST_BYTES = 2_000_000_000
 PLATFORMS = ("cpu", "cuda", "tpu")
 
 
+def is_large(trained: TrainedModel) -> bool:
+    return sum(each.nbytes for each in trained.params.values()) >= MOST_BYTES
+
+
 def serving_function(trained: TrainedModel, raw: bool = False) -> Serve:
     """With `raw` it also gives the `features` and the uncalibrated `logits`."""
-    size, calibration = sum(each.nbytes for each in trained.params.values()), trained.calibration
-    require(size < MOST_BYTES, f"The model has {size / 1e9:.1f} GB of weights, and export takes up to 2 GB.")
+    calibration = trained.calibration
 
-    def serve(images: Array) -> dict[str, Array]:
-        prediction = trained.predictor(jax.tree.map(jnp.asarray, trained.params), images)
+    def serve(images: Array, weights: Params = trained.params) -> dict[str, Array]:
+        prediction = trained.predictor(jax.tree.map(jnp.asarray, weights), images)
         outputs = {"probabilities": jax.nn.softmax(prediction.logits / calibration.temperature)}
         if calibration.centres is not None:
             with jax.default_matmul_precision("highest"):
@@ -51,16 +55,22 @@ def _without_source_locations() -> Iterator[None]:
         jax.config.update("jax_traceback_in_locations_limit", before)
 
 
-def write_stablehlo(path: Path, serve: Serve, size: int) -> None:
+def write_stablehlo(path: Path, serve: Serve, size: int, weights: Params | None = None) -> None:
+    """Given `weights`, the graph does not hold them, and takes them as its second argument."""
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), size, size, 3), jnp.uint8)
+    arguments = (images,) if weights is None else (images, weights)
     with _without_source_locations():
-        path.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(images).serialize())
+        path.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(*arguments).serialize())
 
 
-def write_onnx(path: Path, serve: Serve, size: int) -> None:
+def write_onnx(path: Path, serve: Serve, size: int, external_data: bool = False) -> None:
+    """With `external_data`, the weights go into a second file, whose name adds `.data`."""
+    data = path.with_name(f"{path.name}.data")
     try:
-        path.write_bytes(to_onnx(serve, "images", (size, size, 3), "uint8").SerializeToString())
+        with data.open("wb") if external_data else contextlib.nullcontext() as file:
+            path.write_bytes(to_onnx(serve, "images", (size, size, 3), "uint8", file).SerializeToString())
     except Untranslatable as error:
+        data.unlink(missing_ok=True)
         log.warning(
             "The bundle has no %s: the method's `predict` uses %s, which we cannot translate.", path.name, error
         )

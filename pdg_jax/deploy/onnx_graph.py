@@ -1,11 +1,12 @@
-"""A JAX function to ONNX, for the operations that a ViT needs. jax2onnx does more, but pins an older Orbax.
+"""A JAX function to ONNX, for the operations that our backbones need. jax2onnx does more, but pins an older Orbax.
 
 The function is traced at two batch sizes. A number that differs between the traces is linear in the batch size.
 """
 
 import string
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -15,6 +16,8 @@ from onnx import helper, numpy_helper
 
 OPSET, IR_VERSION = 18, 8
 BATCHES = (2, 3)
+# Smaller constants stay in the graph, where shape inference needs them. Others start on a page, to be mapped.
+SMALLEST_EXTERNAL, PAGE = 1024, 4096
 ELEMENTWISE = {
     **{name: name.capitalize() for name in ("add", "sub", "mul", "div", "max", "min", "neg", "abs", "pow")},
     **{name: name.capitalize() for name in ("exp", "log", "sqrt", "erf", "tanh")},
@@ -34,13 +37,20 @@ class Untranslatable(Exception):
 
 
 def to_onnx(
-    function: Callable[[Any], dict[str, Any]], name: str, shape: tuple[int, ...], dtype: str
+    function: Callable[[Any], dict[str, Any]],
+    name: str,
+    shape: tuple[int, ...],
+    dtype: str,
+    data: BinaryIO | None = None,
 ) -> onnx.ModelProto:
-    """`function` takes a batch of arrays of `shape`, and gives named arrays with a row for each."""
+    """`function` takes a batch of arrays of `shape`, and gives named arrays with a row for each.
+
+    If there is a file `data`, the weights are written to it as external data. It must lie beside the model's file.
+    """
     (first, outputs), (second, _) = (
         jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct((batch, *shape), dtype)) for batch in BATCHES
     )
-    graph = _Graph(name)
+    graph = _Graph(name, data)
     for key, value in zip(sorted(outputs), graph.inline(first, second, [name]), strict=True):
         graph.nodes.append(helper.make_node("Identity", [value], [key]))
 
@@ -57,10 +67,22 @@ def _type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def _external(array: np.ndarray, name: str, data: BinaryIO) -> onnx.TensorProto:
+    """Appends the array to `data`, and returns the tensor that points to it."""
+    data.write(bytes(-data.tell() % PAGE))
+    tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=_type(array.dtype))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in {"location": Path(data.name).name, "offset": data.tell(), "length": array.nbytes}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    data.write(array.tobytes())
+    return tensor
+
+
 class _Graph:
     """Values are known by their names."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, data: BinaryIO | None) -> None:
+        self.data = data
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self._sizes: dict[tuple[tuple[int, ...], ...], str] = {}
@@ -71,8 +93,12 @@ class _Graph:
         return self.nodes[-1].output[0]
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
-        self.constants.append(numpy_helper.from_array(np.asarray(value, dtype), f"c{len(self.constants)}"))
-        return self.constants[-1].name
+        array, name = np.asarray(value, dtype), f"c{len(self.constants)}"
+        if self.data and array.nbytes >= SMALLEST_EXTERNAL:
+            self.constants.append(_external(array, name, self.data))
+        else:
+            self.constants.append(numpy_helper.from_array(array, name))
+        return name
 
     def sizes(self, first: Sequence[int], second: Sequence[int]) -> str:
         """Whole numbers, from their values in the two traces."""
@@ -162,7 +188,23 @@ class _Graph:
                 return node("Pad", inputs[0], constant(widths), inputs[1]) if widths.any() else inputs[0]
             case "dot_general":
                 return self._product(equation, inputs)
+            case "conv_general_dilated" if set(params["lhs_dilation"]) == {params["batch_group_count"]} == {1}:
+                return self._convolution(params, inputs)
         raise Untranslatable(name)
+
+    def _convolution(self, params: dict[str, Any], inputs: list[str]) -> str:
+        """ONNX has the channels before the rows. Runtimes cancel the transpositions between two layers."""
+        image_order, kernel_order, result_order = params["dimension_numbers"]
+        result = self.node(
+            "Conv",
+            self.node("Transpose", inputs[0], perm=image_order),
+            self.node("Transpose", inputs[1], perm=kernel_order),
+            strides=params["window_strides"],
+            pads=np.array(params["padding"]).T.ravel().tolist(),
+            dilations=params["rhs_dilation"],
+            group=params["feature_group_count"],
+        )
+        return self.node("Transpose", result, perm=np.argsort(result_order).tolist())
 
     def _product(self, equation: Any, inputs: list[str]) -> str:
         summed, shared = equation.params["dimension_numbers"]

@@ -16,7 +16,7 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.storage import cache_folder
 from pdg_jax.files.threads import cores
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture, Architecture
 from pdg_jax.models.kernels import Kernels, attend
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def with_workers(runtime: RuntimeConfig, layout: Layout) -> Layout:
     return dataclasses.replace(layout, workers=min(max(cores() - 2, 0), MOST_WORKERS))
 
 
-def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Architecture) -> Kernels:
+def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: AnyArchitecture) -> Kernels:
     """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a trial."""
     ampere_or_later = layout.platform == "gpu" and _capability(layout.mesh.local_devices[0]) >= 8
     native = ampere_or_later or layout.platform == "tpu"
@@ -89,10 +89,11 @@ def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: Archite
         runtime.attention != "matmul"
         and ampere_or_later
         and bfloat16
+        and isinstance(architecture, Architecture)
         and _cudnn_works(architecture.heads, architecture.width // architecture.heads, architecture.tokens)
     )
     require(
-        fused or runtime.attention != "cudnn",
+        fused or runtime.attention != "cudnn" or not isinstance(architecture, Architecture),
         "runtime.attention=cudnn needs bfloat16 and an NVIDIA GPU, Ampere or later, on which it works. Use auto.",
     )
     if bfloat16 and layout.platform != "cpu":

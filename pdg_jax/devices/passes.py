@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pdg_jax.devices.mesh import Layout, own_rows
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 
 # For each device. A CPU is quickest while the activations fit its caches.
@@ -32,7 +32,7 @@ def _compiled(function: Callable[[Params, Any], Any], layout: Layout) -> Any:
 class BatchedForward:
     """`function(params, images)`, compiled once. Every process gets all of its outputs, on the host."""
 
-    def __init__(self, function: Callable[[Params, Any], Any], architecture: Architecture, layout: Layout) -> None:
+    def __init__(self, function: Callable[[Params, Any], Any], architecture: AnyArchitecture, layout: Layout) -> None:
         tokens = CPU_TOKENS if layout.platform == "cpu" else ACCELERATOR_TOKENS
         self.batch_size = layout.size * min(max(tokens // architecture.tokens, 1), MOST_IMAGES)
         self.layout, self.size = layout, architecture.image_size

@@ -12,16 +12,16 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward, ImageSource
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Discovery
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture, Architecture
 from pdg_jax.models.arrays import Params, within
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.vit import vit_binder
 
 # A block, counted from 1, and a statistic.
 View = tuple[int, str]
 
 
-def check_depth(views: Sequence[View], architecture: Architecture) -> None:
+def check_depth(views: Sequence[View], architecture: AnyArchitecture) -> None:
     deepest = max(block for block, _ in views)
     require(
         deepest <= architecture.depth,
@@ -30,12 +30,16 @@ def check_depth(views: Sequence[View], architecture: Architecture) -> None:
 
 
 class Embedder:
-    """Statistics of the residual stream, with no prompt, dropout or augmentation."""
+    """Statistics of the residual stream, with no prompt, dropout or augmentation.
 
-    def __init__(self, architecture: Architecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:
+    A ResNet's patches are the places of its feature map. Where there is no class token, the mean patch stands for it.
+    """
+
+    def __init__(self, architecture: AnyArchitecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:
         check_depth(views, architecture)
-        self.views, self.special = tuple(views), 1 + architecture.registers
-        self.bind = vit_binder(architecture, kernels)
+        self.views = tuple(views)
+        self.is_vit = isinstance(architecture, Architecture)
+        self.bind = backbone_binder(architecture, kernels)
         self.forward = BatchedForward(self._embed, architecture, layout)
 
     def _embed(self, params: Params, images: Array) -> list[Array]:
@@ -43,8 +47,9 @@ class Embedder:
         tokens, found = backbone.embed(backbone.architecture.from_bytes(images)), {}
         for start, stop in itertools.pairwise(sorted({0, *(block for block, _ in self.views)})):
             tokens = backbone.advance(tokens, start, stop)
-            patches = tokens[:, self.special :]
-            found[stop, "class_token"] = tokens[:, 0]
+            patches = backbone.patches_of(tokens) if self.is_vit else tokens.reshape(len(tokens), -1, tokens.shape[-1])
+            has_class = self.is_vit and backbone.architecture.class_token
+            found[stop, "class_token"] = tokens[:, 0] if has_class else patches.mean(1)
             found[stop, "patch_statistics"] = jnp.hstack([patches.mean(1), jnp.sqrt(patches.var(1) + 1e-5)])
         return [found[view] for view in self.views]
 

@@ -58,17 +58,18 @@ def warn_of_edits(folder: Path, description: dict[str, Any], in_use: dict[str, A
 
 
 def stored_graph(folder: Path, description: dict[str, Any], temperature: float) -> Callable[[Any, Array], Any]:
-    """The bundle's StableHLO as a function like a `Predictor`. The graph holds its own weights."""
+    """The bundle's StableHLO as a function like a `Predictor`. Only a very large model's graph takes weights."""
     file = whole_file(folder, STABLEHLO, description)
     try:
         exported = jax.export.deserialize(bytearray(file.read_bytes()))
         # The program inside is parsed only when it is lowered.
-        jax.jit(exported.call).lower(jax.ShapeDtypeStruct((1, *exported.in_avals[0].shape[1:]), jnp.uint8))
+        batch, *weights = exported.in_tree.unflatten(exported.in_avals)[0]
+        jax.jit(exported.call).lower(jax.ShapeDtypeStruct((1, *batch.shape[1:]), jnp.uint8), *weights)
     except Exception as error:  # FlatBuffers and MLIR raise errors of many types.
         raise UserError(f"{file} is damaged, or needs a newer JAX: {brief(error)}\n{CURE}") from error
 
-    def predict(_params: Any, images: Array) -> Any:
-        outputs = exported.call(images)
+    def predict(params: Any, images: Array) -> Any:
+        outputs = exported.call(images, params) if weights else exported.call(images)
         if "logits" in outputs:
             return Prediction(outputs["logits"], outputs["features"], outputs.get("domain_weights"))
         # The first bundles give only calibrated probabilities. These logits calibrate to them again.

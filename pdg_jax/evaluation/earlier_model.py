@@ -13,6 +13,7 @@ from pdg_jax.evaluation.seen import stored_seen
 from pdg_jax.evaluation.trained import is_bundle, read_weights
 from pdg_jax.files.paths import json_with
 from pdg_jax.files.storage import digest_of, fingerprint
+from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import within
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
 from pdg_jax.runs import run_folder
@@ -38,10 +39,10 @@ class Start(NamedTuple):
     earlier: EarlierModel | None = None
 
 
-def load_start(config: ModelConfig) -> Start:
-    """A run and the bundle that was exported from it have the same fingerprint."""
+def load_start(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> Start:
+    """A run and the bundle that was exported from it have the same fingerprint. See `load_backbone` for `begun_as`."""
     if not holds_a_model(config.pretrained):
-        return Start(*load_backbone(config))
+        return Start(*load_backbone(config, begun_as))
     weights, earlier = read_model(config.pretrained)
     names = [earlier.predictor.classes, earlier.predictor.domains]
     digest = fingerprint([weights.fingerprint, digest_of(earlier.params), names])

@@ -19,7 +19,7 @@ from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.model import ModelSpec, finished_method
 from pdg_jax.methods.prompts.site import SitePrompt
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture, architecture_from_json
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
@@ -40,7 +40,7 @@ def have_order(classes: Sequence[str], grades: bool) -> bool:
 class Predictor:
     """All but `kernels` and `may_import` is stored, in run folders and in bundles."""
 
-    architecture: Architecture
+    architecture: AnyArchitecture
     # None is the plain classifier, which most methods leave behind.
     method: dict[str, Any] | None
     classes: tuple[str, ...]
@@ -61,7 +61,7 @@ class Predictor:
 
     @classmethod
     def create(
-        cls, experiment: Experiment, architecture: Architecture, classes: tuple[str, ...], domains: tuple[str, ...]
+        cls, experiment: Experiment, architecture: AnyArchitecture, classes: tuple[str, ...], domains: tuple[str, ...]
     ) -> "Predictor":
         finished, settings = finished_method(experiment.method), experiment.settings
         method = None if type(finished) is Method else {"name": experiment.method_name, **dataclasses.asdict(finished)}
@@ -104,12 +104,13 @@ class Predictor:
         """Fields with a default are left out while they have it, so that older runs describe one model alike."""
         defaults = {each.name for each in dataclasses.fields(self) if getattr(self, each.name) == each.default}
         left_out = defaults | {"kernels", "may_import"}
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in left_out}
+        fields = dataclasses.asdict(self) | {"architecture": self.architecture.to_json()}
+        return {name: value for name, value in fields.items() if name not in left_out}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Predictor":
         names: dict[str, Any] = {name: tuple(stored[name]) for name in ("classes", "domains")}
-        names["architecture"] = Architecture.from_json(stored["architecture"])
+        names["architecture"] = architecture_from_json(stored["architecture"])
         predictor = cls(**stored | names)
         require(predictor.flips in VIEWS, f"flips is {predictor.flips!r}")
         require(predictor.method is None or isinstance(predictor.method["name"], str), "the method has no name")
@@ -122,7 +123,7 @@ class Predictor:
             "This bundle's method has its own `predict`, and a bundle's code is never imported. "
             "For the Flax module, open the run that it was exported from.",
         )
-        task = Task(len(self.classes), len(self.domains), self.architecture.width)
+        task = Task(len(self.classes), len(self.domains), self.architecture.feature_width)
         method = Method() if self.method is None else _stored_method(self.method)
         return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)
 

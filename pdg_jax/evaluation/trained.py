@@ -200,7 +200,7 @@ class TrainedModel:
 
     @functools.cached_property
     def placed(self) -> Params:
-        return {} if self.graph else self.layout.put_state(self.params)
+        return self.layout.put_state(self.params)
 
     @functools.cached_property
     def forward(self) -> BatchedForward:

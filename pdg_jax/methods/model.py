@@ -12,12 +12,13 @@ from jax import Array
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture, Architecture
 from pdg_jax.models.arrays import Binder, Params, parameters, variables
 from pdg_jax.models.backbone import Images
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Classifier, Logits, Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
-from pdg_jax.models.vit import ViT, vit_binder
+from pdg_jax.models.vit import ViT
 
 
 def keys_of(seed: int) -> tuple[Array, Array]:
@@ -49,6 +50,8 @@ class Model(Classifier):
     """
 
     def __init__(self, backbone: Any, method: Method, task: Task, dropout_rate: float, key: Array) -> None:
+        if isinstance(backbone, ViT):
+            task = dataclasses.replace(task, token_width=backbone.token_width)
         super().__init__(backbone, task, dropout_rate, rngs_for(key, "head"))
         self.method = method
         for name, module in method.modules(task, rngs_for(key, "method")).items():
@@ -72,7 +75,7 @@ class Model(Classifier):
 class ModelSpec:
     """All that a `Model` on one of our backbones is, apart from its arrays."""
 
-    architecture: Architecture
+    architecture: AnyArchitecture
     method: Method
     task: Task
     dropout: float = 0.0
@@ -83,8 +86,9 @@ class ModelSpec:
     def build(self, key: Array, pretrained: Params | None = None) -> Model:
         """The backbone has the parameters `pretrained`, or is drawn."""
         if pretrained:
-            backbone = vit_binder(self.architecture, self.kernels)(pretrained)
+            backbone = backbone_binder(self.architecture, self.kernels)(pretrained)
         else:
+            assert isinstance(self.architecture, Architecture), "Only a ViT starts from scratch."
             backbone = ViT(self.architecture, rngs_for(key, "backbone"), self.kernels)
         model = Model(backbone, self.method, self.task, self.dropout, key)
         if self.evaluating:
@@ -93,7 +97,7 @@ class ModelSpec:
 
     @property
     def backbone_shapes(self) -> Params:
-        return vit_binder(self.architecture, self.kernels).shapes
+        return backbone_binder(self.architecture, self.kernels).shapes
 
     @functools.cached_property
     def bind(self) -> Binder:

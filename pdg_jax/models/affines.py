@@ -7,6 +7,8 @@ Every scale and shift of the activations moves into a neighbouring dense layer, 
     the values' bias passes through attention unchanged, since its weights sum to 1, and joins the output's bias
     the keys' bias adds the same to each of a query's scores, which the softmax ignores
 
+The last two do not hold everywhere: a norm after the attention needs the values' bias, and rotary positions the keys'.
+
 Their gradients then come from the kernels' gradients, with no pass over the activations. The backward pass keeps only
 u, which the dense layer needs anyway, so the matrix products can add to the residual stream in place.
 """
@@ -44,6 +46,9 @@ class AbsorbedBlock(NamedTuple):
     norm2: Callable[[Array], Array]
     up: Linear
     down: Linear
+    gate: Linear | None
+    attention_norm: Callable[[Array], Array] | None
+    mlp_norm: Callable[[Array], Array] | None
     scale1: None = None
     scale2: None = None
 
@@ -51,16 +56,26 @@ class AbsorbedBlock(NamedTuple):
 def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
     norm = functools.partial(_standardise, epsilon=block.norm1.epsilon, dtype=kernels.dtype)
     query, key, value = (_after_norm(block.norm1, layer) for layer in (block.query, block.key, block.value))
-    out = Linear(block.out.kernel[...], _shifted_bias(value.bias, block.out))
+    if block.architecture.rotary == "none":
+        key = key._replace(bias=None)
+    if block.attention_norm is None:
+        out = Linear(block.out.kernel[...], _shifted_bias(value.bias, block.out))
+        value = value._replace(bias=None)
+    else:
+        out = _after_norm(block.attention_norm, block.out)
+    down = block.down if block.mlp_norm is None else _after_norm(block.mlp_norm, block.down)
     return AbsorbedBlock(
         norm1=norm,
         query=query,
-        key=key._replace(bias=None),
-        value=value._replace(bias=None),
+        key=key,
+        value=value,
         out=_before_scale(out, block.scale1),
         norm2=norm,
         up=_after_norm(block.norm2, block.up),
-        down=_before_scale(block.down, block.scale2),
+        down=_before_scale(down, block.scale2),
+        gate=None if block.gate is None else _after_norm(block.norm2, block.gate),
+        attention_norm=None if block.attention_norm is None else norm,
+        mlp_norm=None if block.mlp_norm is None else norm,
     )
 
 

@@ -39,7 +39,7 @@ class TokenBackbone(Backbone, Protocol):
         """The number of blocks."""
 
     def embed(self, images: Images) -> Tokens:
-        """The first block's input, with the class token first."""
+        """The first block's input, with any class token first."""
 
     def advance(self, tokens: Tokens, start: int, stop: int) -> Tokens:
         """Runs the blocks from `start` up to `stop`."""

@@ -28,6 +28,8 @@ class Task:
     class_weights: tuple[float, ...] = ()
     # The parameters that the optimiser leaves alone.
     frozen: frozenset[str] = frozenset()
+    # Of the backbone's tokens, and so of a prompt, where that is not the features' `width`.
+    token_width: int | None = None
 
     def cross_entropy(self, logits: Logits, labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
         """Each row's loss in nats, times its class's weight if the run has any."""

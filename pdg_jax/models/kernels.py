@@ -42,9 +42,13 @@ class Kernels:
             _narrow_dense(rows, kernel) if self.narrow_inputs else self.product("ni,io->no", rows, kernel)
         )
 
+    @property
+    def precision(self) -> jax.lax.Precision | None:
+        """Left to itself, a GPU rounds the inputs of a float32 product."""
+        return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
+
     def product(self, equation: str, left: Array, right: Array) -> Array:
-        precision = jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
-        return jnp.einsum(equation, left.astype(self.dtype), right.astype(self.dtype), precision=precision)
+        return jnp.einsum(equation, left.astype(self.dtype), right.astype(self.dtype), precision=self.precision)
 
     def padded_length(self, tokens: int) -> int:
         """cuDNN's backward pass refuses odd lengths, such as 197 and 201."""
@@ -169,6 +173,8 @@ def activate(x: Array, name: str) -> Array:
     wide = x.astype(jnp.float32)
     if name == "quick_gelu":
         return (wide * jax.nn.sigmoid(1.702 * wide)).astype(x.dtype)
+    if name == "silu":
+        return (wide * jax.nn.sigmoid(wide)).astype(x.dtype)
     if name == "gelu_tanh":
         return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
     # `jax.nn.gelu` writes the exact form with erfc, which is several times slower on a CPU.

@@ -1,112 +1,147 @@
-"""What tensors cannot tell: the heads, the activation, LayerNorm's epsilon and the normalisation."""
+"""A ViT's architecture, with what its tensors cannot tell; and the config from which timm builds a backbone of ours."""
 
+import dataclasses
 import logging
 from typing import Any
 
 from pdg_jax.errors import listing, require
-from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, Architecture
+from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, AnyArchitecture, Architecture
+from pdg_jax.pretrained import resnets
+from pdg_jax.pretrained.sources import Source
+from pdg_jax.pretrained.stated import CLIP_PIXELS, Fields, check_pixels, stated_vit
 from pdg_jax.pretrained.translate import Foreign
 
 log = logging.getLogger(__name__)
 
-CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-USUAL_HEADS = {width: width // 64 for width in (192, 256, 320, 384, 512, 640, 768, 896, 1024)} | {1280: 16, 1408: 16}
-ACTIVATIONS = {
-    **{name: name for name in ("gelu", "gelu_tanh", "quick_gelu")},
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+IMAGENET_PIXELS, CENTRED_PIXELS = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}, {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+USUAL_HEADS = {
+    **{width: width // 64 for width in (192, 256, 320, 384, 512, 640, 768, 832, 896, 1024, 1536)},
+    **dict.fromkeys((1152, 1280, 1408, 1664), 16),
+    4096: 32,
 }
+ACTIVATIONS = {
+    **{name: name for name in ("gelu", "gelu_tanh", "quick_gelu", "silu")},
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "swish": "silu",
+}
+# The width, and that of the MLP, by which a file of Virchow is known when it has no config.
+VIRCHOW = (1280, 3416)
 
 
-def describe(foreign: Foreign, documents: dict[str, Any], given: dict[str, Any]) -> Architecture:
+def describe(foreign: Foreign, source: Source, given: Fields) -> Architecture:
     """What the user gave comes first, then the files beside the weights, then the family's habit, with a warning."""
     structure = foreign.structure()
-    stated = {name: value for name, value in _stated(documents, structure["width"]).items() if value is not None}
-    stated |= {name: value for name, value in given.items() if value is not None}
+    stated = stated_vit(source, structure) | given
+    usual = _usual(foreign, structure, stated)
     # A config is a second witness to the depth: without it, weights that lack their last block would pass.
-    structure["depth"] = stated.pop("depth", structure["depth"])
-
-    clip, from_transformers = structure["pre_norm"], foreign.naming.library == "transformers"
-    plain_vit = from_transformers and not clip and not structure["layer_scale"]
-    usual: dict[str, Any] = {
-        "heads": USUAL_HEADS.get(structure["width"]),
-        "activation": "quick_gelu" if clip and from_transformers else "gelu",
-        "epsilon": 1e-6,
-        "mean": IMAGENET_MEAN,
-        "std": IMAGENET_STD,
-        "antialias_positions": not from_transformers or (structure["layer_scale"] and structure["registers"] > 0),
-    }
-    if clip:
-        usual |= {"epsilon": 1e-5, "mean": CLIP_MEAN, "std": CLIP_STD}
-    elif plain_vit:
-        usual |= {"epsilon": 1e-12, "mean": (0.5,) * 3, "std": (0.5,) * 3}
-    fields = usual | stated
+    fields = structure | usual | stated
+    if fields["learned_positions"]:
+        fields |= foreign.placement(structure)
+    else:
+        fields |= {"placed_tokens": 0, "image_size": 14 * structure["patch_size"]}
+    if fields["pooling"] == "mean" and foreign.naming.norm.startswith("fc_norm"):
+        fields["pooling"] = "mean_then_norm"
+    # A class token that a config asks for is looked for, and missed by its name.
+    if "pooling" not in given and fields["pooling"] in ("class", "class_and_mean"):
+        fields["class_token"] = True
     require(
         fields["heads"],
         f"Nothing says how many heads this ViT of width {structure['width']} has. Run `convert --heads N`.",
     )
     require(
-        fields["activation"] in ACTIVATIONS, f"The activation {fields['activation']!r} is not a GELU, which we need."
+        fields["activation"] in ACTIVATIONS,
+        f"The activation {fields['activation']!r} is neither a GELU nor SiLU, which we need.",
     )
-    require(
-        len(fields["mean"]) == len(fields["std"]) == 3 and min(fields["std"]) > 0,
-        "The mean and std take three numbers each, and std is above 0.",
-    )
+    check_pixels(fields)
     if "mean" not in stated and foreign.naming.library != "torchvision":
-        assumed = [f"{name} {usual[name]}" for name in ("heads", "activation", "mean", "std") if name not in stated]
+        open_fields = ["heads", "activation", "mean", "std"]
+        open_fields += [name for name in ("pooling", "rotary") if fields[name] not in ("class", "none")]
+        assumed = [f"{name} {fields[name]}" for name in open_fields if name not in stated]
         log.warning("No config came with these weights. Assuming %s; `convert` takes other values.", listing(assumed))
-    return Architecture.from_json(structure | fields | {"activation": ACTIVATIONS[fields["activation"]]})
+    return Architecture.from_json(fields | {"activation": ACTIVATIONS[fields["activation"]]})
 
 
-def _stated(documents: dict[str, Any], width: int) -> dict[str, Any]:
-    config = documents.get("config", {})
-    if "architecture" in config:
-        arguments, pretrained = config.get("model_args", {}), config.get("pretrained_cfg", config)
-        return {
-            "heads": arguments.get("num_heads"),
-            "depth": arguments.get("depth"),
-            "activation": arguments.get("act_layer", "quick_gelu" if "quickgelu" in config["architecture"] else "gelu"),
-            "epsilon": config.get("layer_norm_eps"),
-            "mean": pretrained.get("mean"),
-            "std": pretrained.get("std"),
-        }
-    if "open_clip_config" in documents and not config:
-        model, pixels = (documents["open_clip_config"].get(name, {}) for name in ("model_cfg", "preprocess_cfg"))
-        return {
-            "heads": width // model.get("vision_cfg", {}).get("head_width", 64),
-            "activation": "quick_gelu" if model.get("quick_gelu") else "gelu",
-            "mean": pixels.get("mean"),
-            "std": pixels.get("std"),
-        }
-    config, pixels = config.get("vision_config", config), documents.get("preprocessor_config", {})
-    return {
-        "heads": config.get("num_attention_heads"),
-        "depth": config.get("num_hidden_layers"),
-        "activation": config.get("hidden_act"),
-        "epsilon": config.get("layer_norm_eps"),
-        "mean": pixels.get("image_mean"),
-        "std": pixels.get("image_std"),
+def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
+    """The habits of the family that the tensors look like."""
+    naming, width, from_transformers = foreign.naming, structure["width"], foreign.naming.library == "transformers"
+    # Meta's own DINOv2 files have timm's names, and a mask token. Only DINOv2 with registers antialiases.
+    metas = naming.library == "timm" and structure["layer_scale"] and foreign.has("mask_token")
+    usual = IMAGENET_PIXELS | {
+        "heads": USUAL_HEADS.get(width),
+        "activation": "silu" if structure["gated_mlp"] else "gelu",
+        "epsilon": 1e-6,
+        "antialias_positions": not (from_transformers or metas)
+        or (structure["layer_scale"] and structure["registers"] > 0),
+        "learned_positions": True,
+        "pooling": _usual_pooling(foreign, structure),
+        "rotary": stated.get("rotary") or _usual_rotary(foreign, structure),
     }
+    if usual["rotary"] == "dinov3":
+        usual |= {"rotary_base": 100.0, "learned_positions": False, "epsilon": 1e-5, "antialias_positions": True}
+        # A head has four channels for each period.
+        size = 4 * foreign.shape("rope_embed.periods", 1)[0] if foreign.has("rope_embed.periods") else 0
+        usual["heads"] = width // (size or (128 if width == 4096 else 64))
+    elif usual["rotary"] == "eva02":
+        usual |= CLIP_PIXELS | {"rotary_base": 10_000.0, "rotary_grid": 16}
+    elif structure["pre_norm"]:
+        usual |= CLIP_PIXELS | {"epsilon": 1e-5, "activation": "quick_gelu" if from_transformers else "gelu"}
+    elif foreign.has_attention_pool or (from_transformers and not structure["class_token"]):
+        usual |= CENTRED_PIXELS | {"activation": "gelu_tanh" if from_transformers else "gelu"}
+    elif from_transformers and not structure["layer_scale"]:
+        is_mae = any(name.startswith("decoder.decoder_") for name in foreign.tensors)
+        usual |= (IMAGENET_PIXELS if is_mae else CENTRED_PIXELS) | {"epsilon": 1e-12}
+    if naming.flat_patches:
+        usual |= {"resize_positions": "bilinear", "antialias_positions": True}
+    return usual
 
 
-def timm_config(model: Architecture) -> dict[str, Any]:
-    """The config.json from which timm builds this ViT. Its CLIP models bring an epsilon of 1e-5, the others 1e-6."""
+def _usual_pooling(foreign: Foreign, structure: Fields) -> str:
+    if foreign.has_attention_pool:
+        return "attention"
+    if foreign.naming.norm.startswith("fc_norm") or not structure["class_token"]:
+        return "mean"
+    return "class_and_mean" if (structure["width"], structure["mlp_width"]) == VIRCHOW else "class"
+
+
+def _usual_rotary(foreign: Foreign, structure: Fields) -> str:
+    if not foreign.has(foreign.naming.positions):
+        # DINOv2 has a bias for its keys, and so is told that it has lost its positions.
+        no_key_bias = not (structure["qkv_bias"] and structure["key_bias"])
+        return "dinov3" if structure["layer_scale"] and no_key_bias else "none"
+    return (
+        "eva02" if foreign.naming.library == "timm" and structure["gated_mlp"] and not structure["key_bias"] else "none"
+    )
+
+
+def as_misread(architecture: Architecture, foreign: Foreign, source: Source) -> Architecture:
+    """What the first releases took these weights for. The runs that they began go on with that.
+
+    They knew no QuickGELU tags, no pooling but the class token's and no switches of a processor, and took Meta's
+    DINOv2 for timm's.
+    """
+    if not architecture.class_token:
+        return architecture
+    config, fields = source.documents.get("config", {}), dict[str, Any](pooling="class")
+    if foreign.naming.library == "timm":
+        fields["antialias_positions"] = True
+    if "architecture" in config:
+        by_name = "quick_gelu" if "quickgelu" in config["architecture"] else "gelu"
+        fields["activation"] = ACTIVATIONS.get(config.get("model_args", {}).get("act_layer", by_name))
+    elif foreign.naming.library == "transformers":
+        usual = IMAGENET_PIXELS if architecture.layer_scale else CENTRED_PIXELS
+        processor = source.documents.get("preprocessor_config", {})
+        for name, value in (CLIP_PIXELS if architecture.pre_norm else usual).items():
+            written = processor.get(f"image_{name}")
+            fields[name] = tuple(written) if isinstance(written, list) else value
+    return dataclasses.replace(architecture, **fields)
+
+
+def timm_config(model: AnyArchitecture) -> dict[str, Any]:
+    """The config.json from which timm builds this backbone, to take the tensors that `to_timm` gives."""
+    described = _timm_vit(model) if isinstance(model, Architecture) else resnets.timm_model(model)
     return {
-        "architecture": "vit_base_patch16_clip_224" if model.pre_norm else "vit_base_patch16_224",
+        **described,
         "num_classes": 0,
-        "layer_norm_eps": model.epsilon,
-        "model_args": {
-            "img_size": model.image_size,
-            "patch_size": model.patch_size,
-            "embed_dim": model.width,
-            "depth": model.depth,
-            "num_heads": model.heads,
-            "mlp_ratio": (model.mlp_width + 0.5) / model.width,  # timm rounds the product down.
-            "qkv_bias": model.qkv_bias,
-            "init_values": 1.0 if model.layer_scale else None,
-            "reg_tokens": model.registers,
-            "no_embed_class": model.placed_tokens != 1 + model.registers,
-            "act_layer": model.activation,
-        },
         "pretrained_cfg": {
             "input_size": [3, model.image_size, model.image_size],
             "interpolation": "bilinear",
@@ -117,3 +152,60 @@ def timm_config(model: Architecture) -> dict[str, Any]:
             "num_classes": 0,
         },
     }
+
+
+def _timm_vit(model: Architecture) -> Fields:
+    """JSON cannot name a layer's class, so the architecture is chosen for its MLP and for its norms' epsilon."""
+    # Virchow's way: timm gives all tokens, and the caller joins the two.
+    pooling = {"class": "token", "attention": "map", "class_and_mean": ""}.get(model.pooling, "avg")
+    packed = model.gated_mlp and model.rotary == "none"
+    arguments = {
+        "img_size": model.image_size,
+        "patch_size": model.patch_size,
+        "embed_dim": model.width,
+        "depth": model.depth,
+        "num_heads": model.heads,
+        "mlp_ratio": (model.mlp_width * (2 if packed else 1) + 0.5) / model.width,  # timm rounds the product down.
+        "qkv_bias": model.qkv_bias,
+        "init_values": 1.0 if model.layer_scale else None,
+        "class_token": model.class_token,
+        "no_embed_class": model.placed_tokens != model.leading_tokens,
+        "global_pool": pooling,
+    }
+    if model.rotary == "none":
+        name = "vit_base_patch16_clip_224" if model.epsilon == 1e-5 else "vit_base_patch16_224"
+        name, arguments = "vit_giant_patch14_dinov2" if packed else name, arguments | _plain_arguments(model)
+    else:
+        name = "vit_small_patch16_dinov3" if model.rotary == "dinov3" else "eva02_tiny_patch14_224"
+        arguments |= _rotary_arguments(model)
+    ours = {"layer_norm_eps": model.epsilon} | ({"pooling": model.pooling} if not pooling else {})
+    return {"architecture": name, **ours, "model_args": arguments}
+
+
+def _plain_arguments(model: Architecture) -> Fields:
+    """Those that older versions of timm lack are given only where they are needed."""
+    arguments: Fields = {"reg_tokens": model.registers, "act_layer": model.activation, "pre_norm": model.pre_norm}
+    arguments["fc_norm"] = model.pooling == "mean_then_norm"
+    norms = {"scale_attn_norm": model.attention_norm, "scale_mlp_norm": model.mlp_norm}
+    arguments |= {name: True for name, present in norms.items() if present}
+    return arguments if model.learned_positions else arguments | {"pos_embed": "none"}
+
+
+def _rotary_arguments(model: Architecture) -> Fields:
+    if model.activation != ("silu" if model.gated_mlp else "gelu"):
+        log.warning("timm has no rotary ViT with this MLP and %s, so its features will differ.", model.activation)
+    arguments: Fields = {
+        "num_reg_tokens": model.registers,
+        "use_abs_pos_emb": model.learned_positions,
+        "use_fc_norm": model.pooling == "mean_then_norm",
+        "rope_temperature": model.rotary_base,
+        "attn_type": "rope" if model.qkv_bias and model.key_bias else "eva",
+        "qkv_fused": not model.mlp_norm,
+        "scale_attn_inner": model.attention_norm,
+        "scale_mlp": model.mlp_norm,
+        "swiglu_mlp": model.gated_mlp,
+    }
+    if model.rotary == "dinov3":
+        # Any alignment makes timm keep the gate apart.
+        return arguments | {"swiglu_align_to": 1}
+    return arguments | {"ref_feat_shape": model.rotary_grid or None}

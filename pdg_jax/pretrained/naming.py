@@ -1,11 +1,26 @@
-"""What each library calls the parts of a ViT."""
+"""What each library calls the parts of a ViT, what else its files hold, and what they hold that we cannot run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class PoolNaming(NamedTuple):
+    """The parts of attention pooling."""
+
+    prefix: str
+    probe: str
+    # Each with those of our layers that it stacks.
+    projections: tuple[tuple[str, tuple[str, ...]], ...]
+    out: str
+    norm: str
 
 
 @dataclass(frozen=True)
 class Naming:
-    """A name with `{}` takes `weight` or `bias`. All may stand behind a prefix, such as `vit.` or `module.`."""
+    """A name with `{}` takes `weight` or `bias`, and `|` separates the names that a part has in different families.
+
+    All may stand behind a prefix, such as `vit.` or `module.`.
+    """
 
     library: str
     patches: str
@@ -14,34 +29,65 @@ class Naming:
     norm: str
     block: str
     norm1: str
-    # One stacked projection, or query, key and value.
-    qkv: tuple[str, ...]
     out: str
     norm2: str
     up: str
     down: str
-    scales: tuple[str, ...] = ()
-    registers: tuple[str, ...] = ()
+    # Either one stacked projection, or three.
+    qkv: str = ""
+    query: str = ""
+    key: str = ""
+    value: str = ""
+    # BEiT keeps these apart from the projection.
+    query_bias: str = ""
+    value_bias: str = ""
+    # A gated MLP with no `gate` of its own packs it into the first half of `up`.
+    gate: str = ""
+    attention_norm: str = ""
+    mlp_norm: str = ""
+    scale1: str = ""
+    scale2: str = ""
+    registers: str = ""
     pre_norm: str = ""
+    pool: PoolNaming | None = None
+    # Whether `patches` is a dense layer over (row, column, channel), and not a convolution.
+    flat_patches: bool = False
 
 
+OUTER_PARTS = ("patches", "class_token", "positions", "norm", "registers", "pre_norm")
+BLOCK_PARTS = (
+    *("norm1", "qkv", "query", "key", "value", "query_bias", "value_bias", "attention_norm", "out", "scale1"),
+    *("norm2", "gate", "up", "mlp_norm", "down", "scale2"),
+)
+
+# Also the names in the files of DINOv2, DINOv3, MAE, BEiT and EVA, whose code began as timm's.
 TIMM = Naming(
     "timm",
     patches="patch_embed.proj.{}",
     class_token="cls_token",
     positions="pos_embed",
-    norm="norm.{}",
+    norm="norm.{}|fc_norm.{}",
     block="blocks.{}.",
     norm1="norm1.{}",
-    qkv=("attn.qkv.{}",),
+    qkv="attn.qkv.{}",
+    query="attn.q_proj.{}",
+    key="attn.k_proj.{}",
+    value="attn.v_proj.{}",
+    query_bias="attn.q_bias",
+    value_bias="attn.v_bias",
+    attention_norm="attn.norm.{}|attn.inner_attn_ln.{}",
     out="attn.proj.{}",
     norm2="norm2.{}",
-    up="mlp.fc1.{}",
-    down="mlp.fc2.{}",
-    scales=("ls1.gamma", "ls2.gamma"),
-    # DeiT's distillation token acts as a register that has a position. DINOv2's own files use the last name.
-    registers=("reg_token", "dist_token", "register_tokens"),
+    gate="mlp.fc1_g.{}|mlp.w1.{}",
+    up="mlp.fc1.{}|mlp.fc1_x.{}|mlp.w12.{}|mlp.w2.{}",
+    mlp_norm="mlp.norm.{}|mlp.ffn_ln.{}",
+    down="mlp.fc2.{}|mlp.w3.{}",
+    scale1="ls1.gamma|gamma_1",
+    scale2="ls2.gamma|gamma_2",
+    # DeiT's distillation token acts as a register that has a position.
+    registers="reg_token|dist_token|register_tokens|storage_tokens",
     pre_norm="norm_pre.{}",
+    pool=PoolNaming("attn_pool.", "latent", (("q.{}", ("query",)), ("kv.{}", ("key", "value"))), "proj.{}", "norm.{}"),
 )
 TORCHVISION = Naming(
     "torchvision",
@@ -51,14 +97,13 @@ TORCHVISION = Naming(
     norm="encoder.ln.{}",
     block="encoder.layers.encoder_layer_{}.",
     norm1="ln_1.{}",
-    qkv=("self_attention.in_proj_{}",),
+    qkv="self_attention.in_proj_{}",
     out="self_attention.out_proj.{}",
     norm2="ln_2.{}",
-    up="mlp.0.{}",
-    down="mlp.3.{}",
+    # The published files predate torchvision's present names.
+    up="mlp.0.{}|mlp.linear_1.{}",
+    down="mlp.3.{}|mlp.linear_2.{}",
 )
-# The published files predate torchvision's present names for the MLP.
-TORCHVISION_PUBLISHED = replace(TORCHVISION, up="mlp.linear_1.{}", down="mlp.linear_2.{}")
 OPEN_CLIP = Naming(
     "open_clip",
     patches="conv1.{}",
@@ -67,37 +112,35 @@ OPEN_CLIP = Naming(
     norm="ln_post.{}",
     block="transformer.resblocks.{}.",
     norm1="ln_1.{}",
-    qkv=("attn.in_proj_{}",),
+    qkv="attn.in_proj_{}",
     out="attn.out_proj.{}",
     norm2="ln_2.{}",
     up="mlp.c_fc.{}",
     down="mlp.c_proj.{}",
     pre_norm="ln_pre.{}",
 )
+# ViT, DeiT, MAE, DINOv2 and DINOv3, as `save_pretrained` writes them and as a `state_dict` has them.
 HF_VIT = Naming(
     "transformers",
-    patches="embeddings.patch_embeddings.projection.{}",
+    patches="embeddings.patch_embeddings.projection.{}|embeddings.patch_embeddings.{}",
     class_token="embeddings.cls_token",
     positions="embeddings.position_embeddings",
-    norm="layernorm.{}",
-    block="encoder.layer.{}.",
-    norm1="layernorm_before.{}",
-    qkv=("attention.attention.query.{}", "attention.attention.key.{}", "attention.attention.value.{}"),
-    out="attention.output.dense.{}",
-    norm2="layernorm_after.{}",
-    up="intermediate.dense.{}",
-    down="output.dense.{}",
-    registers=("embeddings.distillation_token",),
+    norm="layernorm.{}|norm.{}",
+    block="encoder.layer.{}.|layer.{}.|layers.{}.|model.layer.{}.",
+    norm1="layernorm_before.{}|norm1.{}",
+    query="attention.attention.query.{}|attention.q_proj.{}",
+    key="attention.attention.key.{}|attention.k_proj.{}",
+    value="attention.attention.value.{}|attention.v_proj.{}",
+    out="attention.output.dense.{}|attention.o_proj.{}",
+    norm2="layernorm_after.{}|norm2.{}",
+    gate="mlp.gate_proj.{}",
+    up="intermediate.dense.{}|mlp.fc1.{}|mlp.weights_in.{}|mlp.up_proj.{}",
+    down="output.dense.{}|mlp.fc2.{}|mlp.weights_out.{}|mlp.down_proj.{}",
+    scale1="layer_scale1.lambda1",
+    scale2="layer_scale2.lambda1",
+    registers="embeddings.register_tokens|embeddings.distillation_token",
 )
-HF_DINOV2 = replace(
-    HF_VIT,
-    norm1="norm1.{}",
-    norm2="norm2.{}",
-    up="mlp.fc1.{}",
-    down="mlp.fc2.{}",
-    scales=("layer_scale1.lambda1", "layer_scale2.lambda1"),
-    registers=("embeddings.register_tokens",),
-)
+# CLIP and SigLIP.
 HF_CLIP = Naming(
     "transformers",
     patches="embeddings.patch_embedding.{}",
@@ -106,19 +149,58 @@ HF_CLIP = Naming(
     norm="post_layernorm.{}",
     block="encoder.layers.{}.",
     norm1="layer_norm1.{}",
-    qkv=("self_attn.q_proj.{}", "self_attn.k_proj.{}", "self_attn.v_proj.{}"),
+    query="self_attn.q_proj.{}",
+    key="self_attn.k_proj.{}",
+    value="self_attn.v_proj.{}",
     out="self_attn.out_proj.{}",
     norm2="layer_norm2.{}",
     up="mlp.fc1.{}",
     down="mlp.fc2.{}",
     pre_norm="pre_layrnorm.{}",  # Spelt so in transformers.
+    pool=PoolNaming(
+        "head.",
+        "probe",
+        (("attention.in_proj_{}", ("query", "key", "value")),),
+        "attention.out_proj.{}",
+        "layernorm.{}",
+    ),
 )
-NAMINGS = (TIMM, TORCHVISION, TORCHVISION_PUBLISHED, OPEN_CLIP, HF_VIT, HF_DINOV2, HF_CLIP)
+NAMINGS = (TIMM, TORCHVISION, OPEN_CLIP, HF_VIT, HF_CLIP)
 
-# Tensors that are known and not needed: classifiers, poolers, mask tokens, and CLIP's projections and text tower.
-UNUSED = (
-    r"(.*\.)?(head|head_dist|heads\.head|(cls_|distillation_)?classifier|pooler\.dense)\.(weight|bias)"
-    r"|(.*\.)?(mask_token|position_ids)"
-    r"|(module\.)?(visual\.proj|visual_projection\.weight|logit_scale|text_projection(\.weight)?|positional_embedding"
-    r"|(text_model|transformer|token_embedding|ln_final)\..*)"
-)
+# What else a file may hold, by the names of its tensors. Leaving these out is logged.
+OTHER_MODELS = {
+    "a text tower": (
+        r"(module\.)?(visual\.(proj|head\.(proj|mlp)\..*)|visual_projection\.weight|logit_(scale|bias)"
+        r"|text_projection(\.weight|\.bias)?|positional_embedding"
+        r"|(text|text_model|transformer|token_embedding|ln_final)\..*)"
+    ),
+    "a decoder": (
+        r"(module\.|model\.)?(decoder[._].*|rd_pos_embed|(encoder_to_decoder|pretext_neck|regress[eo]r|lm_head)\..*)"
+    ),
+    "a teacher and its heads": r"(module\.)?((teacher|dino_head|ibot_head|projectors|local_cls_norm)\..*)",
+}
+# Tensors that are known and not needed, by what they are.
+UNUSED = OTHER_MODELS | {
+    "a classifier": (
+        r"(.*\.)?(head|head_dist|heads\.head|(cls_|distillation_)?classifier|fc|pooler\.dense)(\.\d)?\.(weight|bias)"
+    ),
+    "constants and mask tokens": (
+        r"(.*\.)?(mask_token|position_ids|num_batches_tracked|rope\.freqs_(cos|sin)|rope_embed\.periods|bias_mask)"
+    ),
+}
+
+# A part of a tensor's name, and why weights that have it cannot be run.
+UNSUPPORTED = {
+    r"layers?\.\d+\.(blocks\.|downsample\.reduction)": "They are a Swin transformer's, with attention in windows.",
+    r"relative_position_bias|rel_pos": "They add a relative position bias to the attention, as BEiT does.",
+    r"\b(q_norm|k_norm)\.": "They normalise the queries and the keys.",
+    r"rope\.freqs$": "They learn their rotary frequencies.",
+    r"patch_embed\.backbone\.": "They are a hybrid, with a convolutional network before the ViT.",
+    r"\battnpool\.": "They are CLIP's ResNet, which has another stem and attention pooling.",
+    r"attn_pool(_contrast)?\.(query|attn\.)": "They pool with CoCa's queries, and not with SigLIP's.",
+    r"\blora_[AB]\b": "They hold LoRA factors that were not merged. Merge them, and save the model again.",
+    r"\b(dwconv|conv_dw|depthwise_conv)\.": "They have depthwise convolutions, as ConvNeXt and EfficientNet do.",
+    r"layer\d\.\d+\.se\.": "They are a ResNet with channel attention (SE or ECA).",
+    r"(^|\.)conv1\.\d\.weight": "They are a ResNet with a deep stem, as timm's c, d, s and t variants are.",
+    r"\bdenseblock\d": "They are a DenseNet's.",
+}

@@ -1,6 +1,6 @@
 """A hub name, a folder or a file to its tensors and the JSON files beside them."""
 
-import re
+import argparse
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,49 +8,53 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - lets NumPy, and so safetensors, read bfloat16
 import numpy as np
 
-from pdg_jax.errors import UserError, brief, listing, require, unknown
-from pdg_jax.files.storage import read_json, read_tensors
+from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.files.storage import read_tensors
+from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD
+from pdg_jax.pretrained import folders
+from pdg_jax.pretrained.hub import LOCAL_ROUTE, HubName, cached, download
 
-PICKLES = (".pth", ".pt", ".bin", ".ckpt")
-# In order of preference. A large model is cut into several files.
-WEIGHT_FILES = ("model*.safetensors", "open_clip_model.safetensors", "pytorch_model*.bin", "*.safetensors", "*.pth")
-TORCHVISION_FILES = {"vit_b_16": "vit_b_16-c867db91.pth", "vit_l_16": "vit_l_16-852ce7e3.pth"}
+# Each is torchvision's IMAGENET1K_V1, but for those named v2.
+TORCHVISION_FILES = {
+    "vit_b_16": "vit_b_16-c867db91.pth",
+    "vit_l_16": "vit_l_16-852ce7e3.pth",
+    "resnet18": "resnet18-f37072fd.pth",
+    "resnet34": "resnet34-b627a593.pth",
+    "resnet50": "resnet50-0676ba61.pth",
+    "resnet101": "resnet101-63fe2227.pth",
+    "resnet152": "resnet152-394f9c45.pth",
+    "resnet50_v2": "resnet50-11ad3fa6.pth",
+    "resnet101_v2": "resnet101-cd907fc2.pth",
+    "resnet152_v2": "resnet152-f82ba261.pth",
+}
 TORCHVISION_HOME = "https://download.pytorch.org/models/"
-LOCAL_ROUTE = "Without a network, download it elsewhere and give the folder or file instead."
+# Training scripts keep the weights under one of these keys.
+CHECKPOINT_KEYS = ("model", "state_dict", "model_state_dict", "module", "teacher")
 
 
 @dataclass(frozen=True)
 class Source:
     tensors: dict[str, np.ndarray]
-    # config.json, preprocessor_config.json and open_clip_config.json, by their stems.
+    # Those of `folders.DOCUMENTS` that lie beside the weights, by their stems.
     documents: dict[str, Any] = field(default_factory=dict)
+    # On the hub, if that is where the weights came from.
+    repository: str = ""
 
 
 def read_source(name: str) -> Source:
     path = Path(name).expanduser()
     if name.startswith("torchvision:"):
-        return Source(_torchvision(name.removeprefix("torchvision:")))
+        pixels = {"image_mean": list(IMAGENET_MEAN), "image_std": list(IMAGENET_STD)}
+        return Source(_torchvision(name.removeprefix("torchvision:")), {"preprocessor_config": pixels})
     if path.is_file():
-        # A folder of downloads may hold some other model's config, so only the hub's own file names claim one.
-        described = any(path.match(pattern) for pattern in WEIGHT_FILES[:3])
-        return Source(_read_file(path), _documents(path.parent) if described else {})
-    folder = path if path.is_dir() else _download(name)
-    files = _weight_files(folder)
-    require(files, f"{name} has no weights: expected one of {listing(WEIGHT_FILES)}.")
-    require(
-        len(files) == 1 or all("-of-" in file.name for file in files),
-        f"{name} has several weight files. Give one of: {listing(files)}",
-    )
-    return Source({key: value for file in files for key, value in _read_file(file).items()}, _documents(folder))
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)), [])
-
-
-def _documents(folder: Path) -> dict[str, Any]:
-    paths = (folder / f"{stem}.json" for stem in ("config", "preprocessor_config", "open_clip_config"))
-    return {path.stem: read_json(path) for path in paths if path.is_file()}
+        # A folder of downloads may hold some other model's config, so only the libraries' own file names claim one.
+        described = any(map(path.match, (*folders.LIBRARY_FILES, folders.OPEN_CLIP_PICKLE)))
+        return Source(_read_file(path), folders.documents_in(path.parent) if described else {})
+    if path.is_dir():
+        return Source(_read_folder(path, name), folders.documents_in(path))
+    on_hub = HubName.parse(name)
+    folder = download(on_hub)
+    return Source(_read_folder(folder, name), folders.documents_in(folder), on_hub.repository)
 
 
 def needs_download(name: str) -> bool:
@@ -58,58 +62,28 @@ def needs_download(name: str) -> bool:
     if name.startswith("torchvision:"):
         _torch(_torchvision_file(name.removeprefix("torchvision:")))
         return True
-    return not Path(name).expanduser().exists() and not _in_hub_cache(_repository(name))
+    return not Path(name).expanduser().exists() and not cached(HubName.parse(name))
 
 
-def _repository(name: str) -> str:
-    repository = re.sub(r"^hf[-_]hub:", "", name)
-    if re.fullmatch(r"(vit|deit3?)_\w+(\.\w+)?", repository):
-        repository = f"timm/{repository}"
+def _read_folder(folder: Path, name: str) -> dict[str, np.ndarray]:
+    files = folders.weight_files(folder)
+    require(files, f"{name} has no weights: expected one of {listing(folders.WEIGHT_FILES)}.")
     require(
-        re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository)
-        and not repository.endswith((".safetensors", *PICKLES))
-        and not Path(repository).parent.is_dir(),
-        f"{name} does not exist. Weights are a file, a folder, or a hub name such as facebook/dinov2-small.",
+        len(files) == 1 or all("-of-" in file.name for file in files),
+        f"{name} has several weight files. Give one of: {listing(files)}",
     )
-    return repository
-
-
-def _in_hub_cache(repository: str) -> Path | None:
-    import huggingface_hub
-
-    config = huggingface_hub.try_to_load_from_cache(repository, "config.json")
-    complete = isinstance(config, str) and _weight_files(Path(config).parent) and _normalised(Path(config).parent)
-    return Path(str(config)).parent if complete else None
-
-
-def _download(name: str) -> Path:
-    """A model that is in the hub's cache needs no network."""
-    import huggingface_hub
-
-    repository = _repository(name)
-    if cached := _in_hub_cache(repository):
-        return cached
-    try:
-        for pattern in WEIGHT_FILES[:3]:
-            folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*config.json", pattern]))
-            if _weight_files(folder):
-                break
-    except Exception as error:  # The hub's client raises its own errors, those of its HTTP library, and the system's.
-        raise UserError(f"Could not download {repository} from Hugging Face: {brief(error)}\n{LOCAL_ROUTE}") from error
-    return folder
-
-
-def _normalised(folder: Path) -> bool:
-    """Whether a cached download has the normalisation, which transformers leaves out when it loads only a model."""
-    documents = _documents(folder)
-    return len(documents) > 1 or "pretrained_cfg" in documents["config"]
+    missing = folders.missing_shards(files)
+    require(not missing, f"{name} is not whole: it lacks {listing(missing, 3)}. Download or copy it again.")
+    return {key: value for file in files for key, value in _read_file(file).items()}
 
 
 def _read_file(path: Path) -> dict[str, np.ndarray]:
-    if path.suffix in PICKLES:
+    if path.suffix in folders.PICKLES:
         torch = _torch(path.name)
         try:
-            return _arrays(torch.load(path, map_location="cpu", weights_only=True))
+            # MAE's scripts, and so RETFound's, save their command line too. A Namespace holds values and runs nothing.
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                return _arrays(torch.load(path, map_location="cpu", weights_only=True))
         except Exception as error:  # Whatever the unpickler makes of a damaged or hostile file.
             raise UserError(
                 f"{path} is damaged, or holds more than tensors, and nothing else is unpickled. "
@@ -145,6 +119,5 @@ def _torch(file: str) -> Any:
 
 
 def _arrays(stored: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Training scripts keep the weights under one of a few keys."""
-    tensors = next((stored[key] for key in ("model", "state_dict", "model_state_dict") if key in stored), stored)
+    tensors = next((stored[key] for key in CHECKPOINT_KEYS if key in stored), stored)
     return {name: tensor.detach().float().numpy() for name, tensor in tensors.items()}

@@ -1,70 +1,108 @@
-"""Foreign tensors to our parameters and back, through one table of names and shapes."""
+"""A ViT's foreign tensors to our parameters and back, through one table of names and shapes."""
 
+import collections
+import itertools
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from pdg_jax.errors import UserError, bullets, listing, require
-from pdg_jax.models.architecture import Architecture
-from pdg_jax.pretrained.naming import NAMINGS, TIMM, UNUSED, Naming
-
-Tensors = dict[str, np.ndarray]
+from pdg_jax.errors import UserError, listing, require
+from pdg_jax.models.architecture import AnyArchitecture, Architecture
+from pdg_jax.pretrained import resnets
+from pdg_jax.pretrained.entries import SUPPORTED, Entry, Tensors, to_ours, to_theirs
+from pdg_jax.pretrained.naming import BLOCK_PARTS, NAMINGS, OUTER_PARTS, TIMM, Naming
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One foreign tensor. Several of ours are its equal parts along the first axis."""
-
-    ours: tuple[str, ...]
-    shape: tuple[int, ...]
-    # Token tables come with any number of leading axes of length 1.
-    tokens: bool = False
-
-
-def table(naming: Naming, model: Architecture, registers: str) -> dict[str, Entry]:
-    width, entries = model.width, {}
-
-    def dense(theirs: str, ours: tuple[str, ...], outputs: int, *inputs: int, bias: bool = True) -> None:
-        entries[theirs.format("weight")] = Entry(
-            tuple(f"{each}.kernel" for each in ours), (len(ours) * outputs, *inputs)
-        )
+class _Table(dict[str, Entry]):
+    def dense(self, theirs: str, ours: list[str], outputs: int, *inputs: int, bias: bool = True) -> None:
+        kernels = tuple(f"{each}.kernel" for each in ours)
+        self[theirs.format("weight")] = Entry(kernels, (len(ours) * outputs, *inputs), "dense")
         if bias:
-            entries[theirs.format("bias")] = Entry(tuple(f"{each}.bias" for each in ours), (len(ours) * outputs,))
+            self[theirs.format("bias")] = Entry(tuple(f"{each}.bias" for each in ours), (len(ours) * outputs,))
 
-    def norm(theirs: str, ours: str) -> None:
-        entries[theirs.format("weight")] = Entry((f"{ours}.scale",), (width,))
-        entries[theirs.format("bias")] = Entry((f"{ours}.bias",), (width,))
+    def norm(self, theirs: str, ours: str, width: int) -> None:
+        self[theirs.format("weight")] = Entry((f"{ours}.scale",), (width,))
+        self[theirs.format("bias")] = Entry((f"{ours}.bias",), (width,))
 
-    dense(naming.patches, ("patches",), width, 3, model.patch_size, model.patch_size, bias=model.patch_bias)
-    entries[naming.class_token] = Entry(("class_token",), (1, width), tokens=True)
-    entries[naming.positions] = Entry(("positions",), (model.placed_tokens + model.grid**2, width), tokens=True)
+
+def table(naming: Naming, model: Architecture) -> dict[str, Entry]:
+    """`naming` has one name for each part."""
+    width, side, entries = model.width, model.patch_size, _Table()
+    patch = (3 * side**2,) if naming.flat_patches else (3, side, side)
+    entries.dense(naming.patches, ["patches"], width, *patch, bias=model.patch_bias)
+    if model.class_token:
+        entries[naming.class_token] = Entry(("class_token",), (1, width), "tokens")
+    if model.learned_positions:
+        entries[naming.positions] = Entry(("positions",), (model.placed_tokens + model.grid**2, width), "tokens")
     if model.registers:
-        entries[registers] = Entry(("registers",), (model.registers, width), tokens=True)
+        entries[naming.registers] = Entry(("registers",), (model.registers, width), "tokens")
     if model.pre_norm:
-        norm(naming.pre_norm, "pre_norm")
+        entries.norm(naming.pre_norm, "pre_norm", width)
     for index in range(model.depth):
-        theirs, ours = naming.block.format(index), f"blocks.{index}."
-        projections = [ours + part for part in ("query", "key", "value")]
-        stacks = [tuple(projections)] if len(naming.qkv) == 1 else [(each,) for each in projections]
-        for name, stack in zip(naming.qkv, stacks, strict=True):
-            dense(theirs + name, stack, width, width, bias=model.qkv_bias)
-        norm(theirs + naming.norm1, ours + "norm1")
-        norm(theirs + naming.norm2, ours + "norm2")
-        dense(theirs + naming.out, (ours + "out",), width, width)
-        dense(theirs + naming.up, (ours + "up",), model.mlp_width, width)
-        dense(theirs + naming.down, (ours + "down",), width, model.mlp_width)
-        for number, name in enumerate(naming.scales if model.layer_scale else (), 1):
-            entries[theirs + name] = Entry((f"{ours}scale{number}",), (width,))
-    norm(naming.norm, "norm")
+        block = _attention(naming, model) | _rest_of_block(naming, model)
+        for name, entry in block.items():
+            ours = tuple(each and f"blocks.{index}.{each}" for each in entry.ours)
+            entries[naming.block.format(index) + name] = replace(entry, ours=ours)
+    entries.norm(naming.norm, "norm", width)
+    if model.pooling == "attention":
+        entries |= _attention_pool(naming, model)
     return entries
+
+
+def _attention(naming: Naming, model: Architecture) -> dict[str, Entry]:
+    width, entries = model.width, _Table()
+    with_bias = model.qkv_bias and not naming.query_bias
+    if naming.qkv:
+        entries.dense(naming.qkv, ["query", "key", "value"], width, width, bias=with_bias)
+        if with_bias and not model.key_bias:
+            entries[naming.qkv.format("bias")] = Entry(("query.bias", "", "value.bias"), (3 * width,))
+    else:
+        entries.dense(naming.query, ["query"], width, width, bias=with_bias)
+        entries.dense(naming.key, ["key"], width, width, bias=with_bias and model.key_bias)
+        entries.dense(naming.value, ["value"], width, width, bias=with_bias)
+    if model.qkv_bias and naming.query_bias:
+        entries[naming.query_bias] = Entry(("query.bias",), (width,))
+        entries[naming.value_bias] = Entry(("value.bias",), (width,))
+    if model.attention_norm:
+        entries.norm(naming.attention_norm, "attention_norm", width)
+    entries.dense(naming.out, ["out"], width, width)
+    return entries
+
+
+def _rest_of_block(naming: Naming, model: Architecture) -> dict[str, Entry]:
+    width, hidden, entries = model.width, model.mlp_width, _Table()
+    entries.norm(naming.norm1, "norm1", width)
+    entries.norm(naming.norm2, "norm2", width)
+    if naming.gate:
+        entries.dense(naming.gate, ["gate"], hidden, width)
+    entries.dense(naming.up, ["gate", "up"] if model.gated_mlp and not naming.gate else ["up"], hidden, width)
+    if model.mlp_norm:
+        entries.norm(naming.mlp_norm, "mlp_norm", hidden)
+    entries.dense(naming.down, ["down"], width, hidden)
+    if model.layer_scale:
+        entries[naming.scale1] = Entry(("scale1",), (width,))
+        entries[naming.scale2] = Entry(("scale2",), (width,))
+    return entries
+
+
+def _attention_pool(naming: Naming, model: Architecture) -> dict[str, Entry]:
+    if naming.pool is None:
+        raise UserError(f"A ViT of {naming.library} has no attention pooling.")
+    pool, width, ours, entries = naming.pool, model.width, "attention_pool.", _Table()
+    entries[pool.probe] = Entry((ours + "probe",), (1, width), "tokens")
+    for name, stacked in pool.projections:
+        entries.dense(name, [ours + each for each in stacked], width, width)
+    entries.dense(pool.out, [ours + "out"], width, width)
+    entries.norm(pool.norm, ours + "norm", width)
+    entries.dense("mlp.fc1.{}", [ours + "up"], model.mlp_width, width)
+    entries.dense("mlp.fc2.{}", [ours + "down"], width, model.mlp_width)
+    return {pool.prefix + name: entry for name, entry in entries.items()}
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """A library's tensors whose naming has been recognised."""
+    """A library's tensors, with the name that each part of the ViT has among them."""
 
     tensors: Tensors
     naming: Naming
@@ -73,23 +111,56 @@ class Foreign:
     @classmethod
     def recognise(cls, tensors: Tensors) -> "Foreign":
         """The naming, and the prefix, that explain most of the first block."""
-        votes: dict[tuple[Naming, str], int] = {}
+        votes = collections.Counter[tuple[Naming, str]]()
         for naming in NAMINGS:
-            for part in (naming.norm1, naming.norm2, *naming.qkv, naming.out, naming.up, naming.down):
-                ending = naming.block.format(0) + part.format("weight")
+            patches = naming.patches.format("weight", "weight").split("|")
+            parts = {name for part in BLOCK_PARTS for name in getattr(naming, part).split("|") if name}
+            for block, part in itertools.product(naming.block.split("|"), sorted(parts)):
+                ending = block.format(0) + part.format("weight")
                 for prefix in (name.removesuffix(ending) for name in tensors if name.endswith(ending)):
-                    # CLIP's text tower has the same blocks, and no patches.
-                    has_patches = prefix + naming.patches.format("weight") in tensors
-                    votes[naming, prefix] = votes.get((naming, prefix), 0) + 1 + has_patches
+                    # A text tower and a decoder have the same blocks, and no patches.
+                    has_patches = any(prefix + name in tensors for name in patches)
+                    votes[replace(naming, block=block), prefix] += 10 if has_patches else 1
         require(
             votes,
-            "These are not the weights of a ViT from timm, torchvision, OpenCLIP or Hugging Face. "
-            f"Their tensors: {listing(tensors, 5)}",
+            "These are not the weights of a ViT or a ResNet from timm, torchvision, OpenCLIP or Hugging Face. "
+            f"{SUPPORTED} Their tensors: {listing(tensors, 5)}",
         )
-        return cls(tensors, *max(votes, key=lambda candidate: votes[candidate]))
+        # A checkpoint of pretraining may hold a teacher of the same shape.
+        naming, prefix = max(votes, key=lambda each: (votes[each], "teacher" not in each[1]))
+        # transformers stores an empty table where there are no registers.
+        tensors = {name: each for name, each in tensors.items() if each.size or not name.endswith("register_tokens")}
+        return cls(tensors, naming, prefix)._with_one_name_each()
+
+    def _with_one_name_each(self) -> "Foreign":
+        chosen: dict[str, Any] = {}
+        for parts, has in ((OUTER_PARTS, self.has), (BLOCK_PARTS, self.blocks_have)):
+            for part in parts:
+                names = getattr(self.naming, part).split("|")
+                chosen[part] = next(filter(has, names), names[0])
+        if self.blocks_have(chosen["query"]):
+            chosen["qkv"] = ""
+        chosen |= {part: "" for part in ("gate", "query_bias") if not self.blocks_have(chosen[part])}
+        patches = self.tensors.get(self.prefix + chosen["patches"].format("weight"))
+        chosen["flat_patches"] = patches is not None and patches.ndim == 2
+        return replace(self, naming=replace(self.naming, **chosen))
+
+    @property
+    def blocks(self) -> list[str]:
+        pattern = re.escape(self.prefix + self.naming.block).replace(r"\{\}", r"(\d{1,3})")
+        depth = 1 + max(int(found[1]) for name in self.tensors if (found := re.match(pattern, name)))
+        return [self.naming.block.format(index) for index in range(depth)]
 
     def has(self, name: str) -> bool:
-        return bool(name) and self.prefix + name in self.tensors
+        return bool(name) and any(self.prefix + name.format(part) in self.tensors for part in ("weight", "bias"))
+
+    def blocks_have(self, name: str) -> bool:
+        return bool(name) and any(self.has(block + name) for block in self.blocks)
+
+    @property
+    def has_attention_pool(self) -> bool:
+        pool = self.naming.pool
+        return pool is not None and (self.has(pool.prefix + pool.probe) or self.has(pool.prefix + pool.out))
 
     def shape(self, name: str, rank: int) -> tuple[int, ...]:
         require(self.has(name), f"The weights lack a tensor: {self.prefix + name}")
@@ -97,81 +168,82 @@ class Foreign:
         require(len(shape) >= rank and all(shape), f"The tensor {self.prefix + name} has the wrong shape, {shape}.")
         return shape
 
-    @property
-    def register_name(self) -> str:
-        return next(filter(self.has, self.naming.registers), "")
-
     def structure(self) -> dict[str, Any]:
         """The fields of an `Architecture` that show in the tensors. Where blocks disagree, most of them decide."""
-        naming = self.naming
-        pattern = re.escape(self.prefix + naming.block).replace(r"\{\}", r"(\d{1,3})")
-        depth = 1 + max(int(found[1]) for name in self.tensors if (found := re.match(pattern, name)))
-        blocks = [naming.block.format(index) for index in range(depth)]
-        shapes = [self.shape(block + naming.up.format("weight"), 2) for block in blocks]
-        mlp_width, width = max(shapes, key=shapes.count)[:2]
-        registers = self.shape(self.register_name, 2)[-2] if self.register_name else 0
-        patch_size = self.shape(naming.patches.format("weight"), 4)[-1]
-        positions = self.shape(naming.positions, 2)[-2]
-        for placed in (1, 0, 1 + registers):
-            if positions > placed and math.isqrt(positions - placed) ** 2 == positions - placed:
-                break
-        else:
-            raise UserError(f"The {positions} rows of {self.prefix + naming.positions} do not make a square grid.")
+        naming, blocks = self.naming, self.blocks
+        up_width, width = self._usual_shape(naming.up)
+        mlp_width = self._usual_shape(naming.down)[1]
+        packed = up_width == 2 * mlp_width
+        patch = self.shape(naming.patches.format("weight"), 2)
+        qkv_bias = any(map(self.blocks_have, (naming.query_bias, (naming.qkv or naming.query).format("bias"))))
+        # Meta's DINOv3 stores a bias for the keys, and masks it.
+        key_bias = self.blocks_have((naming.qkv or naming.key).format("bias"))
+        key_bias = key_bias and not self.blocks_have(naming.qkv.format("bias_mask"))
         return {
             "width": width,
-            "depth": depth,
-            "mlp_width": mlp_width,
-            "patch_size": patch_size,
-            "image_size": patch_size * math.isqrt(positions - placed),
-            "registers": registers,
-            "placed_tokens": placed,
-            "layer_scale": any(self.has(block + name) for block in blocks for name in naming.scales),
-            "pre_norm": any(self.has(naming.pre_norm.format(part)) for part in ("weight", "bias")),
+            "depth": len(blocks),
+            "mlp_width": mlp_width if packed else up_width,
+            "patch_size": math.isqrt(max(patch[1] // 3, 1)) if naming.flat_patches else patch[-1],
+            "class_token": self.has(naming.class_token),
+            "registers": self.shape(naming.registers, 2)[-2] if self.has(naming.registers) else 0,
+            "layer_scale": self.blocks_have(naming.scale1) or self.blocks_have(naming.scale2),
+            "pre_norm": self.has(naming.pre_norm),
             # Only CLIP, with its pre-norm, goes without this bias. Elsewhere its absence is a fault.
             "patch_bias": self.has(naming.patches.format("bias")) or not self.has(naming.pre_norm.format("weight")),
-            "qkv_bias": any(self.has(block + naming.qkv[0].format("bias")) for block in blocks),
+            "qkv_bias": qkv_bias,
+            "key_bias": key_bias or not qkv_bias,
+            "gated_mlp": packed or bool(naming.gate),
+            "attention_norm": self.blocks_have(naming.attention_norm),
+            "mlp_norm": self.blocks_have(naming.mlp_norm),
         }
 
+    def _usual_shape(self, layer: str) -> tuple[int, ...]:
+        shapes = [self.shape(block + layer.format("weight"), 2)[:2] for block in self.blocks]
+        return max(shapes, key=shapes.count)
+
+    def placement(self, structure: dict[str, Any]) -> dict[str, Any]:
+        """What the table of positions tells: the image's size, and which of the leading tokens have a row."""
+        rows, registers = self.shape(self.naming.positions, 2)[-2], structure["registers"]
+        with_class = [(True, placed) for placed in (1, 0, 1 + registers)]
+        # A row that no token takes shows that the class token is missing.
+        options = with_class if structure["class_token"] else [(False, 0), (False, registers), *with_class]
+        for class_token, placed in options:
+            if rows > placed and (grid := math.isqrt(rows - placed)) ** 2 == rows - placed:
+                size = grid * structure["patch_size"]
+                return {"class_token": class_token, "placed_tokens": placed, "image_size": size}
+        raise UserError(f"The {rows} rows of {self.prefix + self.naming.positions} do not make a square grid.")
+
     def parameters(self, model: Architecture) -> Tensors:
-        """Ours, in float32. Any tensor that is missing, unknown, misshapen or not finite is refused by name."""
-        entries = {self.prefix + name: each for name, each in table(self.naming, model, self.register_name).items()}
-        faults = [
-            f"{name} is unknown" for name in self.tensors if name not in entries and not re.fullmatch(UNUSED, name)
-        ]
-        params = {}
-        for name, entry in entries.items():
-            if name not in self.tensors:
-                faults.append(f"{name} is missing")
-                continue
-            tensor = np.asarray(self.tensors[name], np.float32)
-            if _trimmed(tensor.shape, entry.tokens) != _trimmed(entry.shape, entry.tokens):
-                faults.append(f"{name} has shape {tensor.shape}, not {entry.shape}")
-            elif not np.isfinite(tensor).all():
-                faults.append(f"{name} has values that are not finite")
-            else:
-                for ours, part in zip(entry.ours, np.split(tensor.reshape(entry.shape), len(entry.ours)), strict=True):
-                    # A kernel becomes (inputs, outputs), with a patch's inputs ordered row, column, channel.
-                    kernel = ours.endswith(".kernel")
-                    params[ours] = np.ascontiguousarray(
-                        np.moveaxis(part, 1, -1).reshape(len(part), -1).T if kernel else part
-                    )
-        require(not faults, f"These weights do not fit the ViT of {self.naming.library}:{bullets(faults)}")
-        return params
+        tensors = self.tensors
+        if self.naming.pool and model.pooling != "attention":
+            pool = {self.prefix + name for name in _attention_pool(self.naming, model)}
+            tensors = {name: each for name, each in tensors.items() if name not in pool}
+        entries = {self.prefix + name: each for name, each in table(self.naming, model).items()}
+        return to_ours(tensors, entries, f"the ViT of {self.naming.library}")
 
 
-def _trimmed(shape: tuple[int, ...], tokens: bool) -> tuple[int, ...]:
-    return _trimmed(shape[1:], True) if tokens and shape[:1] == (1,) else shape
+def timm_naming(model: Architecture) -> Naming:
+    """The names in timm's `VisionTransformer`, or with rotary positions in its `Eva`."""
+    first: dict[str, Any] = {part: getattr(TIMM, part).partition("|")[0] for part in (*OUTER_PARTS, *BLOCK_PARTS)}
+    naming = replace(TIMM, **first | {"gate": "", "query_bias": ""})
+    if model.pooling == "mean_then_norm":
+        naming = replace(naming, norm="fc_norm.{}")
+    if model.rotary == "none":
+        return naming
+    naming = replace(naming, scale1="gamma_1", scale2="gamma_2")
+    if model.gated_mlp and (model.mlp_norm or model.rotary == "dinov3"):
+        naming = replace(naming, gate="mlp.fc1_g.{}", up="mlp.fc1_x.{}")
+    if model.mlp_norm:
+        return replace(naming, qkv="")
+    return naming if model.key_bias else replace(naming, query_bias=TIMM.query_bias)
 
 
-def to_timm(params: Tensors, model: Architecture) -> Tensors:
+def to_timm(params: Tensors, model: AnyArchitecture) -> Tensors:
     """The inverse of `Foreign.parameters`. In timm either all leading tokens have positions, or none does."""
-    tensors = {}
-    for name, entry in table(TIMM, model, "reg_token").items():
-        tensor = np.concatenate([params[ours].T if ours.endswith(".kernel") else params[ours] for ours in entry.ours])
-        if len(entry.shape) == 4:
-            tensor = np.moveaxis(tensor.reshape(model.width, model.patch_size, model.patch_size, 3), -1, 1)
-        tensors[name] = np.ascontiguousarray(tensor[None] if entry.tokens else tensor)
-    if model.registers and model.placed_tokens == 1:
+    if not isinstance(model, Architecture):
+        return to_theirs(params, resnets.table(resnets.TORCH, model))
+    tensors = to_theirs(params, table(timm_naming(model), model))
+    if 0 < model.placed_tokens < model.leading_tokens:
         tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
         tensors["pos_embed"] = tensors["pos_embed"][:, 1:]
     return tensors

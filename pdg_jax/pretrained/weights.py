@@ -1,6 +1,7 @@
 """A backbone's weights in our names: loading them from anywhere, resizing them, and storing them."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from pdg_jax.config import ModelConfig
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, brief, require
 from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, require_keys, write_json, write_tensors
-from pdg_jax.models.architecture import Architecture
-from pdg_jax.pretrained.describe import describe
+from pdg_jax.models.architecture import AnyArchitecture, Architecture, architecture_from_json
+from pdg_jax.pretrained import resnets
+from pdg_jax.pretrained.describe import as_misread, describe
+from pdg_jax.pretrained.entries import Tensors, check_supported
 from pdg_jax.pretrained.sources import read_source
-from pdg_jax.pretrained.translate import Foreign, Tensors
+from pdg_jax.pretrained.translate import Foreign
+
+log = logging.getLogger(__name__)
 
 KIND, VERSION = "folder of converted weights", 1
 DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"
@@ -21,28 +26,34 @@ DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"
 
 @dataclass(frozen=True)
 class Weights:
-    architecture: Architecture
+    architecture: AnyArchitecture
     params: Tensors
+    # What the first releases took these weights for, where that was something else.
+    misread_as: Architecture | None = None
 
     @classmethod
     def load(cls, source: str, **given: Any) -> "Weights":
         """From a folder that `save` wrote, or any source that `convert` takes. `given` are architecture fields."""
         folder = Path(source).expanduser()
+        given = {name: value for name, value in given.items() if value is not None}
         if (folder / DESCRIPTION).exists():
             stored = read_versioned(folder / DESCRIPTION, KIND, VERSION)
             require_keys(stored, {"architecture": dict, "fingerprint": str}, folder / DESCRIPTION, "Convert it again.")
-            stated = {name: value for name, value in given.items() if value is not None}
-            weights = cls(Architecture.from_json(stored["architecture"] | stated), read_tensors(folder / TENSORS))
+            weights = cls(_stored_architecture(stored["architecture"], given, folder), read_tensors(folder / TENSORS))
             require(weights.fingerprint == stored["fingerprint"], f"{folder / TENSORS} has changed. Convert it again.")
             return weights
         found = read_source(source)
+        check_supported(found.tensors)
+        if resnet := resnets.recognise(found.tensors):
+            return cls(*resnets.read(found, *resnet, given))
         foreign = Foreign.recognise(found.tensors)
-        architecture = describe(foreign, found.documents, given)
-        return cls(architecture, foreign.parameters(architecture))
+        architecture = describe(foreign, found, given)
+        misread = as_misread(architecture, foreign, found)
+        return cls(architecture, foreign.parameters(architecture), misread if misread != architecture else None)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / TENSORS, self.params)
-        content = {"architecture": dataclasses.asdict(self.architecture), "fingerprint": self.fingerprint}
+        content = {"architecture": self.architecture.to_json(), "fingerprint": self.fingerprint}
         write_json(folder / DESCRIPTION, {"format": KIND, "format_version": VERSION, **content})
 
     @property
@@ -50,23 +61,61 @@ class Weights:
         return digest_of(self.params)
 
     def resized(self, image_size: int) -> "Weights":
-        """For another image size, with the bicubic resize of position embeddings that their own library uses."""
+        """For another image size, with position embeddings resized as their own library does it."""
         old, new = self.architecture, dataclasses.replace(self.architecture, image_size=image_size)
         if new == old:
             return self
+        if not (isinstance(old, Architecture) and old.learned_positions):
+            return Weights(new, self.params)
         leading, grid = np.split(self.params["positions"], [old.placed_tokens])
-        matrix = _bicubic(old.grid, new.grid, old.antialias_positions)
+        if old.resize_positions == "bilinear":
+            matrix = _bilinear(old.grid, new.grid)
+        else:
+            matrix = _bicubic(old.grid, new.grid, old.antialias_positions)
         grid = np.einsum("ai,bj,ijc->abc", matrix, matrix, grid.reshape(old.grid, old.grid, -1), optimize=True)
         positions = np.concatenate([leading, grid.reshape(new.grid**2, -1)], dtype=np.float32)
         return Weights(new, self.params | {"positions": positions})
 
 
-def load_backbone(config: ModelConfig) -> tuple[Weights, str]:
-    """The weights, which from scratch have no parameters yet, and their fingerprint."""
+def _stored_architecture(stored: dict[str, Any], given: dict[str, Any], folder: Path) -> AnyArchitecture:
+    if stored.get("family") == "resnet":
+        resnets.check_given(given)
+    require(
+        stored.get("pooling") != "attention" or "pooling" not in given,
+        f"{folder} holds attention pooling. For another --pooling, convert the original weights.",
+    )
+    try:
+        return architecture_from_json(stored | given)
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"{folder / DESCRIPTION} was edited, or needs a newer pdg_jax ({brief(error)}). Convert it again."
+        ) from error
+
+
+def load_backbone(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> tuple[Weights, str]:
+    """The weights, which from scratch have no parameters yet, and their fingerprint.
+
+    `begun_as` is the architecture of a run that goes on. If its release misread these weights, they are read so again.
+    """
     if not config.pretrained:
         return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
     weights = Weights.load(config.pretrained)
+    misread = weights.misread_as
+    if begun_as and misread and dataclasses.replace(misread, image_size=config.image_size) == begun_as:
+        log.warning(
+            "The release that began this run misread %s; see docs/backbones.md. The run goes on as it began. "
+            "A new run reads the weights correctly.",
+            config.pretrained,
+        )
+        weights = Weights(misread, weights.params)
     return weights.resized(config.image_size), weights.fingerprint
+
+
+def _bilinear(old: int, new: int) -> np.ndarray:
+    """PyTorch's antialiased resize, as a (new, old) matrix."""
+    distances = np.abs(np.arange(old) + 0.5 - (np.arange(new)[:, None] + 0.5) * old / new)
+    weights = np.maximum(1 - distances / max(old / new, 1), 0)
+    return weights / weights.sum(1, keepdims=True)
 
 
 def _bicubic(old: int, new: int, antialias: bool) -> np.ndarray:

@@ -9,7 +9,7 @@ from pdg_jax.errors import listing, require
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture, architecture_from_json
 
 
 def method_digest(method: Method) -> str | None:
@@ -28,13 +28,17 @@ def check_method(run: Path, record: dict[str, Any], method: Method) -> None:
     )
 
 
-def check_backbone(run: Path, record: dict[str, Any], architecture: Architecture, tensors: str) -> None:
+def architecture_of(record: dict[str, Any]) -> AnyArchitecture:
+    return architecture_from_json(record["predictor"]["architecture"])
+
+
+def check_backbone(run: Path, record: dict[str, Any], architecture: AnyArchitecture, tensors: str) -> None:
     """`tensors` is their fingerprint. The same tensors make another model with other heads, activation or mean."""
-    before = dataclasses.asdict(Architecture.from_json(record["predictor"]["architecture"]))
+    before = dataclasses.asdict(architecture_of(record))
     changed = [
         f"{name} was {before[name]}, and is now {value}"
         for name, value in dataclasses.asdict(architecture).items()
-        if value != before[name]
+        if name in before and value != before[name]
     ]
     details = f": {listing(changed, separator='; ')}" if changed else ""
     require(

@@ -11,11 +11,11 @@ from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
 from pdg_jax.evaluation.earlier_model import load_start
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
-from pdg_jax.runs.run_start import check_backbone, check_method
+from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import Variant
@@ -55,18 +55,19 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         run_folder.follow_data(run, record, data)
 
     @functools.cache
-    def backbone_of(model: ModelConfig) -> tuple[Architecture, str]:
-        weights, tensors, _ = load_start(model)
+    def backbone_of(model: ModelConfig, begun_as: AnyArchitecture) -> tuple[AnyArchitecture, str]:
+        weights, tensors, _ = load_start(model, begun_as)
         return weights.architecture, tensors
 
     for job in begun:
         run, stored = folder / job.folder, run_folder.read_record(folder / job.folder)
         if run in experiments:
-            check_backbone(run, stored, *backbone_of(experiments[run].settings.model))
+            check_backbone(run, stored, *backbone_of(experiments[run].settings.model, architecture_of(stored)))
             check_method(run, stored, experiments[run].method)
         elif "model.pretrained" not in job.settings:
             moved = {"pretrained": configs.get(job.variant, configs[SHARED.name])["model.pretrained"]}
-            check_backbone(run, stored, *backbone_of(parse_section(ModelConfig, stored["model"] | moved)))
+            model = parse_section(ModelConfig, stored["model"] | moved)
+            check_backbone(run, stored, *backbone_of(model, architecture_of(stored)))
 
     now = next(iter(experiments.values())).settings.data
     for job in begun:

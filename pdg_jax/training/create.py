@@ -18,10 +18,13 @@ from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import Model, keys_of, rngs_for
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Backbone, TokenBackbone
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Task
-from pdg_jax.models.vit import ViT, vit_binder
+from pdg_jax.models.resnet import ResNet
+from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import parse_method
 from pdg_jax.training.inheritance import inherit
@@ -98,6 +101,10 @@ def create_model(
         module = _our_backbone(weights, precision, key)
     require(isinstance(module, Backbone), "A backbone needs `width`, `standardise(pixels)` and `__call__(images)`.")
     require(
+        not (isinstance(module, ResNet) and isinstance(method, PromptModel)),
+        f"{type(method).__name__} adds prompts to a ViT's tokens, and a ResNet has none. Choose a ViT.",
+    )
+    require(
         isinstance(module, TokenBackbone) or not isinstance(method, PromptModel),
         "Prompts need a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
     )
@@ -120,9 +127,10 @@ def _going_on(model: Model, earlier: EarlierModel, key: jax.Array) -> Model:
     return bind(bind.shapes | jax.tree.map(jnp.asarray, params), key)
 
 
-def _our_backbone(weights: Weights, precision: str, key: jax.Array) -> ViT:
+def _our_backbone(weights: Weights, precision: str, key: jax.Array) -> ViT | ResNet:
     runtime = parse_section(RuntimeConfig, {"precision": precision})
     kernels = choose_kernels(runtime, choose_layout(runtime), weights.architecture)
     if weights.params:
-        return vit_binder(weights.architecture, kernels)(jax.tree.map(jnp.asarray, weights.params))
+        return backbone_binder(weights.architecture, kernels)(jax.tree.map(jnp.asarray, weights.params))
+    assert isinstance(weights.architecture, Architecture)
     return ViT(weights.architecture, rngs_for(key, "backbone"), kernels)

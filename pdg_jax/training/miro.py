@@ -2,7 +2,8 @@
 
     L_miro = sum over layers of mean((F - F0)^2 / var + log var) / 2
 
-The layers are the patch embedding and the end of each quarter of the blocks. var is learnt, so L_miro starts negative.
+The layers are the patch embedding and the end of each quarter of the blocks, or a ResNet's stem and stages.
+var is learnt, so L_miro starts negative.
 """
 
 import itertools
@@ -15,26 +16,30 @@ from jax import Array
 
 from pdg_jax.methods.base import Batch, FeatureSource, Loss, Outcome, State
 from pdg_jax.methods.prompts.doprompt import DoPrompt
-from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.backbone import Images, Prompt, Tokens, with_prompt
+from pdg_jax.models.architecture import AnyArchitecture, Architecture
+from pdg_jax.models.backbone import Images, Prompt, with_prompt
 from pdg_jax.models.classifier import Classifier
+from pdg_jax.models.resnet import ResNet
 from pdg_jax.models.vit import ViT
 
 LEAST_VARIANCE, FIRST_VARIANCE = 1e-5, 0.1
 
 
 class Variances(nnx.Module):
-    """One for each layer and channel."""
+    """One for each layer and channel. A ResNet's narrower layers use the start of their rows."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        shape = (1 + len(_quarters(architecture.depth)), architecture.width)
+    def __init__(self, architecture: AnyArchitecture) -> None:
+        if isinstance(architecture, Architecture):
+            shape = (1 + len(_quarters(architecture.depth)), architecture.width)
+        else:
+            shape = (1 + len(architecture.widths), max(architecture.stem_width, *architecture.widths))
         self.variances = nnx.Param(jnp.full(shape, math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE)), jnp.float32))
 
     def __call__(self) -> Array:
         return jax.nn.softplus(self.variances[...]) + LEAST_VARIANCE
 
 
-def with_miro(loss: Loss, weight: float, pretrained: ViT) -> Loss:
+def with_miro(loss: Loss, weight: float, pretrained: ViT | ResNet) -> Loss:
     """loss + weight * L_miro, for a model whose `miro` is `Variances`."""
 
     def penalised(model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
@@ -42,17 +47,21 @@ def with_miro(loss: Loss, weight: float, pretrained: ViT) -> Loss:
         prompt = model.prompts()[batch.domains] if isinstance(model.method, DoPrompt) else None
         ours = _layers(model.backbone, batch.images, prompt)
         theirs = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
-        gaps = jnp.stack([jnp.square(own - first).mean((0, 1)) for own, first in zip(ours, theirs, strict=True)])
-        variances = model.miro()
-        penalty = (gaps / variances + jnp.log(variances)).mean(1).sum() / 2
+        penalty = jnp.stack([_penalty(*each) for each in zip(ours, theirs, model.miro(), strict=True)]).sum() / 2
         if prompt is None:
             # This saves the method a pass of its own.
             source = FeatureSource(model.backbone, batch.images)
-            batch = batch._replace(features=model.backbone.norm(ours[-1][:, 0]), feature_source=source)
+            batch = batch._replace(features=model.backbone.pool(ours[-1]), feature_source=source)
         value, state, metrics = loss(model, state, batch, step, key)
         return value + weight * penalty, state, metrics | {"miro": penalty}
 
     return penalised
+
+
+def _penalty(own: Array, first: Array, variances: Array) -> Array:
+    gaps = jnp.square(own - first).mean(range(own.ndim - 1))
+    variances = variances[: len(gaps)]
+    return (gaps / variances + jnp.log(variances)).mean()
 
 
 def _quarters(depth: int) -> list[int]:
@@ -60,8 +69,13 @@ def _quarters(depth: int) -> list[int]:
     return sorted({math.ceil(depth * quarter / 4) for quarter in range(1, 5)})
 
 
-def _layers(backbone: ViT, images: Images, prompt: Prompt | None) -> list[Tokens]:
-    """The patch embedding, and the image's own tokens after each quarter."""
+def _layers(backbone: ViT | ResNet, images: Images, prompt: Prompt | None) -> list[Array]:
+    """The patch embedding, and the image's own tokens after each quarter; or a ResNet's maps."""
+    if isinstance(backbone, ResNet):
+        maps = [backbone.embed(images).astype(jnp.float32)]
+        for start, stop in itertools.pairwise(itertools.accumulate(backbone.architecture.blocks, initial=0)):
+            maps.append(backbone.advance(maps[-1], start, stop))
+        return maps
     layers, tokens = [backbone.embed_patches(images)], with_prompt(backbone.embed(images), prompt)
     for start, stop in itertools.pairwise([0, *_quarters(backbone.depth)]):
         tokens = backbone.advance(tokens, start, stop)

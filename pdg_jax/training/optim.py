@@ -41,10 +41,10 @@ def rates_of(config: OptimConfig, names: Iterable[str], group_of: Callable[[str]
 
 
 def _layers_above(name: str, depth: int) -> int:
-    """0 for the final norm, 1 for the last block, and depth + 1 for the embeddings."""
+    """0 for the final norm and the pooling, 1 for the last block, and depth + 1 for the embeddings."""
     if block := re.search(r"\.blocks\.(\d+)\.", name):
         return depth - int(block[1])
-    return 0 if name.startswith("backbone.norm.") else depth + 1
+    return 0 if name.startswith(("backbone.norm.", "backbone.attention_pool.")) else depth + 1
 
 
 def schedule(config: OptimConfig, steps: int) -> optax.Schedule:

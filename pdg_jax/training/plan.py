@@ -17,6 +17,7 @@ from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import finished_method
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
 
@@ -29,13 +30,19 @@ EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
 WANTED_STEPS, SMALLEST_BATCH = 600, 6
 # At a batch of CPU_BATCH or more. Below it they fall with its square root.
 BACKBONE_RATES = {"all": 5e-6, "attention": 2e-5, "lora": 5e-5}
+RESNET_RATE = 2e-5
 SCRATCH_RATE, WARM_HEAD_RATE, COLD_HEAD_RATE = 1e-3, 1e-4, 5e-4
 
 Section = TypeVar("Section")
 
 
-def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experiment:
-    """The experiment with a value for each AUTO outside `runtime` and `method`."""
+def resolve(
+    experiment: Experiment, dataset: Dataset, layout: Layout, architecture: AnyArchitecture | None = None
+) -> Experiment:
+    """The experiment with a value for each AUTO outside `runtime` and `method`; by default, for a ViT."""
+    resnet = isinstance(architecture, ResNetArchitecture)
+    if resnet:
+        check_needs_no_tokens(experiment)
     settings, method = experiment.settings, experiment.method
     train, pretrained, images = settings.train, bool(settings.model.pretrained), len(dataset.train_rows)
     require(
@@ -74,11 +81,12 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
 
     tune = settings.model.tune
     if tune == "auto":
-        tune = "attention" if pretrained else "all"
+        tune = "attention" if pretrained and not resnet else "all"
+    rate = RESNET_RATE if resnet else BACKBONE_RATES[tune]
     head_rate = WARM_HEAD_RATE if train.warm_start else COLD_HEAD_RATE
     optim = _filled(
         settings.optim,
-        lr=BACKBONE_RATES[tune] * math.sqrt(min(batch / CPU_BATCH, 1)) if pretrained else SCRATCH_RATE,
+        lr=rate * math.sqrt(min(batch / CPU_BATCH, 1)) if pretrained else SCRATCH_RATE,
         head_lr=head_rate if pretrained else SCRATCH_RATE,
         warmup_steps=steps // 10,
     )
@@ -86,6 +94,21 @@ def resolve(experiment: Experiment, dataset: Dataset, layout: Layout) -> Experim
     model = dataclasses.replace(settings.model, tune=tune, test_flips=_test_flips(settings))
     return dataclasses.replace(
         experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
+    )
+
+
+def check_needs_no_tokens(experiment: Experiment) -> None:
+    """Refuses what cannot be done with a ResNet."""
+    model = experiment.settings.model
+    require(
+        not isinstance(experiment.method, PromptModel),
+        f"{experiment.method_name} adds prompts to a ViT's tokens, and {model.pretrained} is a ResNet, which has none. "
+        "Choose a ViT, such as facebook/dinov2-small, or a method without prompts, such as erm.",
+    )
+    require(
+        model.tune in ("auto", "all"),
+        f"model.tune={model.tune} trains a ViT's attention, and {model.pretrained} is a ResNet, which has none. "
+        "Set model.tune=all.",
     )
 
 

@@ -31,14 +31,15 @@ def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
         layout = choose_layout(dataclasses.replace(runtime, fsdp=1), jax.local_devices()[:1])
     else:
         layout = choose_layout(runtime)
-    experiment = plan.resolve(requested, dataset, layout)
+    at_hand = not (model.pretrained and needs_download(model.pretrained))
+    architecture = load_start(model).weights.architecture if at_hand else None
+    experiment = plan.resolve(requested, dataset, layout, architecture)
     discovery = experiment.method.discovery
     if discovery:
         _check_images(discovery, dataset)
-    if model.pretrained and needs_download(model.pretrained):
+    if architecture is None:
         return [*unchecked, f"{model.pretrained} is not downloaded yet, so the settings were not checked against it."]
 
-    architecture = load_start(model).weights.architecture
     kernels, domains = choose_kernels(runtime, layout, architecture), dataset.sources
     if discovery:
         views = candidate_views(discovery, architecture.depth)

@@ -32,7 +32,7 @@ from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_start import check_backbone, check_method, method_digest
+from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method, method_digest
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.inheritance import inherit
@@ -48,7 +48,8 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
-    weights, weights_fingerprint, earlier = load_start(requested.settings.model)
+    begun_as = architecture_of(record) if record else None
+    weights, weights_fingerprint, earlier = load_start(requested.settings.model, begun_as)
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
         check_backbone(run, record, weights.architecture, weights_fingerprint)
@@ -62,7 +63,8 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         batch = experiment.settings.train.batch_size
         require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")
     else:
-        experiment = with_discovery_settled(plan.resolve(requested, dataset, layout), weights, dataset, kernels, layout)
+        experiment = plan.resolve(requested, dataset, layout, weights.architecture)
+        experiment = with_discovery_settled(experiment, weights, dataset, kernels, layout)
 
     found = experiment.method.discovery
     domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources
@@ -139,7 +141,7 @@ def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
 
 def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> RunStep:
     settings, method, architecture = experiment.settings, experiment.method, predictor.architecture
-    task = plan.task_of(settings, dataset, len(predictor.domains), architecture.width)
+    task = plan.task_of(settings, dataset, len(predictor.domains), architecture.feature_width)
     spec = ModelSpec(architecture, method, task, settings.model.dropout, predictor.kernels)
     return RunStep(spec, settings, layout, len(dataset.train_rows))
 

@@ -21,8 +21,10 @@ from pdg_jax.errors import require
 from pdg_jax.methods.base import Batch, Loss, Method, Outcome
 from pdg_jax.methods.erm import ERM
 from pdg_jax.methods.model import Model, ModelSpec, finished_arrays, finished_method, rngs_for
-from pdg_jax.models.arrays import Params, parameters, variables, within
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.arrays import Params, arrays_of, parameters, variables, within
 from pdg_jax.models.lora import LoRA, changed_by, is_attention
+from pdg_jax.models.resnet import StoredStatistic
 from pdg_jax.training.averaging import updated_average
 from pdg_jax.training.miro import Variances, with_miro
 from pdg_jax.training.optim import create_optimizer, rates_of
@@ -52,7 +54,8 @@ class RunStep:
         rates = rates_of(settings.optim, parameters(model), self._group, self.architecture.depth)
         require(rates or not self.method.takes_steps, "Every rate is 0, so nothing would be trained.")
         frozen = frozenset(parameters(model)) - {changed_by(name) for name in rates}
-        self.task = model.task = dataclasses.replace(spec.task, frozen=frozen)
+        frozen |= frozenset(arrays_of(model, StoredStatistic))
+        self.task = model.task = dataclasses.replace(model.task, frozen=frozen)
         self.train_step = make_train_step(
             model,
             create_optimizer(settings.optim, rates, self.task.steps),
@@ -68,6 +71,7 @@ class RunStep:
     def _build(self, key: Array, pretrained: Params) -> Model:
         model: Any = self.spec.build(key, pretrained)
         if self.settings.model.tune == "lora":
+            assert isinstance(self.architecture, Architecture)
             model.lora = LoRA(self.architecture, self.settings.model.lora_rank, rngs_for(key, "lora"))
         if self.settings.train.miro:
             model.miro = Variances(self.architecture)
@@ -83,7 +87,8 @@ class RunStep:
 
     def _initial_state(self, key: Array, given: Params) -> RunState:
         model = self._build(key, within("backbone", given))
-        core = self.train_step.initial_state(parameters(model) | given, variables(model))
+        params = {name: given.get(name, drawn) for name, drawn in parameters(model).items()}
+        core = self.train_step.initial_state(params, variables(model))
         changing = {
             name: value
             for name, value in self.finished(core).items()

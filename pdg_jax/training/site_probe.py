@@ -102,14 +102,14 @@ class SiteProbe:
         if earlier:
             log.warning("%s is a trained model. Its scores are optimistic at any site that it trained on.", backbone)
         architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
-        task = Task(len(self.collection.manifest.classes), 1, architecture.width)
+        task = Task(len(self.collection.manifest.classes), 1, architecture.feature_width)
         kernels = choose_kernels(self.settings.runtime, layout, architecture)
         spec = ModelSpec(architecture, Method(), task, kernels=kernels)
 
         def features_of(params: Params, images: jax.Array) -> jax.Array:
             return spec.build(jax.random.key(0), params).backbone(architecture.from_bytes(images))
 
-        features = np.zeros((len(self.units), architecture.width), np.float32)
+        features = np.zeros((len(self.units), architecture.feature_width), np.float32)
         features[rows] = BatchedForward(features_of, architecture, layout).over(
             layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows)
         )

@@ -15,6 +15,7 @@ from pdg_jax.discovery.choosing import candidate_views, choose, is_open
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.methods.model import keys_of, rngs_for
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params, parameters
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
@@ -33,6 +34,7 @@ def with_discovery_settled(
     plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
     if not (plan and is_open(plan) and isinstance(experiment.method, PromptModel)):
         return experiment
+    assert isinstance(architecture, Architecture)
     params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))
     rows = sample(dataset.train_rows, MOST_FOR_CHOOSING)
     embedder = Embedder(architecture, kernels, layout, candidate_views(plan, architecture.depth))

@@ -21,6 +21,7 @@ from pdg_jax.methods.base import Batch, Loss, Method, State
 from pdg_jax.methods.model import Model, keys_of
 from pdg_jax.models.arrays import Binder, Params, arrays_of, parameters, variables
 from pdg_jax.models.backbone import Images
+from pdg_jax.models.resnet import ResNet
 from pdg_jax.models.vit import ViT
 
 Metrics = dict[str, Array]
@@ -259,7 +260,7 @@ class TrainStep:
 
     def _count_slices(self, loss: Loss, state: TrainState, batch: Batch, key: Array) -> int:
         backbone = self._model.backbone
-        tokens = backbone.architecture.tokens if isinstance(backbone, ViT) else None
+        tokens = backbone.architecture.tokens if isinstance(backbone, ViT | ResNet) else None
         slices = choose_slices(self._slice_size, self.layout, tokens, len(batch.labels))
         if slices == 1 or not self.method.sliceable:
             return 1

@@ -12,13 +12,12 @@ import transformers
 
 import pdg_jax
 from pdg_jax.files.storage import write_json, write_tensors
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
 from tests import timm_values
+from tests.parity.layers import assert_same_layers, converted, perturbed, transformers_blocks
 
-TOLERANCE = 1e-4
 TIMM_FAMILIES = [
     "vit_tiny_patch16_224",
     "vit_small_patch32_224",
@@ -30,49 +29,6 @@ TIMM_FAMILIES = [
     "vit_base_patch32_clip_224",
     "vit_base_patch32_clip_quickgelu_224",
 ]
-
-
-def perturbed(model):
-    """Fresh biases are 0, norms 1 and LayerScale near 0, and would hide a mix-up of any of them."""
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            tokens = any(part in name for part in ("token", "pos_embed", "position", "class_embedding"))
-            tensor += torch.randn_like(tensor) * (0.3 if tensor.ndim == 1 or tokens else 0.02)
-    return model.eval()
-
-
-def assert_same_layers(weights, size, blocks, features):
-    """`features` maps NCHW images to the library's final class token, running `blocks` on the way."""
-    images = np.random.default_rng(0).normal(size=(2, size, size, 3)).astype(np.float32)
-    theirs = []
-    hooks = [blocks[0].register_forward_pre_hook(lambda _, inputs: theirs.append(inputs[0]))]
-    for block in blocks:
-        hooks.append(
-            block.register_forward_hook(lambda _, i, out: theirs.append(out[0] if type(out) is tuple else out))
-        )
-    with torch.no_grad():
-        theirs.append(features(torch.from_numpy(images).permute(0, 3, 1, 2)))
-    for hook in hooks:
-        hook.remove()
-
-    weights = weights.resized(size)
-    vit = vit_binder(weights.architecture)(weights.params)
-    ours = [vit.embed(images)]
-    for index in range(len(blocks)):
-        ours.append(vit.advance(ours[-1], index, index + 1))
-    ours.append(vit(images))
-    worst = max(np.abs(a - b.numpy()).max() / b.abs().max().item() for a, b in zip(ours, theirs, strict=True))
-    print(f"worst layer: {worst:.1e}")
-    assert worst < TOLERANCE
-
-
-def converted(source, tmp_path, **given):
-    return Weights.load(str(pdg_jax.convert(source, tmp_path / "converted", **given)))
-
-
-def transformers_blocks(model):
-    return next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class PromptModel(Method):
         return model.backbone.encode(model.backbone.embed(images), prompt)
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        shape = (task.domains, self.prompt_length, task.width)
+        shape = (task.domains, self.prompt_length, task.token_width or task.width)
         prompts = PromptGenerator(*shape, self.factor_std, rngs) if self.generator else PromptTokens(*shape, rngs)
         outputs = task.domains * (self.prompt_length if self.weights_per == "token" else 1)
         adapter = Perceptron((task.width, self.adapter_width or 4 * task.width, outputs), rngs)

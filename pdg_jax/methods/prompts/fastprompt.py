@@ -15,6 +15,7 @@ from pdg_jax.models.backbone import Features, Images, TokenBackbone, Tokens
 from pdg_jax.models.classifier import Classifier
 from pdg_jax.models.kernels import normalise
 from pdg_jax.models.prompts import adapt, weight_loss
+from pdg_jax.models.vit import ViT
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class FastPrompt(PromptModel):
         start = depth // 3 if self.entry_block == AUTO else self.entry_block
         require(start < depth, f"method.entry_block must be below the backbone's {depth} blocks.")
         tokens = backbone.advance(backbone.embed(images), 0, start)
+        if not start:
+            return tokens, start, jax.lax.stop_gradient(backbone.encode(tokens))
+        summary = backbone.summary(tokens) if isinstance(backbone, ViT) else tokens[:, 0]
         # The residual stream's scale differs from block to block and from backbone to backbone.
-        seen = normalise(tokens[:, 0], jnp.ones(()), jnp.zeros(()), 1e-6) if start else backbone.encode(tokens)
-        return tokens, start, jax.lax.stop_gradient(seen)
+        return tokens, start, jax.lax.stop_gradient(normalise(summary, jnp.ones(()), jnp.zeros(()), 1e-6))
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         prompts = model.prompts()
