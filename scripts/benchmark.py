@@ -10,6 +10,9 @@ Run it on an idle machine, in the environment that `make parity` creates:
 import argparse
 import importlib
 
+# resnet50 takes the methods without prompts. dinov3 is its ViT-B, which has rotary positions.
+SIZES = ("mini", "Ti", "S", "B", "L", "resnet50", "dinov3")
+
 
 def _numbers(text: str) -> list[int]:
     return [int(each) for each in text.split(",")]
@@ -23,7 +26,7 @@ def main() -> None:
     add("--methods", default="erm,doprompt,pldg,fastprompt")
     add("--modes", default="training,inference")
     add("--peers", default="eager,compiled")
-    add("--size", default="B", choices=("mini", "Ti", "S", "B", "L"))
+    add("--size", default="B", choices=SIZES)
     add("--image-size", type=int, default=224)
     add("--patch-size", type=int, default=16)
     add("--batch", type=int, default=12)
@@ -34,8 +37,8 @@ def main() -> None:
 
     add = parts.add_parser("compile", help="XLA's plan for the step on H100s, without a card").add_argument
     add("--methods", default="erm,doprompt,pldg", help="or all")
-    add("--size", default="B", choices=("mini", "Ti", "S", "B", "L"))
-    add("--depth", type=int, default=0, help="fewer blocks than the size has")
+    add("--size", default="B", choices=SIZES)
+    add("--depth", type=int, default=0, help="fewer blocks than the size has; of a ResNet, in each stage")
     add("--image-size", type=int, default=224)
     add("--patch-size", type=int, default=16)
     add("--batch", type=int, default=96)

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import dataclasses
 import itertools
 import time
 from pathlib import Path
@@ -12,17 +11,15 @@ from measure import hlo
 from measure.cardless import planned_h100s
 from measure.ours import build_step, compile_step
 from measure.sides import show
-from measure.work import Work
+from measure.work import Work, architecture_of
 from pdg_jax.methods import METHODS
-from pdg_jax.models.architecture import Architecture
 
 LISTED = 25
 
 
 def compile(flags: argparse.Namespace) -> None:
     devices = planned_h100s(max(flags.devices))
-    architecture = Architecture.named(flags.size, flags.image_size, flags.patch_size)
-    architecture = dataclasses.replace(architecture, depth=flags.depth or architecture.depth)
+    architecture = architecture_of(flags.size, flags.image_size, flags.patch_size, flags.depth)
     trained = [name for name, kind in METHODS.items() if kind.takes_steps]
     overrides = {"data.augmentation": "trivial" if flags.recipe == "recommended" else "domainbed"}
     overrides |= dict(each.split("=", 1) for each in flags.set)

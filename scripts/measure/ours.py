@@ -24,10 +24,10 @@ from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.methods.prompts.pldg import PLDG
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
@@ -68,18 +68,18 @@ def build_step(
     kernels = kernels or choose_kernels(runtime, layout, work.architecture)
     if work.method == "pldg" and not planned:
         method = FixedPartners()
-    task = Task(CLASSES, DOMAINS, work.architecture.width, steps=1000, lr=experiment.settings.optim.lr)
+    task = Task(CLASSES, DOMAINS, work.architecture.feature_width, steps=1000, lr=experiment.settings.optim.lr)
     spec = ModelSpec(work.architecture, method, task, 0.0, kernels)
     predictor = Predictor.create(experiment, work.architecture, tuple("abcdefg"), tuple("xyz"))
     return RunStep(spec, experiment.settings, layout, examples), dataclasses.replace(predictor, kernels=kernels)
 
 
-def random_backbone(architecture: Architecture) -> Weights:
+def random_backbone(architecture: AnyArchitecture) -> Weights:
     """Drawn on the host, which is quicker than compiling the initialisation. Norms and biases are drawn too."""
     rng, params = np.random.default_rng(0), {}
-    for name, each in vit_binder(architecture).shapes.items():
-        deviation = 0.5 / math.sqrt(each.shape[0]) if name.endswith("kernel") else 0.05
-        params[name] = name.endswith("scale") + deviation * rng.standard_normal(each.shape, np.float32)
+    for name, each in backbone_binder(architecture).shapes.items():
+        deviation = 0.5 / math.sqrt(math.prod(each.shape[:-1])) if name.endswith("kernel") else 0.05
+        params[name] = name.endswith(("scale", "variance")) + deviation * rng.standard_normal(each.shape, np.float32)
     return Weights(architecture, params)
 
 
@@ -113,7 +113,8 @@ class Ours:
         return self.step.initial_state(self.key, {f"backbone.{name}": each for name, each in backbone.items()})
 
     def share_weights(self) -> None:
-        params = jax.device_get(self._first_state().params)
+        state = self._first_state()
+        params = jax.device_get(state.params | state.variables)
         backbone = {name.removeprefix("backbone."): each for name, each in params.items()}
         write_tensors(self.work.folder / "backbone.safetensors", to_timm(backbone, self.work.architecture))
         rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}

@@ -1,4 +1,4 @@
-"""The same methods in PyTorch, on timm's ViT: fused attention, fused AdamW, and autocast for bfloat16."""
+"""The same methods in PyTorch, on timm's ViT or ResNet: fused attention, fused AdamW, and autocast for bfloat16."""
 
 import time
 
@@ -59,8 +59,8 @@ class Model(nn.Module):
         return prompts, weights, self.head(self.encode(tokens, (weights[..., None] * prompts).sum(1)))
 
     def logits(self, images: Tensor) -> Tensor:
-        tokens = self.embed(self.standardise(images))
-        return self.head(self.encode(tokens)) if self.method == "erm" else self.adapted(tokens)[2]
+        images = self.standardise(images)
+        return self.head(self.backbone(images)) if self.method == "erm" else self.adapted(self.embed(images))[2]
 
     def loss(self, images: Tensor, labels: Tensor, domains: Tensor) -> Tensor:
         if self.method == "erm":
@@ -81,6 +81,10 @@ class Peer:
     def __init__(self, work: Work, compiled: bool) -> None:
         self.work, self.device = work, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         model = Model(work).to(self.device).train(work.training)
+        # As in DomainBed, BatchNorm keeps its stored statistics.
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
         rows = work.rows()
         self.rows = [
             torch.from_numpy(rows["images"]),

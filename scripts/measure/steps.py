@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from measure.sides import Side, alternate, running, show, spread
-from measure.work import Work
-from pdg_jax.models.architecture import Architecture
+from measure.work import Work, architecture_of
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
 
 def steps(flags: argparse.Namespace) -> None:
-    architecture = Architecture.named(flags.size, flags.image_size, flags.patch_size)
+    architecture = architecture_of(flags.size, flags.image_size, flags.patch_size)
     overrides = dict(each.split("=", 1) for each in flags.set)
     for mode in flags.modes.split(","):
         for method in flags.methods.split(","):
