@@ -12,9 +12,10 @@ from pdg_jax.errors import listing
 from pdg_jax.evaluation.earlier_model import EarlierModel
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.arrays import Params
 
-TOKENS, SITE_TOKENS = "prompts.tokens", "site_prompt.tokens"
+TOKENS = "prompts.tokens"
 FACTORS = ("prompts.shared", "prompts.u", "prompts.v")
 FACTORING_ROUNDS = 50
 
@@ -72,7 +73,8 @@ def _head(earlier: EarlierModel, classes: Sequence[str]) -> Inheritance:
 
 
 def _prompts(earlier: EarlierModel, method: Method, domains: Sequence[str], shapes: Params) -> Inheritance:
-    before, tokens = earlier.predictor.method or {}, earlier.params.get(TOKENS, earlier.params.get(SITE_TOKENS))
+    before = earlier.predictor.method or {}
+    tokens = earlier.params.get(TOKENS, earlier.params.get(SitePrompt.PARAMETER))
     if not isinstance(method, PromptModel):
         left = ["The prompts are left behind, since this method has none. The head was trained with them."]
         return Inheritance({}, [] if tokens is None else left)

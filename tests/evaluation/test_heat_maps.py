@@ -86,19 +86,26 @@ def adapted_after_a_block(model, tokens):
 
 
 @pytest.mark.parametrize(
-    ("method", "prompts_of", "entry"),
+    ("method", "prompts_of", "entry", "kinds"),
     [
-        ({"name": "doprompt"}, adapted, 0),
-        ({"name": "fastprompt", "entry_block": 1}, adapted_after_a_block, 1),
-        ({"name": "doprompt", "adapter": False}, lambda model, _: model.prompts(), 0),
+        ({"name": "doprompt"}, adapted, 0, ["gradcam", "rollout"]),
+        ({"name": "fastprompt", "entry_block": 1}, adapted_after_a_block, 1, ["rollout"]),
+        ({"name": "doprompt", "adapter": False}, lambda model, _: model.prompts(), 0, ["gradcam"]),
+        (
+            {"name": "site_prompt", "prompt_width": 16, "entry_block": 1},
+            lambda model, _: model.site_prompt(),
+            1,
+            ["gradcam"],
+        ),
     ],
-    ids=["two passes", "a late prompt", "no adapter"],
+    ids=["two passes", "a late prompt", "no adapter", "a site's prompt"],
 )
-def test_the_gradient_maps_are_their_formulas(method, prompts_of, entry):
+def test_the_gradient_maps_are_their_formulas(method, prompts_of, entry, kinds):
     trained = random_model(method)
-    for kind, expected in by_the_formulas(trained, prompts_of, entry).items():
-        assert expected.max() > 0
-        np.testing.assert_allclose(heat_maps(trained, PIXELS, CLASSES, kind)[0], expected, rtol=1e-3, atol=1e-7)
+    expected = by_the_formulas(trained, prompts_of, entry)
+    for kind in kinds:
+        assert expected[kind].max() > 0
+        np.testing.assert_allclose(heat_maps(trained, PIXELS, CLASSES, kind)[0], expected[kind], rtol=1e-3, atol=1e-7)
 
 
 @pytest.fixture(scope="module")

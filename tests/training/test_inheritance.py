@@ -84,6 +84,15 @@ def test_what_does_not_fit_starts_afresh_and_is_named(earlier, method, classes, 
     assert words in account
 
 
+def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
+    method = {"name": "site_prompt", "prompt_width": TINY.width, "entry_block": 1}
+    predictor = dataclasses.replace(earlier.predictor, method=method)
+    adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), {}, predictor.domains)
+    params, account = inherited(adapted, FastPrompt(entry_block=1))
+    np.testing.assert_array_equal(params["prompts.tokens"], adapted.params["site_prompt.tokens"].repeat(3, 0))
+    assert "adapter starts afresh" in account
+
+
 def generated(params):
     return params["prompts.shared"] * params["prompts.u"][:, :, None] * params["prompts.v"][:, None]
 
