@@ -30,6 +30,7 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import require, unknown
 from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.predictor import VIEWS, Bytes, Predictor
+from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.models.taps import listening
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# In order of preference; docs/explain.md has the evidence.
+# In the usual order of preference; docs/explain.md has the evidence.
 MAPS = {"gradcam": "Grad-CAM", "rollout": "gradient rollout", "occlusion": "occlusion"}
 # Occlusion cuts each side into this many cells, and masks every square of 2 x 2.
 CELLS = 8
@@ -206,6 +207,10 @@ def _allowed_maps(predictor: Predictor) -> tuple[tuple[str, ...], str]:
         return ("occlusion",), "The method's own `predict` does not give the backbone its images as they are."
     if not all(each.attention for each in _passes(predictor)):
         return ("gradcam", "occlusion"), "Gradient rollout needs attention, and this backbone has none."
+    architecture = predictor.architecture
+    if isinstance(architecture, Architecture) and architecture.pooling in ("mean", "mean_then_norm"):
+        # On such ViTs Grad-CAM missed a planted shortcut that rollout found.
+        return ("rollout", "gradcam", "occlusion"), ""
     return tuple(MAPS), ""
 
 

@@ -1,4 +1,4 @@
-"""The default heat map passes three checks, on a tiny ViT that has learnt a shortcut: a blue square on noise."""
+"""The default heat map passes three checks, on tiny ViTs that have learnt a shortcut: a blue square on noise."""
 
 import jax
 import jax.flatten_util
@@ -24,9 +24,14 @@ MARKED, INSIDE = with_marks(noise(32, np.random.default_rng(1)), np.random.defau
 ILL = np.ones(32, int)
 
 
-@pytest.fixture(scope="module")
-def trained():
-    predictor = Predictor(Architecture(16, 2, 2, 32, 4, 16), None, ("well", "ill"), ("site",), "none", "none")
+@pytest.fixture(scope="module", params=["class", "mean"])
+def trained(request):
+    """The two poolings have different defaults."""
+    has_class = request.param == "class"
+    architecture = Architecture(
+        16, 2, 2, 32, 4, 16, placed_tokens=int(has_class), class_token=has_class, pooling=request.param
+    )
+    predictor = Predictor(architecture, None, ("well", "ill"), ("site",), "none", "none")
     optimizer, labels, rng = optax.adam(1e-2), np.repeat([0, 1], 8), np.random.default_rng(0)
     flat, unflatten = jax.flatten_util.ravel_pytree(random_params(predictor.spec.shapes))
 

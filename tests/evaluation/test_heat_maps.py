@@ -15,6 +15,7 @@ from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.heat_maps import choose_map, heat_maps, outputs_of
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.models.architecture import ResNetArchitecture
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.prompts import adapt
 from tests.support import ROOT, TINY, random_params
@@ -119,6 +120,31 @@ def test_flips_are_undone_whatever_the_kernels_and_devices(plain, use_devices):
     views = [np.flip(heat_maps(plain, np.flip(PIXELS, axes), CLASSES), axes) for axes in ((), 1, 2, (1, 2))]
     assert np.mean(views) > 1e-4
     np.testing.assert_allclose(heat_maps(flipping, PIXELS, CLASSES), np.mean(views, 0), rtol=1e-3, atol=1e-7)
+
+
+def test_attention_pooling_and_rotary_positions_leave_each_patch_its_place():
+    fields = {"class_token": False, "placed_tokens": 0, "learned_positions": False, "pooling": "attention"}
+    architecture = dataclasses.replace(WITH_REGISTERS, rotary="dinov3", rotary_base=100.0, **fields)
+    trained = random_model({"name": "fastprompt", "entry_block": 1}, architecture)
+    # With no queries, attention is even, and positions count for nothing: the map must move as the patches do.
+    trained.params.update(
+        {name: 0 * each for name, each in trained.params.items() if "blocks" in name and ".query." in name}
+    )
+    maps = heat_maps(trained, np.stack([PIXELS[0], np.roll(PIXELS[0], 4, 1)]), CLASSES[[0, 0]], "rollout")
+    assert np.ptp(maps[0]) > 0.1 * maps[0].max()
+    np.testing.assert_allclose(maps[1], np.roll(maps[0], 1, 1), rtol=1e-3)
+
+
+def test_a_resnets_map_is_its_heads_verdict_on_each_place(caplog):
+    trained = random_model(architecture=ResNetArchitecture((1,), (8,), stem_width=8, image_size=12), classes="ab")
+    trained.params.update({name: abs(each) + 1 for name, each in trained.params.items() if name.endswith("variance")})
+    backbone, kernel = trained.module.backbone, trained.params["head.kernel"]
+    verdicts = (
+        jax.jit(lambda: backbone.feature_map(backbone.standardise(PIXELS[:1] / 255)))() @ kernel @ np.array([-1, 1]) / 9
+    )
+    against, towards = heat_maps(trained, PIXELS[[0, 0]], np.arange(2), choose_map(trained, "rollout"))
+    np.testing.assert_allclose(towards - against, verdicts[0], atol=1e-6)
+    assert "this backbone has none. The heat maps are by Grad-CAM." in caplog.text
 
 
 def test_occlusion_is_the_fall_in_the_logit(plain):
