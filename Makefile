@@ -2,13 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint parity gpu-plan check-accelerator
+.PHONY: demo test test-all lint parity gpu-plan check-accelerator
 
 demo: .venv/installed
 	$(BIN)/pdg-jax --config demo --workdir runs/demo
 
-test: .venv/installed
-	$(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal
+test: MARKS := not slow
+test test-all: .venv/installed
+	$(BIN)/python -m compileall -q pdg_jax
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal -m "$(MARKS)"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

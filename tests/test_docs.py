@@ -38,7 +38,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_first_run(tmp_path, capsys):
-    assert [main(each) for each in commands(blocks("start.md", "bash")[0])] == [0, 0, 0]
+    """On smaller images and batches than the demo's."""
+    train, *others = commands(blocks("start.md", "bash")[0])
+    smaller = ["--config.model.image_size=16", "--config.train.batch_size=12"]
+    assert [main(each) for each in (train + smaller, *others)] == [0, 0, 0]
     trained, evaluated = capsys.readouterr().out.split("doprompt at step")[1:]
     scores, sentences = trained.split("\n\n", 1)
     assert sentences.startswith("On poster (")

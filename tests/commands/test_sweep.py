@@ -1,3 +1,4 @@
+import logging
 import shutil
 import subprocess
 import time
@@ -6,13 +7,16 @@ import pandas as pd
 import pytest
 
 import pdg_jax
+from pdg_jax.main import main
 from pdg_jax.runs.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.studies import STUDIES
-from tests.support import cli, command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
+from tests.support import command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
 
 
-def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path):
+def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path, capsys, monkeypatch):
     keys = {"train.steps": 300, "train.eval_every": 300, "train.batch_size": 3}
     arguments = ["sweep", "--config", "demo", "--workdir", tmp_path, "--methods", "erm,coral", *flags(keys)]
     run = tmp_path / "erm--poster--seed0"
@@ -20,9 +24,9 @@ def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path):
         while not read_metrics(run) and process.poll() is None:
             time.sleep(0.01)
         process.kill()
-    again = cli(*arguments)
-    assert again.returncode == 1
-    assert "coral--poster--seed0: train.batch_size=3 is too small" in again.stderr
+    monkeypatch.setattr(logging.getLogger("pdg_jax"), "handlers", [])
+    assert main(list(map(str, arguments))) == 1
+    assert "coral--poster--seed0: train.batch_size=3 is too small" in capsys.readouterr().err
     assert "Resuming after step" in launch.log_of(run).read_text()
     assert [line["step"] for line in read_metrics(run)] == list(range(1, 301))
 

@@ -1,8 +1,14 @@
 """The tools for a card, without one."""
 
+import os
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
+
+import check_accelerator
+from accelerator.sizes import Row
 from measure import hlo
 from tests.support import ROOT
 
@@ -28,6 +34,24 @@ def test_a_programs_bytes_and_collectives_are_counted():
     assert [(each.opcode, each.arrays) for each in hlo.collectives(PROGRAM)] == [("all-reduce", ["bf16[8,8]"])]
 
 
+def test_the_checks_that_start_no_process_pass_and_are_tabled(tmp_path, monkeypatch):
+    def in_this_process(self, jobs, count=1):
+        return {name: job(*arguments) for name, (job, *arguments) in jobs.items() if name != "Resuming and export"}
+
+    monkeypatch.setattr(check_accelerator.Workers, "run", in_this_process)
+    monkeypatch.setattr(check_accelerator, "check_sweep", lambda *_: Row("A sweep", "left out"))
+    monkeypatch.setattr(check_accelerator, "cores", lambda: 2)
+    monkeypatch.setattr(sys, "argv", ["check_accelerator.py", "--out", str(tmp_path / "table.md")])
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
+        check_accelerator.main()
+    table = (tmp_path / "table.md").read_text()
+    assert not ended.value.code, table
+    assert table.count("| pass |") >= 3
+    for row in ("A whole run from JPEG files", "with plain attention", "no accelerator"):
+        assert row in table
+
+
+@pytest.mark.slow
 def test_the_accelerator_check_passes_at_its_tiny_size(tmp_path):
     command = [sys.executable, ROOT / "scripts/check_accelerator.py", "--minutes", "15"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -10,11 +10,16 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import pdg_jax
 from pdg_jax.files.storage import cache_folder
 from pdg_jax.runs.run_folder import read_metrics
-from tests.support import ROOT, command, flags, losses_of, tiny_backbone, tiny_config
+from tests.support import ROOT, command, flags, losses_of, shapes_copy, tiny_backbone, tiny_config, weights_of
+
+pytestmark = pytest.mark.usefixtures("quick_runs")
+
+KEYS = {"train.steps": 28, "train.checkpoint_every": 7, "optim.lr": 1e-3}
 
 
 @contextlib.contextmanager
@@ -35,7 +40,30 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
-def test_sigkill_while_preparing_and_while_saving_loses_nothing():
+def test_sigkill_while_preparing_and_while_saving_loses_nothing(tmp_path, monkeypatch):
+    keys = KEYS | {"data.path": shapes_copy(tmp_path), "train.checkpoint_every": 3}
+    config, arguments = tiny_config("erm", keys), flags(keys)
+    whole, run, cache = (tmp_path / name for name in ("whole", "run", "cache"))
+    results = pdg_jax.train(config, whole)
+
+    def preparing():
+        return any(cache.glob("prepared/*.incomplete"))
+
+    def saving_again():
+        return (run / "checkpoints/3").exists() and any(run.glob("checkpoints/*tmp*"))
+
+    monkeypatch.setenv("PDG_JAX_CACHE", str(cache))
+    for moment in (preparing, saving_again):
+        with started("--config", "demo:erm", "--workdir", run, *arguments) as process:
+            wait_until(moment, process)
+        assert process.returncode == -signal.SIGKILL
+    assert pdg_jax.train(config, run) == results
+    assert weights_of(run) == weights_of(whole)
+    assert read_metrics(run) == read_metrics(whole)
+
+
+@pytest.mark.slow
+def test_the_script_that_kills_a_run_at_random_moments():
     script = [
         sys.executable,
         ROOT / "scripts/survive_kills.py",
@@ -74,27 +102,29 @@ def test_ctrl_c_saves_and_a_dead_loader_process_ends_the_run(tmp_path):
     assert "The input pipeline failed at step" in said
 
 
-def test_two_processes_give_one_processs_losses_and_resume_after_one_is_killed(tmp_path):
-    keys = {"train.steps": 28, "train.checkpoint_every": 7, "optim.lr": 1e-3, "method.cluster_epochs": "0,1"}
-    alone = pdg_jax.train(tiny_config("pldg", keys), tmp_path / "one")
+@pytest.mark.parametrize(("method", "killed"), [("erm", False), pytest.param("pldg", True, marks=pytest.mark.slow)])
+def test_two_processes_give_one_processs_losses(method, killed, tmp_path):
+    keys = KEYS | ({"method.cluster_epochs": "0,1"} if method == "pldg" else {})
+    alone = pdg_jax.train(tiny_config(method, keys), tmp_path / "one")
     run = tmp_path / "two"
 
     def pair(stack):
         with socket.create_server(("127.0.0.1", 0)) as free:
             cluster = {"runtime.processes": 2, "runtime.coordinator": f"127.0.0.1:{free.getsockname()[1]}"}
         own = [flags(keys | cluster | {"runtime.process": index}) for index in range(2)]
-        return [stack.enter_context(started("--config", "demo:pldg", "--workdir", run, *each)) for each in own]
+        return [stack.enter_context(started("--config", f"demo:{method}", "--workdir", run, *each)) for each in own]
 
-    with contextlib.ExitStack() as stack:
-        first, second = pair(stack)
-        wait_until(lambda: len(read_metrics(run)) > 16, first)
-        second.kill()
-        # The other would notice by itself, but only after JAX's heartbeat timeout of 100 seconds.
-        first.kill()
+    if killed:
+        with contextlib.ExitStack() as stack:
+            first, second = pair(stack)
+            wait_until(lambda: len(read_metrics(run)) > 16, first)
+            second.kill()
+            # The other would notice by itself, but only after JAX's heartbeat timeout of 100 seconds.
+            first.kill()
     with contextlib.ExitStack() as stack:
         processes = pair(stack)
         said = [process.communicate(timeout=300)[1] for process in processes]
         assert [process.returncode for process in processes] == [0, 0], said
-    assert "Resuming after step" in said[0]
+    assert ("Resuming after step" in said[0]) == killed
     np.testing.assert_allclose(losses_of(run), losses_of(tmp_path / "one"), rtol=1e-3)
     assert pdg_jax.evaluate(run)["targets"]["poster"]["accuracy"] == alone["targets"]["poster"]["accuracy"]
