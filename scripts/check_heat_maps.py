@@ -11,7 +11,7 @@ from scipy import stats
 
 import pdg_jax
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.evaluation.heat_maps import MAPS, class_signs, enlarged, heat_maps, mask_colour, outputs_of
+from pdg_jax.evaluation.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour, outputs_of
 from pdg_jax.evaluation.image_files import NewImages, loaded_images
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.training.start import fit_head
@@ -23,7 +23,7 @@ def with_marks(pixels: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray
     """The images with a blue square in one of 4 x 4 places, and for each pixel whether it is in the square."""
     quarter = np.arange(pixels.shape[1]) * 4 // pixels.shape[1]
     inside = 4 * quarter[:, None] + quarter == rng.integers(16, size=(len(pixels), 1, 1))
-    return np.where(inside[..., None], np.uint8(MARK_COLOUR), pixels), inside
+    return np.where(inside[..., None], np.array(MARK_COLOUR, np.uint8), pixels), inside
 
 
 def taught_the_mark(trained: TrainedModel, pixels: np.ndarray, rng: np.random.Generator) -> TrainedModel:
@@ -91,7 +91,7 @@ def main() -> None:
     print(f"The new head sees the mark in {np.mean(outputs_of(taught, marked).logits.argmax(1) == 1):.0%} of images.")
     broken = {blocks: randomised(trained, blocks, rng) for blocks in (0, depth // 3, depth)}
     by_chance = {}
-    for kind in flags.maps:
+    for kind in dict.fromkeys(choose_map(trained, asked) for asked in flags.maps):
         maps = heat_maps(trained, pixels, classes, kind)
         if maps.shape not in by_chance:
             by_chance[maps.shape] = fall(trained, pixels, classes, rng.random(maps.shape))

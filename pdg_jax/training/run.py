@@ -116,7 +116,7 @@ def _inherited(earlier: EarlierModel, step: RunStep, predictor: Predictor, quiet
     sizes = before.architecture.image_size, settings.model.image_size
     resized = "" if sizes[0] == sizes[1] else f" It trained at {sizes[0]} pixels, and model.image_size is {sizes[1]}."
     if settings.train.warm_start and "head.kernel" in params:
-        account.append("The warm start refits that head, with a penalty on how far it moves.")
+        account.append("The warm start refits the inherited head, with a penalty on how far it moves.")
     log.info("Going on from %s. The backbone is taken.%s %s", settings.model.pretrained, resized, " ".join(account))
     if before.preprocess != predictor.preprocess:
         log.warning(
