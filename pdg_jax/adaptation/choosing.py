@@ -30,7 +30,10 @@ class Trial:
         return step in KEEP_RANKS and self.logits[step].shape[1] == 2
 
     def losses(self, step: str) -> np.ndarray:
-        return -special.log_softmax(self.logits[step], axis=1)[np.arange(len(self.labels)), self.labels]
+        """Each image's Brier score. It is bounded, so a few confident mistakes cannot hide a gain on the rest."""
+        errors = special.softmax(self.logits[step], axis=1)
+        errors[np.arange(len(self.labels)), self.labels] -= 1
+        return (errors**2).sum(1)
 
     def score(self, step: str) -> float | None:
         """In the run's metric. Each fold has a bias of its own, which would blur an AUC that the step cannot change."""
@@ -43,7 +46,7 @@ class Trial:
 def choose_step(trial: Trial) -> tuple[str, list[dict[str, Any]]]:
     """The step to keep, and an account of each.
 
-    A step must lower the cross-entropy by more than the standard error of that fall. Better probabilities can come
+    A step must lower the Brier score by more than the standard error of that fall. Better probabilities can come
     with worse answers, so it must not lower the run's metric either.
     """
     kept, account = NOTHING, []
@@ -54,8 +57,8 @@ def choose_step(trial: Trial) -> tuple[str, list[dict[str, Any]]]:
             {
                 "step": step,
                 "compared_with": None if step == NOTHING else kept,
-                "cross_entropy": float(trial.losses(step).mean()),
-                "cross_entropy_fall": [fall, error],
+                "brier": float(trial.losses(step).mean()),
+                "brier_fall": [fall, error],
                 "score": trial.score(step),
                 "earned": earned,
             }

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ from pdg_jax.adaptation.refits import Freedom, Refit, fit_refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.errors import require
-from pdg_jax.evaluation.calibration import Calibration, fit_threshold
+from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold
 from pdg_jax.evaluation.metrics import Decision, Scores
 from pdg_jax.evaluation.trained import TrainedModel
 
@@ -31,7 +31,7 @@ MANY_FOLDS, FEW_FOLDS, MANY_LABELS = 10, 5, 1000
 
 @dataclass(frozen=True)
 class Wishes:
-    # What the refits are judged by, beside cross-entropy.
+    # What the refits are judged by, beside the Brier score.
     metric: str
     sensitivity: float | None
     coverage: float
@@ -53,7 +53,7 @@ def require_enough(labels: np.ndarray, groups: int, classes: tuple[str, ...]) ->
     require(
         groups >= FEWEST_GROUPS,
         f"Too few labels: {len(labels):,} image(s) in {groups} group(s) are labelled, readable and new to the model, "
-        f"and cross-validation needs at least {FEWEST_GROUPS} groups. Label about 100 images. {without}",
+        f"and cross-validation needs at least {FEWEST_GROUPS} groups. Label more, from more groups. {without}",
     )
     require(
         len(np.unique(labels)) > 1,
@@ -77,16 +77,20 @@ def fit_site(trained: TrainedModel, site: Site, wishes: Wishes) -> Fitted:
     if wishes.site_prompt:
         learner = PromptLearner(trained, site, rows)
         logits[PROMPT] = out_of_fold(lambda fitted, held_out: with_prompt(learner, fitted)[1][held_out], folds)
+    # A head is surer of the images that fitted it than it should be of others.
+    temperatures = {step: fit_temperature(logits[step], labels) for step in ("head", PROMPT) if step in logits}
+    logits = {step: each / temperatures.get(step, 1) for step, each in logits.items()}
     trial = Trial(labels, groups, logits, wishes.metric, calibration)
     kept, steps = choose_step(trial)
 
+    model, in_sample = trained, logits[NOTHING]
     if kept == PROMPT:
         model, in_sample = with_prompt(learner, np.arange(len(rows)))
-    else:
-        refit = next((fit_refit(each, site.images, rows) for each in FREEDOMS if each == kept), None)
-        model, in_sample = (
-            (refit.applied_to(trained), refit.logits(site.images, rows)) if refit else (trained, logits[kept])
-        )
+    elif kept != NOTHING:
+        refit = fit_refit(cast(Freedom, kept), site.images, rows)
+        model, in_sample = refit.applied_to(trained), refit.logits(site.images, rows)
+    if kept in temperatures:
+        model = Refit(scale=1 / temperatures[kept]).applied_to(model)
     # Thresholds need scores that no refit saw. Where the refit changed no rank, its own are as good, and exact.
     unseen = special.softmax(in_sample if trial.keeps_ranks(kept) else logits[kept], axis=1)
     thresholded, promises = _with_thresholds(model.calibration, unseen, labels, groups, wishes)
@@ -155,6 +159,8 @@ def _scores(model: TrainedModel, labels: np.ndarray, probabilities: np.ndarray, 
 def _described(before: Scores, after: Scores, groups: np.ndarray, same_ranks: bool) -> dict[str, Any]:
     blocks = {"before": before.block(), "before_intervals": before.intervals(groups)}
     blocks |= {"after": after.block(), "after_intervals": after.intervals(groups)}
+    # These very images set the threshold, so resampling them would understate the doubt.
+    blocks["after_intervals"].pop("sensitivity", None)
     if same_ranks:
         for suffix in ("", "_intervals"):
             blocks[f"after{suffix}"]["auc"] = blocks[f"before{suffix}"]["auc"]

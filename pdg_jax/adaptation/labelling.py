@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from pdg_jax.adaptation.fitting import FEWEST_GROUPS
 from pdg_jax.adaptation.site import Site
 from pdg_jax.data.readers import embedded
 
@@ -13,7 +14,10 @@ def table_to_label(site: Site, count: int) -> pd.DataFrame | None:
     The paths are absolute, so the table may be moved. None if no image is left, or if they lie inside Parquet files.
     """
     blank = site.shuffled[site.images.labels[site.shuffled] < 0]
-    chosen = blank[np.isin(site.groups[blank], site.groups[blank[:count]])]
+    # Large groups would leave too few for cross-validation.
+    lacking = max(FEWEST_GROUPS - site.counts()["labelled_groups"], 0) if count else 0
+    groups = site.groups[blank]
+    chosen = blank[np.isin(groups, [*groups[:count], *pd.unique(groups)[:lacking]])]
     rows = site.rows.iloc[np.concatenate([chosen, site.labelled])]
     if not len(chosen) or (rows["file"].map(embedded.file_on_disk) != rows["file"]).any():
         return None

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from pdg_jax.adaptation.fitting import answers_by_head
 from pdg_jax.adaptation.refits import Refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
@@ -60,6 +61,9 @@ def corrected(
 
     Re-centring first moves the site's mean feature to where the source's would be at that prevalence.
     """
+    require(
+        answers_by_head(trained, site), "--prevalence changes the head, which this method's `predict` does not use."
+    )
     at_source, calibration = np.array(source.summary["mean_prediction"]), trained.calibration
     bias = np.zeros(len(at_source)) if shares is None else np.log(shares / at_source)
     if recentre:

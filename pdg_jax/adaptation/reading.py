@@ -11,8 +11,7 @@ from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.splits import named_domains
-from pdg_jax.errors import listing
-from pdg_jax.evaluation.seen import in_seen_group
+from pdg_jax.evaluation.seen import INCOMPLETE, in_seen_group
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +22,41 @@ def site_manifest(config: DataConfig, classes: tuple[str, ...], record: dict[str
     if wanted := named_domains(config.target, manifest, "data.target"):
         rows = manifest.rows[manifest.rows["domain"].isin(wanted)].reset_index(drop=True)
         manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))
+    for sentence in manifest.reading:
+        log.info("%s", sentence)
     remarks = (*manifest.remarks, *group_remarks(manifest.rows["group"].unique()))
     for remark in remarks:
         log.warning("%s %s", remark.message, remark.advice)
     return dataclasses.replace(manifest, remarks=remarks)
 
 
-def notes_on_site(manifest: Manifest, site: Site, source: Source) -> list[str]:
-    notes, groups = list(source.notes), site.rows["group"]
-    if len(domains := sorted(site.rows["domain"].unique())) > 1:
-        notes.append(
-            f"The images come from {len(domains):,} domains ({listing(domains)}), which count as one site. "
-            "The guarantees are for their mixture. To fit one alone, add --config.data.target=DOMAIN."
+def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
+    """What may undo the scores or the guarantees. They go in the model card, so they name no file or group."""
+    found, labelled = [], site.rows.iloc[site.labelled]
+    if (domains := site.rows["domain"].nunique()) > 1:
+        found.append(
+            f"The images come from {domains:,} domains, which count as one site, so all of this is about their "
+            "mixture. To take one alone, add --config.data.target=DOMAIN."
         )
-    if source.seen and len(known := groups[in_seen_group(source.seen, groups, manifest.sources)]):
-        notes.append(
-            f"{len(known):,} image(s) are in {known.nunique():,} group(s) with the name of one that trained or "
-            f"validated the model: {listing(known.unique(), 3)}. If those are the same patients, remove them."
+    if labelled.empty:
+        return found
+    if "groups" in source.seen and (count := in_seen_group(source.seen, labelled["group"], manifest.sources).sum()):
+        found.append(
+            f"{count:,} labelled image(s) are in a group with the name of one that trained or validated the model. "
+            "If those are the same patients, remove them and adapt again."
         )
-    for note in notes:
+    if "training" not in source.seen or INCOMPLETE in source.seen:
+        found.append("This model cannot tell which images it trained on. If any are among these, it is flattered.")
+    if (labelled["group"] == "").all():
+        found.append("No groups were given, so each image counts as another patient's.")
+    if (labelled["split"] == "test").any():
+        found.append("The data's own split was not followed: its test images were fitted too.")
+    if conflicts := (labelled["label"].groupby(site.lots[site.labelled]).nunique() > 1).sum():
+        found.append(f"{conflicts:,} image(s) occur twice, with different labels. audit names them.")
+    return found
+
+
+def notes_on_site(manifest: Manifest, source: Source) -> list[str]:
+    for note in source.notes:
         log.warning("%s", note)
-    return [*notes, *(f"{remark.message} {remark.advice}" for remark in manifest.remarks)]
+    return [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.remarks)]

@@ -18,7 +18,7 @@ Freedom = Literal["bias", "temperature", "head"]
 # A weak prior, in logits. It keeps a class that no label names from being ruled out.
 BIAS_DEVIATION = 2.0
 # On the kernel, for features that are centred and scaled to a total variance of 1.
-KERNEL_PENALTY = 0.05
+KERNEL_PENALTY = 0.01
 # A group's images partly repeat one another, so the penalty grows with their mean number, up to this.
 MOST_REPEATS = 10
 SCALES = (0.05, 10.0)
@@ -51,13 +51,15 @@ class Refit:
         return logits
 
     def applied_to(self, trained: TrainedModel) -> TrainedModel:
-        """The scale goes into the temperature and the rest into the head, so the model keeps its form and its speed."""
-        temperature, params = trained.calibration.temperature / self.scale, dict(trained.params)
-        for name, change in (("head.bias", self.bias), ("head.kernel", self.kernel)):
-            if change is not None:
-                params[name] = (params[name] + temperature * change).astype(np.float32)
-        calibration = dataclasses.replace(trained.calibration, temperature=float(temperature))
-        return dataclasses.replace(trained, params=params, calibration=calibration)
+        """Folds this into the head, so the model keeps its form and its speed."""
+        kernel, bias = (self.scale * trained.params[name] for name in ("head.kernel", "head.bias"))
+        temperature = trained.calibration.temperature
+        head = {
+            "head.kernel": kernel if self.kernel is None else kernel + temperature * self.kernel,
+            "head.bias": bias + temperature * self.bias,
+        }
+        params = trained.params | {name: each.astype(np.float32) for name, each in head.items()}
+        return dataclasses.replace(trained, params=params)
 
 
 def fit_refit(freedom: Freedom, images: Embedded, rows: np.ndarray) -> Refit:

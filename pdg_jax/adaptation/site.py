@@ -18,10 +18,11 @@ from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.image_files import Loaded, loaded_images
 from pdg_jax.evaluation.seen import file_keys
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.runs.run_data import warning_of_changed_decoding
 
 log = logging.getLogger(__name__)
 
-REASONS = {"training": "trained the model", "validation": "validated the model"}
+REASONS = {"training": "trained the model", "validation": "validated the model", "site": "already fitted the model"}
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,21 @@ def shuffled_groups(names: pd.Series, lots: np.ndarray) -> np.ndarray:
     return np.unique(lowest.byteswap(), return_inverse=True)[1]
 
 
-def _loaded(trained: TrainedModel, rows: pd.DataFrame) -> Iterator[Loaded]:
-    return loaded_images(trained, map(Unlabelled, rows["path"], rows["file"]))
+def _files(rows: pd.DataFrame) -> Iterator[Unlabelled]:
+    return map(Unlabelled, rows["path"], rows["file"])
 
 
 def read_again(trained: TrainedModel, site: Site, rows: np.ndarray) -> np.ndarray:
     """The pixels of a few of the site's images."""
-    images = list(_loaded(trained, site.rows.iloc[rows]))
+    images = list(loaded_images(trained, _files(site.rows.iloc[rows])))
     gone = [f"{image.path} {image.error}" for image in images if image.error]
     require(not gone, f"The site's files changed while they were being read:{bullets(gone)}")
     return np.array([image.pixels for image in images])
 
 
-def embed_site(trained: TrainedModel, manifest: Manifest, seen: dict[str, np.ndarray]) -> tuple[Site, pd.DataFrame]:
+def embed_site(
+    trained: TrainedModel, manifest: Manifest, seen: dict[str, np.ndarray], first_release: bool = False
+) -> tuple[Site, pd.DataFrame]:
     """Also gives the `path` and `reason` of each image that is left out. `seen` may be empty."""
     most, task = len(manifest.rows), trained.predictor.spec.task
     logits, features = np.empty((most, task.classes), np.float32), np.empty((most, task.width), np.float16)
@@ -92,7 +95,8 @@ def embed_site(trained: TrainedModel, manifest: Manifest, seen: dict[str, np.nda
             left_out[row] = reason
         return not reason
 
-    progress = tqdm(_loaded(trained, manifest.rows), total=most, unit="image", leave=False, disable=None)
+    files = warning_of_changed_decoding(_files(manifest.rows)) if first_release else _files(manifest.rows)
+    progress = tqdm(loaded_images(trained, files), total=most, unit="image", leave=False, disable=None)
     count = 0
     for batch, outputs in trained.in_batches(filter(usable, enumerate(progress)), lambda each: each[1].pixels):
         found, place = answers(outputs, trained.calibration), slice(count, count + len(batch))

@@ -17,10 +17,14 @@ from pdg_jax.evaluation.assessment import joined, own_dataset
 from pdg_jax.evaluation.seen import CANNOT_TELL, INCOMPLETE, seen_keys, stored_seen
 from pdg_jax.evaluation.source_summary import source_summary
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.files.storage import read_json
 from pdg_jax.runs import run_folder
 
 log = logging.getLogger(__name__)
 
+SITE = "site.json"
+# Its key for the digests of the labelled files.
+FITTED_ON = "fitted_on"
 # This many validation images are embedded, or this many for each class if that is more.
 MOST_EMBEDDED, FOR_EACH_CLASS = 500, 10
 
@@ -38,7 +42,7 @@ class SourceSample(NamedTuple):
 class Source:
     # As `source_summary` gives it. Early bundles have none.
     summary: dict[str, Any]
-    # As `seen_keys` gives them.
+    # As `seen_keys` gives them; `site` has those of the files that an earlier `adapt` fitted.
     seen: dict[str, np.ndarray] = field(default_factory=dict)
     sample: SourceSample | None = None
     # What is lacking, and the cure.
@@ -46,11 +50,22 @@ class Source:
 
 
 def source_of_bundle(folder: Path) -> Source:
-    note = (
-        "A bundle holds nothing about single images. So images that trained or fitted it are not recognised, and "
-        "would flatter it; nor can the site's features be compared with the source's. For both, adapt the run."
-    )
-    return Source(bundle.read_description(folder).get("source") or {}, notes=[note])
+    """An adapted bundle's `site.json`, if it is still there, says which images fitted it."""
+    summary, seen = bundle.read_description(folder).get("source") or {}, {}
+    notes = [
+        "A bundle holds nothing about single images. So images that trained it are not recognised, and would flatter "
+        "it; nor can the site's features be compared with the source's. For both, adapt the run."
+    ]
+    if not summary:
+        notes.append("This older bundle does not know its run's metric, sensitivity or answers on source validation.")
+    if (folder / SITE).is_file():
+        try:
+            seen["site"] = np.unique(np.array([int(key, 16) for key in read_json(folder / SITE)[FITTED_ON]], np.uint64))
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise UserError(
+                f"{folder / SITE} is damaged or was edited. Restore it, or adapt the first model."
+            ) from error
+    return Source(summary, seen, notes=notes)
 
 
 def source_of_run(run: Path, record: dict[str, Any], trained: TrainedModel) -> Source:

@@ -55,7 +55,10 @@ def evaluate(
         True
     """
     run = local_path(workdir, "--workdir")
-    require(not is_bundle(run), f"{workdir} is a bundle, which predict takes. evaluate needs the run.")
+    require(
+        not is_bundle(run),
+        f"{workdir} is a bundle, and evaluate needs the run. To score a bundle on labelled images, give them to adapt.",
+    )
     record = run_folder.read_record(run)
     file = output_file(out, ".json", _is_evaluation, run_folder.own_files(run, record)) if out else None
     if data is not None:

@@ -24,6 +24,11 @@ from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_data import is_of_first_release, warning_of_changed_decoding
 
 
+def made_by_first_release(model: Path, record: dict[str, Any] | None) -> bool:
+    """Of a run, whose `record` is given, or of a bundle. Only the first release's bundles have no digests."""
+    return is_of_first_release(record) if record else "sha256" not in bundle.read_description(model)
+
+
 class NewImages(NamedTuple):
     """The `--data` of `predict` and `explain`. A table's columns are by default those of the run's own."""
 
@@ -50,9 +55,7 @@ class NewImages(NamedTuple):
     def files(self) -> Iterator[Unlabelled]:
         """Refuses at once if there are none."""
         files = unlabelled_files(self.config)
-        # Only the first release's bundles have no digests.
-        old = is_of_first_release(self.record) if self.record else "sha256" not in bundle.read_description(self.model)
-        if old:
+        if made_by_first_release(self.model, self.record):
             files = warning_of_changed_decoding(files)
         first = list(itertools.islice(files, 1))
         require(first, f"{self.config.path} has no images.")

@@ -18,6 +18,7 @@ def source_summary(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     results = stored_results(run, record)
     summary = {
         "metric": results["metric"],
+        "named_positive": bool(record["requested"]["data"]["positive"]),
         "sensitivity": record["train"]["sensitivity"] or None,
         **{name: results.get(name) for name in ("validation", "validation_intervals", "validation_by_group")},
     }

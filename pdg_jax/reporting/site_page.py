@@ -17,7 +17,7 @@ from pdg_jax.reporting.mistakes import worst_first
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
 from pdg_jax.reporting.runs import below_shared_folder
-from pdg_jax.reporting.site_summary import STEPS, Account, assumptions
+from pdg_jax.reporting.site_summary import STEPS, Account, assumptions, precisely
 
 SHOWN_IMAGES, LISTED_FILES = 12, 50
 
@@ -43,9 +43,10 @@ def site_tables(account: Account) -> list[Table]:
 
 def _scores(account: Account) -> Table:
     source = account["source"]
-    sets = {"source validation": (source["validation"], {})} if source.get("validation") else {}
-    for which, title in (("before", "here, as it came"), ("after", "here, adapted")):
-        sets[title] = (account[which], account[f"{which}_intervals"])
+    titles = {"before": "as it came", "after": "adapted"}
+    sets = {title: (account[which], account[f"{which}_intervals"]) for which, title in titles.items()}
+    if source.get("validation"):
+        sets["source validation"] = (source["validation"], {})
     rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
     rows += [
         [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
@@ -53,8 +54,8 @@ def _scores(account: Account) -> Table:
         if any(account[which].get(name) is not None for which in ("before", "after"))
     ]
     caption = (
-        "Scores in percent, with 95% intervals that resample whole groups. The adapted model's are out of fold, but "
-        "these labels chose its refit and set its threshold."
+        "Scores here in percent, with 95% intervals that resample whole groups. The adapted model's are out of fold, "
+        "but these labels chose its refit and set its threshold."
     )
     return Table("scores", caption, ["score", *sets], rows)
 
@@ -64,7 +65,7 @@ def _sets(account: Account) -> Table:
     rows = [
         [name, f"{each['groups']:,}", "always", "100"]
         if each["threshold"] is None
-        else [name, f"{each['groups']:,}", f"{each['threshold']:.3g}", percent(each["expected"], each["interval"])]
+        else [name, f"{each['groups']:,}", precisely(each["threshold"]), percent(each["expected"], each["interval"])]
         for name, each in zip(account["classes"], sets["classes"], strict=True)
     ]
     caption = (
@@ -81,16 +82,16 @@ def _steps(account: Account) -> Table:
         [
             STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else ""),
             percent(each["score"]),
-            f"{each['cross_entropy']:.3f}",
-            "{:z.3f} ± {:.3f}".format(*each["cross_entropy_fall"]) if each["compared_with"] else UNDEFINED,
+            f"{each['brier']:.3f}",
+            "{:z.3f} ± {:.3f}".format(*each["brier_fall"]) if each["compared_with"] else UNDEFINED,
         ]
         for each in refit["steps"]
     ]
     caption = (
         f"Each refit, out of {refit['folds']} folds of whole groups. To earn its place, it must lower the "
-        f"cross-entropy of the last one that did by more than the standard error, and not lower the {metric}."
+        f"Brier score of the last one that did by more than the standard error, and not lower the {metric}."
     )
-    return Table("refits", caption, ["refit", f"{metric}, %", "cross-entropy", "its fall"], rows)
+    return Table("refits", caption, ["refit", f"{metric}, %", "Brier score", "its fall"], rows)
 
 
 def _roc(fitted: Fitted) -> Iterator[Item]:
@@ -119,7 +120,8 @@ def _mistakes(site: Site, fitted: Fitted) -> Iterator[Item]:
     wrong = worst_first(scores, graded)
     if not len(wrong):
         return
-    worst, kind, images = wrong[:SHOWN_IMAGES], choose_map(model), []
+    first_of_group = np.sort(np.unique(site.groups[site.labelled[wrong]], return_index=True)[1])
+    worst, kind, images = wrong[first_of_group[:SHOWN_IMAGES]], choose_map(model), []
     pixels = read_again(model, site, site.labelled[worst])
     names = below_shared_folder(site.rows["path"].iloc[site.labelled[worst]])
     maps = heat_maps(model, pixels, scores.predictions[worst], kind)
@@ -129,8 +131,9 @@ def _mistakes(site: Site, fitted: Fitted) -> Iterator[Item]:
         images.append(([picture, overlay(picture, heat)], words))
     order = "those furthest from the true grade" if graded else "the most confident"
     yield Gallery(
-        f"The adapted model's mistakes out of fold, {order} first: {len(images)} of {len(wrong):,}. Check their labels "
-        f"too. The bright parts of each heat map, by {MAPS[kind]}, speak for the wrong answer.",
+        f"The adapted model's mistakes out of fold, {order} first and one of each group: {len(images)} of "
+        f"{len(wrong):,}. Check their labels too. The bright parts of each heat map, by {MAPS[kind]}, speak for "
+        "the wrong answer.",
         images,
     )
 

@@ -2,12 +2,12 @@
 
 import collections
 import math
-import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from pdg_jax.adaptation.fitting import FEWEST_GROUPS
 from pdg_jax.adaptation.site import REASONS
 from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.findings import Finding, counted, figure, in_words, with_command
@@ -31,7 +31,7 @@ def site_summary(account: Account) -> list[str]:
         parts = [_scores(account), _refit(account), _threshold(account), _sets(account), _shift(account)]
     else:
         parts = [_without_labels(account), _shift(account)]
-    paragraphs = (" ".join(sentences) for sentences in (*parts, _left_out(account)))
+    paragraphs = (" ".join(sentences) for sentences in (*parts, _left_out(account), account["caveats"]))
     return [paragraph for paragraph in paragraphs if paragraph]
 
 
@@ -45,8 +45,8 @@ def _finding(account: Account, which: str) -> Finding:
 
 
 def _scores(account: Account) -> Iterator[str]:
-    yield "The model was first scored as it came."
-    yield _finding(account, "before").paragraph()
+    paragraph = _finding(account, "before").paragraph()
+    yield f"Before any fitting, {paragraph[0].lower()}{paragraph[1:]}"
 
 
 def _refit(account: Account) -> Iterator[str]:
@@ -81,7 +81,9 @@ def _threshold(account: Account) -> Iterator[str]:
             yield f"A threshold needs labelled images both with and without {positive}."
         yield "So this model has no threshold."
         return
-    yield f"The new threshold calls {positive} at a probability of {threshold:.4g} or more."
+    yield f"The new threshold calls {positive} at a probability of {precisely(threshold)} or more."
+    if not account["source"].get("named_positive"):
+        yield "If another class is the positive one, name it with --config.data.positive."
     if asked:
         low, high = promise["interval"]
         yield f"Set for {100 * asked:g}% sensitivity on {counted(promise['groups'], 'positive')}, one of each group,"
@@ -91,6 +93,13 @@ def _threshold(account: Account) -> Iterator[str]:
         yield "It has the best sum of sensitivity and specificity on these labels, and no guarantee."
     if (specificity := account["after"].get("specificity")) is not None:
         yield f"Its specificity on the labelled images is {specificity:.1%}."
+
+
+def precisely(threshold: float) -> str:
+    """With three digits of its distance from 0 or from 1."""
+    if 0.5 < threshold < 1:
+        return f"{threshold:.{2 - math.floor(math.log10(1 - threshold))}f}"
+    return f"{threshold:.3g}"
 
 
 def _sets(account: Account) -> Iterator[str]:
@@ -111,8 +120,8 @@ def _without_labels(account: Account) -> Iterator[str]:
     yield f"None of the site's {_size(account['images'], account['groups'], 'image')} has a label, so nothing here"
     yield "says how well the model does."
     stated = account["prevalence"]
-    if not stated or not (stated["shares"] or stated["recentred"]):
-        yield "Its answers are unchanged."
+    if not stated:
+        yield "Its probabilities are unchanged."
     else:
         shares = zip(account["classes"], stated["shares"] or [], strict=False)
         prevalence = in_words([f"{name} {100 * share:.3g}%" for name, share in shares]) or "that of source validation"
@@ -121,6 +130,8 @@ def _without_labels(account: Account) -> Iterator[str]:
         yield f"Its answers are {in_words(changes)} for the stated prevalence: {prevalence}."
     if account["calibration"]["threshold"] is not None:
         yield "Its threshold was set on other data, and may miss many more positives here."
+    elif account["calibration"]["positive"]:
+        yield "It has no threshold."
 
 
 def _shift(account: Account) -> Iterator[str]:
@@ -155,23 +166,26 @@ def _size(images: int, groups: int, noun: str) -> str:
     return counted(images, noun) + (f" in {counted(groups, 'group')}" if groups < images else "")
 
 
-def next_steps(account: Account, workdir: str | os.PathLike[str], out: Path) -> list[str]:
-    model, table = (shlex.quote(os.fspath(each)) for each in (workdir, out / TO_LABEL))
+def next_steps(account: Account, again: Sequence[str], out: Path) -> list[str]:
+    """`again` are the flags that name the model as it came, and its positive classes."""
+    model, table = shlex.quote(str(out)), shlex.quote(str(out / TO_LABEL))
     promise = account.get("threshold") or {}
     asked = f" --sensitivity {promise['sensitivity']:g}" if promise.get("sensitivity") else ""
     if account["refit"] and not (asked and promise["threshold"] is None):
         if _finding(account, "after").at_chance:
             advice = "Do not use this model here. Next, add the site's labelled images to the training data, and go on"
             return [with_command(f"{advice} from it", f"--config custom --config.model.pretrained={model} ...")]
-        command = f"predict --workdir {shlex.quote(str(out))} --data PATH --out answers.csv"
+        command = f"predict --workdir {model} --data PATH --out answers.csv"
         return [with_command("Next, classify the site's images", command)]
     advice = f"Next, fill in the {counted(account['to_label'], 'blank label')} of {TO_LABEL}, a random sample"
     if not account["to_label"]:
         advice, table = "Next, label more of the site's images, drawn at random and in whole groups", "PATH"
+    if not account["refit"] and account["groups"] < FEWEST_GROUPS:
+        return [f"Fitting needs labels from at least {FEWEST_GROUPS} groups. Next, gather more images from this site."]
     if promise.get("groups"):
         total = math.ceil(account["labelled_images"] * promise["needed"] / promise["groups"])
         advice += f" (at this rate, the threshold needs about {total:,} labels in all)"
-    return [with_command(f"{advice}, and adapt again", f"adapt --workdir {model} --data {table} --out DIR{asked}")]
+    return [with_command(f"{advice}, and adapt again", f"adapt {shlex.join(again)} --data {table} --out DIR{asked}")]
 
 
 def assumptions(account: Account) -> list[str]:
@@ -182,10 +196,14 @@ def assumptions(account: Account) -> list[str]:
     sentences = [
         "Later images come from this site, with the same devices and the same kind of patients as the labelled ones.",
         "The labelled images are a random sample of whole groups, and their labels are right. If some classes were "
-        "sought out, the probabilities follow the sample's prevalence; the threshold and the sets still hold.",
+        "sought out, the probabilities follow the sample's prevalence. The sets still hold, and so does a guarantee "
+        "for a single positive class.",
         "A guarantee is a mean over samples of labels, for one image of a new group. It is not about any one patient, "
         "nor about the pooled answer of a group.",
     ]
-    if account["refit"]["kept"] == "prompt":
-        return [*sentences, "The prompt changes the features, so the model no longer gives a `distance`."]
-    return [*sentences, "`distance` still compares an image with the training data, and not with this site."]
+    if account["calibration"]["distance_threshold"] is None:
+        return [*sentences, "This model does not flag unfamiliar images."]
+    return [
+        *sentences,
+        "An image is still called unfamiliar if it is unlike the training data, even if it is usual here.",
+    ]

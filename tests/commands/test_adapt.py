@@ -15,6 +15,7 @@ from pdg_jax.adaptation import fitting
 from pdg_jax.commands import adapt as command
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
+from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.files.storage import file_digest
 from pdg_jax.main import main
 from tests.support import ROOT, picture
@@ -174,11 +175,28 @@ def test_too_few_positives_give_no_threshold_and_say_how_many_are_needed(clinic,
     assert "it needs ill in 19 groups, and the labels have it in 15" in " ".join(account["summary"])
 
 
-def test_a_bundle_adapts_and_says_what_it_cannot_check(adapted, site, unwritten):
-    account, _ = unwritten(adapted[0], site / "site.csv")
-    assert account["threshold"]["sensitivity"] == 0.9
+def test_an_adapted_bundle_knows_what_fitted_it_and_says_what_it_cannot_check(adapted, site, unwritten, tmp_path):
+    with pytest.raises(pdg_jax.UserError, match=r"Too few labels: 0 image"):
+        unwritten(adapted[0], site / "site.csv")
+    everything = edited(site, tmp_path, lambda table: table.assign(label=["ill"] * 40 + ["healthy"] * 40))
+    account, _ = unwritten(adapted[0], everything)
+    assert [each["reason"] for each in account["left_out"]] == ["already fitted the model"] * 60
+    assert (account["threshold"]["sensitivity"], len(account["fitted_on"])) == (0.9, 80)
     assert account["shift"]["separability"] is None
-    assert "adapt the run" in account["notes"][0]
+    assert "cannot tell which images it trained on" in " ".join(account["summary"])
+    assert unwritten(adapted[0], site)[1].calibration.set_thresholds is None
+
+
+def test_another_positive_class_takes_nothing_from_the_old_one(clinic, site, unwritten):
+    account, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95, overrides={"data.positive": "Healthy"})
+    assert model.calibration.positive == (0,)
+    assert "sensitivity" not in account["source"]["validation"] | account["before"]
+    assert "--config.data.positive=Healthy" in account["summary"][-1]
+
+
+def test_large_groups_are_drawn_until_there_are_enough(clinic, site, unwritten, tmp_path):
+    table = edited(site, tmp_path, lambda table: table.assign(label="", group=table.index // 5))
+    assert unwritten(clinic[0], table, to_label=5)[0]["to_label"] == 50
 
 
 @pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
@@ -293,3 +311,25 @@ def test_a_runs_headings_and_label_map_are_used_where_they_fit_and_a_blank_stays
     manifest = read_partly_labelled(DataConfig(str(tmp_path / "site.csv")), CLASSES, run)
     assert (manifest.rows["label"].tolist(), manifest.rows["group"].tolist()) == (labels, list("aab"))
     assert len(manifest.remarks) == remarks
+
+
+def test_labels_that_could_mean_two_things_are_refused(tmp_path):
+    def read(text, classes, **run):
+        (tmp_path / "site.csv").write_text(text)
+        return read_partly_labelled(DataConfig(str(tmp_path / "site.csv")), classes, run).rows["label"].tolist()
+
+    for index in range(2):
+        picture(tmp_path / f"{index}.png", index)
+    referable = ["0=0", "1=0", "2=1"]
+    assert read("path,label\n0.png,1\n1.png,2", ("0", "1"), label_map=referable) == ["0", "1"]
+    with pytest.raises(pdg_jax.UserError, match=r"label_map=0=0,1=1 or --config\.data\.label_map=0=0,1=0,2=1"):
+        read("path,label\n0.png,1\n1.png,0", ("0", "1"), label_map=referable)
+    with pytest.raises(pdg_jax.UserError, match="do not have a 1 in exactly one"):
+        read("path,MEL\n0.png,1\n1.png,0", CLASSES, label_map=["MEL=ill", "=healthy"])
+    assert read("path,label\n0.png,'+ve\n1.png,-ve", ("+ve", "-ve")) == ["+ve", "-ve"]
+
+
+def test_ignoring_a_trees_labels_keeps_its_domains():
+    config = DataConfig(str(shapes_folder("shapes:10")), label_column="")
+    rows = read_partly_labelled(config, ("cross", "disc"), {}).rows
+    assert (set(rows["label"]), rows["domain"].nunique()) == ({""}, 4)

@@ -62,8 +62,7 @@ def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequen
     """`levels` is `data.levels`. Without it, the folders' names and depths decide, and the `domains` a config names."""
     root, files = contents.root, contents.images
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
-    garbled = [printable(file) for file in files if printable(file) != file]
-    require(not garbled, f"{len(garbled)} file name(s) are not UTF-8. Rename them:{bullets(garbled)}")
+    require_utf8_names(files)
     start = len(os.path.join(root, ""))  # noqa: PTH118 - to end with one separator
     folders = [tuple(file[start:].split(os.sep)[:-1]) for file in files]  # noqa: PTH206 - a Path for each is slow
     counts = collections.Counter(folders)
@@ -99,6 +98,11 @@ def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequen
         "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
     )
     return rows
+
+
+def require_utf8_names(files: Sequence[str]) -> None:
+    garbled = [printable(file) for file in files if printable(file) != file]
+    require(not garbled, f"{len(garbled)} file name(s) are not UTF-8. Rename them:{bullets(garbled)}")
 
 
 def _described(role: str, used: dict[Folder, tuple[int, str]]) -> str:

@@ -10,13 +10,14 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account, Manifest, folded
 from pdg_jax.data.readers import parquet
-from pdg_jax.data.readers.folders import Contents
+from pdg_jax.data.readers.folders import Contents, require_utf8_names
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.sheets import NoHeader, Table
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing, read_manifest
 from pdg_jax.data.readers.tables import one_hot_columns, open_table, table_rows
 from pdg_jax.data.readers.unlabelled import unlabelled_files
 from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.files.spreadsheets import from_text
 
 HEADINGS = ("path_column", "label_column", "domain_column", "group_column")
 
@@ -24,13 +25,15 @@ HEADINGS = ("path_column", "label_column", "domain_column", "group_column")
 def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], trained_with: dict[str, Any]) -> Manifest:
     """`trained_with` has the `data` keys of a run. Its headings and its label map are used where they fit."""
     known = {folded(name): name for name in classes}
-    if not config.label_map and "label_map" in trained_with:
-        # At a new site a blank is an image that nobody has labelled yet, and the classes' own names always serve.
-        pairs = {name: name for name in known} | parse_map(trained_with["label_map"])
-        inherited = tuple(f"{old}={new}" for old, new in pairs.items() if old)
-        config = dataclasses.replace(config, label_map=inherited if trained_with["label_map"] else ())
-    manifest = _read(config, classes, {key: trained_with[key] for key in HEADINGS if key in trained_with})
-    rows = manifest.rows
+    headings = {key: trained_with[key] for key in HEADINGS if key in trained_with}
+    if trained_with.get("label_map") and config.label_column and not config.label_map:
+        config = dataclasses.replace(
+            config, label_map=_inherited_map(config, classes, headings, trained_with["label_map"])
+        )
+    manifest = _read(config, classes, headings)
+    # A spreadsheet of ours has an apostrophe before a label such as +ve.
+    labels = manifest.rows["label"].map(from_text) if config.label_column else ""
+    rows = manifest.rows.assign(label=labels)
     foreign = [name for name in rows["label"].unique() if name and folded(name) not in known]
     require(
         not foreign,
@@ -40,6 +43,25 @@ def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], trained_w
     )
     spelt = {name: known.get(folded(name), "") for name in rows["label"].unique()}
     return dataclasses.replace(manifest, rows=rows.assign(label=rows["label"].map(spelt)), classes=classes)
+
+
+def _inherited_map(
+    config: DataConfig, classes: Sequence[str], headings: dict[str, str], pairs: Sequence[str]
+) -> tuple[str, ...]:
+    """A run's map, under which a blank stays blank and a class's own name serves too.
+
+    If the map gives a class's name to another class, labels that are all classes' names could be meant either way.
+    """
+    label_map, known = parse_map(pairs), {folded(name): name for name in classes}
+    if renamed := {name for name in known if folded(label_map.get(name, name)) != name}:
+        found = set(map(folded, _read(config, classes, headings).rows["label"].unique())) - {""}
+        require(
+            found - set(known) or not found & renamed,
+            f"The labels of {config.path} may be the model's classes, or the codes that its run mapped to them. Say "
+            f"which, with --config.data.label_map={','.join(f'{name}={name}' for name in classes)} or "
+            f"--config.data.label_map={','.join(pairs)}",
+        )
+    return tuple(f"{old}={new}" for old, new in (known | label_map).items() if old)
 
 
 def _read(config: DataConfig, classes: Sequence[str], headings: dict[str, str]) -> Manifest:
@@ -54,16 +76,17 @@ def _read(config: DataConfig, classes: Sequence[str], headings: dict[str, str]) 
     if contents.are_shards:
         return _read_table(path, contents.parquet, config, headings)
     require(contents.images, f"{path} has no images.")
+    require_utf8_names(contents.images)
     folders = {
         name for folder in {Path(file).parent for file in contents.images} for name in folder.relative_to(path).parts
     }
     labels = {*map(folded, classes), *parse_map(config.label_map)}
-    if config.label_column and (config.levels or labels & set(map(folded, folders))):
+    if config.levels or labels & set(map(folded, folders)):
         return read_manifest(config)
     account = Account()
     account.remark(
         "folders_unread",
-        sorted(folders) if config.label_column else [],
+        sorted(folders),
         f"folder name(s) under {path} are none of the model's classes, so no image has a label or a group.",
         "If they are classes, rename them with data.label_map. If they are patients, give a table with a group column.",
     )

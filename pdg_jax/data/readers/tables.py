@@ -67,7 +67,7 @@ def table_rows(
     _describe_columns(table, config, columns, rows, account)
 
     if one_hot:
-        rows["label"] = _from_one_hot(path, rows, one_hot, may_be_blank)
+        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels)
     elif unlabelled:
         rows["label"] = ""
     check_classes(rows["label"].nunique())
@@ -155,11 +155,15 @@ def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str])
     return [name.strip() for name in table.header if name.strip() and folded(name) in label_map]
 
 
-def _from_one_hot(path: Path, rows: pd.DataFrame, names: list[str], may_be_blank: bool) -> pd.Series:
+def _from_one_hot(
+    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool
+) -> pd.Series:
+    """A row with no 1 gets a blank label, if it is allowed. Zeros say "none of these", and empty cells say nothing."""
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
     ticked = cells.isin(TICKED)
     ticks = ticked.sum(axis=1)
-    wrong = (ticks > 1) | ((ticks == 0) & (not may_be_blank)) | ~(ticked | cells.isin(UNTICKED)).all(axis=1)
+    may_be_blank = ((cells == "").all(axis=1) & empty_allowed) | zeros_allowed
+    wrong = (ticks > 1) | ((ticks == 0) & ~may_be_blank) | ~(ticked | cells.isin(UNTICKED)).all(axis=1)
     _refuse(
         path,
         f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
