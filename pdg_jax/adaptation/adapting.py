@@ -80,7 +80,7 @@ def adapt_model(
 
 def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
     """For these positive classes. A threshold and its scores that were about others are dropped."""
-    summary = source.summary | {"named_positive": True}
+    summary: dict[str, Any] = source.summary | {"named_positive": True}
     if positive != trained.calibration.positive:
         calibration = dataclasses.replace(trained.calibration, positive=positive, threshold=None)
         trained, summary = dataclasses.replace(trained, calibration=calibration), summary | {"sensitivity": None}

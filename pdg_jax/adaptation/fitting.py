@@ -137,7 +137,7 @@ def _with_thresholds(
     # A class with too few labels is in every set.
     lowest = np.array([each.threshold or 0.0 for each in by_class])
     calibration = dataclasses.replace(
-        calibration, threshold=threshold and threshold["threshold"], set_thresholds=lowest
+        calibration, threshold=threshold["threshold"] if threshold else None, set_thresholds=lowest
     )
     sizes = (probabilities >= lowest).sum(1)
     sets |= {

@@ -123,7 +123,7 @@ def _first_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.nda
     if isinstance(method, FastPrompt):
         entry = architecture.depth // 3 if method.entry_block == AUTO else method.entry_block
     mean = np.average(prompts, axis=0, weights=site.domain_weights).astype(np.float32)
-    return SitePrompt(*mean.shape, entry), mean[None]
+    return SitePrompt(len(mean), architecture.width, entry), mean[None]
 
 
 def _typical_tokens(tokens: np.ndarray, count: int) -> np.ndarray:

@@ -103,7 +103,7 @@ def _notes(seen: dict[str, np.ndarray], collection: Collection, parts: dict[str,
 
 def in_seen_group(seen: dict[str, np.ndarray], groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
     """Whether each image's group has the name of one that trained or validated the model."""
-    return np.isin(_group_keys(groups, sources), seen["groups"]).any(axis=1)
+    return np.asarray(np.isin(_group_keys(groups, sources), seen["groups"]).any(axis=1))
 
 
 def file_keys(digests: np.ndarray) -> np.ndarray:
