@@ -124,7 +124,9 @@ def as_misread(architecture: Architecture, foreign: Foreign, source: Source) -> 
     config, fields = source.documents.get("config", {}), dict[str, Any](pooling="class")
     if foreign.naming.library == "timm":
         fields["antialias_positions"] = True
-    if "architecture" in config:
+    if source.open_clip_pickle:
+        fields |= CLIP_PIXELS | {"activation": "gelu", "heads": USUAL_HEADS.get(architecture.width, architecture.heads)}
+    elif "architecture" in config:
         by_name = "quick_gelu" if "quickgelu" in config["architecture"] else "gelu"
         fields["activation"] = ACTIVATIONS.get(config.get("model_args", {}).get("act_layer", by_name))
     elif foreign.naming.library == "transformers":

@@ -39,6 +39,8 @@ class Source:
     documents: dict[str, Any] = field(default_factory=dict)
     # On the hub, if that is where the weights came from.
     repository: str = ""
+    # Whether OpenCLIP's pickle was named by its own path. The first releases read no document beside it.
+    open_clip_pickle: bool = False
 
 
 def read_source(name: str) -> Source:
@@ -49,7 +51,8 @@ def read_source(name: str) -> Source:
     if path.is_file():
         # A folder of downloads may hold some other model's config, so only the libraries' own file names claim one.
         described = any(map(path.match, (*folders.LIBRARY_FILES, folders.OPEN_CLIP_PICKLE)))
-        return Source(_read_file(path), folders.documents_in(path.parent) if described else {})
+        documents = folders.documents_in(path.parent) if described else {}
+        return Source(_read_file(path), documents, open_clip_pickle=path.match(folders.OPEN_CLIP_PICKLE))
     if path.is_dir():
         return Source(_read_folder(path, name), folders.documents_in(path))
     on_hub = HubName.parse(name)

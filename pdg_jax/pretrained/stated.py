@@ -30,7 +30,7 @@ TIMM_ARGUMENTS: dict[str, Fields] = {
     r"_rope_reg\d_gap": {"use_rot_pos_emb": True, "ref_feat_shape": (16, 16), "use_abs_pos_emb": False},
     r"_rope_(ape_|mixed_|224)|^vit_pe_": {"use_rot_pos_emb": True, "rope_grid_indexing": "xy"},
     r"^eva02_enormous|_rpn_": {"use_post_norm": True},
-    r"^beit3_|_clip_": {"epsilon": 1e-5},
+    r"^beit3_|^vit_\w*_clip_": {"epsilon": 1e-5},
     r"_radio_|_intern": {"final_norm": False},
     r"^aimv2_|_xp_": {"norm_layer": "rmsnorm"},
 }

@@ -84,6 +84,9 @@ def _stored_architecture(stored: dict[str, Any], given: dict[str, Any], folder: 
         stored.get("pooling") != "attention" or "pooling" not in given,
         f"{folder} holds attention pooling. For another --pooling, convert the original weights.",
     )
+    if (stored.get("pooling"), given.get("pooling")) == ("mean_then_norm", "mean"):
+        # These weights already take the mean, and their norm was trained to follow it.
+        given = given | {"pooling": stored["pooling"]}
     try:
         return architecture_from_json(stored | given)
     except (KeyError, TypeError) as error:

@@ -55,7 +55,7 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         run_folder.follow_data(run, record, data)
 
     @functools.cache
-    def backbone_of(model: ModelConfig, begun_as: AnyArchitecture) -> tuple[AnyArchitecture, str]:
+    def backbone_of(model: ModelConfig, begun_as: AnyArchitecture | None) -> tuple[AnyArchitecture, str]:
         weights, tensors, _ = load_start(model, begun_as)
         return weights.architecture, tensors
 
@@ -64,6 +64,12 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
         if run in experiments:
             check_backbone(run, stored, *backbone_of(experiments[run].settings.model, architecture_of(stored)))
             check_method(run, stored, experiments[run].method)
+            require(
+                all((each / run_folder.RECORD).exists() for each in experiments)
+                or backbone_of(experiments[run].settings.model, None)[0] == architecture_of(stored),
+                f"The release that began {run} misread its weights, and new runs would read them correctly, so the "
+                "sweep would compare two backbones. Start it again in another --workdir.",
+            )
         elif "model.pretrained" not in job.settings:
             moved = {"pretrained": configs.get(job.variant, configs[SHARED.name])["model.pretrained"]}
             model = parse_section(ModelConfig, stored["model"] | moved)

@@ -152,6 +152,8 @@ def budget(
         small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
         if small < batch:
             batch, steps, epoch = small, seen // small, _steps_per_epoch(images, small)
+    # The budget is for the prompts, so any plain ERM before them comes on top.
+    steps += erm_steps(method, epoch)
     # A clustering in the last epoch would leave next to nothing to average, so the run ends before it, unless it
     # is the only one.
     start = averaging_start(method, steps, epoch) if train.average != "none" else 0

@@ -80,6 +80,7 @@ def test_timm(name, arguments, tmp_path):
     model = timm_model(name, **arguments)
     weights = converted(save_as_on_the_hub(model, tmp_path, arguments), tmp_path)
     assert weights.architecture.mean == tuple(model.pretrained_cfg["mean"])
+    assert weights.architecture.epsilon == model.blocks[0].norm1.eps
     model.set_input_size(img_size=(40, 40))
     assert_same_layers(weights, 40, model.blocks, timm_features(model))
     assert_timm_takes_it_back(weights, 40, tmp_path)

@@ -1,6 +1,7 @@
 """Reading each family's files: what is left out, what a config decides, and what is refused. No PyTorch is needed."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -9,13 +10,15 @@ import pytest
 import pdg_jax
 from pdg_jax.config import ModelConfig
 from pdg_jax.files.storage import read_tensors, write_json, write_tensors
+from pdg_jax.pretrained import sources
 from pdg_jax.pretrained.entries import to_theirs
 from pdg_jax.pretrained.naming import BLOCK_PARTS, HF_VIT, OUTER_PARTS
 from pdg_jax.pretrained.translate import table, to_timm
 from pdg_jax.pretrained.weights import Weights, load_backbone
 from pdg_jax.runs.run_start import architecture_of, check_backbone
+from pdg_jax.sweeps import launch
 from tests.families import weights_of_family, write_timm_folder
-from tests.support import TINY, random_weights
+from tests.support import TINY, random_weights, tiny_keys
 
 CLIP = dataclasses.replace(TINY, pre_norm=True, patch_bias=False, epsilon=1e-5)
 
@@ -58,6 +61,30 @@ def test_a_run_that_began_on_misread_weights_goes_on_as_it_began(tmp_path, caplo
     weights, fingerprint = load_backbone(config, architecture_of(record))
     with pytest.raises(pdg_jax.UserError, match="activation was gelu_tanh, and is now quick_gelu"):
         check_backbone(tmp_path, record, weights.architecture, fingerprint)
+
+
+def test_a_sweep_that_began_on_misread_weights_gets_no_runs_on_the_right_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda run, *_: pdg_jax.train(run.config, run.folder))
+    keys = tiny_keys({"model.pretrained": clip_folder(tmp_path, "vit_base_patch16_clip_224.laion2b")})
+    sweep = functools.partial(pdg_jax.sweep, "demo", tmp_path / "sweep", methods=["probe"], overrides=keys)
+    sweep(seeds=[0])
+    clip_folder(tmp_path, "vit_base_patch16_clip_224.openai")
+    sweep(seeds=[0])
+    with pytest.raises(pdg_jax.UserError, match="would compare two backbones"):
+        sweep(seeds=[0, 1])
+
+
+def test_the_first_releases_read_nothing_beside_open_clips_pickle(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_read_file", lambda _: to_timm(random_weights(CLIP).params, CLIP))
+    write_json(tmp_path / "open_clip_config.json", {"model_cfg": {"quick_gelu": True}})
+    (tmp_path / "open_clip_pytorch_model.bin").touch()
+    weights = Weights.load(str(tmp_path / "open_clip_pytorch_model.bin"), heads=2)
+    assert (weights.architecture.activation, weights.misread_as.activation) == ("quick_gelu", "gelu")
+
+
+def test_asking_converted_weights_for_the_mean_keeps_their_norm_after_it(tmp_path):
+    random_weights(dataclasses.replace(TINY, pooling="mean_then_norm")).save(tmp_path)
+    assert Weights.load(str(tmp_path), pooling="mean").architecture.pooling == "mean_then_norm"
 
 
 @pytest.mark.parametrize(("registers", "antialias"), [(0, False), (2, True)])

@@ -66,7 +66,7 @@ def test_a_run_that_would_never_cluster_is_refused(tmp_path):
         pdg_jax.train(tiny_config("pldg", {"method.cluster_epochs": "3"}), tmp_path / "run")
 
 
-@pytest.mark.parametrize(("epochs", "steps"), [((4,), 450), ((1, 4), 400)])
+@pytest.mark.parametrize(("epochs", "steps"), [((4,), 850), ((1, 5), 500)])
 def test_a_budget_is_cut_short_for_a_late_clustering_only_if_there_was_an_earlier_one(epochs, steps, monkeypatch):
     monkeypatch.setattr(plan, "MOST_STEPS", 450)
     train = TrainConfig(batch_size=10, average="moving")
