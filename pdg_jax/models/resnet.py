@@ -5,6 +5,7 @@ always uses its stored statistics, while its scale and shift train. So no image'
 """
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from pdg_jax.models.taps import tap
 
 FeatureMap = Float[Array, "batch height width channels"]
 EPSILON = 1e-5
+# On a map this small, XLA's CPU backend convolves in a plain loop, several times slower than its matrix product.
+SMALL_MAP = 4
 
 
 class StoredStatistic(nnx.Variable):
@@ -42,9 +45,9 @@ class ConvNorm(nnx.Module):
     def __call__(self, x: FeatureMap, kernels: Kernels) -> FeatureMap:
         factor = self.scale[...] * jax.lax.rsqrt(self.variance[...] + EPSILON)
         kernel, bias = self.kernel[...] * factor, self.bias[...] - self.mean[...] * factor
-        if len(kernel) == 1:
-            x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, self.stride, self.stride, 1))
-            return linear(x, kernel.reshape(kernel.shape[2:]), bias, kernels)
+        if len(kernel) == 1 or (self.groups == 1 and x.shape[1] <= SMALL_MAP):
+            windows = jnp.concatenate(_windows(x, len(kernel), self.stride), axis=-1)
+            return linear(windows, kernel.reshape(-1, kernel.shape[-1]), bias, kernels)
         y = jax.lax.conv_general_dilated(
             x.astype(kernels.dtype),
             gathered(kernel.astype(kernels.dtype)),
@@ -112,6 +115,17 @@ class ResNet(nnx.Module):
 
     def __call__(self, images: Images) -> Features:
         return self.pool(self.feature_map(images))
+
+
+def _windows(x: FeatureMap, side: int, stride: int) -> list[FeatureMap]:
+    """For each place in a square window, row by row, what the window sees there as it slides over the padded map."""
+    batch, height, width, channels = x.shape
+    if side > 1:
+        x = jnp.pad(x, ((0, 0), (side // 2, side // 2), (side // 2, side // 2), (0, 0)))
+    return [
+        jax.lax.slice(x, (0, row, column, 0), (batch, row + height, column + width, channels), (1, stride, stride, 1))
+        for row, column in itertools.product(range(side), repeat=2)
+    ]
 
 
 def _max_pool(x: FeatureMap) -> FeatureMap:
