@@ -76,7 +76,7 @@ def notes_on_earlier(seen: dict[str, np.ndarray], sources: Sequence[str], datase
         notes.append(
             f"{count:,} of the {len(validation):,} validation images trained {model}. The validation scores are "
             "optimistic, and the calibration is too confident. A domain keeps its split only with the same "
-            "seed and the same images."
+            "seed, images and name; with data.split=domainbed, its place among the domains counts and not its name."
         )
     return notes + _notes(seen, dataset, targets, model)
 

@@ -1,6 +1,7 @@
 """What a new model takes from an earlier one besides its backbone: the head by class, and the prompts by domain."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from pdg_jax.models.arrays import Params
 TOKENS = "prompts.tokens"
 FACTORS = ("prompts.shared", "prompts.u", "prompts.v")
 FACTORING_ROUNDS = 50
+# The warm start gives a class with no image this bias and a kernel of zeros, so that it is never predicted.
+UNTRAINED_BIAS = -30
 
 
 class Inheritance(NamedTuple):
@@ -57,7 +60,10 @@ def _split(names: Sequence[str], places: Sequence[int | None]) -> tuple[list[str
 
 
 def _head(earlier: EarlierModel, classes: Sequence[str]) -> Inheritance:
-    before = earlier.predictor.classes
+    head = {name: earlier.params[name] for name in ("head.kernel", "head.bias")}
+    # Later steps barely move an untrained class: it has almost no gradient, and only decays.
+    untrained = (head["head.bias"] < UNTRAINED_BIAS / 2) & (np.abs(head["head.kernel"]).max(0) < 1e-3)
+    before = list(itertools.compress(earlier.predictor.classes, ~untrained))
     places = _places(classes, before, folded)
     kept, new = _split(classes, places)
     if not kept:
@@ -67,9 +73,7 @@ def _head(earlier: EarlierModel, classes: Sequence[str]) -> Inheritance:
         account.append(f"For {listing(new)}, which it did not know, it starts from the mean of its classes.")
     if dropped := [name for place, name in enumerate(before) if place not in places]:
         account.append(f"The new model no longer knows {listing(dropped)}.")
-    return Inheritance(
-        {name: _matched(earlier.params[name], places, -1) for name in ("head.kernel", "head.bias")}, account
-    )
+    return Inheritance({name: _matched(each[..., ~untrained], places, -1) for name, each in head.items()}, account)
 
 
 def _prompts(earlier: EarlierModel, method: Method, domains: Sequence[str], shapes: Params) -> Inheritance:

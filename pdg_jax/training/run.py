@@ -23,7 +23,7 @@ from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.seen import notes_on_earlier
+from pdg_jax.evaluation.seen import CANNOT_TELL, notes_on_earlier
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
@@ -100,6 +100,13 @@ def _lineage(earlier: EarlierModel | None, record: dict[str, Any] | None, datase
     if not earlier:
         return {}
     if record:
+        if not earlier.seen and CANNOT_TELL not in record[run_folder.EARLIER_MODEL]["notes"]:
+            log.warning(
+                "This run began from a model that could tell which images it had seen, and model.pretrained now names "
+                "one that cannot, such as its bundle. So this run's %s will be marked incomplete, and evaluate and "
+                "adapt will not recognise those images. To keep them, stop and resume from the earlier run's folder.",
+                run_folder.SEEN,
+            )
         return {run_folder.EARLIER_MODEL: record[run_folder.EARLIER_MODEL]}
     notes = notes_on_earlier(earlier.seen, earlier.sources, dataset)
     for note in notes:

@@ -21,6 +21,7 @@ from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.inheritance import UNTRAINED_BIAS
 from pdg_jax.training.run_step import RunState, RunStep
 
 MOST_FOR_CHOOSING = 2000
@@ -76,7 +77,7 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
     """Logistic regression. A class with no image gets a bias so low that it is never predicted."""
     from sklearn.linear_model import LogisticRegression
 
-    kernel, bias = np.zeros((features.shape[1], classes), np.float32), np.full(classes, -30, np.float32)
+    kernel, bias = np.zeros((features.shape[1], classes), np.float32), np.full(classes, UNTRAINED_BIAS, np.float32)
     present = np.unique(labels)
     bias[present] = 0
     if len(present) > 1:

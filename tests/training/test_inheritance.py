@@ -27,7 +27,7 @@ from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import resolve
-from pdg_jax.training.run import build_step
+from pdg_jax.training.run import _lineage, build_step
 from tests.support import ROOT, TINY, random_params, tiny_config
 
 STORED = ROOT / "tests/stored"
@@ -82,6 +82,27 @@ def test_what_does_not_fit_starts_afresh_and_is_named(earlier, method, classes, 
     params, account = inherited(earlier, method, classes)
     assert {name.partition(".")[0] for name in params} == taken
     assert words in account
+
+
+def test_a_class_that_the_earlier_run_never_trained_on_is_new(earlier):
+    features = np.random.default_rng(0).normal(size=(20, TINY.width))
+    head = start.fit_head(features, np.repeat([0, 2], 10), 3, 1.0, False)
+    decayed = {name: 0.9 * each for name, each in head.items()}
+    earlier = dataclasses.replace(earlier, params=earlier.params | decayed)
+    params, account = inherited(earlier, ERM(), ("cat", "dog", "owl"))
+    for name, each in decayed.items():
+        mean = each[..., [0, 2]].mean(-1)
+        np.testing.assert_array_equal(params[name].T, [each.T[0], mean, mean])
+    assert "For dog, owl, which it did not know" in account
+
+
+def test_resuming_from_a_bundle_warns_that_the_digests_are_lost(earlier, caplog):
+    with_digests = dataclasses.replace(earlier, seen={"training": np.ones(1)})
+    _lineage(with_digests, {"earlier_model": {"notes": []}}, None)
+    _lineage(earlier, {"earlier_model": {"notes": [CANNOT_TELL]}}, None)
+    assert not caplog.text
+    _lineage(earlier, {"earlier_model": {"notes": []}}, None)
+    assert "seen.safetensors will be marked incomplete" in caplog.text
 
 
 def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
