@@ -97,5 +97,6 @@ def _explained(
                 (trained.classes[each], found.probabilities[row, each])
                 for each in (found.predictions[row], classes[row])
             )
-            explained[row] = Explained(images[row].path, images[row].preview, heat, *answer, *shown)
+            remarks = list(explanations.remarks_on(found, row, trained.classes, trained.calibration))
+            explained[row] = Explained(images[row].path, images[row].preview, heat, *answer, *shown, remarks)
         yield pd.concat([known["path"], columns, known["error"]], axis=1), explained

@@ -6,9 +6,10 @@ Each file carries a mark of its kind, so that a later `explain` knows which file
 import base64
 import contextlib
 import io
+import itertools
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +19,8 @@ import pandas as pd
 from PIL import Image, PngImagePlugin
 
 from pdg_jax.errors import require
+from pdg_jax.evaluation.answers import Answers
+from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.heat_maps import MAPS
 from pdg_jax.files.paths import csv_between, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv
@@ -41,6 +44,21 @@ class Explained(NamedTuple):
     # The class that the map is for.
     subject: str
     subject_probability: float
+    remarks: Sequence[str]
+
+
+def remarks_on(found: Answers, row: int, classes: Sequence[str], calibration: Calibration) -> Iterator[str]:
+    """What `predict` says of an image besides its answer, in sentences."""
+    if found.positive is not None and calibration.threshold is not None:
+        positive = " or ".join(classes[each] for each in calibration.positive)
+        if found.positive[row] >= calibration.threshold:
+            yield f"It is above the threshold for {positive}."
+        elif found.predictions[row] in calibration.positive:
+            yield f"It is below the threshold for {positive}."
+    if found.sets is not None:
+        yield f"Its prediction set is {', '.join(itertools.compress(classes, found.sets[row])) or 'empty'}."
+    if found.distances is not None and found.distances[row] > calibration.farthest:
+        yield "It is unfamiliar: unlike the training images."
 
 
 def require_room(folder: Path, data: Path, spared: Iterable[Path]) -> None:

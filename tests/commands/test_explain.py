@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import pdg_jax
+from pdg_jax.evaluation.answers import Answers
+from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.heat_maps import heat_maps
 from pdg_jax.main import main
 from pdg_jax.reporting import explanations
@@ -55,6 +57,8 @@ def test_each_image_gets_predicts_answer_and_its_own_map(clinic, model, photos, 
         assert np.abs(drawn - np.asarray(expected)).mean() < 0.1
         assert f"Answer: <b>{row.prediction}</b>" in page
     assert page.count("<figure>") == 3
+    assert page.count("above the threshold for ill") == table["above_threshold"].sum()
+    assert page.count("unfamiliar") == table["unfamiliar"].sum()
     assert "<script>" not in page
     assert "&lt;script&gt;.png" in page
     assert "torn.jpg" in page
@@ -73,6 +77,19 @@ def test_a_table_a_chosen_map_and_class_and_the_pages_limit(clinic, photos, tmp_
     page = (tmp_path / "out/explain.html").read_text()
     assert page.count("<figure>") == 2
     assert "the first 2 of 3 images" in page
+
+
+def test_a_card_tells_the_threshold_the_set_and_an_unfamiliar_image():
+    calibration = Calibration(positive=(1,), threshold=0.2, farthest=3.0)
+    found = Answers.of(np.array([[0.7, 0.3], [0.9, 0.1]]), calibration)
+    found = found._replace(distances=np.array([4.0, 1.0]), sets=np.array([[True, True], [True, False]]))
+    first, second = (list(explanations.remarks_on(found, row, ("benign", "melanoma"), calibration)) for row in (0, 1))
+    assert first == [
+        "It is above the threshold for melanoma.",
+        "Its prediction set is benign, melanoma.",
+        "It is unfamiliar: unlike the training images.",
+    ]
+    assert second == ["Its prediction set is benign."]
 
 
 def test_with_no_readable_image_the_page_says_so(clinic, photos, tmp_path):
