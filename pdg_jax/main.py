@@ -176,8 +176,13 @@ def _dispatch(arguments: list[str]) -> None:
     if command == "audit":
         # It asks which devices there are, and must not take a GPU's memory from a run.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if command == "report":
+        from pdg_jax.commands.report import page_and_summary
+
+        print("\n\n".join(page_and_summary(**flags)[1]))
+        return
     outcome = getattr(pdg_jax, command)(**flags)
-    if command in ("train", "evaluate", "soup", "sweep", "report"):
+    if command in ("train", "evaluate", "soup", "sweep"):
         from pdg_jax.commands.printing import in_words
 
         print(in_words(command, flags, outcome))

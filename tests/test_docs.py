@@ -73,7 +73,7 @@ def test_the_config_file(tmp_path):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(page, monkeypatch):
     calls = []
-    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "report", "export", "soup"):
+    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "export", "soup"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
     monkeypatch.setattr(pdg_jax, "adapt", lambda **flags: calls.append(flags) or {"summary": []}, raising=False)
     monkeypatch.setattr(
@@ -82,6 +82,7 @@ def test_every_printed_command_has_real_flags_and_keys_and_every_link_a_file(pag
         lambda **flags: calls.append(pdg_jax.load_config(flags["config"], flags["overrides"])),
         raising=False,
     )
+    monkeypatch.setattr("pdg_jax.commands.report.page_and_summary", lambda **flags: calls.append(flags) or (None, []))
     monkeypatch.setattr("pdg_jax.commands.rank.show", str)
     monkeypatch.setattr("pdg_jax.commands.audit.summary", str)
     monkeypatch.setattr("pdg_jax.commands.printing.in_words", lambda *arguments: "")

@@ -6,22 +6,19 @@ from pdg_jax.commands.train import default_workdir
 from pdg_jax.evaluation.results import summary
 from pdg_jax.files.paths import local_path
 from pdg_jax.reporting.comparison import Comparison
-from pdg_jax.reporting.run_summary import results_summary, run_summary
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.run_summary import results_summary
 from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.runs import run_folder
 
-FOLDER_FLAGS = {"train": "workdir", "evaluate": "workdir", "sweep": "workdir", "soup": "out", "report": "folder"}
+FOLDER_FLAGS = {"train": "workdir", "evaluate": "workdir", "sweep": "workdir", "soup": "out"}
 
 
 def in_words(command: str, flags: dict[str, Any], outcome: Any) -> str:
     """The sentences with which the folder's page opens. Scores that the command returned come before them."""
     given = flags[FOLDER_FLAGS[command]]
     folder = local_path(given, "The folder") if given else default_workdir(flags["config"])
-    if command in ("train", "evaluate", "soup"):
-        told = [summary(outcome), *results_summary(folder, run_folder.read_record(folder), outcome)]
-    elif (folder / run_folder.LISTING).exists():
+    if command == "sweep":
         told = sweep_summary(Comparison.read(folder))
     else:
-        told = run_summary(Run(folder))
+        told = [summary(outcome), *results_summary(folder, run_folder.read_record(folder), outcome)]
     return "\n\n".join(told)

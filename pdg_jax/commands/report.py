@@ -43,6 +43,11 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
         >>> pdg_jax.report("runs/demo", analyses=False).name
         'report.html'
     """
+    return page_and_summary(folder, analyses=analyses)[0]
+
+
+def page_and_summary(folder: str | os.PathLike[str], *, analyses: bool = True) -> tuple[Path, list[str]]:
+    """Does `report`'s work, and also returns the paragraphs with which the page opens."""
     root = local_path(folder, "DIR")
     if not (root / LISTING).exists() and not (root / run_folder.RECORD).exists():
         require(not run_folder.is_held(root), f"{folder} is starting, with nothing to report yet. Try again later.")
@@ -58,7 +63,7 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
         sections = [Section("Run", [*notes, *run_items(run), *_with_images(run, analyses)])]
     page = write_report(root, f"Report on {root.resolve().name}", sections, answers)
     log.info("Wrote %s, and its tables and charts in %s.", page, root / "report")
-    return page
+    return page, answers
 
 
 def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.errors import listing
+from pdg_jax.evaluation.results import positive_classes
 from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
 
@@ -34,6 +35,11 @@ def with_command(advice: str, command: str) -> str:
     return f"{advice}:\n  pdg-jax {command}"
 
 
+def validating_domains(record: dict[str, Any], results: dict[str, Any]) -> list[str]:
+    """Those that validated a model without training it, as with `data.validation_domains`."""
+    return [name for name in results["validation_domains"] if name not in record["training_images"]]
+
+
 @dataclass(frozen=True)
 class Finding:
     """A model's scores on a target, beside those on source validation; or on source validation alone."""
@@ -46,13 +52,20 @@ class Finding:
     sensitivity: float | None
     # The first runs counted a group once for each of its labels.
     groups_are_exact: bool
+    # The classes that the threshold is for, if they are known.
+    positive: Sequence[str] = ()
+    # False for the test part of a domain that trained or validated the model.
+    new_site: bool = True
 
     @classmethod
     def of(cls, record: dict[str, Any], results: dict[str, Any], target: str | None) -> "Finding":
         validation = Measured.validation_of(results)
         measured = validation if target is None else Measured.target_of(results, target)
         assert measured
-        thresholded = results["calibration"].get("threshold") is not None and record["data"]["positive"]
+        # The resolved config will not do: of two classes, training makes the second positive if none was named.
+        named = record["requested"]["data"]["positive"]
+        thresholded = named and results["calibration"].get("threshold") is not None
+        known = [*(f"{name}:test" for name in record["training_images"]), *validating_domains(record, results)]
         return cls(
             measured,
             None if target is None else validation,
@@ -60,6 +73,8 @@ class Finding:
             results["metric"] == "kappa" or bool(results["calibration"].get("grade_rule")),
             record["train"]["sensitivity"] if thresholded else None,
             "group_rule" in results,
+            positive_classes(results) if thresholded else (),
+            new_site=target is not None and target not in known,
         )
 
     @property
@@ -85,9 +100,14 @@ class Finding:
         return 1 in self.measured.verdicts(self.with_kappa).values()
 
     @property
+    def cannot_be_judged(self) -> bool:
+        here = self.measured
+        return here.too_few or here.one_class or here.too_few_of_a_class(self.with_kappa)
+
+    @property
     def misses_commonest(self) -> bool:
         """Whether accuracy could have been shown to beat the commonest answer's, and was not."""
-        return not self.measured.too_few and self.measured.verdicts(False).get("accuracy", 1) < 1
+        return not self.cannot_be_judged and self.measured.verdicts(False).get("accuracy", 1) < 1
 
     @property
     def _comparable(self) -> bool:
@@ -98,7 +118,12 @@ class Finding:
 
     @property
     def fell(self) -> bool:
-        return self._comparable and self.measured.well_below(self.validation, self.score)
+        """Accuracy decides where the leading score has no margin of error, as a perfect ROC-AUC has none."""
+        here, validation = self.measured, self.validation
+        if validation is None or not self._comparable:
+            return False
+        has_margins = here.has_margins(self.score) and validation.has_margins(self.score)
+        return here.well_below(validation, self.score if has_margins else "accuracy")
 
     @property
     def threshold_moved(self) -> bool:
@@ -107,9 +132,20 @@ class Finding:
         if self.sensitivity is None or here.too_few:
             return False
         if self.sensitivity and here.has("sensitivity"):
-            short = self.sensitivity - here.block["sensitivity"] >= LARGE_FALL or self._clearly_short
+            short = (self._far_short and here.has_margins("sensitivity")) or self._clearly_short
             return short or here.well_below(self.validation, "specificity")
         return any(here.well_below(self.validation, score) for score in ("sensitivity", "specificity"))
+
+    @property
+    def needs_adapting(self) -> bool:
+        """A threshold that catches no positive has no interval, and is still worth setting again."""
+        short = self._far_short and not self.cannot_be_judged
+        return self.new_site and (self.fell or self.threshold_moved or self.at_chance or short)
+
+    @property
+    def _far_short(self) -> bool:
+        found = self.measured.block.get("sensitivity")
+        return found is not None and (self.sensitivity or 0) - found >= LARGE_FALL
 
     @property
     def _clearly_short(self) -> bool:
@@ -139,6 +175,8 @@ class Finding:
             return f"{level} That is the same as on {reference}."
         if here.too_few or validation.too_few:
             doubt = ", though so small a sample shows little"
+        elif not (here.has_margins(score) and validation.has_margins(score)):
+            doubt = ", though the margin of error is not known"
         else:
             doubt = "" if here.differs_from(validation, score) else ", which is within the margin of error"
         return f"{level} That is {abs(fall):.1f} points {'below' if fall > 0 else 'above'} {reference}{doubt}."
@@ -147,8 +185,10 @@ class Finding:
         here, verdicts = self.measured, self.measured.verdicts(self.with_kappa)
         if here.one_class and here.block["n"] > 1:
             yield "All these images are of one class, so they cannot show whether the model beats chance."
-        elif here.too_few:
+        elif here.too_few or here.too_few_of_a_class(self.with_kappa):
             few = "groups" if here.units < here.block["n"] else "images"
+            if not here.too_few:
+                few += " of the rarer class"
             if "accuracy" in verdicts and here.block["accuracy"] <= here.chance("accuracy"):
                 clause = self._against_chance("accuracy", 0)
                 yield f"{clause[0].upper()}{clause[1:]}."
@@ -180,7 +220,9 @@ class Finding:
         scores = [score for score in ("sensitivity", "specificity") if here.has(score)]
         if asked is None or not scores:
             return
-        subject = f"The threshold, set for {100 * asked:g}% sensitivity," if asked else "The threshold"
+        subject = f"The threshold for {' or '.join(self.positive)}" if self.positive else "The threshold"
+        if asked:
+            subject += f", set for {100 * asked:g}% sensitivity,"
         text = f"{subject} gives " + " and ".join(f"{score} {self._quoted(score)}" for score in scores)
         if validation and all(map(validation.has, scores)):
             before = " and ".join(figure(score, validation.block[score]) for score in scores)
@@ -211,7 +253,7 @@ def paragraphs(findings: Sequence[Finding]) -> list[str]:
         f"Not shown to beat {COMMONEST}": lambda each: each.misses_commonest,
         f"Better than {COMMONEST}": lambda each: each.measured.verdicts(False).get("accuracy") == 1,
         "The threshold does not carry over": lambda each: each.threshold_moved,
-        "Too small to judge, or of one class": lambda each: each.measured.too_few or each.measured.one_class,
+        "Too small to judge, or of one class": lambda each: each.cannot_be_judged,
     }
     for title, holds in kinds.items():
         if names := [each.name for each in findings if holds(each)]:
@@ -222,8 +264,8 @@ def paragraphs(findings: Sequence[Finding]) -> list[str]:
 
 
 def adapting(findings: Sequence[Finding], run: Path) -> str | None:
-    """The advice to fit the model to the targets at which it falls short, if there are any."""
-    needy = [each for each in findings if each.fell or each.threshold_moved or each.at_chance]
+    """The advice to fit the model to the new sites at which it falls short, if there are any."""
+    needy = [each for each in findings if each.needs_adapting]
     if not needy:
         return None
     command, sites = f"adapt --workdir {shlex.quote(str(run))} --data PATH --out DIR", [each.name for each in needy]

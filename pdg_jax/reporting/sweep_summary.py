@@ -13,20 +13,30 @@ from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.comparison import CONTROL, FAILED, RUNNING, WAITING, Comparison, Gap
 from pdg_jax.reporting.findings import COMMONEST, Finding, adapting, counted, figure, in_words, paragraphs
 from pdg_jax.reporting.rules import Choice
-from pdg_jax.reporting.run_summary import NOT_LEARNT, learnt_nothing
+from pdg_jax.reporting.run_summary import NOT_LEARNT, earlier_notes, learnt_nothing, no_new_site
+from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.verdicts import Measured
 
 ENOUGH_SEEDS = 3
+MOST_NOTES = 8
 
 
 def sweep_summary(sweep: Comparison) -> list[str]:
     """Each string is a short paragraph."""
-    told = list(_progress(sweep))
+    told = [*_earlier_notes(sweep), *_progress(sweep)]
     if sweep.choices:
         told += _compared(sweep)
     elif not any(job.targets for job in sweep.jobs):
         told += _on_validation(sweep)
     return told
+
+
+def _earlier_notes(sweep: Comparison) -> Iterator[str]:
+    runs = (run for variant in sweep.variants for run in sweep.finished(variant))
+    notes = list(dict.fromkeys(note for run in runs for note in earlier_notes(run.record)))
+    yield from notes[:MOST_NOTES]
+    if rest := notes[MOST_NOTES:]:
+        yield f"The runs' results.json files have {counted(len(rest), 'more such note')}."
 
 
 def _progress(sweep: Comparison) -> Iterator[str]:
@@ -49,16 +59,31 @@ def _on_validation(sweep: Comparison) -> Iterator[str]:
     runs = {variant: run for variant in sweep.variants for run in sweep.finished(variant)[:1]}
     if not runs:
         return
-    yield "No domain was held out, so nothing here says how the methods will do at a new site."
+    first = next(iter(runs.values()))
+    yield no_new_site(first.record, first.results, "the methods")
     found = {name: Finding.of(run.record, run.results, None) for name, run in runs.items() if run.results["validation"]}
     if names := [name for name, each in found.items() if each.at_chance]:
         yield f"On source validation, a run of {in_words(names)} is at chance, or not shown to beat {COMMONEST}."
-    yield "Next, hold out each domain in turn, with --targets all."
+    yield _finding_a_new_site(first)
+
+
+def _finding_a_new_site(run: Run) -> str:
+    if len(run.record["training_images"]) > 1:
+        return "Next, hold out each domain in turn, with --targets all."
+    return "Next, score labelled images from another site, with pdg-jax evaluate --data PATH."
+
+
+def _without_new_site(sweep: Comparison) -> Run | None:
+    """One of the runs, if every target is the test part of a domain that trained or validated its model."""
+    scored = [(choice.candidate.run, name) for (_, name, _), choice in sweep.choices.items()]
+    return None if any(Finding.of(run.record, run.results, name).new_site for run, name in scored) else scored[0][0]
 
 
 def _compared(sweep: Comparison) -> Iterator[str]:
     if sweep.rule == "oracle":
         yield "ORACLE selection: the targets' own labels chose the settings, so these are not fair scores."
+    if run := _without_new_site(sweep):
+        yield no_new_site(run.record, run.results, "the methods")
     metric, (variants, among) = sweep.metric, _contenders(sweep)
     scored = {name for (_, name, _), choice in sweep.choices.items() if not math.isnan(choice.scores[name])}
     if undefined := sorted({name for _, name, _ in sweep.choices} - scored):
@@ -219,5 +244,9 @@ def _next_steps(sweep: Comparison, leader: str, findings: Sequence[Finding]) -> 
     if len(planned) < ENOUGH_SEEDS and len(sweep.variants) > 1:
         more = [*planned, *range(planned[-1] + 1, planned[-1] + 1 + ENOUGH_SEEDS - len(planned))]
         yield f"Before you choose a method, repeat the sweep's command with --seeds {','.join(map(str, more))}."
-    elif not sweep.unfinished and all(each.beats_chance for each in findings):
+    elif run := _without_new_site(sweep):
+        yield _finding_a_new_site(run)
+    elif (
+        any(job.targets for job in sweep.jobs) and not sweep.unfinished and all(each.beats_chance for each in findings)
+    ):
         yield "For the model that you ship, train on all the domains, with data.target empty."

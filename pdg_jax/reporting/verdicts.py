@@ -1,7 +1,7 @@
 """What the scores of one set of images show: whether they beat chance, and whether they fall below another set's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy import special
@@ -61,18 +61,22 @@ class Measured:
         return _clopper_pearson(self.block[score], self.units) if exact else None
 
     def margins(self, score: str) -> tuple[float, float]:
-        """Below and above the score. Without an interval, they are those of a proportion of the units."""
-        value, interval = self.block[score], self.interval(score)
-        if not interval:
-            value = max(value, 0)
-            interval = _clopper_pearson(value, self.units)
+        """Below and above the score. An accuracy with no interval has those of a proportion of the units."""
+        value = self.block[score]
+        interval = self.interval(score) or _clopper_pearson(value, self.units)
         return max(value - interval[0], 0), max(interval[1] - value, 0)
+
+    def has_margins(self, score: str) -> bool:
+        """Only accuracy is a share of all the images. Any other score may rest on one image of a rare class."""
+        return not self.too_few and (score == "accuracy" or self.interval(score) is not None)
 
     def differs_from(self, other: "Measured", score: str) -> bool:
         """By Newcombe's interval for the difference of two independent scores."""
+        if not (self.has_margins(score) and other.has_margins(score)):
+            return False
         lower, higher = sorted((self, other), key=lambda each: each.block[score])
         margin = math.hypot(lower.margins(score)[1], higher.margins(score)[0])
-        return not (self.too_few or other.too_few) and higher.block[score] - lower.block[score] > margin
+        return higher.block[score] - lower.block[score] > margin
 
     def well_below(self, other: "Measured | None", score: str) -> bool:
         if other is None or not (self.has(score) and other.has(score)):
@@ -109,6 +113,18 @@ class Measured:
 
     def at_chance(self, with_kappa: bool) -> bool:
         """Whether there were enough images to show some skill, and no score showed any."""
+        return self._shows_no_skill(with_kappa) and not self.too_few_of_a_class(with_kappa)
+
+    def too_few_of_a_class(self, with_kappa: bool) -> bool:
+        """Whether no score showed skill, and so many images are of one class that perfect answers would show none."""
+        perfect = replace(
+            self,
+            block=self.block | {score: 1.0 for score in ("accuracy", "auc") if self.has(score)},
+            intervals={"accuracy": [1.0, 1.0]},
+        )
+        return self._shows_no_skill(with_kappa) and perfect._shows_no_skill(with_kappa=False)
+
+    def _shows_no_skill(self, with_kappa: bool) -> bool:
         verdicts = self.verdicts(with_kappa)
         return bool(verdicts) and not self.too_few and max(verdicts.values()) < 1
 

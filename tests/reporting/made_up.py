@@ -31,7 +31,7 @@ def fake(
         return job
     run, block = root / job.folder, block_of(validation)
     sections = {"train": dataclasses.asdict(TrainConfig(**train)), "data": {"positive": ""}}
-    rest = {"requested": sections, "fingerprints": {}, "training_images": {}}
+    rest = {"requested": sections, "fingerprints": {}, "training_images": {"a": 1, "b": 1}}
     run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
     results = {
         "method": variant,

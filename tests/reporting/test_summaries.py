@@ -15,6 +15,7 @@ import pdg_jax
 from pdg_jax.commands.printing import in_words
 from pdg_jax.commands.train import default_workdir
 from pdg_jax.evaluation.metrics import Decision, Scores
+from pdg_jax.main import main
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.run_summary import results_summary, run_summary
 from pdg_jax.reporting.runs import Run
@@ -51,20 +52,26 @@ def stated(n=400, **scores):
     return Measured("", {"n": n, "majority_rate": 0.5} | scores, intervals, n)
 
 
-def told(validation, metric="accuracy", sensitivity=None, sources="ab", **targets):
+def told(validation, metric="accuracy", sensitivity=None, sources="ab", validators="a", **targets):
+    """As in training, the second of two classes is positive even if nobody named it."""
+    stored = Run(ROOT / "tests/stored/2/run").record
     record = {
-        "data": {"positive": "" if sensitivity is None else "ill"},
-        "train": {"sensitivity": sensitivity or 0},
+        "requested": {"data": {"positive": "" if sensitivity is None else "ILL"}},
+        "data": stored["data"] | {"positive": "ill"},
+        "method": stored["method"],
+        "train": stored["train"] | {"sensitivity": sensitivity or 0, "average": "none"},
         "training_images": dict.fromkeys(sources, 1),
     }
     results = {
         "metric": metric,
+        "selected_step": 2,
+        "validation_domains": {name: validation.block for name in validators if validation},
         "validation": validation and validation.block,
         "validation_intervals": validation and validation.intervals,
         "targets": {name: each.block for name, each in targets.items()},
         "target_intervals": {name: each.intervals for name, each in targets.items()},
         "targets_by_group": {name: {"n": each.units} for name, each in targets.items() if each.units < each.block["n"]},
-        "calibration": {"threshold": 0.5},
+        "calibration": {"threshold": 0.5, "positive": "ill", "positive_classes": ["ill"]},
         "group_rule": "mean",
     }
     return "\n".join(results_summary(Path("my run"), record, results))
@@ -170,7 +177,7 @@ def test_without_a_target_or_validation():
         (0.9, 0.73, 0.8, "So its sensitivity does not hold there.", "0.9"),
         (0.9, 0.88, 0.8, "falls short, though within the margin of error.", None),
         (0.9, 0.95, 0.3, "specificity 30.0% (26.0 to 34.0), against 90.0% and 80.0% on source validation.\n", "0.9"),
-        (0, 0.6, 0.8, "The threshold gives sensitivity 60.0%", "S"),
+        (0, 0.6, 0.8, "The threshold for ill gives sensitivity 60.0%", "S"),
         (None, 0.6, 0.8, "commonest answer (50.0%).\n", None),
     ],
 )
@@ -179,6 +186,45 @@ def test_whether_a_threshold_holds(asked, sensitivity, specificity, words, flag)
     text = told(stated(accuracy=0.8, sensitivity=0.9, specificity=0.8), sensitivity=asked, site=site)
     assert words in text
     assert f"--out DIR --sensitivity {flag}\n" in text if flag else "adapt" not in text
+
+
+def test_one_image_of_the_rarer_class_shows_nothing():
+    labels = (np.arange(200) < 1).astype(int)
+    text = told(skilled(3), site=skilled(20, labels))
+    assert "There are too few images of the rarer class to show whether" in text
+    assert "pdg-jax evaluate" in text
+    assert not any(words in text for words in ("at chance", "adapt"))
+
+
+@pytest.mark.parametrize("asked", [0, 0.9])
+def test_one_missed_positive_is_no_fall(asked):
+    labels = (np.arange(200) < 1).astype(int)
+    missed = measure(labels, np.tile([0.9, 0.1], (200, 1)))
+    assert "though the margin of error is not known" in told(skilled(3), "auc", asked, site=missed)
+    text = told(skilled(3), "auc", asked, **dict.fromkeys("stuvw", missed))
+    assert not any(words in text for words in ("Well below", "does not carry over", "adapt"))
+
+
+def test_a_plain_failure_is_to_be_adapted_to_though_a_score_has_no_interval():
+    assert "pdg-jax adapt" in told(skilled(20), "auc", site=skilled(1))
+    assert "pdg-jax adapt" in told(skilled(3), "auc", 0.9, site=skilled(3, threshold=1.1))
+
+
+def test_a_sources_test_part_is_no_new_site():
+    good, poor = stated(accuracy=0.95), stated(accuracy=0.7)
+    text = told(good, sources=["all"], validators=["all"], **{"all:test": poor})
+    assert text.startswith("No domain was held out, so")
+    assert "Next, score labelled images from another site" in text
+    assert "adapt" not in text
+    text = told(good, **{"a:test": poor, "site": poor})
+    assert "fit the model to site with" in text
+    assert "held out" not in text
+
+
+def test_a_site_that_validated_is_named():
+    text = told(skilled(3), validators=["north"])
+    assert "images of north did not train the model, but they selected and calibrated" in text
+    assert "nothing here says" not in text
 
 
 def test_many_targets_are_told_together():
@@ -193,7 +239,9 @@ def test_many_targets_are_told_together():
 
 @pytest.mark.parametrize("folder", ["1/sweep", "1/sweep/pldg--b--seed0", "2/run"])
 def test_stored_runs_of_two_images_claim_nothing(folder):
-    text = in_words("report", {"folder": ROOT / "tests/stored" / folder}, None)
+    path = ROOT / "tests/stored" / folder
+    text = in_words("sweep", {"workdir": path}, None) if path.name == "sweep" else " ".join(run_summary(Run(path)))
+    assert ("The threshold for x gives" in text) == ("threshold" in text) == (folder == "2/run")
     assert "too few images to show" in text
     assert not any(words in text for words in ("interval", "accuracy beats"))
 
@@ -274,6 +322,39 @@ def test_a_sweep_with_no_target_says_to_hold_one_out(tmp_path):
     assert held_out.startswith("No domain was held out")
     assert "erm is at chance" in chance
     assert "--targets all" in advice
+
+
+def test_a_sweep_on_a_test_part_held_nothing_out(tmp_path):
+    job = dataclasses.replace(fake(tmp_path, target="a:test", validation=0.95, score=0.7), targets=[])
+    (tmp_path / fake(tmp_path, target="a:test", score=None).folder).rename(tmp_path / job.folder)
+    text = swept(tmp_path, [job])
+    assert text.startswith("No domain was held out")
+    assert "On a:test" in text
+    assert text.endswith("--targets all.")
+    assert not any(words in text for words in ("adapt", "data.target"))
+
+
+def test_what_an_earlier_model_saw_comes_first_and_once(tmp_path):
+    jobs, note = grid(tmp_path, erm=[0.6, 0.7]), "40 of the 100 images of s are not new."
+    for job in jobs[:2]:
+        file = tmp_path / job.folder / run_folder.RECORD
+        file.write_text(json.dumps(json.loads(file.read_text()) | {run_folder.EARLIER_MODEL: {"notes": [note]}}))
+    text = swept(tmp_path, jobs)
+    assert text.startswith(note)
+    assert text.count(note) == 1
+    assert run_summary(Run(tmp_path / jobs[0].folder))[0] == note
+
+
+def test_report_reads_a_sweep_once_and_prints_its_pages_sentences(tmp_path, monkeypatch, capsys):
+    text, read, readings = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8])), Comparison.read, []
+    monkeypatch.setattr(Comparison, "read", lambda folder: readings.append(folder) or read(folder))
+    monkeypatch.setattr("pdg_jax.commands.report._examples", lambda *_: [])
+    monkeypatch.setattr("pdg_jax.commands.report.sweep_sections", lambda _: [])
+    monkeypatch.setattr("pdg_jax.main._start_logging", lambda: None)
+    assert main(["report", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.split() == text.split()
+    assert "best has the highest accuracy" in (tmp_path / "report.html").read_text()
+    assert len(readings) == 1
 
 
 def test_one_seed_proves_no_gain(tmp_path):
