@@ -38,7 +38,8 @@ def check_supported(tensors: Tensors) -> None:
 def to_ours(tensors: Tensors, entries: dict[str, Entry], model: str) -> Tensors:
     """In float32. Any tensor that is missing, unknown, misshapen or not finite is refused by name."""
     kinds = {name: _unused_as(name) for name in tensors if name not in entries}
-    faults, params = [f"{name} is unknown" for name, kind in kinds.items() if kind is None], {}
+    faults = [f"{name} is unknown" for name, kind in kinds.items() if kind is None]
+    params: Tensors = {}
     for name, entry in entries.items():
         if name not in tensors:
             faults.append(f"{name} is missing")

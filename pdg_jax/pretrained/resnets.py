@@ -2,7 +2,7 @@
 
 import logging
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pdg_jax.errors import listing, require
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, ResNetArchitecture
@@ -82,9 +82,10 @@ def read(source: Source, naming: Naming, prefix: str, given: Fields) -> tuple[Re
     )
     blocks = _stated_blocks(source.documents.get("config", {}))
     stated = stated_pixels(source) | given
-    pixels = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD} | {name: tuple(each) for name, each in stated.items()}
+    pixels: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    pixels |= {name: tuple(each) for name, each in stated.items()}
     check_pixels(pixels)
-    model = ResNetArchitecture(**_structure(source.tensors, naming, prefix, blocks) | pixels)
+    model = ResNetArchitecture(**_structure(source.tensors, naming, prefix, blocks), **pixels)
     entries = {prefix + name: entry for name, entry in table(naming, model).items()}
     params = to_ours(source.tensors, entries, f"the ResNet of {naming.library}")
     negative = [name for name in entries if name.endswith("running_var") and source.tensors[name].min() < 0]

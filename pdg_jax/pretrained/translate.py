@@ -225,7 +225,8 @@ class Foreign:
 def timm_naming(model: Architecture) -> Naming:
     """The names in timm's `VisionTransformer`, or with rotary positions in its `Eva`."""
     first: dict[str, Any] = {part: getattr(TIMM, part).partition("|")[0] for part in (*OUTER_PARTS, *BLOCK_PARTS)}
-    naming = replace(TIMM, **first | {"gate": "", "query_bias": ""})
+    first |= {"gate": "", "query_bias": ""}
+    naming = replace(TIMM, **first)
     if model.pooling == "mean_then_norm":
         naming = replace(naming, norm="fc_norm.{}")
     if model.rotary == "none":

@@ -19,7 +19,7 @@ from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.evaluation.bundle import STABLEHLO
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.models.vit import vit_binder
@@ -42,7 +42,7 @@ def flags_of(keys: dict[str, object]) -> list[str]:
     return [f"--config.{key}={value}" for key, value in keys.items()]
 
 
-def tuned_kernels(layout: Layout, architecture: Architecture) -> Kernels:
+def tuned_kernels(layout: Layout, architecture: AnyArchitecture) -> Kernels:
     """What a run would choose here. A CPU does the accelerator's arithmetic instead, so that the check is checked."""
     if layout.platform == "cpu":
         return accelerator_kernels(RuntimeConfig(), "xla")
