@@ -9,6 +9,9 @@ import pytest
 
 import pdg_jax
 from pdg_jax.pretrained.weights import Weights
+from pdg_jax.runs.run_folder import VERSION
+from pdg_jax.sweeps.plan import read_listing
+from tests.families import weights_of_family
 from tests.scans import scan
 from tests.support import ROOT, losses_of
 
@@ -38,7 +41,7 @@ def test_they_warn_of_images_that_their_release_decoded_differently(stored, fold
 def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored):
     pdg_jax.train(json.loads((stored / "broken/config.json").read_text())["requested"], "broken")
     np.testing.assert_allclose(losses_of(stored / "broken"), losses_of(stored / "sweep/pldg--b--seed0"), rtol=1e-3)
-    assert json.loads((stored / "broken/config.json").read_text())["format_version"] == 2
+    assert json.loads((stored / "broken/config.json").read_text())["format_version"] == VERSION
     assert "1 of 1 runs have finished" in pdg_jax.report("sweep", analyses=False).read_text()
 
 
@@ -74,3 +77,26 @@ def test_version_2_gives_the_answers_that_it_gave(second, folder):
 def test_a_broken_run_of_version_2_resumes(second):
     pdg_jax.train(json.loads((second / "broken/config.json").read_text())["requested"], "broken")
     np.testing.assert_allclose(losses_of(second / "broken"), losses_of(second / "run"), rtol=1e-3)
+
+
+@pytest.fixture
+def third(stored):
+    """Version 3's runs and adapted bundle, and version 2's sweep and converted weights, on version 1's images."""
+    for name in ("broken", "bundle", "sweep"):
+        shutil.rmtree(stored / name)
+    return shutil.copytree(ROOT / "tests/stored/3", stored, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("folder", "answers"), [("sweep/sd--b--seed0", "sweep-answers.csv"), ("bundle", "answers.csv")]
+)
+def test_version_3_gives_the_answers_that_it_gave(third, folder, answers):
+    found = pd.read_csv(pdg_jax.predict(folder, "labels.csv", "now.csv"))
+    pd.testing.assert_frame_equal(found, pd.read_csv(answers), atol=1e-4, rtol=1e-2)
+
+
+def test_a_broken_run_of_version_3_resumes_and_its_sweep_and_weights_open(third):
+    pdg_jax.train(json.loads((third / "broken/config.json").read_text())["requested"], "broken")
+    np.testing.assert_allclose(losses_of(third / "broken"), losses_of(third / "sweep/sd--b--seed0"), rtol=1e-3)
+    assert [job.folder for job in read_listing(third / "sweep")[1]] == ["sd--b--seed0"]
+    assert Weights.load("eva02").architecture == weights_of_family("eva02").architecture

@@ -15,7 +15,7 @@ from pdg_jax.methods.base import Prediction
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "bundle", 2
+KIND, VERSION = "bundle", 3
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
 CURE = "Copy the bundle again, or export it again."
 
@@ -63,7 +63,7 @@ def stored_graph(folder: Path, description: dict[str, Any], temperature: float) 
     try:
         exported = jax.export.deserialize(bytearray(file.read_bytes()))
         # The program inside is parsed only when it is lowered.
-        batch, *weights = exported.in_tree.unflatten(exported.in_avals)[0]
+        batch, *weights = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0]
         jax.jit(exported.call).lower(jax.ShapeDtypeStruct((1, *batch.shape[1:]), jnp.uint8), *weights)
     except Exception as error:  # FlatBuffers and MLIR raise errors of many types.
         raise UserError(f"{file} is damaged, or needs a newer JAX: {brief(error)}\n{CURE}") from error

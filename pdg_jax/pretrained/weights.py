@@ -20,7 +20,7 @@ from pdg_jax.pretrained.translate import Foreign
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "folder of converted weights", 1
+KIND, VERSION = "folder of converted weights", 2
 DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"
 
 

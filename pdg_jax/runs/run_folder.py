@@ -22,7 +22,7 @@ from pdg_jax.methods import METHODS
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "run folder", 2
+KIND, VERSION = "run folder", 3
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
 CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
 GROUPS, IMAGE_GROUPS, CLUSTERS = "groups.csv", "image_groups.csv", "clusters.csv"

@@ -21,7 +21,7 @@ from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_folder import LISTING
 from pdg_jax.sweeps.studies import Variant
 
-KIND, VERSION = "sweep", 1
+KIND, VERSION = "sweep", 2
 RULES = ("validation", "leave_one_out", "oracle")
 MOST_RUNS = 100_000
 
