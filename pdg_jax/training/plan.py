@@ -171,26 +171,24 @@ def _steps_per_epoch(images: int, batch: int) -> int:
 
 
 def _given_batch(wanted: int, method: Method, pools: int, layout: Layout) -> int:
+    """The largest batch up to `wanted` that both the pools and the devices divide, or else the smallest that works."""
     require(
         wanted >= method.min_rows * pools,
         f"train.batch_size={wanted} is too small for {method.min_rows} image(s) from each of {pools} source domains. "
         f"Use at least {method.min_rows * pools}.",
     )
-    batch = wanted - wanted % pools
-    if batch != wanted:
-        log.info("Rounding train.batch_size down from %d to %d, to draw equally from %d domains.", wanted, batch, pools)
-    _check_devices(batch, pools, layout)
-    return batch
-
-
-def _check_devices(batch: int, pools: int, layout: Layout) -> None:
     unit = math.lcm(pools, layout.size)
-    near = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
-    require(
-        batch % layout.size == 0,
-        f"{layout.size} devices do not divide a batch of {batch}. "
-        f"Set train.batch_size to a multiple of {unit}, such as {listing(near, separator=' or ')}.",
-    )
+    batch = unit * max(wanted // unit, math.ceil(method.min_rows * pools / unit))
+    if batch != wanted - wanted % pools:
+        log.warning(
+            "Rounding train.batch_size %s from %d to %d, so that %d devices%s get equal shares. "
+            "Any multiple of %d is used as it is, such as %d.",
+            *("down" if batch < wanted else "up", wanted, batch, layout.size),
+            *(f" and {pools} domains" if pools > 1 else "", unit, batch + unit),
+        )
+    elif batch != wanted:
+        log.info("Rounding train.batch_size down from %d to %d, to draw equally from %d domains.", wanted, batch, pools)
+    return batch
 
 
 def _positive(settings: Settings, classes: tuple[str, ...]) -> str:

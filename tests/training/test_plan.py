@@ -1,16 +1,18 @@
 """What a run chooses when the config leaves it open."""
 
+import logging
 import types
 
 import pytest
 
-from pdg_jax.config import TrainConfig
+import pdg_jax
+from pdg_jax.config import AUTO, TrainConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.methods import method_class
+from pdg_jax.methods import METHODS, method_class
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.plan import averaging_start, budget, resolve
-from tests.support import tiny_config
+from tests.support import ROOT, tiny_config
 
 
 @pytest.mark.parametrize(
@@ -61,3 +63,63 @@ def test_the_average_begins_with_the_first_update_after_the_last_clustering():
     dataset = Collection.load(experiment.settings.data, 12).split(experiment.settings.data, 0)
     train = resolve(experiment, dataset, Layout.create(1)).settings.train
     assert train.average_from == 2 * (len(dataset.train_rows) // train.batch_size) + 1
+
+
+@pytest.mark.parametrize(
+    ("method", "wanted", "domains", "batches"),
+    [
+        ("erm", 96, 3, [96, 96, 96, 96]),
+        ("erm", 128, 3, [126, 120, 120, 96]),
+        ("erm", 130, 1, [130, 128, 128, 128]),
+        ("erm", 130, 5, [130, 120, 120, 160]),
+        ("erm", 25, 3, [24, 24, 24, 96]),
+        ("erm", 8, 4, [8, 8, 8, 32]),
+        ("coral", 6, 3, [6, 12, 24, 96]),
+    ],
+)
+def test_a_given_batch_is_rounded_to_the_domains_and_the_devices(method, wanted, domains, batches):
+    train, layouts = TrainConfig(batch_size=wanted), [types.SimpleNamespace(size=size) for size in (1, 4, 8, 32)]
+    assert [budget(train, method_class(method)(), True, 5000, domains, each)[0] for each in layouts] == batches
+
+
+# The source domains and, roughly, the training images of each shipped config.
+SHIPPED = {
+    "camelyon17": (3, 300_000),
+    "custom": (3, 700),
+    "demo": (3, 1400),
+    "domainbed_resnet": (3, 4800),
+    "domainnet": (5, 410_000),
+    "drawn_traps": (5, 1400),
+    "melanoma": (5, 10_000),
+    "officehome": (3, 9000),
+    "pacs": (3, 4800),
+    "retinopathy": (3, 70_000),
+    "terraincognita": (3, 15_000),
+    "trap_sets": (5, 7000),
+    "vlcs": (3, 5800),
+}
+
+
+@pytest.mark.parametrize("config", sorted(path.stem for path in (ROOT / "configs").glob("[a-z]*.py")))
+def test_a_shipped_config_fits_any_devices_and_says_when_its_batch_changed(config, caplog):
+    caplog.set_level(logging.INFO, "pdg_jax")
+    domains, images = SHIPPED[config]
+    dataset = types.SimpleNamespace(
+        sources=tuple("abcde"[:domains]),
+        train_rows=range(images),
+        manifest=types.SimpleNamespace(classes=("benign", "melanoma")),
+        parts=types.SimpleNamespace(validation=True),
+    )
+    for name in METHODS:
+        experiment = Experiment.parse(pdg_jax.load_config(f"{config}:{name}", {"data.path": "images"}))
+        wanted, pools = experiment.settings.train.batch_size, 1 if experiment.method.pooled else domains
+        for devices in (1, 4, 8, 32):
+            caplog.clear()
+            layout = types.SimpleNamespace(platform="gpu", size=devices)
+            batch = resolve(experiment, dataset, layout).settings.train.batch_size
+            working = [size for size in range(experiment.method.min_rows * pools, 400) if size % devices == 0]
+            working = [size for size in working if size % pools == 0]
+            assert batch in working
+            if wanted != AUTO:
+                assert batch == max((size for size in working if size <= wanted), default=working[0])
+                assert (f"from {wanted} to {batch}," in caplog.text) == (batch != wanted)

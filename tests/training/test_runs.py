@@ -68,8 +68,6 @@ def test_resuming_with_fsdp_on_eight_devices_gives_the_same_losses(tmp_path, use
         train_until(5, tiny_config(), tmp_path / "parts")
     assert len(written) == 3
     use_devices(8)
-    with pytest.raises(UserError, match=r"8 devices do not divide a batch of 30.*24 or 48"):
-        pdg_jax.train(tiny_config("erm", {"train.batch_size": 30}), tmp_path / "odd")
     pdg_jax.train(tiny_config("erm", {"runtime.fsdp": 4, "runtime.slice_size": 1}), tmp_path / "parts")
     np.testing.assert_allclose(losses_of(tmp_path / "parts"), losses_of(tmp_path / "whole"), rtol=1e-4)
     machines = run_folder.read_record(tmp_path / "parts")["machines"]
