@@ -15,7 +15,8 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import scored_parts
-from pdg_jax.devices.hardware import enable_compilation_cache, join_cluster
+from pdg_jax.devices.cluster import join_cluster
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import open_model, outputs_on, own_dataset, results_of, scored
 from pdg_jax.evaluation.results import stored_results

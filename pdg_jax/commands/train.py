@@ -15,7 +15,7 @@ from pdg_jax.config import Settings, flatten
 from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
-from pdg_jax.devices.hardware import join_cluster
+from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.errors import UserError
 from pdg_jax.files.paths import local_path
 from pdg_jax.files.storage import fingerprint, read_json

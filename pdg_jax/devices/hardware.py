@@ -1,4 +1,4 @@
-"""Fitting a run to its machines: the cluster, the kernels and their cache, the slices and the loader's workers."""
+"""Fitting a run to its machines: the kernels and their cache, the slices and the loader's workers."""
 
 import dataclasses
 import functools
@@ -41,30 +41,6 @@ def enable_compilation_cache() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def join_cluster(runtime: RuntimeConfig) -> None:
-    """Only on request, because JAX's own search for a cluster uses the network."""
-    if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
-        return
-    if not runtime.coordinator:
-        require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise UserError(
-                f"runtime.distributed found no Slurm job or TPU pod ({error}). Elsewhere, set runtime.coordinator, "
-                "runtime.processes and runtime.process."
-            ) from error
-        return
-    require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
-    jax.distributed.initialize(
-        runtime.coordinator,
-        runtime.processes,
-        runtime.process,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=runtime.coordinator,
-    )
 
 
 def choose_layout(runtime: RuntimeConfig, devices: Sequence[Any] | None = None) -> Layout:

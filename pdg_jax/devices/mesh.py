@@ -3,6 +3,7 @@
 Losses are written over the global batch, so `NamedSharding` is all there is to data parallelism and FSDP.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -34,6 +35,12 @@ class Layout:
     def create(cls, fsdp: int = 1, devices: Sequence[Any] | None = None) -> "Layout":
         devices = devices or jax.devices()
         require(len(devices) % fsdp == 0, f"runtime.fsdp={fsdp} does not divide the {len(devices)} device(s).")
+        counts = collections.Counter(device.process_index for device in devices).values()
+        require(
+            min(counts) == max(counts),
+            f"The processes have {min(counts)} to {max(counts)} devices, and each reads an equal share of a batch. "
+            "Give them all as many, or start one process for each card.",
+        )
         # Ordered by process, so that each process holds one run of a batch's rows.
         grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(-1, fsdp)
         # Under JAX's default, explicit axes, prompts cannot be indexed by domain.

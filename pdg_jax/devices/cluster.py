@@ -1,0 +1,89 @@
+"""Joining a run's other processes: where the coordinator listens, and which of a node's cards each task takes."""
+
+import ipaddress
+import logging
+import os
+import re
+import socket
+
+import jax
+
+from pdg_jax.config import RuntimeConfig
+from pdg_jax.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+# As `local_device_ids`, this keeps JAX from hiding any card. With None, a Slurm task would get one.
+ALL_CARDS: tuple[int, ...] = ()
+
+
+def join_cluster(runtime: RuntimeConfig) -> None:
+    """Only on request, because JAX's own search for a cluster uses the network."""
+    if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
+        return
+    if not runtime.coordinator:
+        require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
+        try:
+            jax.distributed.initialize(local_device_ids=_cards_of_slurm_task())
+        except ValueError as error:
+            raise UserError(
+                f"runtime.distributed found no Slurm job or TPU pod ({error}). Under Slurm, start the command with "
+                "srun. Elsewhere, set runtime.coordinator, runtime.processes and runtime.process."
+            ) from error
+        return
+    require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
+    host, _, port = runtime.coordinator.rpartition(":")
+    require(host and port.isdigit(), f"runtime.coordinator takes HOST:PORT, not {runtime.coordinator!r}.")
+    everywhere = runtime.process == 0 and _hides_behind_loopback(host.strip("[]"))
+    if everywhere:
+        log.info("Here %s resolves to a loopback address, so the coordinator listens on every interface.", host)
+    jax.distributed.initialize(
+        runtime.coordinator,
+        runtime.processes,
+        runtime.process,
+        cluster_detection_method="deactivate",
+        # JAX's default is JAX_COORDINATOR_BIND_ADDRESS, or else every interface.
+        coordinator_bind_address=None if everywhere else runtime.coordinator,
+    )
+
+
+def _hides_behind_loopback(host: str) -> bool:
+    """Whether other hosts know this name by an address that this one does not: Debian maps its own to 127.0.1.1."""
+    if re.fullmatch(r"[\d.]+|.*:.*|(.*\.|ip6-)?localhost\d?(\.localdomain\d?)?\.?|ip6-loopback", host.lower()):
+        return False  # An address, or a name for loopback itself, means what it says.
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise UserError(
+            f"runtime.coordinator names {host}, which does not resolve ({error}). Give the address of process 0's host."
+        ) from error
+    return any(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+def _cards_of_slurm_task() -> tuple[int, ...] | None:
+    """This task's equal share of its node's cards, numbered among those that it sees. None leaves them to JAX."""
+    environment = os.environ
+    # mpirun starts its own daemons as a Slurm step, whose tasks are not the run's processes.
+    not_by_srun = "SLURM_STEP_TASKS_PER_NODE" not in environment or "OMPI_MCA_orte_hnp_uri" in environment
+    if not_by_srun or environment.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    # Slurm writes two tasks on each of three nodes, and one on the next, as "2(x3),1".
+    counts = {int(each.partition("(")[0]) for each in environment["SLURM_STEP_TASKS_PER_NODE"].split(",")}
+    tasks = max(counts)
+    visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES") or ""
+    cards = len(visible.replace(",", " ").split())
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE") or cards)
+    # With --gpus-per-task or --gpu-bind, Slurm shows a task only its own cards.
+    bound = "SLURM_GPUS_PER_TASK" in environment or cards == 1 or 0 < cards < on_node
+    if tasks == 1 or bound:
+        return ALL_CARDS
+    if not cards or len(counts) > 1:
+        return None  # One card each, so that all tasks have as many.
+    require(
+        cards >= tasks,
+        f"This node has {tasks} tasks for {cards} cards. Give srun one task for each node, or one for each card.",
+    )
+    share, task = cards // tasks, int(environment["SLURM_LOCALID"])
+    if cards % tasks and task == 0:
+        log.warning("%d tasks cannot share this node's %d cards equally, so %d stay idle.", tasks, cards, cards % tasks)
+    return tuple(range(task * share, (task + 1) * share))
