@@ -10,7 +10,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pdg_jax.errors import UserError, require, require_local, unknown
+from pdg_jax.errors import UserError, require, require_served, unknown
 
 
 def at_least(minimum: float, default: Any) -> Any:
@@ -47,7 +47,7 @@ class SourceConfig:
     def __post_init__(self) -> None:
         require(self.name.strip() and self.path, "Each of data.sources needs a name and a path.")
         for path in (self.path, self.image_folder or ""):
-            require_local(path, f"The source {self.name!r}")
+            require_served(path, f"The source {self.name!r}")
         require("," not in self.name, f"The source {self.name!r} needs a name with no comma, for data.target's sake.")
 
 
@@ -85,8 +85,8 @@ class DataConfig:
     skip_unreadable: bool = False
 
     def __post_init__(self) -> None:
-        require_local(self.path, "data.path")
-        require_local(self.image_folder, "data.image_folder")
+        require_served(self.path, "data.path")
+        require_served(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
 
@@ -103,7 +103,7 @@ class ModelConfig:
     test_flips: Literal["auto", "none", "horizontal", "both"] = "none"
 
     def __post_init__(self) -> None:
-        require_local(self.pretrained, "model.pretrained")
+        require_served(self.pretrained, "model.pretrained")
         require(self.dropout < 1, "model.dropout must be below 1.")
         require(self.image_size <= 2048, "model.image_size must be at most 2048.")
 

@@ -1,8 +1,12 @@
 """Mistakes that the user can mend, and the wording they share."""
 
 import difflib
+import posixpath
 import re
 from collections.abc import Iterable
+
+# The folders in which this process keeps copies of buckets, each with its last slash; see `files.copies`.
+SPACES: set[str] = set()
 
 
 class UserError(Exception):
@@ -16,6 +20,13 @@ class UserError(Exception):
         ...     print(error)
         Unknown config 'pcas'. Did you mean pacs?
     """
+
+    def __str__(self) -> str:
+        return as_urls(super().__str__())
+
+
+class BucketError(UserError):
+    """A bucket is absent, refuses access or stays down. That says nothing about the files in it."""
 
 
 class Interrupted(UserError):
@@ -52,11 +63,40 @@ def require(condition: object, message: str) -> None:
 
 
 def require_local(path: str, argument: str) -> None:
-    """`pathlib` turns `gs://bucket` into `gs:/bucket`, so one slash is enough. One letter is a drive."""
     require(
-        not re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", path),
+        not _has_scheme(path),
         f"{argument} takes a path on this machine, and {path} is a URL. Copy or mount it here, and give that path.",
     )
+
+
+def require_served(path: str, argument: str) -> None:
+    require(
+        bucket_url(path) or not _has_scheme(path),
+        f"{argument} takes a path on this machine, gs://BUCKET/... or s3://BUCKET/..., and {path} is a URL of another "
+        "kind. Copy or mount it here, and give that path.",
+    )
+
+
+def _has_scheme(path: str) -> bool:
+    """`pathlib` turns `gs://bucket` into `gs:/bucket`, so one slash is enough. One letter is a drive."""
+    return bool(re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", path))
+
+
+def bucket_url(path: str) -> str | None:
+    """In its plain form, with no last slash, if `path` is in a bucket."""
+    found = re.fullmatch(r"\s*(gs|s3)://?([^/].*)", path, re.IGNORECASE | re.DOTALL)
+    if not found:
+        return None
+    bucket, _, name = found[2].partition("/")
+    require(re.fullmatch(r"\w[\w.-]*", bucket), f"{path} does not begin with a bucket's name.")
+    return f"{found[1].lower()}://{bucket}{posixpath.normpath('/' + name.lstrip('/'))}".rstrip("/")
+
+
+def as_urls(text: str) -> str:
+    """With the paths of local copies replaced by the URLs that the user gave."""
+    for space in tuple(SPACES):
+        text = text.replace(f"{space}gs/", "gs://").replace(f"{space}s3/", "s3://")
+    return text
 
 
 def brief(error: Exception) -> str:

@@ -13,6 +13,7 @@ import pytest
 
 from pdg_jax.devices import passes
 from pdg_jax.devices.mesh import Layout
+from tests.buckets import bucket, gate, gs, gs_server, s3, s3_server  # noqa: F401
 
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["JAX_PLATFORMS"] = "cpu"

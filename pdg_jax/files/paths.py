@@ -6,15 +6,33 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pdg_jax.errors import require, require_local
+from pdg_jax.errors import as_urls, bucket_url, require, require_local, require_served
 
 
 def local_path(given: str | os.PathLike[str], argument: str) -> Path:
     """The path that `argument` names, with `~` expanded. A URL is refused, where `Path` would make a folder of it."""
     require(isinstance(given, str | os.PathLike), f"{argument} takes a path, not {type(given).__name__}.")
     require(os.fspath(given), f"{argument} is blank. Give a path.")
+    require_served(os.fspath(given), argument)
     require_local(os.fspath(given), argument)
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for a name such as ~draft.csv
+
+
+def check_path(given: str | os.PathLike[str], argument: str) -> str | None:
+    """For a path that may also be in a bucket. Returns its URL if it is."""
+    url = bucket_url(os.fspath(given)) if isinstance(given, str | os.PathLike) else None
+    if not url:
+        local_path(given, argument)
+    return url
+
+
+def lies_in(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> bool:
+    """Each may be local, a URL or a bucket's copy."""
+
+    def place(given: str | os.PathLike[str]) -> Path:
+        return Path(bucket_url(os.fspath(given)) or as_urls(str(Path(given).expanduser().resolve())))
+
+    return place(path).is_relative_to(place(folder))
 
 
 def output_file(

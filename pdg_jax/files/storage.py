@@ -15,15 +15,21 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from pdg_jax.errors import UserError, listing, require, require_local
+from pdg_jax.errors import UserError, bucket_url, listing, require, require_served
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def cache_bucket() -> str | None:
+    """`PDG_JAX_CACHE`, if that is in a bucket. It then holds prepared images, and each host keeps its usual cache."""
+    return bucket_url(os.environ.get("PDG_JAX_CACHE", ""))
+
+
 def cache_folder(name: str) -> Path:
-    """A folder of things that can be made again: prepared images, compiled programs."""
-    root = os.environ.get("PDG_JAX_CACHE") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
-    require_local(root, "PDG_JAX_CACHE")
+    """A folder of things that can be made again: prepared images, compiled programs, copies of buckets."""
+    chosen = "" if cache_bucket() else os.environ.get("PDG_JAX_CACHE")
+    root = chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
+    require_served(root, "PDG_JAX_CACHE")
     try:
         folder = Path(root).expanduser().absolute() / name
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,8 +59,11 @@ def file_digest(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch file, which no other writer shares. It becomes `path` once the block has ended well."""
+def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a scratch file, which no other writer shares. It becomes `path` once the block has ended well.
+
+    A `durable` one reaches the disk first.
+    """
     require(not path.is_dir(), f"{path} is a folder. Give the name of a file to write.")
     scratch = path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.incomplete")
     try:
@@ -64,8 +73,9 @@ def replacing(path: Path) -> Iterator[Path]:
         raise _unwritable(path, error) from error
     try:
         yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with scratch.open("rb") as file:
+                os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
         if error.errno not in NO_ROOM:

@@ -13,12 +13,14 @@ Result = TypeVar("Result")
 MOST_THREADS = 64
 
 
-def threaded(function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0) -> Iterator[Result]:
-    """Like `map`, on all cores. Pillow works outside Python's lock.
+def threaded(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 0, threads: int = 0
+) -> Iterator[Result]:
+    """Like `map`, on all cores, or on `threads` if that is more. Pillow works outside Python's lock.
 
     It runs `ahead` items before the reader, and at least two for each thread.
     """
-    threads = min(cores(), MOST_THREADS)
+    threads = min(max(cores(), threads), MOST_THREADS)
     pending: collections.deque = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig, Settings, flatten, parse_section
 from pdg_jax.errors import UserError, brief, bullets, listing, require
+from pdg_jax.files import copies, lease
 from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.files.storage import file_digest, fingerprint, read_json, read_versioned, require_keys, write_json
 from pdg_jax.methods import METHODS
@@ -236,6 +237,8 @@ def is_held(folder: Path) -> bool:
     another reader would mistake for a run. This takes a shared lock for an instant, and only where a holder has left
     its name. A run that starts in that instant waits.
     """
+    if url := copies.url_of(folder):
+        return lease.is_leased(url)
     if not (folder / HOLDER).exists():
         return False
     try:

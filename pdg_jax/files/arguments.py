@@ -1,0 +1,107 @@
+"""Lets a command take a bucket's URL for a path: it works on a local copy, and what it writes is then sent."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from pdg_jax.errors import bucket_url, require
+from pdg_jax.files import buckets, copies
+from pdg_jax.files.copies import Extent
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Lies in a new folder of a bucket until all of its files have arrived.
+ARRIVING = ".incomplete"
+# Each says that the other files of its folder are whole.
+MARKERS = ("bundle.json", "backbone.json", "explain.html", "report.html")
+
+
+def fetched(url: str) -> Path:
+    """The copy of a run, a sweep, a bundle or weights. A lone file comes with the configs beside it."""
+    path = copies.place_of(url, copies.shared_space("models"))
+    names = copies.pull(path)
+    require(names, f"{url} does not exist.")
+    if names == [""]:
+        copies.pull(path.parent, lambda name: Extent.WHOLE if name.endswith(".json") else None, deep=False)
+    return path
+
+
+def on_disk(given: str) -> str:
+    """For `model.pretrained`, which may also be a hub's name."""
+    url = bucket_url(given)
+    return str(fetched(url)) if url else given
+
+
+@contextlib.contextmanager
+def read(url: str) -> Iterator[Path]:
+    yield fetched(url)
+
+
+@contextlib.contextmanager
+def updated(url: str) -> Iterator[Path]:
+    """A run or a sweep, to which the command adds files."""
+    with copies.own_space() as space:
+        folder = copies.place_of(url, space)
+        copies.pull(folder)
+        yield folder
+        copies.push(folder, last=MARKERS)
+
+
+@contextlib.contextmanager
+def written_file(url: str) -> Iterator[Path]:
+    """The command sees what it would replace, with any file that differs only in its extension."""
+    with copies.own_space() as space:
+        file = copies.place_of(url, space)
+        require(url.count("/") > 2, f"{url} is a whole bucket. Give the name of a file in it.")
+        copies.pull(file.parent, lambda name: Extent.WHOLE if Path(name).stem == file.stem else Extent.NAME, deep=False)
+        yield file
+        copies.push(file.parent)
+
+
+@contextlib.contextmanager
+def written_folder(url: str) -> Iterator[Path]:
+    """The command sees what is there, except for the leavings of an upload to a new folder that was cut short."""
+    with copies.own_space() as space:
+        folder, there = copies.place_of(url, space), buckets.objects(url)
+        new = not there or ARRIVING in there
+        if not new:
+            copies.pull(folder, lambda name: Extent.WHOLE if _is_description(name) else Extent.NAME)
+        yield folder
+        if new:
+            require(buckets.objects(url) == there, f"Another command has written to {url}. Choose another --out.")
+            buckets.write(f"{url}/{ARRIVING}", b"")
+            copies.remove(folder / name for name in there if name != ARRIVING)
+        copies.push(folder, last=MARKERS)
+        if new:
+            buckets.delete(f"{url}/{ARRIVING}")
+
+
+def _is_description(name: str) -> bool:
+    """The files by which commands tell their own earlier output."""
+    return "/" not in name and name.endswith((".json", ".csv", ".html", "backbone.safetensors"))
+
+
+def in_buckets(**uses: Callable[[str], contextlib.AbstractContextManager[Path]]) -> Callable[[Command], Command]:
+    """Says, by a command's arguments, which may be URLs and how it uses them. A path that it returns becomes a URL."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+
+        @functools.wraps(command)
+        def on_copies(*arguments: Any, **named: Any) -> Any:
+            bound = signature.bind(*arguments, **named)
+            with contextlib.ExitStack() as stack:
+                for name, use in uses.items():
+                    given = bound.arguments.get(name)
+                    if isinstance(given, str | os.PathLike) and (url := bucket_url(os.fspath(given))):
+                        bound.arguments[name] = stack.enter_context(use(url))
+                outcome = command(*bound.args, **bound.kwargs)
+            return (copies.url_of(outcome) or outcome) if isinstance(outcome, Path) else outcome
+
+        return cast(Command, on_copies)
+
+    return decorate

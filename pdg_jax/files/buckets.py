@@ -1,0 +1,183 @@
+"""Requests to object storage, through fsspec. A bucket that fails is asked again; one that refuses is not."""
+
+import contextlib
+import datetime
+import functools
+import logging
+import os
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pdg_jax.errors import BucketError, UserError, brief, require
+from pdg_jax.files.storage import NO_ROOM
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+PATIENCE, DEFAULT_PATIENCE = "PDG_JAX_BUCKET_PATIENCE", "600"
+LONGEST_PAUSE = 30
+# Requests wait on the network and not on a core, so this many are made at once.
+AT_ONCE = 32
+# A file up to this size is read before it is sent, so that one which is growing is sent as it was.
+MOST_BYTES_IN_MEMORY = 2**24
+CREDENTIALS = {
+    "gs": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
+    "s3": "Run `aws configure`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+}
+MAKER = Path("/sys/class/dmi/id/sys_vendor")
+
+
+class Stored(NamedTuple):
+    """What a listing says of an object."""
+
+    size: int
+    # Seconds since 1970, and a number below 10**8 that changes with the content.
+    modified: int
+    version: int
+
+
+def objects(url: str, deep: bool = True) -> dict[str, Stored]:
+    """By their names below the folder `url`. If `url` is itself an object, its name is blank."""
+    system, path = _file_system(url), url.partition("://")[2]
+    if deep:
+        found = _asking(url, lambda: list(system.find(path, detail=True).values()), missing=_no_bucket(url))
+    else:
+        try:
+            found = _asking(url, lambda: system.ls(path, detail=True))
+        except FileNotFoundError:
+            return {}
+    files = [each for each in found if each["type"] == "file" and not each["name"].endswith("/")]
+    return {each["name"].removeprefix(path).removeprefix("/"): _stored(each) for each in files}
+
+
+def _stored(entry: dict[str, Any]) -> Stored:
+    modified: datetime.datetime = entry.get("LastModified") or entry["mtime"]
+    version = str(entry.get("ETag") or entry["generation"])
+    return Stored(entry["size"], int(modified.timestamp()), zlib.crc32(version.encode()) % 10**8)
+
+
+def read(url: str, most: int | None = None) -> bytes:
+    """Raises `FileNotFoundError`, as `download` does."""
+    return _asking(url, lambda: _file_system(url).cat_file(url, end=most))
+
+
+def download(url: str, file: Path) -> None:
+    _asking(url, lambda: _file_system(url).get_file(url, str(file)))
+
+
+def write(url: str, content: bytes, *, only_if_new: bool = False, patient: bool = True) -> None:
+    """An object appears whole or not at all. With `only_if_new`, one that exists raises `FileExistsError`."""
+    mode = "create" if only_if_new else "overwrite"
+    _asking(url, lambda: _file_system(url).pipe_file(url, content, mode=mode), _no_bucket(url), patient)
+
+
+def upload(file: Path, url: str) -> None:
+    if file.stat().st_size <= MOST_BYTES_IN_MEMORY:
+        write(url, file.read_bytes())
+    else:
+        _asking(url, lambda: _file_system(url).put_file(str(file), url), _no_bucket(url))
+
+
+def delete(url: str, patient: bool = True) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _asking(url, lambda: _file_system(url).rm_file(url), patient=patient)
+
+
+def _no_bucket(url: str) -> str:
+    return f"There is no bucket {'/'.join(url.split('/')[:3])}. Check its name, or create it first."
+
+
+def _asking(url: str, request: Callable[[], Result], missing: str = "", patient: bool = True) -> Result:
+    """Tries for as long as `PDG_JAX_BUCKET_PATIENCE` says. `missing` is the message for what is not found."""
+    patience, began, pause = _patience() if patient else 0, time.monotonic(), 0.5
+    while True:
+        try:
+            return request()
+        except FileNotFoundError as error:
+            if missing:
+                raise BucketError(missing) from error
+            raise
+        except (FileExistsError, UserError):
+            raise
+        except Exception as error:  # The clients raise their own types, and those of their HTTP libraries.
+            cause = " ".join(str(error).split())[:300] or type(error).__name__
+            if _is_refusal(error):
+                raise BucketError(
+                    f"Access to {url} was refused: {cause}\n{CREDENTIALS[url[:2]]}, for an account that may list, "
+                    "read, write and delete there."
+                ) from error
+            if isinstance(error, ValueError):
+                raise BucketError(f"{url} cannot be used: {cause}") from error
+            if isinstance(error, OSError) and error.errno in NO_ROOM:
+                raise
+            if time.monotonic() + pause - began > patience:
+                raise BucketError(
+                    f"The bucket of {url} failed for {time.monotonic() - began:.0f} s: {cause}\n"
+                    f"Give the same command again once it is back. {PATIENCE} sets the seconds to wait."
+                ) from error
+            _warn_of_failure("/".join(url.split("/")[:3]), int(time.time() // 60), cause.partition(":")[0][:100])
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)
+
+
+@functools.lru_cache(maxsize=8)
+def _warn_of_failure(bucket: str, minute: int, cause: str) -> None:
+    """Once a minute, however many requests are failing."""
+    log.warning("%s is failing (%s). Trying again.", bucket, cause)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """s3fs raises `PermissionError`, and lets botocore's own errors through. gcsfs has no type for 401 or 403."""
+    lacks_credentials = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+    expired = type(error).__name__ == "RefreshError" and not getattr(error, "retryable", False)
+    forbidden = getattr(error, "code", None) == 401 or str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or lacks_credentials or expired or forbidden
+
+
+def _patience() -> int:
+    text = os.environ.get(PATIENCE) or DEFAULT_PATIENCE
+    require(text.isdecimal(), f"{PATIENCE} takes a whole number of seconds, not {text!r}.")
+    return int(text)
+
+
+def _file_system(url: str) -> Any:
+    return _google() if url.startswith("gs:") else _amazon()
+
+
+@functools.cache
+def _google() -> Any:
+    if not _made_by("Google"):
+        os.environ.setdefault("NO_GCE_CHECK", "true")
+    import aiohttp
+
+    # gcsfs's default is a subclass that also calls a second service, over gRPC, for each bucket's layout.
+    from gcsfs.core import GCSFileSystem
+
+    return GCSFileSystem(
+        token="anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None,
+        requests_timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=120),
+        use_listings_cache=False,
+        skip_instance_cache=True,
+    )
+
+
+@functools.cache
+def _amazon() -> Any:
+    if not _made_by("Amazon"):
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    try:
+        import s3fs
+    except ImportError as error:
+        raise UserError(f"s3:// needs the `s3` extra: pip install s3fs ({brief(error)})") from error
+
+    config = {"max_pool_connections": AT_ONCE}
+    return s3fs.S3FileSystem(config_kwargs=config, use_listings_cache=False, skip_instance_cache=True)
+
+
+def _made_by(cloud: str) -> bool:
+    """Only a cloud's own machines have its metadata server, which a client would otherwise seek for credentials."""
+    return os.access(MAKER, os.R_OK) and MAKER.read_text().startswith(cloud)

@@ -1,0 +1,119 @@
+"""Requests, copies and leases, against servers on loopback."""
+
+import json
+import os
+import time
+
+import pytest
+
+from pdg_jax.errors import BucketError, UserError, bucket_url
+from pdg_jax.files import arguments, buckets, copies, lease
+
+
+def contents(url):
+    return {name: buckets.read(f"{url}/{name}") for name in buckets.objects(url)}
+
+
+def on_disk(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("given", ["gs://b/runs/a", "gs:/b/runs/a/", " GS://b//runs/./a", "gs://b/../runs/x/../a"])
+def test_a_url_has_one_plain_form(given):
+    assert bucket_url(given) == "gs://b/runs/a"
+
+
+def test_a_copy_follows_the_bucket(bucket):
+    first = {"a.txt": b"one", "deep/b #1?[x].txt": b"two", "gone/c.txt": b"three", "empty": b""}
+    for name, content in first.items():
+        buckets.write(f"{bucket}/run/{name}", content)
+    buckets.write(f"{bucket}/run-2/other.txt", b"of another folder")
+    assert on_disk(arguments.fetched(f"{bucket}/run")) == first
+    # Of the same size, and within the same second.
+    buckets.write(f"{bucket}/run/a.txt", b"ONE")
+    buckets.delete(f"{bucket}/run/gone/c.txt")
+    folder = arguments.fetched(f"{bucket}/run")
+    assert on_disk(folder) == contents(f"{bucket}/run")
+    assert (folder / "a.txt").read_bytes() == b"ONE" and not (folder / "gone").exists()
+    assert str(UserError(f"{folder}/a.txt is odd.")) == f"{bucket}/run/a.txt is odd."
+
+
+def test_an_object_is_copied_once(s3, gate):
+    buckets.write(f"{s3}/weights/model.safetensors", b"weights")
+    for _ in range(2):
+        arguments.fetched(f"{s3}/weights")
+    assert sum(each.startswith("GET") and "safetensors" in each for each in gate.requests) == 1
+
+
+def test_a_name_cannot_lead_out_of_the_copy(s3, monkeypatch, caplog):
+    listed = dict.fromkeys(["../../out", "a//b", "folder", "folder/file"], buckets.Stored(0, 0, 0))
+    monkeypatch.setattr(buckets, "objects", lambda url, deep: listed)
+    with copies.own_space() as space:
+        copies.pull(copies.place_of(s3, space), lambda name: copies.Extent.NAME)
+        assert [name.split("/", 3)[3] for name in on_disk(space)] == ["folder/file"]
+    assert "2 object(s)" in caplog.text
+
+
+def test_a_large_file_goes_there_and_back(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(buckets, "MOST_BYTES_IN_MEMORY", 10)
+    (tmp_path / "large").write_bytes(content := os.urandom(6 * 2**20))
+    buckets.upload(tmp_path / "large", f"{bucket}/large")
+    assert arguments.fetched(f"{bucket}/large").read_bytes() == content
+
+
+def test_an_upload_that_was_cut_short_leaves_no_marker_and_the_next_replaces_it(s3, gate, monkeypatch):
+    monkeypatch.setenv(buckets.PATIENCE, "0")
+
+    def write(*names):
+        with arguments.written_folder(s3) as folder:
+            assert not folder.exists()
+            folder.mkdir(parents=True)
+            for name in names:
+                (folder / name).write_text(name)
+
+    gate.fails = lambda request: "model.onnx" in request
+    with pytest.raises(BucketError, match="InternalError at the gate"):
+        write("bundle.json", "model.onnx", "old.csv")
+    assert "bundle.json" not in buckets.objects(s3)
+    gate.reset()
+    write("bundle.json", "model.onnx")
+    assert sorted(buckets.objects(s3)) == ["bundle.json", "model.onnx"]
+
+
+def test_a_refusal_and_a_missing_bucket_are_not_asked_again(s3, gs, gate):
+    for url in ("s3://absent/run", "gs://absent/run"):
+        with pytest.raises(BucketError, match=f"no bucket {url[:11]}"):
+            buckets.objects(url)
+    gate.reset()
+    gate.fails, gate.status = lambda request: True, 403
+    with pytest.raises(BucketError, match=r"was refused: AccessDenied(.|\n)*aws configure"):
+        buckets.write(f"{s3}/file", b"")
+    assert len(gate.requests) == 1
+
+
+def test_a_living_holder_keeps_its_folder(bucket):
+    with lease.leasing(bucket, "--workdir"):
+        assert lease.is_leased(bucket)
+        with pytest.raises(UserError, match=f"in use by process {os.getpid()}"), lease.leasing(bucket, "--workdir"):
+            pass
+    assert not lease.is_leased(bucket) and not buckets.objects(bucket)
+
+
+@pytest.mark.parametrize("age", [0, 3600])
+def test_a_dead_holder_is_replaced_and_learns_it_if_it_wakes(s3, age):
+    dead = lease.Lease(s3, 4)
+    buckets.write(dead.entry, json.dumps(json.loads(dead.note()) | {"time": time.time() - age}).encode())
+    with lease.leasing(s3, "--workdir") as held:
+        held.confirm()
+    buckets.write(dead.entry, dead.note())
+    with pytest.raises(UserError, match="took over"):
+        dead.confirm()
+
+
+def test_of_two_newcomers_one_wins(s3, monkeypatch):
+    """The second lists the holders before the first has written."""
+    numbers, answers = lease._numbers, [[]]
+    with lease.leasing(s3, "--workdir"):
+        monkeypatch.setattr(lease, "_numbers", lambda url: answers.pop() if answers else numbers(url))
+        with pytest.raises(UserError, match="in use"), lease.leasing(s3, "--workdir"):
+            pass
