@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdg_jax
-from pdg_jax.errors import Interrupted, UserError, require, unknown
+from pdg_jax.errors import Interrupted, UserError, as_urls, require, unknown
 
 COMMANDS = {
     "train": "Train, or resume a run, and score it on the held-out domains. This is the default.",
@@ -179,19 +179,19 @@ def _dispatch(arguments: list[str]) -> None:
     if command == "report":
         from pdg_jax.commands.report import page_and_summary
 
-        print("\n\n".join(page_and_summary(**flags)[1]))
+        print(as_urls("\n\n".join(page_and_summary(**flags)[1])))
         return
     outcome = getattr(pdg_jax, command)(**flags)
     if command in ("train", "evaluate", "soup", "sweep"):
         from pdg_jax.commands.printing import in_words
 
-        print(in_words(command, flags, outcome))
+        print(as_urls(in_words(command, flags, outcome)))
     elif command == "adapt":
         print("\n\n".join(outcome["summary"]))
     elif command == "audit":
         from pdg_jax.commands.audit import summary as described
 
-        print(described(outcome))
+        print(as_urls(described(outcome)))
     elif command == "rank":
         from pdg_jax.commands.rank import show
 
@@ -205,15 +205,16 @@ class _Terminal(logging.Handler):
         from tqdm import tqdm
 
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), sys.stderr)
+        tqdm.write(prefix + as_urls(record.getMessage()), sys.stderr)
 
 
 def _start_logging() -> None:
     logger = logging.getLogger("pdg_jax")
     logger.handlers, logger.propagate = [_Terminal()], False
     logger.setLevel(logging.INFO)
-    # Orbax and Grain log their workings, and the tracebacks of failures that we go on to explain.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Orbax, Grain and gcsfs log their workings, and the tracebacks of failures that we go on to explain.
+    for name in ("absl", "gcsfs"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 

@@ -6,6 +6,7 @@ import pandas as pd
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS
 from pdg_jax.adaptation.site import Site
 from pdg_jax.data.readers import embedded
+from pdg_jax.errors import as_urls
 
 
 def table_to_label(site: Site, count: int) -> pd.DataFrame | None:
@@ -21,4 +22,4 @@ def table_to_label(site: Site, count: int) -> pd.DataFrame | None:
     rows = site.rows.iloc[np.concatenate([chosen, site.labelled])]
     if not len(chosen) or (rows["file"].map(embedded.file_on_disk) != rows["file"]).any():
         return None
-    return pd.DataFrame({"path": rows["file"], "label": rows["label"], "group": rows["group"]})
+    return pd.DataFrame({"path": rows["file"].map(as_urls), "label": rows["label"], "group": rows["group"]})

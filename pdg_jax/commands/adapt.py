@@ -20,7 +20,8 @@ from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.image_files import made_by_first_release
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
-from pdg_jax.files.paths import local_path
+from pdg_jax.files.arguments import in_buckets, read, written_folder
+from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json
 from pdg_jax.reporting.page import write_report
@@ -33,6 +34,7 @@ from pdg_jax.training.plan import positive_indices
 log = logging.getLogger(__name__)
 
 
+@in_buckets(workdir=read, out=written_folder)
 def adapt(
     workdir: str | os.PathLike[str],
     data: str | os.PathLike[str],
@@ -75,8 +77,10 @@ def adapt(
     finished = record is None or (folder / run_folder.RESULTS).exists()
     require(finished, f"{folder} has not finished. Resume it with the command that began it.")
     require_empty(destination)
-    inside_data = destination.is_relative_to(local_path(data, "--data").resolve())
-    require(not inside_data, f"--out lies inside {data}, where its charts would pass for the site's images.")
+    check_path(data, "--data")
+    require(
+        not lies_in(destination, data), f"--out lies inside {data}, where its charts would pass for the site's images."
+    )
     request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
     config, runtime = reading_settings({"path": os.fspath(data)}, record, keys)

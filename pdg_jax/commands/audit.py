@@ -17,7 +17,8 @@ from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.prepare import SKIP_HINT, prepare
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
-from pdg_jax.errors import UserError, listing, require
+from pdg_jax.errors import UserError, as_urls, listing, require
+from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import cache_folder, fingerprint, write_json
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
@@ -25,6 +26,7 @@ from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.rehearsal import rehearse
 
 
+@in_buckets(out=written_file)
 def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Checks the data and the splits that `config` would train on, and draws a page of samples and suspected copies.
 
@@ -79,7 +81,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         "findings": [dataclasses.asdict(finding) for finding in findings],
         "will_train": not refusals and (settings.data.skip_unreadable or not dataset.prepared.faults),
         "unchecked": unchecked,
-        "page": str(page),
+        "page": as_urls(str(page)),
     }
     suspected = copies[copies.duplicated(keep=False)]
     write_audit_page(page, outcome, _verdict(outcome), dataset, suspected, settings.model.image_size)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.evaluation.earlier_model import holds_a_model, read_model
+from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import json_with, local_path
 from pdg_jax.files.storage import digest_of, read_tensors
 from pdg_jax.pretrained.weights import DESCRIPTION, TENSORS, Weights
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 POOLINGS = ("class", "mean", "class_and_mean")
 
 
+@in_buckets(source=read, out=written_folder)
 def convert(
     source: str | os.PathLike[str],
     out: str | os.PathLike[str],

@@ -22,7 +22,8 @@ from pdg_jax.evaluation.assessment import open_model, outputs_on, own_dataset, r
 from pdg_jax.evaluation.results import stored_results
 from pdg_jax.evaluation.seen import notes_on_seen
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
-from pdg_jax.files.paths import json_with, local_path, output_file
+from pdg_jax.files.arguments import in_buckets, read, written_file
+from pdg_jax.files.paths import check_path, json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
@@ -31,6 +32,7 @@ from pdg_jax.runs.run_data import reading_of
 log = logging.getLogger(__name__)
 
 
+@in_buckets(workdir=read, out=written_file)
 def evaluate(
     workdir: str | os.PathLike[str],
     data: str | os.PathLike[str] | None = None,
@@ -63,7 +65,7 @@ def evaluate(
     record = run_folder.read_record(run)
     file = output_file(out, ".json", _is_evaluation, run_folder.own_files(run, record)) if out else None
     if data is not None:
-        local_path(data, "--data")
+        check_path(data, "--data")
     own = reading_of(os.fspath(data), record) if data else record["data"]
     config, runtime = reading_settings(own, record, overrides or {})
     join_cluster(runtime)

@@ -18,6 +18,7 @@ from pdg_jax.evaluation.heat_maps import MAPS, choose_map, class_number, heat_ma
 from pdg_jax.evaluation.image_files import NewImages, loaded_images
 from pdg_jax.evaluation.loading import load_model
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.explanations import Explained
@@ -25,6 +26,7 @@ from pdg_jax.reporting.explanations import Explained
 log = logging.getLogger(__name__)
 
 
+@in_buckets(workdir=read, out=written_folder)
 def explain(
     workdir: str | os.PathLike[str],
     data: str | os.PathLike[str],
@@ -56,7 +58,7 @@ def explain(
     """
     overrides = overrides or {}
     images, folder = NewImages.of(workdir, data, overrides), local_path(out, "--out")
-    explanations.require_room(folder, Path(images.config.path).expanduser(), images.spared)
+    explanations.require_room(folder, images.config.path, images.spared)
     files = images.files()
     enable_compilation_cache()
     runtime = {key: value for key, value in overrides.items() if key.startswith("runtime.")}

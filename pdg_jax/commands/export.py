@@ -12,12 +12,14 @@ from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.results import stored_results
 from pdg_jax.evaluation.source_summary import source_summary
+from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
 
 log = logging.getLogger(__name__)
 
 
+@in_buckets(workdir=read, out=written_folder)
 def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path:
     """Writes a bundle that can be deployed: weights, ONNX and StableHLO graphs, the image decoder and a model card.
 

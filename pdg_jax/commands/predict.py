@@ -20,13 +20,15 @@ from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_
 from pdg_jax.evaluation.image_files import NewImages, loaded_images
 from pdg_jax.evaluation.loading import load_model
 from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.files.paths import csv_between, output_file
+from pdg_jax.files.arguments import in_buckets, read, written_file
+from pdg_jax.files.paths import csv_between, lies_in, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
 
 log = logging.getLogger(__name__)
 
 
+@in_buckets(workdir=read, out=written_file, groups=written_file)
 def predict(
     workdir: str | os.PathLike[str],
     data: str | os.PathLike[str],
@@ -59,7 +61,7 @@ def predict(
     table = output_file(out, ".csv", csv_between("path", "error"), images.spared)
     if groups is not None:
         group_file = output_file(groups, ".csv", csv_between("group", "error"), images.spared, "--groups")
-        require(group_file.resolve() != table.resolve(), "--groups and --out name one file. Give each its own.")
+        require(not lies_in(group_file, table), "--groups and --out name one file. Give each its own.")
         account = Account()
         members = listed_groups(config, account)
         for remark in (*account.remarks, *group_remarks(members["group"].unique())):

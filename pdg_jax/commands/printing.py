@@ -4,7 +4,7 @@ from typing import Any
 
 from pdg_jax.commands.train import default_workdir
 from pdg_jax.evaluation.results import summary
-from pdg_jax.files.paths import local_path
+from pdg_jax.files.arguments import readable
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.run_summary import results_summary
 from pdg_jax.reporting.sweep_summary import sweep_summary
@@ -16,7 +16,7 @@ FOLDER_FLAGS = {"train": "workdir", "evaluate": "workdir", "sweep": "workdir", "
 def in_words(command: str, flags: dict[str, Any], outcome: Any) -> str:
     """The sentences with which the folder's page opens. Scores that the command returned come before them."""
     given = flags[FOLDER_FLAGS[command]]
-    folder = local_path(given, "The folder") if given else default_workdir(flags["config"])
+    folder = readable(given, "The folder") if given else default_workdir(flags["config"])
     if command == "sweep":
         told = sweep_summary(Comparison.read(folder))
     else:

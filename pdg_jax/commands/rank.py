@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from pdg_jax.devices.hardware import choose_layout, enable_compilation_cache
 from pdg_jax.errors import UserError, brief, bullets, listing, require
 from pdg_jax.evaluation.score_tables import SCORES, percent
+from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.runs.experiment import Experiment
@@ -20,6 +21,7 @@ from pdg_jax.training.site_probe import SiteProbe, undecided_pairs
 log = logging.getLogger(__name__)
 
 
+@in_buckets(out=written_file)
 def rank(
     config: ConfigDict, backbones: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str] | None = None
 ) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import UserError, require
 from pdg_jax.evaluation.assessment import open_model, own_dataset
+from pdg_jax.files.arguments import in_buckets, updated
 from pdg_jax.files.paths import local_path
 from pdg_jax.reporting.analyses import Analysis
 from pdg_jax.reporting.comparison import Comparison
@@ -26,6 +27,7 @@ from pdg_jax.runs.run_folder import LISTING
 log = logging.getLogger(__name__)
 
 
+@in_buckets(folder=updated)
 def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
     """Writes `report.html` for a run or a sweep. The page shows some of the images that were scored.
 
@@ -46,6 +48,7 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
     return page_and_summary(folder, analyses=analyses)[0]
 
 
+@in_buckets(folder=updated)
 def page_and_summary(folder: str | os.PathLike[str], *, analyses: bool = True) -> tuple[Path, list[str]]:
     """Does `report`'s work, and also returns the paragraphs with which the page opens."""
     root = local_path(folder, "DIR")

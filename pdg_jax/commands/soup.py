@@ -15,10 +15,12 @@ from pdg_jax.evaluation.assessment import own_dataset
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.seen import stored_seen
 from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.files.paths import local_path
+from pdg_jax.files.arguments import readable
+from pdg_jax.files.paths import check_path
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.workdir import holding, publish
 from pdg_jax.training.finish import finish
 
 # What gives the runs one start, one split and one model.
@@ -44,7 +46,8 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
         ['poster']
     """
     require(not isinstance(runs, str | os.PathLike), "A soup needs a list of two runs or more, not one path.")
-    folders, target = [local_path(run, "RUN") for run in runs], local_path(out, "--out")
+    check_path(out, "--out")
+    folders = [readable(run, "RUN") for run in runs]
     require(len(folders) > 1, "A soup needs two runs or more.")
     records = [run_folder.read_record(folder) for folder in folders]
     for folder, record in zip(folders, records, strict=True):
@@ -52,7 +55,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     sections = run_folder.resolved_config(records[0])
     settings = parse_section(Settings, {name: each for name, each in sections.items() if name != "method"})
 
-    with run_folder.holding(target):
+    with holding(out, "--out") as target:
         _make_room(target)
         dataset = own_dataset(folders[0], records[0], settings.data)
         enable_compilation_cache()
@@ -68,7 +71,9 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         averaged = dataclasses.replace(trained, params=mean)
         seen_earlier = list(map(stored_seen, folders)) if run_folder.EARLIER_MODEL in kept else []
-        return finish(target, records[0], settings, averaged, dataset, seen_earlier)
+        results = finish(target, records[0], settings, averaged, dataset, seen_earlier)
+        publish(target)
+        return results
 
 
 def _make_room(target: Path) -> None:

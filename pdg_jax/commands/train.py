@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Container
@@ -16,12 +17,15 @@ from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
-from pdg_jax.errors import UserError
-from pdg_jax.files.paths import local_path
+from pdg_jax.devices.processes import gathered, together
+from pdg_jax.errors import UserError, require
+from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint, read_json
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.preparing import discard_handover, prepare_for
 from pdg_jax.runs.run_data import own_collection
+from pdg_jax.runs.workdir import following, holding, publish
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +35,8 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
 
     Args:
         config: From `load_config` or `default_config`.
-        workdir: The run's folder. By default it is under `runs/` and named after the config, so that the same call
-            resumes it.
+        workdir: The run's folder, on a disk or in a bucket. By default it is under `runs/` and named after the config,
+            so that the same call resumes it.
 
     Returns:
         What the run's `results.json` holds: `selected_step`, `validation`, and `targets` by domain.
@@ -44,27 +48,52 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
         ['poster']
     """
     experiment = _anchored_experiment(config)
-    settings = experiment.settings
-    run = local_path(workdir, "--workdir") if workdir else _default_folder(experiment)
-    join_cluster(settings.runtime)
-    with run_folder.holding(run) if jax.process_index() == 0 else contextlib.nullcontext():
+    given = workdir or _default_folder(experiment)
+    check_path(given, "--workdir")
+    join_cluster(experiment.settings.runtime)
+    with contextlib.ExitStack() as stack:
+        run = _entered(given, stack)
+        results = _train_in(run, experiment)
+        with together():
+            if jax.process_index() == 0:
+                publish(run)
+                discard_handover(run)
+        return results
+
+
+def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path:
+    """Process 0 takes the folder first, so that the others read it as it then is."""
+    first = jax.process_index() == 0
+    with together():
+        held = stack.enter_context(holding(given)) if first else None
+    with together():
+        return held or stack.enter_context(following(given))
+
+
+def _train_in(run: Path, experiment: Experiment) -> dict[str, Any]:
+    settings, preparing = experiment.settings, functools.partial(prepare_for, run)
+    with together():
         record = run_folder.earlier_record(run, experiment.plain())
         if record:
-            collection = own_collection(run, record, settings.data)
+            collection = own_collection(run, record, settings.data, preparing)
         else:
-            collection = Collection.load(settings.data, settings.model.image_size)
-        dataset = collection.split(settings.data, settings.seed)
-        for finding in cheap_findings(dataset):
-            log.warning("%s %s", finding.message, finding.advice)
+            collection = Collection.load(settings.data, settings.model.image_size, preparing)
+        require(
+            len(set(gathered(collection.fingerprint))) == 1,
+            "The processes find different labels at data.path. Give each host the same data, or put them in a bucket.",
+        )
+    dataset = collection.split(settings.data, settings.seed)
+    for finding in cheap_findings(dataset):
+        log.warning("%s %s", finding.message, finding.advice)
 
-        # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
-        from pdg_jax.evaluation.results import notes_on_metric
-        from pdg_jax.training.run import train_run
+    # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
+    from pdg_jax.evaluation.results import notes_on_metric
+    from pdg_jax.training.run import train_run
 
-        if record:
-            for note in notes_on_metric(settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered):
-                log.warning("%s", note)
-        return train_run(run, experiment, dataset, record)
+    if record:
+        for note in notes_on_metric(settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered):
+            log.warning("%s", note)
+    return train_run(run, experiment, dataset, record)
 
 
 def default_workdir(config: ConfigDict) -> Path:

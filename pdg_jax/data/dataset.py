@@ -12,7 +12,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images.first_decoder import Change
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.prepare import SKIP_HINT, Prepared, changes_since_first_release, prepare
+from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, changes_since_first_release, prepare
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, named_domains, split_rows
 from pdg_jax.errors import bullets, require
@@ -31,14 +31,16 @@ class Collection:
     prepared: Prepared
 
     @classmethod
-    def load(cls, config: DataConfig, image_size: int) -> "Collection":
+    def load(cls, config: DataConfig, image_size: int, preparing: Preparing = prepare) -> "Collection":
         manifest = read_manifest(config)
         named_domains(config.target, manifest, "data.target")
-        return cls.of(manifest, config, image_size)
+        return cls.of(manifest, config, image_size, preparing)
 
     @classmethod
-    def of(cls, manifest: Manifest, config: DataConfig, image_size: int) -> "Collection":
-        loaded = cls(manifest, prepare(manifest.rows["file"].tolist(), config, image_size))
+    def of(
+        cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
+    ) -> "Collection":
+        loaded = cls(manifest, preparing(manifest.rows["file"].tolist(), config, image_size))
         count = len(loaded.unreadable)
         described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
         require(config.skip_unreadable or not count, f"{count} image(s) cannot be read. {SKIP_HINT}:{described}")

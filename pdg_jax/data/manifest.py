@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import as_urls, listing, require
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
@@ -92,6 +92,7 @@ class Manifest:
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
         rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder"]]
         rows = rows.fillna({"split_folder": ""}).astype(str).reset_index(drop=True)
+        rows["path"] = rows["path"].map(as_urls)
         rows = rows.assign(**{role: _one_spelling(rows[role], role, account) for role in ("label", "domain", "group")})
         check_classes(rows["label"].nunique())
         classes = tuple(classes) or sorted_classes(rows["label"].unique())

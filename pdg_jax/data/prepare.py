@@ -4,7 +4,9 @@ import collections
 import contextlib
 import hashlib
 import importlib.util
+import itertools
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +15,16 @@ import PIL
 from tqdm import tqdm
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data import handover
 from pdg_jax.data.images import decoding
 from pdg_jax.data.images.decoding import Trait
 from pdg_jax.data.images.first_decoder import Change, change_in
 from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
-from pdg_jax.errors import UserError, brief, bullets, require
-from pdg_jax.files.storage import building, cache_folder, fingerprint, read_json, write_json
+from pdg_jax.errors import UserError, as_urls, brief, bullets, require
+from pdg_jax.files.copies import url_of, version_of
+from pdg_jax.files.storage import building, cache_bucket, cache_folder, fingerprint, read_json, write_json
 from pdg_jax.files.threads import threaded
 
 # Part of the cache's key. Raise it when `decoding.compact` changes its output.
@@ -46,26 +50,78 @@ class Prepared:
         return sorted(self.traits.get(Trait.DICOM, []) + self.traits.get(Trait.DEEP_COLOUR, []))
 
 
+Preparing = Callable[[list[str], DataConfig, int], Prepared]
+
+
 def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
+    """From this host's cache, or else from a `PDG_JAX_CACHE` in a bucket, or else from the files."""
+    return prepare_as(cache_key(files, config, image_size), files, config, image_size, shared_cache())
+
+
+def shared_cache() -> str | None:
+    bucket = cache_bucket()
+    return bucket and f"{bucket}/prepared"
+
+
+def cache_key(files: list[str], config: DataConfig, image_size: int) -> str:
     # Installing a decoder can make a file readable.
     decoders = [PIL.__version__, [name for name in DICOM_DECODERS if importlib.util.find_spec(name)]]
-    key = [REVISION, decoders, decoding.stored_side(image_size), config.preprocess, _state_of(files)]
-    try:
-        folder = cache_folder("prepared") / fingerprint(key)
-        discard_if_damaged(folder)
+    return fingerprint([REVISION, decoders, decoding.stored_side(image_size), config.preprocess, _state_of(files)])
+
+
+def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, store: str | None) -> Prepared:
+    """`store` is a folder that other hosts can read too. The images come from there, or else are left there."""
+    with _explaining_cache():
+        folder = _in_cache(key)
         with building(folder) as scratch:
-            if scratch:
+            made = scratch and not (store and handover.fetch(f"{store}/{key}", scratch))
+            if scratch and made:
                 if config.benchmark and not config.skip_unreadable:
                     _refuse_missing(files)
                 if not config.skip_unreadable:
                     _refuse_oversized(files)
                 _write(files, scratch, image_size, config.preprocess)
+        if store and (made or not handover.is_there(f"{store}/{key}")):
+            handover.send(folder, f"{store}/{key}")
+    return _opened(folder)
+
+
+def is_cached(key: str) -> bool:
+    with _explaining_cache():
+        return _in_cache(key).exists()
+
+
+def take_prepared(key: str, store: str | None) -> Prepared:
+    """What another host has prepared, from the cache or else from `store`."""
+    with _explaining_cache():
+        folder = _in_cache(key)
+        with building(folder) as scratch:
+            require(
+                not scratch or (store and handover.fetch(f"{store}/{key}", scratch)),
+                f"The prepared images in {store}/{key} are damaged. Delete them, and give the same command again.",
+            )
+    return _opened(folder)
+
+
+def _in_cache(key: str) -> Path:
+    folder = cache_folder("prepared") / key
+    discard_if_damaged(folder)
+    return folder
+
+
+@contextlib.contextmanager
+def _explaining_cache() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UserError(
             f"The prepared images could not be written to the cache: {brief(error)}\n"
             "Free some space there, or set PDG_JAX_CACHE to a folder that you can write to and that has room. "
             "Then give the same command again."
         ) from error
+
+
+def _opened(folder: Path) -> Prepared:
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
     traits = {Trait(name): rows for name, rows in read_json(folder / "traits.json").items()}
     return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults, traits)
@@ -93,14 +149,20 @@ def changes_since_first_release(files: list[str], prepared: Prepared) -> dict[in
 
 
 def _state_of(files: list[str]) -> str:
-    """Changes when any file does. The inode's change time catches an edit that restores the modification time."""
+    """Changes when any file does. The inode's change time catches an edit that restores the modification time.
+
+    A bucket's objects have the same state on every host.
+    """
     digest = hashlib.sha256()
     for file in files:
         try:
+            if url := url_of(file):
+                digest.update(ascii((url, version_of(embedded.file_on_disk(file)))).encode())
+                continue
             status = os.stat(embedded.file_on_disk(file))  # noqa: PTH116 - building a Path costs more than the call
             digest.update(ascii((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         except OSError as error:
-            digest.update(ascii((file, error.errno)).encode())
+            digest.update(ascii((as_urls(file), error.errno)).encode())
     return digest.hexdigest()
 
 
@@ -115,9 +177,12 @@ def _refuse_missing(files: list[str]) -> None:
 
 
 def _refuse_oversized(files: list[str]) -> None:
-    """A pass over the headers, so that this refusal does not wait for the decoding of all the other files."""
+    """A pass over the headers, so that this refusal does not wait for the decoding of all the other files.
+
+    It would double the requests to a bucket, whose images are checked as they are read.
+    """
     faults = []
-    for file in files:
+    for file in itertools.filterfalse(url_of, files):
         try:
             decoding.check_size(file)
         except decoding.TooManyPixels as error:
@@ -142,7 +207,7 @@ def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> 
         return image
 
     progress = tqdm(range(len(files)), "Preparing", unit="image", leave=False, disable=None)
-    write_records(folder, threaded(compacted, progress), len(files))
+    write_records(folder, threaded(compacted, progress, threads=embedded.reading_threads(files[0])), len(files))
     np.save(folder / "digests.npy", digests)
     write_json(folder / "faults.json", dict(sorted(faults.items())))
     rows_with = collections.defaultdict(list)

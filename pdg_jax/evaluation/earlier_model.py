@@ -1,5 +1,6 @@
 """Reading `model.pretrained`, which may be a backbone's weights, or a run or a bundle to go on from."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pdg_jax.config import ModelConfig
-from pdg_jax.errors import require
+from pdg_jax.errors import bucket_url, require
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.seen import stored_seen
 from pdg_jax.evaluation.trained import is_bundle, read_weights
+from pdg_jax.files.arguments import fetched
 from pdg_jax.files.paths import json_with
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.models.architecture import AnyArchitecture
@@ -41,6 +43,8 @@ class Start(NamedTuple):
 
 def load_start(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> Start:
     """A run and the bundle that was exported from it have the same fingerprint. See `load_backbone` for `begun_as`."""
+    if url := bucket_url(config.pretrained):
+        config = dataclasses.replace(config, pretrained=str(fetched(url)))
     if not holds_a_model(config.pretrained):
         return Start(*load_backbone(config, begun_as))
     weights, earlier = read_model(config.pretrained)

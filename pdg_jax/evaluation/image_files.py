@@ -17,7 +17,7 @@ from pdg_jax.data.readers.unlabelled import Unlabelled, unlabelled_files
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
-from pdg_jax.files.paths import local_path
+from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
@@ -43,7 +43,8 @@ class NewImages(NamedTuple):
     def of(
         cls, workdir: str | os.PathLike[str], data: str | os.PathLike[str], overrides: Mapping[str, Any]
     ) -> "NewImages":
-        folder, spared = local_path(workdir, "--workdir"), [local_path(data, "--data")]
+        folder = local_path(workdir, "--workdir")
+        spared = [] if check_path(data, "--data") else [local_path(data, "--data")]
         record = None if is_bundle(folder) else run_folder.read_record(folder)
         reading = {"path": os.fspath(data)}
         if record:
@@ -90,7 +91,10 @@ def loaded_images(trained: TrainedModel, files: Iterable[Unlabelled], preview_si
         preview = _fitted(image, preview_side) if preview_side else None
         return Loaded(name, pixels, digest=hashlib.sha256(raw).digest()[:16], preview=preview)
 
-    return threaded(load, files, ahead=2 * trained.forward.batch_size)
+    rest = iter(files)
+    first = list(itertools.islice(rest, 1))
+    threads = embedded.reading_threads(first[0].file) if first else 0
+    return threaded(load, itertools.chain(first, rest), 2 * trained.forward.batch_size, threads)
 
 
 def _fitted(image: Image.Image, side: int) -> Image.Image:

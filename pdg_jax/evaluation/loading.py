@@ -7,11 +7,13 @@ from typing import Any
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
+from pdg_jax.files.arguments import in_buckets, read
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 
 
+@in_buckets(path=read)
 def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> TrainedModel:
     """Opens a trained model, to classify images from Python. It changes no setting of JAX.
 

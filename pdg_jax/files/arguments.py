@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.files import buckets, copies
 from pdg_jax.files.copies import Extent
+from pdg_jax.files.paths import check_path, local_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -30,10 +31,9 @@ def fetched(url: str) -> Path:
     return path
 
 
-def on_disk(given: str) -> str:
-    """For `model.pretrained`, which may also be a hub's name."""
-    url = bucket_url(given)
-    return str(fetched(url)) if url else given
+def readable(given: str | os.PathLike[str], argument: str) -> Path:
+    url = check_path(given, argument)
+    return fetched(url) if url else local_path(given, argument)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - lets NumPy, and so safetensors, read bfloat16
 import numpy as np
 
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, bucket_url, listing, require, unknown
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD
 from pdg_jax.pretrained import folders
@@ -61,11 +61,11 @@ def read_source(name: str) -> Source:
 
 
 def needs_download(name: str) -> bool:
-    """Whether `read_source` may use the network. Refuses a name that it would refuse at sight."""
+    """Whether `read_source` may fetch these from a hub. Refuses a name that it would refuse at sight."""
     if name.startswith("torchvision:"):
         _torch(_torchvision_file(name.removeprefix("torchvision:")))
         return True
-    return not Path(name).expanduser().exists() and not cached(HubName.parse(name))
+    return not (bucket_url(name) or Path(name).expanduser().exists() or cached(HubName.parse(name)))
 
 
 def _read_folder(folder: Path, name: str) -> dict[str, np.ndarray]:

@@ -22,7 +22,7 @@ from pdg_jax.errors import require
 from pdg_jax.evaluation.answers import Answers
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.heat_maps import MAPS
-from pdg_jax.files.paths import csv_between, output_file
+from pdg_jax.files.paths import csv_between, lies_in, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv
 from pdg_jax.reporting.overlays import colour_scale, overlay
 from pdg_jax.runs.run_folder import holding
@@ -61,7 +61,7 @@ def remarks_on(found: Answers, row: int, classes: Sequence[str], calibration: Ca
         yield "It is unfamiliar: unlike the training images."
 
 
-def require_room(folder: Path, data: Path, spared: Iterable[Path]) -> None:
+def require_room(folder: Path, data: str, spared: Iterable[Path]) -> None:
     """Refuses a folder in which anything but an earlier `explain`'s files would be replaced."""
     pictures = folder / PICTURES
     for each in (folder, pictures):
@@ -69,7 +69,7 @@ def require_room(folder: Path, data: Path, spared: Iterable[Path]) -> None:
             each.is_dir() or not each.exists(), f"{each} is a file, where a folder is needed. Choose another --out."
         )
     require(
-        not pictures.resolve().is_relative_to(data.resolve()) and not data.resolve().is_relative_to(pictures.resolve()),
+        not lies_in(pictures, data) and not lies_in(data, pictures),
         f"The pictures in {pictures} would later be read as images of {data}. Choose an --out outside the data.",
     )
     output_file(folder / TABLE, ".csv", csv_between("path", "heat_map"), spared)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.errors import listing
+from pdg_jax.errors import as_urls, listing
 from pdg_jax.evaluation.results import positive_classes
 from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
@@ -32,7 +32,7 @@ def in_words(names: Sequence[str]) -> str:
 
 def with_command(advice: str, command: str) -> str:
     """The command has an indented line of its own, which a page sets as code."""
-    return f"{advice}:\n  pdg-jax {command}"
+    return f"{advice}:\n  pdg-jax {as_urls(command)}"
 
 
 def validating_domains(record: dict[str, Any], results: dict[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from pdg_jax.errors import UserError, listing, require
+from pdg_jax.errors import UserError, as_urls, listing, require
 from pdg_jax.evaluation.score_tables import Table, in_markdown
 from pdg_jax.files.spreadsheets import append_csv
 from pdg_jax.files.storage import read_json, replacing, write_json
@@ -120,7 +120,8 @@ def write_report(folder: Path, title: str, sections: Sequence[Section], answers:
         cut_before=lambda text, pattern: re.split(f" (?={pattern})", text),
     )
     template = environment.get_template("page.html.jinja")
-    _write(page, template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL).encode())
+    text = template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL)
+    _write(page, as_urls(text).encode())
     return page
 
 

@@ -11,20 +11,21 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.images.decoding import UnreadableImage
 from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
+from pdg_jax.data.prepare import Preparing, prepare
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
 from pdg_jax.data.readers.unlabelled import Unlabelled
-from pdg_jax.errors import UserError, listing, require
+from pdg_jax.errors import UserError, bucket_url, listing, require
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs.run_folder import READING_RULES
 
 log = logging.getLogger(__name__)
 
 
-def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Collection:
+def own_collection(run: Path, record: dict[str, Any], config: DataConfig, preparing: Preparing = prepare) -> Collection:
     """Refuses, with the cause, unless `config` gives the very images, labels and classes that `record` describes."""
     require(
-        config.path.startswith(SCHEMES) or Path(config.path).exists(),
+        config.path.startswith(SCHEMES) or bucket_url(config.path) or Path(config.path).exists(),
         f"The run's data are no longer at {config.path}. Put them back, or say where they are: --config.data.path=PATH",
     )
     if predates_errata(record):
@@ -40,7 +41,7 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig) -> Col
             f"{error}\n{run} was begun by an earlier release, which accepted some data that are now refused. "
             + _ways_on(record, by_levels=Path(config.path).is_dir() and not config.benchmark)
         ) from error
-    collection = Collection.of(manifest, config, record["model"]["image_size"])
+    collection = Collection.of(manifest, config, record["model"]["image_size"], preparing)
     recorded, classes = record["fingerprints"]["data"], tuple(record["predictor"]["classes"])
     require(
         manifest.classes == classes or config.classes == record["data"].get("classes", ""),

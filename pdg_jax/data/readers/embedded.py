@@ -1,6 +1,6 @@
-"""The bytes of a manifest's `file`, which is a path, or an image stored inside a Parquet file.
+"""The bytes of a manifest's `file`, which is a path, a bucket's object, or an image stored inside a Parquet file.
 
-The second kind is written `SHARD.parquet#COLUMN[ROW]`. Whatever opens a manifest's files does so through `read_bytes`,
+The last kind is written `SHARD.parquet#COLUMN[ROW]`. Whatever opens a manifest's files does so through `read_bytes`,
 and asks `file_on_disk` for the file whose size and times say whether the image has changed.
 """
 
@@ -14,6 +14,8 @@ from typing import Any
 
 from pdg_jax.data.images import decoding
 from pdg_jax.errors import brief
+from pdg_jax.files import buckets
+from pdg_jax.files.copies import url_of
 
 ADDRESS = re.compile(r"(.+\.(?:parquet|pq))#(.+)\[(\d+)\]", re.IGNORECASE | re.DOTALL)
 
@@ -33,7 +35,8 @@ def read_bytes(file: str) -> bytes:
     """Raises `UnreadableImage`. Threads may share it, and should ask for a shard's rows roughly in order."""
     found = ADDRESS.fullmatch(file)
     if not found:
-        return decoding.read(file)
+        url = url_of(file)
+        return _from_bucket(url) if url else decoding.read(file)
     import pyarrow as pa
 
     shard, column, row = Path(found[1]), found[2], int(found[3])
@@ -47,6 +50,20 @@ def read_bytes(file: str) -> bytes:
     except (OSError, pa.ArrowException) as error:
         raise decoding.UnreadableImage(f"cannot be read from {shard.name} ({brief(error)})") from error
     return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+
+
+def _from_bucket(url: str) -> bytes:
+    try:
+        raw = buckets.read(url)
+    except FileNotFoundError as error:
+        raise decoding.UnreadableImage("cannot be opened (it is not in the bucket)") from error
+    decoding.check_size(raw)
+    return raw
+
+
+def reading_threads(file: str) -> int:
+    """How many threads keep the cores busy with files like this one, if that is more than one a core."""
+    return buckets.AT_ONCE if url_of(file) and file_on_disk(file) == file else 0
 
 
 @functools.lru_cache(maxsize=2)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.data.manifest import MAX_ROWS, folded
+from pdg_jax.data.readers.outlines import outline, place_of
 from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension
-from pdg_jax.errors import listing
+from pdg_jax.errors import bucket_url, listing
+from pdg_jax.files.copies import url_of
 
 # From the top of a disk, a home folder or a server.
 ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
@@ -39,7 +41,7 @@ class Finder:
     def find(self, cell: str) -> Found:
         folder, name = _cut(cell)
         if folder not in self._listings:
-            self._listings[folder] = _Listing(self._folder(Path(folder)))
+            self._listings[folder] = _Listing(self._in_bucket(folder) or self._folder(Path(folder)))
         listed = self._listings[folder]
         files = listed.matches(name)
         return Found(files) if files or not name else self._search(folder, name, listed)
@@ -99,6 +101,16 @@ class Finder:
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}")
+
+    def _in_bucket(self, folder: str) -> Path | None:
+        """A table whose images are in a bucket may name them by URL, or by a path that leads out of the root."""
+        root = url_of(self.root)
+        url = root and bucket_url(folder if ABSOLUTE.match(folder) else f"{root}/{folder}")
+        if not url:
+            return None
+        if not f"{url}/".startswith(f"{root}/"):
+            return outline(url, names_only=True, deep=False)
+        return place_of(url) if ABSOLUTE.match(folder) else None
 
     def _folder(self, relative: Path) -> Path:
         folder = self.root / relative

@@ -23,7 +23,7 @@ from pdg_jax.data.readers.parquet import is_numbered_shard, is_parquet, is_shard
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, lacks_preamble, printable
-from pdg_jax.errors import bullets, listing, require
+from pdg_jax.errors import as_urls, bullets, listing, require
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
 
@@ -101,7 +101,7 @@ def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequen
 
 
 def require_utf8_names(files: Sequence[str]) -> None:
-    garbled = [printable(file) for file in files if printable(file) != file]
+    garbled = [printable(file) for file in files if printable(file) != as_urls(file)]
     require(not garbled, f"{len(garbled)} file name(s) are not UTF-8. Rename them:{bullets(garbled)}")
 
 

@@ -10,26 +10,32 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig, SourceConfig
 from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
-from pdg_jax.data.readers import parquet, sheets
+from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
 from pdg_jax.data.readers.drawn_traps import traps_folder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.labels import mapped
+from pdg_jax.data.readers.outlines import TABLES, outline
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.readers.tables import open_table, table_rows
 from pdg_jax.data.readers.walking import printable
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, as_urls, bucket_url, listing, require, unknown
 
 SCHEMES = ("tfds:", "synthetic:")
-TABLES = (*sheets.SUFFIXES, *parquet.SUFFIXES)
 
 
 def anchored(config: DataConfig) -> DataConfig:
     """With a path that means the same from any working folder."""
-    relative = [each for each in config.sources if not each.path.startswith((*SCHEMES, "/", "~"))]
+    if url := bucket_url(config.path):
+        return dataclasses.replace(config, path=url)
+    relative = [each for each in config.sources if not _is_absolute(each.path)]
     if not (config.path or relative) or config.path.startswith(SCHEMES):
         return config
     return dataclasses.replace(config, path=os.path.abspath(Path(config.path).expanduser()))  # noqa: PTH100 - no '..'
+
+
+def _is_absolute(path: str) -> bool:
+    return path.startswith((*SCHEMES, "/", "~")) or bool(bucket_url(path))
 
 
 def read_manifest(config: DataConfig) -> Manifest:
@@ -111,7 +117,7 @@ def _read_sources(config: DataConfig) -> Manifest:
     """Each source is a domain. `data.path`, if it is given, is the folder that their paths start from."""
     require(not config.benchmark, "A benchmark has its own sources. Give data.benchmark or data.sources, not both.")
     require(
-        not config.path.startswith(SCHEMES) and existing(config.path).is_dir(),
+        bucket_url(config.path) or (not config.path.startswith(SCHEMES) and existing(config.path).is_dir()),
         f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
         "Set data.path='', or list it as another source.",
     )
@@ -130,7 +136,7 @@ def _read_sources(config: DataConfig) -> Manifest:
         owners.append(pd.DataFrame({"source": folded(source.name), "group": rows["group"].unique()}))
         parts.append(
             rows.assign(
-                path=(prefix + rows["path"]).where(rows["path"] != rows["file"], rows["path"]),
+                path=(prefix + rows["path"]).where(rows["path"] != rows["file"].map(as_urls), rows["path"]),
                 domain=prefix + rows["domain"] if len(own_domains[folded(source.name)]) > 1 else source.name,
                 group=(prefix + rows["group"]).where(rows["group"] != "", ""),
                 split=source.part or rows["split"],
@@ -162,12 +168,18 @@ def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:
 
 
 def source_path(source: SourceConfig, config: DataConfig) -> str:
-    if source.path.startswith(SCHEMES):
+    if source.path.startswith(SCHEMES) or bucket_url(source.path):
         return source.path
+    if bucket_url(config.path) and not _is_absolute(source.path):
+        return f"{config.path}/{source.path}"
     return str(Path(config.path).expanduser() / Path(source.path).expanduser())
 
 
 def existing(name: str) -> Path:
+    if url := bucket_url(name):
+        path = outline(url)
+        require(path.exists(), f"{url} does not exist.")
+        return path
     path = Path(name).expanduser().absolute()
     if path.exists():
         return path

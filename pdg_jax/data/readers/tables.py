@@ -13,10 +13,12 @@ from pdg_jax.data.readers.finder import Finder, Namesakes
 from pdg_jax.data.readers.labels import mapped, parse_map
 from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.lists import open_list
+from pdg_jax.data.readers.outlines import outline
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
 from pdg_jax.data.readers.split_names import has_pair, split_names
-from pdg_jax.errors import bullets, listing, require
+from pdg_jax.errors import bucket_url, bullets, listing, require
+from pdg_jax.files.copies import url_of
 
 TICKED = ("1", "true", "yes", "x")
 UNTICKED = ("0", "false", "no", "")
@@ -31,9 +33,16 @@ LIKELY_HEADINGS = {
 }
 
 
+def _image_folder(path: Path, config: DataConfig) -> Path:
+    """Where the paths of the table at `path` start."""
+    folder = (path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser()
+    url = bucket_url(config.image_folder) or bucket_url(url_of(folder) or "")
+    return outline(url, names_only=True) if url and url != url_of(path) else folder
+
+
 def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tuple[Sheet | Shards, Finder]:
     """`shards` are the Parquet files that `path` is or holds."""
-    finder = Finder((path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser())
+    finder = Finder(_image_folder(path, config))
     if shards:
         return Shards.open(path, [Path(shard) for shard in shards], config.path_column), finder
     try:

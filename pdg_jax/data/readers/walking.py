@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdg_jax.data.images.decoding import is_dicom
+from pdg_jax.errors import as_urls
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
@@ -52,11 +53,13 @@ def is_image(file: str) -> bool:
     return has_image_extension(file) or _is_bare_dicom(Path(file))
 
 
-def _is_bare_dicom(file: Path) -> bool:
+def may_be_bare_dicom(file: Path) -> bool:
     """Scanners write files with no extension, or named by a dotted number."""
-    if not (file.suffix[1:] or "0").isdigit() or file.name == "DICOMDIR" or not file.is_file():
-        return False
-    return is_dicom(_start(file))
+    return (file.suffix[1:] or "0").isdigit() and file.name != "DICOMDIR"
+
+
+def _is_bare_dicom(file: Path) -> bool:
+    return may_be_bare_dicom(file) and file.is_file() and is_dicom(_start(file))
 
 
 def lacks_preamble(image: str) -> bool:
@@ -75,5 +78,5 @@ def is_paperwork(file: str) -> bool:
 
 
 def printable(file: str) -> str:
-    """With any bytes that are not UTF-8 spelt out."""
-    return os.fsencode(file).decode(errors="backslashreplace")
+    """With any bytes that are not UTF-8 spelt out, and as its URL if it is in a bucket."""
+    return os.fsencode(as_urls(file)).decode(errors="backslashreplace")
