@@ -34,6 +34,7 @@ _create = Layout.create
 NOT_IN_THE_STEP = {
     *("data.path", "data.sources", "data.image_folder", "data.target", "model.pretrained", "model.test_flips"),
     *("train.log_every", "train.checkpoint_every", "train.patience", "train.select", "train.metric"),
+    *("train.checkpoint_minutes", "train.keep_checkpoints"),
 }
 
 

@@ -7,19 +7,24 @@ must make the same calls in the same order, from its main thread.
 import contextlib
 import itertools
 import json
+import os
+import secrets
 import signal
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src.distributed import global_state
 
-from pdg_jax.errors import Interrupted, UserError
+from pdg_jax.errors import Interrupted, UserError, listing, require
 
 # The pause between two looks at the store doubles from the first to the second of these, in seconds.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.002, 0.25
+# A network file system may take this many seconds to show a new file to another host.
+SECONDS_TO_APPEAR = 15
 
 _exchanges = itertools.count()
 # The attribute that marks an error of which every process knows.
@@ -64,6 +69,34 @@ def together() -> Iterator[None]:
                 _wait_for_all(exchange)
         raise
     gathered(None)
+
+
+def require_shared_folder(folder: Path) -> None:
+    """Stops every process unless all see what process 0 writes in `folder`, which exists there."""
+    if not several():
+        return
+    first = jax.process_index() == 0
+    probe = folder / gathered(f".shared-{secrets.token_hex(8)}")[0]
+    try:
+        with together():
+            if first:
+                probe.touch()
+        unseen = gathered(None if _appears(probe) else f"process {jax.process_index()} on {socket.gethostname()}")
+    finally:
+        if first and probe.exists():
+            probe.unlink()
+    require(
+        not any(unseen),
+        f"{folder} is not on a disk that all hosts share: what process 0 writes there is not seen by "
+        f"{listing(filter(None, unseen))}. Give every process the same --workdir, in a bucket or on a shared disk.",
+    )
+
+
+def _appears(file: Path) -> bool:
+    deadline = time.monotonic() + SECONDS_TO_APPEAR
+    while not (found := os.path.exists(file)) and time.monotonic() < deadline:  # noqa: PTH110  Path raises if denied.
+        time.sleep(LONGEST_PAUSE)
+    return found
 
 
 def _post(message: dict[str, Any]) -> int:

@@ -49,7 +49,10 @@ LISTING = "sweep.json"
 LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
-FREE_KEYS = ("train.log_every", "train.checkpoint_every", "data.path", "data.image_folder", "data.sources")
+FREE_KEYS = (
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("data.path", "data.image_folder", "data.sources"),
+)
 # What the first release did, which had no key for it.
 IMPLIED_KEYS = {"data.group_rule": "mean", "optim.name": "adamw", "optim.momentum": 0.9}
 # A record's key for the generation of rules by which its data were read. The first release wrote none.

@@ -54,6 +54,9 @@ class Journal:
             left = tqdm.format_interval(seconds * (self.steps - step))
             log.info("Step %d of %d: %s, %s left", step, self.steps, state, left)
 
+    def flush(self) -> None:
+        self.board.flush()
+
     def close(self) -> None:
         self.bar.close()
         self.board.close()

@@ -62,7 +62,7 @@ class Loop:
         self, run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints
     ) -> None:
         self.run, self.step, self.dataset, self.checkpoints = run, step, dataset, checkpoints
-        self.config = step.settings.train
+        self.predictor, self.config = predictor, step.settings.train
         self.steps = self.config.steps if step.method.takes_steps else 0
         self.selection, self.clustering = Selection(step, predictor, dataset), Reclustering(step, dataset)
         self.queued: collections.deque[QueuedStep] = collections.deque()
@@ -77,23 +77,31 @@ class Loop:
         if self.saved is None:
             self.state = first_state(self.step, weights, inherited, self.dataset)
             return
+        self.checkpoints.resume(self._restore)
+        log.info("Resuming after step %d.", self.done)
+
+    def _restore(self) -> None:
+        """From the latest checkpoint. It replaces all that an attempt on a damaged one may have left."""
         progress = self.checkpoints.progress()
-        self.state = self.checkpoints.state(self.step.abstract_state)
-        self.done, self.finished, self.seconds = self.saved, progress["finished"], progress["seconds"]
+        self.saved = self.done = self.checkpoints.steps[-1]
+        self.finished, self.seconds = progress["finished"], progress["seconds"]
+        self.selection = Selection(self.step, self.predictor, self.dataset)
         self.selection.restore(progress["selection"], self.checkpoints)
         self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
         self.clustering.history = self.checkpoints.arrays("clusterings") if progress.get("clusterings") else {}
-        log.info("Resuming after step %d.", self.done)
+        self.state = self.checkpoints.state(self.step.abstract_state)
 
     def complete(self) -> None:
-        """Trains to the end, and begins the last save."""
+        """Trains to the end, and saves."""
         if self.finished:
             return
         try:
             with listening(self.step.layout) as request, contextlib.ExitStack() as stack:
                 self._train(request, stack)
             self._save(final=True)
+            self.checkpoints.wait()
         except FloatingPointError as error:
+            self.checkpoints.wait()
             kept = (
                 "No checkpoint had been saved."
                 if self.saved is None
@@ -134,7 +142,8 @@ class Loop:
                 self.journal.advance(self.done)
             if last or self.selection.ended:
                 break
-            self.checkpoints.check()
+            if alone and self.checkpoints.failed:
+                self.checkpoints.wait()
             if number := request.signal if alone else self.agreed_signal:
                 self._interrupt(number)
             if self.done % config.checkpoint_every == 0:
@@ -176,6 +185,7 @@ class Loop:
     def _interrupt(self, number: int) -> None:
         if self.done and self.done != self.saved:
             self._save(final=False)
+        self.checkpoints.wait()
         raise Interrupted(f"Stopped and saved after step {self.done}. The same command resumes {self.run}.", number)
 
     def _save(self, final: bool) -> None:
@@ -188,5 +198,7 @@ class Loop:
         progress = {"finished": final, "selected_step": step, "selection": selection, "seconds": self.seconds}
         progress["clusterings"] = list(self.clustering.history)
         clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.watched)}
+        if self.journal:
+            self.journal.flush()
         self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, **clusters)
         self.saved = self.done

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.experimental import multihost_utils
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.devices.hardware import (
@@ -18,6 +17,7 @@ from pdg_jax.devices.hardware import (
     with_workers,
 )
 from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.processes import together
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
@@ -142,7 +142,7 @@ def _as_run(experiment: Experiment, kernels: Kernels) -> dict[str, Any]:
 def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
     """What the run chose at its start holds, on whatever devices it goes on."""
     config, now = run_folder.resolved_config(record), requested.plain()
-    free = {key: now["train"][key] for key in ("log_every", "checkpoint_every")}
+    free = {key: value for key, value in now["train"].items() if run_folder.is_free(f"train.{key}")}
     return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free})
 
 
@@ -168,9 +168,7 @@ def _train(
     run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights, inherited: Params
 ) -> TrainedModel:
     """Trains to the end and returns the selected model."""
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("record written")
-    with contextlib.closing(Checkpoints(run, writing=True)) as checkpoints:
+    with Checkpoints(run, writing=True, keep=step.settings.train.keep_checkpoints) as checkpoints:
         loop = Loop(run, step, predictor, dataset, checkpoints)
         loop.start(weights, inherited)
         if jax.process_index() == 0:
@@ -179,10 +177,9 @@ def _train(
         weights.params.clear()
         loop.complete()
     # Read back, so that what is scored is what `evaluate` will find.
-    stored = Checkpoints(run)
-    trained = TrainedModel(
-        predictor, stored.arrays("selected"), Calibration(), stored.progress()["selected_step"], step.layout
-    )
+    with together():
+        selected, selected_step = checkpoints.arrays("selected"), checkpoints.progress()["selected_step"]
+    trained = TrainedModel(predictor, selected, Calibration(), selected_step, step.layout)
     clusters = loop.clustering.clusters_at(trained.step, loop.state, loop.done)
     if jax.process_index() == 0:
         write_cost(run, loop.seconds, loop.done, step.settings.train.batch_size, trained)

@@ -13,6 +13,8 @@ from pdg_jax.errors import UserError
 SCRIPT = """
 import json, sys
 import jax
+from pathlib import Path
+from pdg_jax.devices import processes
 from pdg_jax.devices.processes import gathered, together
 from pdg_jax.errors import Interrupted, UserError
 
@@ -28,6 +30,12 @@ for error in (UserError("No images."), OSError("No space."), Interrupted("Stoppe
                 gathered("never answered")
     except Exception as caught:
         seen[type(error).__name__] = [type(caught).__name__, str(caught)]
+processes.SECONDS_TO_APPEAR = 0
+processes.require_shared_folder(Path(sys.argv[3]))
+try:
+    processes.require_shared_folder(Path(sys.argv[3], "elsewhere" if index else ""))
+except UserError as error:
+    seen["unshared"] = str(error)
 seen["afterwards"] = gathered(index)
 print(json.dumps(seen))
 """
@@ -39,10 +47,10 @@ def test_one_process_agrees_with_itself():
         raise UserError("Mine.")
 
 
-def test_two_processes_share_values_and_errors():
+def test_two_processes_share_values_and_errors_and_notice_an_unshared_folder(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    commands = [[sys.executable, "-c", SCRIPT, address, str(index)] for index in range(2)]
+    commands = [[sys.executable, "-c", SCRIPT, address, str(index), tmp_path] for index in range(2)]
     processes = [subprocess.Popen(each, stdout=subprocess.PIPE, text=True) for each in commands]
     try:
         first, second = (json.loads(each.communicate(timeout=120)[0].splitlines()[-1]) for each in processes)
@@ -51,6 +59,8 @@ def test_two_processes_share_values_and_errors():
             each.kill()
     assert first["values"] == second["values"] == [{"from": 0, "round": 11}, {"from": 1, "round": 11}]
     assert first["afterwards"] == second["afterwards"] == [0, 1]
+    assert all("not seen by process 1 on" in each["unshared"] for each in (first, second))
+    assert not any(tmp_path.iterdir())
     where = f"Process 1, on {socket.gethostname()}"
     assert first["UserError"] == ["UserError", f"{where}: No images."]
     assert first["OSError"] == ["OSError", f"{where}: No space."]
