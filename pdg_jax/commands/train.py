@@ -17,8 +17,9 @@ from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
-from pdg_jax.devices.processes import gathered, together
+from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.errors import UserError, require
+from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint, read_json
 from pdg_jax.runs import run_folder
@@ -67,7 +68,12 @@ def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path
     with together():
         held = stack.enter_context(holding(given)) if first else None
     with together():
-        return held or stack.enter_context(following(given))
+        run = held or stack.enter_context(following(given))
+    in_bucket = gathered(url_of(run))
+    require(len(set(in_bucket)) == 1, "The processes were given different folders. Give each the same --workdir.")
+    if not in_bucket[0]:
+        require_shared_folder(run)
+    return run
 
 
 def _train_in(run: Path, experiment: Experiment) -> dict[str, Any]:

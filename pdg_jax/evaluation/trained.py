@@ -36,6 +36,7 @@ from pdg_jax.methods.model import Model
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.in_bucket import has_checkpoints
 from pdg_jax.runs.run_start import method_digest
 
 log = logging.getLogger(__name__)
@@ -227,7 +228,7 @@ def read_weights(folder: Path) -> tuple[Predictor, dict[str, np.ndarray]]:
     else:
         file, weights, cure = folder / run_folder.RECORD, folder / "checkpoints", run_folder.RESTORE
         predictor = _predictor(run_folder.read_record(folder), file, cure)
-        require(weights.is_dir(), f"{weights} is missing. {cure}")
+        require(has_checkpoints(folder), f"{weights} is missing. {cure}")
         params = jax.device_get(Checkpoints(folder).arrays("selected"))
     known = dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor
     _check_weights(known, params, weights, file, cure)
@@ -265,7 +266,7 @@ def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> Tra
     if calibration is None and (finished or (run / run_folder.CALIBRATION).exists()):
         calibration = _run_calibration(run, predictor, finished)
     require(
-        (run / "checkpoints").is_dir(),
+        has_checkpoints(run),
         f"{run / 'checkpoints'} is missing. {run_folder.RESTORE}" if finished else f"{run} has no checkpoint yet.",
     )
     checkpoints = Checkpoints(run)

@@ -10,13 +10,11 @@ from typing import Any, TypeVar, cast
 
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.files import buckets, copies
-from pdg_jax.files.copies import Extent
+from pdg_jax.files.copies import ARRIVING, Extent
 from pdg_jax.files.paths import check_path, local_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# Lies in a new folder of a bucket until all of its files have arrived.
-ARRIVING = ".incomplete"
 # Each says that the other files of its folder are whole.
 MARKERS = ("bundle.json", "backbone.json", "explain.html", "report.html")
 

@@ -31,6 +31,8 @@ Item = TypeVar("Item")
 START_BYTES = 132
 # What a run or a sweep has that is large, or is the lease's. Whoever needs it asks for it by name.
 ON_REQUEST = ("checkpoints", "tensorboard", ".prepared", ".holders")
+# Lies in a new folder of a bucket until all of its files have arrived.
+ARRIVING = ".incomplete"
 # These make sense on one disk only.
 LOCAL_NAMES = (".lock", ".holder", ".incomplete")
 

@@ -25,6 +25,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from pdg_jax.config import AUTO
 from pdg_jax.devices.processes import gathered, together
 from pdg_jax.errors import UserError, brief, listing, require
+from pdg_jax.files.copies import ARRIVING
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.files.threads import threaded
 from pdg_jax.runs import in_bucket
@@ -63,7 +64,8 @@ class Checkpoints:
             self._in_bucket, self.steps = stored is not None, sorted(self._local_steps() if stored is None else stored)
             if writing and jax.process_index() == 0:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                for leftover in self.folder.glob(f"*{UNFINISHED}*"):
+                cut_short = [mark.parent for mark in self.folder.glob(f"*/{ARRIVING}")]
+                for leftover in {*self.folder.glob(f"*{UNFINISHED}*"), *cut_short}:
                     shutil.rmtree(leftover)
         if writing:
             self.steps = gathered(self.steps)[0]
@@ -82,7 +84,8 @@ class Checkpoints:
         return self.steps[-1] if self.steps else None
 
     def _local_steps(self) -> list[int]:
-        return [int(each.name) for each in self.folder.glob("*") if re.fullmatch("0|[1-9][0-9]*", each.name)]
+        numbered = [each for each in self.folder.glob("*") if re.fullmatch("0|[1-9][0-9]*", each.name)]
+        return [int(each.name) for each in numbered if not (each / ARRIVING).exists()]
 
     def save(self, step: int, state: Any, progress: dict[str, Any], **arrays: Arrays) -> None:
         """Returns once the state is on the host. It is written in the background, so `arrays` must not change.

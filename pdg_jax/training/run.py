@@ -33,6 +33,7 @@ from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method, method_digest
+from pdg_jax.runs.workdir import publish
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.inheritance import inherit
@@ -171,9 +172,11 @@ def _train(
     with Checkpoints(run, writing=True, keep=step.settings.train.keep_checkpoints) as checkpoints:
         loop = Loop(run, step, predictor, dataset, checkpoints)
         loop.start(weights, inherited)
-        if jax.process_index() == 0:
-            machine = {"devices": step.layout.describe(), "deterministic": step.layout.repeats_exactly}
-            run_folder.note_machine(run, loop.done, machine | predictor.kernels.describe())
+        with together():
+            if jax.process_index() == 0:
+                machine = {"devices": step.layout.describe(), "deterministic": step.layout.repeats_exactly}
+                run_folder.note_machine(run, loop.done, machine | predictor.kernels.describe())
+                publish(run)
         weights.params.clear()
         loop.complete()
     # Read back, so that what is scored is what `evaluate` will find.
