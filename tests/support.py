@@ -84,6 +84,13 @@ def command(*arguments):
     return [sys.executable, "-m", "pdg_jax.main", *map(str, arguments)]
 
 
+def shell_script(path, body):
+    """It runs in its own folder."""
+    path.write_text(f'#!/bin/sh\ncd "{path.parent}"\n{body}\n')
+    path.chmod(0o755)
+    return str(path)
+
+
 def cli(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
 

@@ -13,13 +13,17 @@ from ml_collections import ConfigDict
 from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
-from pdg_jax.errors import bullets, listing, require, unknown
-from pdg_jax.files.paths import local_path
+from pdg_jax.errors import as_urls, bullets, listing, require, unknown
+from pdg_jax.files import copies
+from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.sweeps import launch, plan, resuming
+from pdg_jax.runs.workdir import holding, publish
+from pdg_jax.sweeps import arrays, launch, plan, resuming
+from pdg_jax.sweeps.logs import failure_of
+from pdg_jax.sweeps.slurm import launch_on_slurm
 from pdg_jax.sweeps.studies import STUDIES, Variant
 from pdg_jax.training.plan import may_shrink_batch
 
@@ -41,14 +45,14 @@ def sweep(
     launcher: str = "serial",
     slurm: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
-) -> list[Path]:
+) -> list[Path] | list[str]:
     """Trains methods x targets x seeds x settings, one run a folder. Called again, it runs what has not finished.
 
     A failed run does not stop the others. Once they have ended, a `UserError` lists the failures.
 
     Args:
         config: A name, as `load_config` takes it.
-        workdir: The sweep's folder.
+        workdir: The sweep's folder, on a disk or in a bucket.
         methods: By default, the config's method.
         targets: The domains to hold out in turn, or "all". By default, the config's `data.target`.
         seeds: By default, the config's seed.
@@ -62,7 +66,7 @@ def sweep(
         overrides: Dotted keys for every run.
 
     Returns:
-        The runs' folders.
+        The runs' folders. Those in a bucket are URLs.
 
     Example:
         >>> import pdg_jax
@@ -74,14 +78,14 @@ def sweep(
         if name not in valid:
             raise unknown(kind, name, valid)
     require(launcher == "slurm" or not slurm, "--slurm needs --launcher slurm.")
-    folder, overrides = local_path(workdir, "--workdir").absolute(), dict(overrides or {})
+    check_path(workdir, "--workdir")
+    overrides = dict(overrides or {})
     methods = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
     for key, values in (grid or {}).items():
         require(
             isinstance(values, Sized) and not isinstance(values, str), f"The grid needs a list of values for {key}."
         )
     seeds = None if seeds is None else np.atleast_1d(seeds).tolist()
-    require(not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own.")
 
     def load(method: str, keys: Mapping[str, Any]) -> ConfigDict:
         return load_config(f"{os.fspath(config).partition(':')[0]}:{method}", keys, recipe=recipe)
@@ -91,32 +95,57 @@ def sweep(
     if len(gpus) > 1 and base.runtime.workers == AUTO and "runtime.workers" not in (grid or {}):
         overrides["runtime.workers"] = max(cores() // len(gpus) - 1, 0)
     data = parse_section(DataConfig, base.data.to_dict(), "data.")
-    resuming.check_reading(folder, data)
-    overrides |= resuming.keys_of_earlier_runs(folder, data)
-    held_out = _targets(data, targets, rule)
     settings = plan.settings_to_try(grid or {}, random)
     variants = _variants(methods, study, base.method.name)
-    planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
-    experiments = {folder / job.folder: experiment for job, experiment in planned}
-    configs = resuming.configs_of(load, variants, overrides)
-    _warn_of_unequal_budgets(experiments.values())
 
-    with run_folder.holding(folder):
+    with holding(workdir) as held:
+        folder = held.absolute()
+        require(
+            not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own."
+        )
+        resuming.check_reading(folder, data)
+        overrides |= resuming.keys_of_earlier_runs(folder, data)
+        held_out = _targets(data, targets, rule)
+        planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
+        experiments = {folder / job.folder: experiment for job, experiment in planned}
+        configs = resuming.configs_of(load, variants, overrides)
+        _warn_of_unequal_budgets(experiments.values())
+
+        # Before the runs are looked at, so that one that ends in between is not submitted again.
+        queued = arrays.under_way(folder)
+        require(
+            launcher == "slurm" or not queued,
+            f"Slurm still has {len(queued)} of this sweep's runs. Wait for them with --launcher slurm, or cancel them: "
+            + "; ".join(f"scancel --name={name}" for name in sorted(set(queued.values()))),
+        )
+        _catch_up(folder)
         waiting = resuming.unfinished(folder, experiments, configs)
         plan.write_listing(folder, rule, [job for job, _ in planned], configs)
+        publish(folder)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
-        if waiting and launcher == "slurm":
-            launch.launch_on_slurm(waiting, slurm or {})
+        if launcher == "slurm":
+            launch_on_slurm(folder, waiting, queued, slurm or {})
         else:
             launch.launch_locally(waiting, gpus)
+        _catch_up(folder)
+        _require_finished(experiments)
+    log.info("All have finished. Next: pdg-jax report %s", workdir)
+    return [as_urls(str(run)) for run in experiments] if copies.url_of(folder) else list(experiments)
+
+
+def _catch_up(folder: Path) -> None:
+    """Runs write to a bucket themselves, and not to this command's copy of it."""
+    if copies.url_of(folder):
+        copies.pull(folder)
+
+
+def _require_finished(runs: Iterable[Path]) -> None:
     failed = [
-        f"{run.name}: {launch.failure_of(run) or 'Stopped before its end.'}"
-        for run in experiments
+        f"{run.name}: {failure_of(run) or 'Stopped before its end.'}"
+        for run in runs
         if not (run / run_folder.RESULTS).exists()
     ]
     require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
-    log.info("All have finished. Next: pdg-jax report %s", workdir)
-    return list(experiments)
 
 
 def _warn_of_unequal_budgets(experiments: Iterable[Experiment]) -> None:

@@ -74,7 +74,7 @@ def _cards_of_slurm_task() -> tuple[int, ...] | None:
     cards = len(visible.replace(",", " ").split())
     on_node = int(environment.get("SLURM_GPUS_ON_NODE") or cards)
     # With --gpus-per-task or --gpu-bind, Slurm shows a task only its own cards.
-    bound = "SLURM_GPUS_PER_TASK" in environment or cards == 1 or 0 < cards < on_node
+    bound = environment.get("SLURM_GPUS_PER_TASK") == str(cards) or cards == 1 or 0 < cards < on_node
     if tasks == 1 or bound:
         return ALL_CARDS
     if not cards or len(counts) > 1:

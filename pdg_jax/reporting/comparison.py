@@ -16,7 +16,7 @@ from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
 from pdg_jax.reporting.verdicts import FEWEST_UNITS, Measured
 from pdg_jax.runs import run_folder
-from pdg_jax.sweeps.launch import failure_of
+from pdg_jax.sweeps.logs import failure_of
 from pdg_jax.sweeps.plan import Job, read_listing
 
 MEAN = ("mean",)

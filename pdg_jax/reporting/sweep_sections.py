@@ -15,7 +15,7 @@ from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import standard_error
-from pdg_jax.sweeps.launch import failure_of
+from pdg_jax.sweeps.logs import failure_of
 
 
 def sweep_sections(sweep: Comparison) -> list[Section]:

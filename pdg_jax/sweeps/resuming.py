@@ -11,6 +11,7 @@ from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
 from pdg_jax.evaluation.earlier_model import load_start
+from pdg_jax.files.copies import url_of
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
@@ -92,7 +93,9 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
     if len(begun) < len({*experiments, *(folder / job.folder for job in begun)}):
         _warn_of_earlier_selection(folder, begun)
     return [
-        PendingRun(run, each.plain()) for run, each in experiments.items() if not (run / run_folder.RESULTS).exists()
+        PendingRun(run, each.plain(), url_of(run))
+        for run, each in experiments.items()
+        if not (run / run_folder.RESULTS).exists()
     ]
 
 

@@ -9,7 +9,12 @@ import sys
 import threading
 
 import pdg_jax
-from pdg_jax.errors import Interrupted, UserError
+from pdg_jax.errors import Interrupted, UserError, as_urls
+
+
+class _WithUrls(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return as_urls(super().format(record))
 
 
 def _stop_with_parent() -> None:
@@ -19,19 +24,26 @@ def _stop_with_parent() -> None:
 
 
 def main() -> int | str:
+    # Slurm's warning may reach every process of a job. It is for the parent, which answers with a SIGTERM.
+    # Loader processes inherit this.
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, signal.SIG_IGN)
     # As in `pdg_jax.main`: importing and tracing make millions of small objects.
     gc.set_threshold(50_000)
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    logging.basicConfig(format="%(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_WithUrls())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("pdg_jax").setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    for name in ("absl", "gcsfs"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         pdg_jax.train(job["config"], job["workdir"])
     except Interrupted as stop:
         return 128 + stop.signal
     except (UserError, OSError) as error:
-        return f"Error: {error}"
+        return as_urls(f"Error: {error}")
     return 0
 
 

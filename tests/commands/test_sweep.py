@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("quick_runs")
 def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path, capsys, monkeypatch):
     keys = {"train.steps": 300, "train.eval_every": 300, "train.batch_size": 3}
     arguments = ["sweep", "--config", "demo", "--workdir", tmp_path, "--methods", "erm,coral", *flags(keys)]
-    run = tmp_path / "erm--poster--seed0"
+    run, output = tmp_path / "erm--poster--seed0", tmp_path / "logs/erm--poster--seed0.log"
     with subprocess.Popen(command(*arguments)) as process:
         while not read_metrics(run) and process.poll() is None:
             time.sleep(0.01)
@@ -27,12 +27,12 @@ def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path, caps
     monkeypatch.setattr(logging.getLogger("pdg_jax"), "handlers", [])
     assert main(list(map(str, arguments))) == 1
     assert "coral--poster--seed0: train.batch_size=3 is too small" in capsys.readouterr().err
-    assert "Resuming after step" in launch.log_of(run).read_text()
+    assert "Resuming after step" in output.read_text()
     assert [line["step"] for line in read_metrics(run)] == list(range(1, 301))
 
-    log = launch.log_of(run).read_text()
+    log = output.read_text()
     assert pdg_jax.sweep("demo:erm", tmp_path, overrides=tiny_keys(keys)) == [run]
-    assert launch.log_of(run).read_text() == log
+    assert output.read_text() == log
     pdg_jax.report(tmp_path, analyses=False)
     assert pd.read_csv(tmp_path / "report/targets.csv")["poster"][1] == "missing"
     assert "is too small" in (tmp_path / "report/missing.csv").read_text()

@@ -55,6 +55,7 @@ FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_GPUS_ON_NODE": "4"}
         ("4(x2)", 0, FOUR, "0"),
         ("4(x2),1", 3, FOUR, "3"),
         ("4(x2)", 3, {}, "3"),
+        ("4(x2)", 3, FOUR | {"SLURM_GPUS_PER_TASK": "1"}, "3"),  # With --gpu-bind=none.
         ("2(x2)", 1, FOUR, "2,3"),
         ("3(x2)", 2, FOUR, "2"),
         ("4(x2)", 3, {"CUDA_VISIBLE_DEVICES": "0"}, "all"),

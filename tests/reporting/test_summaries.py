@@ -22,7 +22,6 @@ from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.runs import run_folder
-from pdg_jax.sweeps.launch import log_of
 from pdg_jax.sweeps.plan import write_listing
 from tests.reporting.made_up import answers, fake
 from tests.support import ROOT
@@ -369,9 +368,9 @@ def test_an_incomplete_sweep_says_what_each_run_is_doing(tmp_path):
     jobs = [fake(tmp_path, name, score=None) for name in ("busy", "failed", "stopped", "new")]
     busy, failed, stopped, _ = (tmp_path / job.folder for job in jobs)
     stopped.mkdir()
-    log_of(failed).parent.mkdir()
+    (tmp_path / "logs").mkdir()
     for run in (busy, failed):
-        log_of(run).with_suffix(".failed").write_text("No memory.")
+        (tmp_path / "logs" / f"{run.name}.failed").write_text("No memory.")
     assert swept(tmp_path, jobs).endswith(
         "0 finished, 2 failed, 1 stopped and 1 not started. The sweep's logs/ folder says why a run failed. The "
         "command that started the sweep runs the rest."

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 import pdg_jax
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.sweeps import launch, resuming
+from pdg_jax.sweeps import resuming
 
 
 def rows_of(bias, count=50, **keys):
@@ -71,7 +71,6 @@ def test_mistakes_are_named(bias, count, message):
 def test_the_study_gives_each_method_the_same_sets_and_each_seed_its_own(tmp_path, monkeypatch):
     planned = {}
     monkeypatch.setattr(resuming, "unfinished", lambda folder, experiments, configs: planned.update(experiments) or [])
-    monkeypatch.setattr(launch, "failure_of", lambda run: "")
     with pytest.raises(pdg_jax.UserError, match="36 run"):
         pdg_jax.sweep(
             "drawn_traps", tmp_path, study="trap_sets", seeds=[0, 1], overrides={"data.path": "synthetic:traps:10"}
