@@ -27,19 +27,22 @@ class SlurmTask:
         received: set[int] = set()
 
         def stop(number: int, frame: object) -> None:
-            if number == warning and warning not in received:
+            if number == signal.SIGTERM:
+                signal.alarm(0)  # The job may have been cancelled.
+            elif not received:
                 signal.alarm(math.ceil(self.saving_seconds))
             received.add(number)
             while running:
                 running.pop().terminate()
 
+        # From here on, submitit's handler answers the alarm: once the run has saved, or has had its time to.
         signal.signal(signal.SIGALRM, requeue)
         signal.signal(warning, stop)
         signal.signal(signal.SIGTERM, stop)
         try:
             stopped = launch.carry_out(pending, None, running)
             signal.alarm(0)
-            if stopped and received and _is_still_running():
+            if stopped and received and (signal.SIGTERM not in received or _is_still_running()):
                 signal.raise_signal(signal.SIGALRM)
         except UncompletedJobError:
             logs.note_failure(pending.workdir, "Timed out too often. Raise --slurm timeout_min or max_num_timeout.")
