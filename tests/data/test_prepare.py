@@ -107,7 +107,7 @@ def test_scoring_such_a_run_says_so(tmp_path):
         (tmp_path / "ab"[index % 2] / f"{index}.png").write_bytes(deep_png(COLOURS + index))
     config = DataConfig(path=str(tmp_path))
     recorded = Collection.load(config, 32).fingerprint.removesuffix(DECODER_MARK)
-    record = {"model": {"image_size": 32}, "seed": 0, "fingerprints": {"data": recorded}}
+    record = {"data": {}, "model": {"image_size": 32}, "seed": 0, "fingerprints": {"data": recorded}}
     record["predictor"] = {"classes": ["a", "b"]}
     with pytest.raises(UserError, match="decoded 4 of its images differently"):
         own_dataset(tmp_path, record, config)
