@@ -41,7 +41,7 @@ def convert(
             "class_and_mean" for the two joined.
 
     Returns:
-        The path of `out`.
+        The path of `out`, or its URL as a string.
 
     Example:
         >>> import pdg_jax

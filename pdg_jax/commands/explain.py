@@ -48,7 +48,7 @@ def explain(
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
-        The page's path.
+        The page's path, or its URL as a string.
 
     Example:
         >>> import PIL.Image, pdg_jax

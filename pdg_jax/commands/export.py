@@ -28,7 +28,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         out: A new or empty folder.
 
     Returns:
-        The path of `out`.
+        The path of `out`, or its URL as a string.
 
     Example:
         >>> import pdg_jax

@@ -47,7 +47,7 @@ def predict(
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
-        The path of `out`.
+        The path of `out`, or its URL as a string.
 
     Example:
         >>> import pandas as pd, PIL.Image, pdg_jax

@@ -38,7 +38,7 @@ def report(folder: str | os.PathLike[str], *, analyses: bool = True) -> Path:
         analyses: Whether to draw the heat maps and the other figures that run the model.
 
     Returns:
-        The page's path.
+        The page's path, or its URL as a string.
 
     Example:
         >>> import pdg_jax
