@@ -116,6 +116,7 @@ class TrainConfig:
     log_every: int = at_least(1, 10)
     eval_every: int = auto_or_at_least(1, AUTO)
     checkpoint_every: int = at_least(1, 100)
+    checkpoint_minutes: float = at_least(0, 10.0)
     keep_checkpoints: int = auto_or_at_least(1, AUTO)
     select: Literal["validation", "last"] = "validation"
     metric: Literal["accuracy", "balanced_accuracy", "macro_f1", "auc", "kappa"] = "accuracy"

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 # The folders in which this process keeps copies of buckets, each with its last slash; see `files.copies`.
 SPACES: set[str] = set()
+# For a stop that has no step to save.
+STOPPED = "Stopped. The same command takes up from what was saved."
 
 
 class UserError(Exception):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pdg_jax
-from pdg_jax.errors import Interrupted, UserError, as_urls, require, unknown
+from pdg_jax.errors import STOPPED, Interrupted, UserError, as_urls, require, unknown
 
 COMMANDS = {
     "train": "Train, or resume a run, and score it on the held-out domains. This is the default.",
@@ -227,7 +227,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(stop, file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
-        print("Stopped. The same command takes up from what was saved.", file=sys.stderr)
+        print(STOPPED, file=sys.stderr)
         return 128 + signal.SIGINT
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

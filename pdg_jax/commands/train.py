@@ -18,6 +18,7 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
+from pdg_jax.devices.signals import stoppable
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
@@ -51,8 +52,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
     experiment = _anchored_experiment(config)
     given = workdir or _default_folder(experiment)
     check_path(given, "--workdir")
-    join_cluster(experiment.settings.runtime)
-    with contextlib.ExitStack() as stack:
+    with stoppable(lambda: join_cluster(experiment.settings.runtime)), contextlib.ExitStack() as stack:
         run = _entered(given, stack)
         results = _train_in(run, experiment)
         with together():

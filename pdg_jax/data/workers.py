@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ SHARED_MEMORY = Path("/dev/shm")
 QUEUED = 2
 # What threads may hold ready.
 MOST_BYTES_AHEAD = 2**31
+# A terminal or a scheduler sends these to the workers too.
+LEFT_TO_THE_RUN = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -37,7 +40,11 @@ def made_ahead(make: Callable[[int], Any], indices: range, batch_bytes: int, wor
         else:
             threads = max(min(cores(), MOST_BYTES_AHEAD // batch_bytes), 1)
             stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1))
-        yield stack.enter_context(contextlib.closing(iter(stream)))
+        iterator = stack.enter_context(contextlib.closing(iter(stream)))
+        if workers:
+            with _signals_blocked():
+                iterator.start_prefetch()
+        yield iterator
 
 
 def fitting_workers(wanted: int, batch_bytes: int) -> int:
@@ -68,6 +75,18 @@ def _children_on_the_cpu() -> Iterator[None]:
             os.environ["JAX_PLATFORMS"] = before
 
 
+@contextlib.contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Grain's threads inherit this, and the workers from them. So a worker is safe in the seconds that it starts."""
+    # Starting Python's tracker would unblock them.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_THE_RUN)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _follow_parent(index: int, count: int) -> None:
     """A loader process leaves signals to the run, which saves first, and does not outlive a run that is killed."""
 
@@ -75,6 +94,6 @@ def _follow_parent(index: int, count: int) -> None:
         parent.join()
         os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in LEFT_TO_THE_RUN:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()

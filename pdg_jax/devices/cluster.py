@@ -21,6 +21,8 @@ def join_cluster(runtime: RuntimeConfig) -> None:
     """Only on request, because JAX's own search for a cluster uses the network."""
     if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
         return
+    # It would take SIGTERM for itself; see `signals`.
+    jax.config.update("jax_enable_preemption_service", False)
     if not runtime.coordinator:
         require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
         try:

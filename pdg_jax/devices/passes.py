@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pdg_jax.devices.mesh import Layout, own_rows
+from pdg_jax.devices.signals import PassAbandoned, stop_request
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 
@@ -41,7 +42,10 @@ class BatchedForward:
     def stream(self, params: Params, batches: Iterable[np.ndarray]) -> Iterator[Any]:
         """Each batch is sent to the device before the last one's outputs are fetched."""
         running: collections.deque[Any] = collections.deque()
+        stop = stop_request()
         for images in batches:
+            if stop.due():
+                raise PassAbandoned
             running.append(self.function(params, self.layout.put_rows(images)))
             if len(running) > 1:
                 yield jax.device_get(running.popleft())

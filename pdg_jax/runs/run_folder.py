@@ -50,7 +50,7 @@ LOCK, HOLDER = ".lock", ".holder"
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 # Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
 FREE_KEYS = (
-    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints"),
+    *("train.log_every", "train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints"),
     *("data.path", "data.image_folder", "data.sources"),
 )
 # What the first release did, which had no key for it.

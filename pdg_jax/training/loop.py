@@ -5,9 +5,10 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Generator
+import traceback
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,17 @@ import jax.numpy as jnp
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
 from pdg_jax.devices.mesh import own_rows
+from pdg_jax.devices.signals import PassAbandoned, stop_request
 from pdg_jax.errors import Interrupted, UserError
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.models.arrays import Params
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.training.clock import CheckpointClock
 from pdg_jax.training.journal import Journal
 from pdg_jax.training.reclustering import Reclustering
 from pdg_jax.training.run_step import RunStep
 from pdg_jax.training.selection import Selection
-from pdg_jax.training.signals import StopRequest, listening
 from pdg_jax.training.start import first_state
 from pdg_jax.training.step import Metrics
 
@@ -48,13 +50,19 @@ class QueuedStep(NamedTuple):
     metrics: Metrics
     # What to log beside the metrics, or None if the step is not logged.
     notes: dict[str, Any] | None
-    vote: jax.Array | None
+    # Whether a checkpoint is due.
+    vote: jax.Array | bool
 
 
 def _require_finite(step: int, metrics: Metrics) -> None:
     if not math.isfinite(metrics["loss"]):
         terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
         raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
+
+
+def _line(metrics: Metrics, notes: dict[str, Any]) -> dict[str, Any]:
+    values = {name: float(value) for name, value in jax.device_get(metrics).items()}
+    return {"loss": values["loss"]} | values | notes
 
 
 class Loop:
@@ -67,8 +75,10 @@ class Loop:
         self.selection, self.clustering = Selection(step, predictor, dataset), Reclustering(step, dataset)
         self.queued: collections.deque[QueuedStep] = collections.deque()
         self.journal: Journal | None = None
-        # With several processes, the signal that all of them know of at this step.
-        self.agreed_signal = 0
+        self.stop, self.save_due = stop_request(), False
+        self.clock = CheckpointClock(self.config.checkpoint_minutes, step.layout)
+        # While the last step awaits its validation, the rest of its line in the journal. A checkpoint keeps it.
+        self.unscored: dict[str, Any] | None = None
         self.done, self.saved, self.finished = 0, checkpoints.latest, False
         # Of all the processes that have worked on this run, up to its last checkpoint.
         self.seconds, self.began = 0.0, time.perf_counter()
@@ -85,6 +95,7 @@ class Loop:
         progress = self.checkpoints.progress()
         self.saved = self.done = self.checkpoints.steps[-1]
         self.finished, self.seconds = progress["finished"], progress["seconds"]
+        self.unscored = progress.get("provisional")
         self.selection = Selection(self.step, self.predictor, self.dataset)
         self.selection.restore(progress["selection"], self.checkpoints)
         self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
@@ -96,8 +107,9 @@ class Loop:
         if self.finished:
             return
         try:
-            with listening(self.step.layout) as request, contextlib.ExitStack() as stack:
-                self._train(request, stack)
+            with contextlib.ExitStack() as stack:
+                self._train(stack)
+            self.stop.defer()
             self._save(final=True)
             self.checkpoints.wait()
         except FloatingPointError as error:
@@ -109,49 +121,83 @@ class Loop:
             )
             cause = error.args[0] if error.args else f"The model is not finite after step {self.done}."
             raise UserError(f"{cause} {kept} Lower optim.lr or set optim.clip_norm=1, in a new --workdir.") from error
+        if self.stop.stop_deferring():
+            raise self._interrupted()
 
-    def _train(self, request: StopRequest, stack: contextlib.ExitStack) -> None:
-        config, layout, first = self.config, self.step.layout, self.done
+    def _train(self, stack: contextlib.ExitStack) -> None:
+        config, first = self.config, self.done
         if jax.process_index() == 0:
-            self.journal = stack.enter_context(
-                contextlib.closing(Journal(self.run, self.done, self.steps, config.batch_size))
-            )
-        profile, alone = stack.enter_context(contextlib.ExitStack()), jax.process_count() == 1
-        for rows in stack.enter_context(contextlib.closing(self._batches(request))):
+            logged = self.done - 1 if self.unscored else self.done
+            journal = Journal(self.run, logged, self.steps, config.batch_size)
+            self.journal = stack.enter_context(contextlib.closing(journal))
+        if self.unscored:
+            self._score(self.unscored)
+        profile = stack.enter_context(contextlib.ExitStack())
+        batches = () if self._ended else stack.enter_context(contextlib.closing(self._batches()))
+        for rows in batches:
             if self.step.settings.runtime.profile and self.done - first == PROFILED.start:
                 profile.enter_context(jax.profiler.trace(self.run / "tensorboard"))
-            self.state, notes = self.clustering.before_update(self.state, self.done)
-            compiled = self.step.compiled_after(self.done)
-            self.state, metrics = compiled(self.state, layout.put_rows(rows), self.step.train_step.key)
-            self.done += 1
-            last = self.done == self.steps
-            # A model predicts with its prompts, so it is not scored before they have begun to train.
-            evaluating = last or (self.done % config.eval_every == 0 and self.done > self.step.erm_steps)
-            logged = bool(notes) or evaluating or self.done == 1 or self.done % config.log_every == 0
-            if evaluating:
-                self._collect(ahead=0)
-                _require_finite(self.done, metrics)
-                notes |= self.selection.evaluate(self.state, self.done)
-            vote = request.vote() if logged and not alone else None
-            self.queued.append(QueuedStep(self.done, metrics, notes if logged else None, vote))
-            self._collect(ahead=0 if evaluating or self.done == 1 else AHEAD)
+            metrics = self._update(rows)
             if self.step.settings.runtime.profile and self.done - first == PROFILED.stop:
                 jax.block_until_ready(metrics)
                 profile.close()
             if self.journal:
                 self.journal.advance(self.done)
-            if last or self.selection.ended:
+            if self._ended:
                 break
-            if alone and self.checkpoints.failed:
-                self.checkpoints.wait()
-            if number := request.signal if alone else self.agreed_signal:
-                self._interrupt(number)
-            if self.done % config.checkpoint_every == 0:
+            if self.stop.due():
+                self._save_and_stop()
+            # After ERM's steps come a clustering and a second compilation, and a stop has to wait for the latter.
+            if self.save_due or self.done % config.checkpoint_every == 0 or self.done == self.step.erm_steps:
                 self._save(final=False)
         if self.done < self.steps:
             log.info("Stopping early after step %d: validation no longer improves.", self.done)
 
-    def _batches(self, request: StopRequest) -> Generator[Any, None, None]:
+    @property
+    def _ended(self) -> bool:
+        return self.done == self.steps or self.selection.ended
+
+    def _update(self, rows: Any) -> Metrics:
+        """One step, with any clustering before it and any validation after it."""
+        config = self.config
+        with self._saving_if_abandoned():
+            self.state, notes = self.clustering.before_update(self.state, self.done)
+        compiled = self.step.compiled_after(self.done)
+        self.state, metrics = compiled(self.state, self.step.layout.put_rows(rows), self.step.train_step.key)
+        self.done += 1
+        self.stop.defer()
+        # A model predicts with its prompts, so it is not scored before they have begun to train.
+        evaluating = self.done == self.steps or (self.done % config.eval_every == 0 and self.done > self.step.erm_steps)
+        logged = not evaluating and (bool(notes) or self.done == 1 or self.done % config.log_every == 0)
+        # Only process 0 knows of a failed save. The next one raises it in all.
+        vote = self.clock.vote(anyway=self.checkpoints.failed)
+        self.queued.append(QueuedStep(self.done, metrics, notes if logged else None, vote))
+        self._collect(ahead=0 if evaluating or self.done == 1 else AHEAD)
+        if evaluating:
+            self._score(_line(metrics, notes))
+        return metrics
+
+    def _score(self, line: dict[str, Any]) -> None:
+        self.unscored = line
+        with self._saving_if_abandoned():
+            scores = self.selection.evaluate(self.state, self.done)
+        self.unscored = None
+        if self.journal:
+            self.journal.write(self.done, line | scores)
+
+    @contextlib.contextmanager
+    def _saving_if_abandoned(self) -> Iterator[None]:
+        """A pass may take minutes, so a stop does not wait for its end. The resumed run repeats it."""
+        try:
+            yield
+        except PassAbandoned as abandoned:
+            try:
+                self._save_and_stop()
+            finally:
+                # These frames keep the pass's loader open. Closing it takes seconds, so the save comes first.
+                traceback.clear_frames(abandoned.__traceback__)
+
+    def _batches(self) -> Generator[Any, None, None]:
         settings, size = self.step.settings, self.config.batch_size
         sampler = Sampler.create(self.dataset, size, self.step.method.pooled, settings.data.balance == "sampling")
         batches = TrainingBatches(
@@ -161,9 +207,6 @@ class Loop:
             with training_stream(batches, self.done, self.steps, self.step.layout.workers) as stream:
                 yield from stream
         except Exception as error:
-            # A scheduler's SIGTERM ends loader processes that are still starting.
-            if request.signal and jax.process_count() == 1:
-                self._interrupt(request.signal)
             cause = str(error).strip().rpartition("\n")[2][:300] or type(error).__name__
             raise UserError(
                 f"The input pipeline failed at step {self.done + 1}: {cause}\n"
@@ -176,17 +219,19 @@ class Loop:
         while len(self.queued) > ahead:
             step, metrics, notes, vote = self.queued.popleft()
             _require_finite(step, metrics)
-            if vote is not None:
-                self.agreed_signal = int(vote)
+            self.save_due |= bool(vote)
             if self.journal and notes is not None:
-                values = {name: float(value) for name, value in jax.device_get(metrics).items()}
-                self.journal.write(step, {"loss": values["loss"]} | values | notes)
+                self.journal.write(step, _line(metrics, notes))
 
-    def _interrupt(self, number: int) -> None:
-        if self.done and self.done != self.saved:
+    def _save_and_stop(self) -> NoReturn:
+        if self.done != self.saved:
             self._save(final=False)
         self.checkpoints.wait()
-        raise Interrupted(f"Stopped and saved after step {self.done}. The same command resumes {self.run}.", number)
+        raise self._interrupted()
+
+    def _interrupted(self) -> Interrupted:
+        message = f"Stopped and saved after step {self.done}. The same command resumes {self.run}."
+        return Interrupted(message, self.stop.signal)
 
     def _save(self, final: bool) -> None:
         self._collect(ahead=0)
@@ -197,8 +242,11 @@ class Loop:
         self.seconds, self.began = self.seconds + time.perf_counter() - self.began, time.perf_counter()
         progress = {"finished": final, "selected_step": step, "selection": selection, "seconds": self.seconds}
         progress["clusterings"] = list(self.clustering.history)
+        if self.unscored:
+            progress["provisional"] = self.unscored
         clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.watched)}
         if self.journal:
             self.journal.flush()
         self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, **clusters)
-        self.saved = self.done
+        self.saved, self.save_due = self.done, False
+        self.clock.restart()

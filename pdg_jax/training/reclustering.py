@@ -34,13 +34,15 @@ class Reclustering:
             self.watcher = Embedder(*parts, [(block, statistic) for block in blocks])
 
     def before_update(self, state: RunState, done: int) -> tuple[RunState, dict[str, Any]]:
-        """The state with any new clusters, and what to log."""
+        """The state with any new clusters, and what to log. If a stop abandons a pass, nothing has changed."""
         notes: dict[str, Any] = {}
+        watched = self.watched
         if self.step.settings.train.track_clusters and done % self.step.task.steps_per_epoch == 0:
-            notes |= self._watch(state)
+            watched, notes = self._watch(state)
         if done in self.steps:
             state, found = self._recluster(state, done)
             notes |= found
+        self.watched = watched
         return state, notes
 
     def clusters_at(self, selected: int, state: RunState, done: int) -> np.ndarray | None:
@@ -85,8 +87,8 @@ class Reclustering:
             features = without_class_means(features, classes)
         return cluster(features, count, self.step.settings.seed, self.step.layout, previous)
 
-    def _watch(self, state: RunState) -> dict[str, Any]:
-        dataset, notes = self.dataset, dict[str, float]()
+    def _watch(self, state: RunState) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        dataset, watched, notes = self.dataset, {}, dict[str, float]()
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_WATCHED)
         classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
         views = self.watcher(
@@ -95,7 +97,7 @@ class Reclustering:
         for (block, _), features in views.items():
             name, count = f"block_{block}", self.plan.clusters if self.plan else WATCHED_CLUSTERS
             previous = self.watched.get(name)
-            self.watched[name] = self._cluster(features, classes, count, previous)
-            scores = agreements(self.watched[name], classes, domains, previous)
+            watched[name] = self._cluster(features, classes, count, previous)
+            scores = agreements(watched[name], classes, domains, previous)
             notes |= {f"{name}/{kind}": value for kind, value in scores.items()}
-        return notes
+        return watched, notes

@@ -44,19 +44,22 @@ class Selection:
         return self.step.compiled_finished(state) | (state.average if averaged else {})
 
     def evaluate(self, state: RunState, done: int) -> dict[str, Any]:
-        """Scores the model after `done` updates, keeps it if it is the best, and returns what to log."""
+        """Scores the model after `done` updates, keeps it if it is the best, and returns what to log.
+
+        Nothing changes before the last pass is over, since a stop may abandon any of them.
+        """
         model, parts, notes = self._model(state, done), self.dataset.parts, {}
         if parts.validation:
             score, loss = self._validate(model)
             notes = {f"validation/{self.config.metric}": score, "validation/loss": loss}
-            if self.valley:
-                self._add_segment(state, done, loss)
-            elif done >= self.first_candidate:
-                self._consider(model, done, score)
         if self.config.track_targets:
             for role, sets in (("target", parts.targets), ("oracle", parts.oracle)):
                 for name, (labels, logits) in self._logits(model, sets).items():
                     notes[f"{role}/{name}/{self.config.metric}"] = self._score(labels, logits)
+        if parts.validation and self.valley:
+            self._add_segment(state, done, loss)
+        elif parts.validation and done >= self.first_candidate:
+            self._consider(model, done, score)
         return notes
 
     def _consider(self, model: Params, done: int, score: float | None) -> None:

@@ -1,4 +1,7 @@
+import multiprocessing
 import os
+import signal
+import time
 import types
 
 import pytest
@@ -16,8 +19,14 @@ def test_the_workers_fit_the_shared_memory(free, expected, tmp_path, monkeypatch
     assert ("--shm-size" in caplog.text) == (expected < 14)
 
 
-def test_a_worker_can_start_jax_only_on_the_cpu(monkeypatch):
+def test_a_worker_outlives_signals_while_it_starts_and_can_start_jax_only_on_the_cpu(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    others = set(multiprocessing.active_children())
     with workers.made_ahead(lambda _: os.environ["JAX_PLATFORMS"], range(2), batch_bytes=1, workers=1) as stream:
+        while not (children := set(multiprocessing.active_children()) - others):
+            time.sleep(0.01)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            os.kill(next(iter(children)).pid, number)
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, ())
         assert list(stream) == ["cpu", "cpu"]
     assert os.environ["JAX_PLATFORMS"] == "cuda"
