@@ -65,6 +65,10 @@ def doing(run: Path, cache: Path) -> str:
 def outcome(process: subprocess.Popen[bytes], run: Path) -> list[object]:
     if process.wait():
         sys.exit(run.with_suffix(".log").read_text())
+    return ending(run)
+
+
+def ending(run: Path) -> list[object]:
     stored = Checkpoints(run)
     weights = [digest_of(stored.arrays(name)) for name in ("state", "selected")]
     return [weights, read_metrics(run), (run / "results.json").read_text()]

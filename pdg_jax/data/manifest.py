@@ -38,12 +38,13 @@ class Account:
     new_rules: list[str] = field(default_factory=list)
 
     def say(self, sentence: str) -> None:
-        self.reading.append(sentence)
+        self.reading.append(as_urls(sentence))
 
     def remark(self, kind: str, items: Iterable[object], message: str, advice: str) -> None:
         """Adds a remark about `items`, if there are any. `message` follows their number."""
-        if examples := [[str(item)] for item in items]:
-            self.remarks.append(Remark(kind, len(examples), f"{len(examples):,} {message}", advice, examples))
+        if examples := [[as_urls(str(item))] for item in items]:
+            counted = as_urls(f"{len(examples):,} {message}")
+            self.remarks.append(Remark(kind, len(examples), counted, as_urls(advice), examples))
 
     def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
         self.reading += [prefix + sentence for sentence in other.reading]

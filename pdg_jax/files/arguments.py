@@ -17,6 +17,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # Each says that the other files of its folder are whole.
 MARKERS = ("bundle.json", "backbone.json", "explain.html", "report.html")
+# A run's and a sweep's.
+RECORDS = ("config.json", "sweep.json")
 
 
 def fetched(url: str) -> Path:
@@ -44,9 +46,11 @@ def updated(url: str) -> Iterator[Path]:
     """A run or a sweep, to which the command adds files."""
     with copies.own_space() as space:
         folder = copies.place_of(url, space)
-        copies.pull(folder)
+        # Any other folder may be vast, and the command will only refuse it.
+        if buckets.objects(url, deep=False).keys() & RECORDS:
+            copies.pull(folder)
         yield folder
-        copies.push(folder, last=MARKERS)
+        copies.push(folder, last=MARKERS, deleting=True)
 
 
 @contextlib.contextmanager
@@ -62,25 +66,30 @@ def written_file(url: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def written_folder(url: str) -> Iterator[Path]:
-    """The command sees what is there, except for the leavings of an upload to a new folder that was cut short."""
+    """The command sees what is there, except for the leavings of an upload to a new folder that was cut short.
+
+    `ARRIVING` lists that upload's files, so that nothing else is taken for its leavings.
+    """
     with copies.own_space() as space:
-        folder, there = copies.place_of(url, space), buckets.objects(url)
-        new = not there or ARRIVING in there
+        folder, there, mark = copies.place_of(url, space), buckets.objects(url), f"{url}/{ARRIVING}"
+        leavings = {ARRIVING, *buckets.read(mark).decode().splitlines()} if ARRIVING in there else set()
+        new = there.keys() <= leavings
         if not new:
-            copies.pull(folder, lambda name: Extent.WHOLE if _is_description(name) else Extent.NAME)
+            copies.pull(folder, lambda name: Extent.WHOLE if _shows_its_writer(name) else Extent.NAME)
         yield folder
         if new:
             require(buckets.objects(url) == there, f"Another command has written to {url}. Choose another --out.")
-            buckets.write(f"{url}/{ARRIVING}", b"")
             copies.remove(folder / name for name in there if name != ARRIVING)
-        copies.push(folder, last=MARKERS)
+            buckets.write(mark, "\n".join(copies.names_in(folder)).encode())
+        copies.push(folder, last=MARKERS, deleting=True)
         if new:
-            buckets.delete(f"{url}/{ARRIVING}")
+            buckets.delete(mark)
 
 
-def _is_description(name: str) -> bool:
+def _shows_its_writer(name: str) -> bool:
     """The files by which commands tell their own earlier output."""
-    return "/" not in name and name.endswith((".json", ".csv", ".html", "backbone.safetensors"))
+    describes = "/" not in name and name.endswith((".json", ".csv", ".html", "backbone.safetensors"))
+    return describes or name.startswith("heat_maps/")
 
 
 def in_buckets(**uses: Callable[[str], contextlib.AbstractContextManager[Path]]) -> Callable[[Command], Command]:

@@ -30,6 +30,9 @@ CREDENTIALS = {
 }
 MAKER = Path("/sys/class/dmi/id/sys_vendor")
 
+# By a folder's URL: what is called before each attempt to change anything in it, and raises to forbid that.
+guards: dict[str, Callable[[str], None]] = {}
+
 
 class Stored(NamedTuple):
     """What a listing says of an object."""
@@ -71,20 +74,37 @@ def download(url: str, file: Path) -> None:
 
 def write(url: str, content: bytes, *, only_if_new: bool = False, patient: bool = True) -> None:
     """An object appears whole or not at all. With `only_if_new`, one that exists raises `FileExistsError`."""
-    mode = "create" if only_if_new else "overwrite"
-    _asking(url, lambda: _file_system(url).pipe_file(url, content, mode=mode), _no_bucket(url), patient)
+    system, mode = _file_system(url, urgent=not patient), "create" if only_if_new else "overwrite"
+    _asking(url, _guarded(url, lambda: system.pipe_file(url, content, mode=mode)), _no_bucket(url), patient)
 
 
 def upload(file: Path, url: str) -> None:
+    def in_parts() -> None:
+        try:
+            _file_system(url).put_file(str(file), url)
+        except FileNotFoundError as error:
+            objects(url)  # It raises if the bucket is what is missing, and not the upload's earlier parts.
+            raise ConnectionError(f"the upload was lost: {error}") from error
+
     if file.stat().st_size <= MOST_BYTES_IN_MEMORY:
         write(url, file.read_bytes())
     else:
-        _asking(url, lambda: _file_system(url).put_file(str(file), url), _no_bucket(url))
+        _asking(url, _guarded(url, in_parts))
 
 
 def delete(url: str, patient: bool = True) -> None:
     with contextlib.suppress(FileNotFoundError):
-        _asking(url, lambda: _file_system(url).rm_file(url), patient=patient)
+        _asking(url, _guarded(url, lambda: _file_system(url).rm_file(url)), patient=patient)
+
+
+def _guarded(url: str, change: Callable[[], object]) -> Callable[[], None]:
+    def attempt() -> None:
+        for folder, guard in list(guards.items()):
+            if url.startswith(f"{folder}/"):
+                guard(url)
+        change()
+
+    return attempt
 
 
 def _no_bucket(url: str) -> str:
@@ -93,7 +113,7 @@ def _no_bucket(url: str) -> str:
 
 def _asking(url: str, request: Callable[[], Result], missing: str = "", patient: bool = True) -> Result:
     """Tries for as long as `PDG_JAX_BUCKET_PATIENCE` says. `missing` is the message for what is not found."""
-    patience, began, pause = _patience() if patient else 0, time.monotonic(), 0.5
+    patience, began, pause = _patience() if patient else 0, 0.0, 0.5
     while True:
         try:
             return request()
@@ -114,6 +134,7 @@ def _asking(url: str, request: Callable[[], Result], missing: str = "", patient:
                 raise BucketError(f"{url} cannot be used: {cause}") from error
             if isinstance(error, OSError) and error.errno in NO_ROOM:
                 raise
+            began = began or time.monotonic()
             if time.monotonic() + pause - began > patience:
                 raise BucketError(
                     f"The bucket of {url} failed for {time.monotonic() - began:.0f} s: {cause}\n"
@@ -133,7 +154,9 @@ def _warn_of_failure(bucket: str, minute: int, cause: str) -> None:
 def _is_refusal(error: Exception) -> bool:
     """s3fs raises `PermissionError`, and lets botocore's own errors through. gcsfs has no type for 401 or 403."""
     lacks_credentials = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
-    expired = type(error).__name__ == "RefreshError" and not getattr(error, "retryable", False)
+    expired = any(type(each).__name__ == "RefreshError" for each in (error, error.__cause__))
+    if expired and any(getattr(each, "retryable", False) for each in (error, error.__cause__)):
+        return False  # The service that renews tokens is failing.
     forbidden = getattr(error, "code", None) == 401 or str(error).startswith("Forbidden")
     return isinstance(error, PermissionError) or lacks_credentials or expired or forbidden
 
@@ -144,14 +167,18 @@ def _patience() -> int:
     return int(text)
 
 
-def _file_system(url: str) -> Any:
-    return _google() if url.startswith("gs:") else _amazon()
+def _file_system(url: str, urgent: bool = False) -> Any:
+    """An urgent request, such as a lease's renewal, has connections of its own, which no upload can fill."""
+    return _google(urgent) if url.startswith("gs:") else _amazon(urgent)
 
 
 @functools.cache
-def _google() -> Any:
-    if not _made_by("Google"):
-        os.environ.setdefault("NO_GCE_CHECK", "true")
+def _google(urgent: bool = False) -> Any:
+    if not _made_by("Google") and os.environ.setdefault("NO_GCE_CHECK", "true") == "true":
+        # It reads the variable only when it is imported, which tensorboardX or the user may have done.
+        from google.auth.compute_engine import _metadata
+
+        _metadata._NO_GCE_CHECK = True
     import aiohttp
 
     # gcsfs's default is a subclass that also calls a second service, over gRPC, for each bucket's layout.
@@ -166,7 +193,7 @@ def _google() -> Any:
 
 
 @functools.cache
-def _amazon() -> Any:
+def _amazon(urgent: bool = False) -> Any:
     if not _made_by("Amazon"):
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     try:

@@ -10,6 +10,7 @@ import contextlib
 import enum
 import logging
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -33,8 +34,8 @@ START_BYTES = 132
 ON_REQUEST = ("checkpoints", "tensorboard", ".prepared", ".holders")
 # Lies in a new folder of a bucket until all of its files have arrived.
 ARRIVING = ".incomplete"
-# These make sense on one disk only.
-LOCAL_NAMES = (".lock", ".holder", ".incomplete")
+# A folder's lock, its holder's name, and files that are still being written make sense on one disk only.
+LOCAL_NAME = re.compile(r"\.lock|\.holder|(\..*)?\.incomplete", re.DOTALL)
 
 # The size and time of each file of a writer's space when it last equalled its object.
 _in_step: dict[Path, tuple[int, int]] = {}
@@ -126,7 +127,7 @@ def _usable(url: str, listed: dict[str, buckets.Stored]) -> dict[str, buckets.St
 
 def _drop_deleted(path: Path, listed: Collection[str], extent_of: Callable[[str], Extent | None], deep: bool) -> None:
     """A writer's new files stay, and so do those that another reader is copying."""
-    for name in _names_in(path, deep):
+    for name in names_in(path, deep):
         file = path / name
         if name not in listed and extent_of(name) and (file in _in_step or not _is_writers(path)):
             file.unlink(missing_ok=True)
@@ -136,12 +137,12 @@ def _drop_deleted(path: Path, listed: Collection[str], extent_of: Callable[[str]
                     folder.rmdir()
 
 
-def _names_in(path: Path, deep: bool = True) -> Iterator[str]:
+def names_in(path: Path, deep: bool = True) -> Iterator[str]:
     if path.is_file():
         yield ""
     for folder, folders, files in os.walk(path):
         prefix = f"{folder}/".removeprefix(f"{path}/")
-        yield from (prefix + name for name in files if not name.endswith(LOCAL_NAMES))
+        yield from (prefix + name for name in files if not LOCAL_NAME.fullmatch(name))
         if not deep:
             folders.clear()
 
@@ -189,21 +190,22 @@ def _copy(file: Path, stored: buckets.Stored, extent: Extent) -> None:
         raise UserError(f"{url} was deleted while it was being copied. Give the same command again.") from error
 
 
-def push(folder: Path, last: Collection[str] = (), without: Collection[str] = ()) -> None:
+def push(folder: Path, last: Collection[str] = (), without: Collection[str] = (), deleting: bool = False) -> None:
     """Makes a writer's changes in the bucket.
 
     Args:
         folder: In a writer's space.
         last: Files that mark the others as whole, and so are sent after them.
         without: Folders to leave for later. Both are named from `folder`.
+        deleting: Whether an object goes if its copy has gone.
     """
-    spared = tuple(f"{folder / name}/" for name in without)
-    files = {folder / name for name in _names_in(folder) if not f"{folder}/{name}".startswith(spared)}
+    spared = tuple(f"{name}/" for name in without)
+    files = {folder / name for name in names_in(folder) if not name.startswith(spared)}
     changed = {file for file in files if _in_step.get(file) != _state_of(file)}
     markers = {folder / name for name in last}
     in_parallel(_send, changed - markers)
-    known = [file for file in list(_in_step) if file.is_relative_to(folder) and not str(file).startswith(spared)]
-    remove(file for file in known if file not in files)
+    if deleting:
+        remove(file for file in list(_in_step) if file.is_relative_to(folder) and not file.exists())
     in_parallel(_send, changed & markers)
 
 

@@ -32,6 +32,7 @@ class Lease:
     def __init__(self, url: str, number: int) -> None:
         self.url, self.number, self.token = url, number, secrets.token_hex(8)
         self.entry = f"{url}/{FOLDER}/{number}"
+        self.confirmed = time.time()
 
     def note(self, released: bool = False) -> bytes:
         holder = f"process {os.getpid()} on {platform.node()}"
@@ -43,6 +44,12 @@ class Lease:
             max(_numbers(self.url), default=self.number) == self.number,
             f"Another command took over {self.url} while this one could not reach it, so this one stops.",
         )
+        self.confirmed = time.time()
+
+    def guard(self, url: str) -> None:
+        """A write that has waited for the bucket, or for a machine that was frozen, must not land on a successor's."""
+        if url != self.entry and time.time() - self.confirmed > RENEWAL_SECONDS:
+            self.confirm()
 
 
 @contextlib.contextmanager
@@ -57,9 +64,11 @@ def leasing(url: str, argument: str) -> Iterator[Lease]:
 
     renewing = threading.Thread(target=renew, daemon=True)
     renewing.start()
+    buckets.guards[url] = lease.guard
     try:
         yield lease
     finally:
+        del buckets.guards[url]
         ended.set()
         renewing.join(RENEWAL_SECONDS)
         with contextlib.suppress(UserError):

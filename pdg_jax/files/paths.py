@@ -28,11 +28,11 @@ def check_path(given: str | os.PathLike[str], argument: str) -> str | None:
 
 def lies_in(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> bool:
     """Each may be local, a URL or a bucket's copy."""
+    return _place(path).is_relative_to(_place(folder))
 
-    def place(given: str | os.PathLike[str]) -> Path:
-        return Path(bucket_url(os.fspath(given)) or as_urls(str(Path(given).expanduser().resolve())))
 
-    return place(path).is_relative_to(place(folder))
+def _place(given: str | os.PathLike[str]) -> Path:
+    return Path(bucket_url(os.fspath(given)) or as_urls(str(Path(given).expanduser().resolve())))
 
 
 def output_file(
@@ -46,8 +46,8 @@ def output_file(
     path = local_path(out, argument)
     require(path.suffix.lower() == suffix, f"{argument} takes the name of a {suffix} file, which {out} is not.")
     require(not path.is_dir(), f"{out} is a folder. Give {argument} the name of a file to write.")
-    kept = {each.expanduser().resolve() for each in spared}
-    require(path.resolve() not in kept, f"{argument} would overwrite {out}, which belongs to the data or the model.")
+    kept = set(map(_place, spared))
+    require(_place(path) not in kept, f"{argument} would overwrite {out}, which belongs to the data or the model.")
     require(
         not path.exists() or not path.stat().st_size or is_ours(path),
         f"{argument} would overwrite {out}, which this command did not write. Choose another name, or delete it first.",

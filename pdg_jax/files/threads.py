@@ -22,13 +22,16 @@ def threaded(
     """
     threads = min(max(cores(), threads), MOST_THREADS)
     pending: collections.deque = collections.deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = ThreadPoolExecutor(threads)
+    try:
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > max(ahead, 2 * threads):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def cores() -> int:

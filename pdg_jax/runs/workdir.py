@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pdg_jax.errors import require
-from pdg_jax.files import copies
+from pdg_jax.files import buckets, copies
+from pdg_jax.files.copies import Extent
 from pdg_jax.files.lease import Lease, leasing
 from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.runs import run_folder
@@ -43,12 +44,18 @@ def following(given: str | os.PathLike[str], argument: str = "--workdir") -> Ite
         return
     with copies.own_space() as space:
         folder = copies.place_of(url, space)
-        names = copies.pull(folder)
+        is_sweep = run_folder.LISTING in buckets.objects(url, deep=False)
+        names = copies.pull(folder, copies.all_but_on_request if is_sweep else _extent_in_run)
         require("" not in names, f"{url} is a file. {argument} takes a folder.")
         folder.mkdir(parents=True, exist_ok=True)
         if any(name.startswith(f"{CHECKPOINTS}/") for name in names):
             (folder / CHECKPOINTS).mkdir()
         yield folder
+
+
+def _extent_in_run(name: str) -> Extent | None:
+    """The data may lie in the run's folder too."""
+    return Extent.WHOLE if name in run_folder.OWN_FILES else None
 
 
 def confirm(folder: Path) -> None:

@@ -50,11 +50,13 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
     begun_as = architecture_of(record) if record else None
-    weights, weights_fingerprint, earlier = load_start(requested.settings.model, begun_as)
+    with together():
+        weights, weights_fingerprint, earlier = load_start(requested.settings.model, begun_as)
+        if record:
+            check_backbone(run, record, weights.architecture, weights_fingerprint)
+            check_method(run, record, requested.method)
     kernels = choose_kernels(runtime, layout, weights.architecture)
     if record:
-        check_backbone(run, record, weights.architecture, weights_fingerprint)
-        check_method(run, record, requested.method)
         if jax.process_index() == 0:
             run_folder.follow_data(run, record, requested.settings.data)
         if (run / run_folder.RESULTS).exists():

@@ -1,6 +1,7 @@
 """Data in a bucket read as they do on a disk, and their images are fetched once."""
 
 import dataclasses
+import os
 import shutil
 
 import pandas as pd
@@ -128,3 +129,18 @@ def test_messages_name_the_url(folder, s3):
         load(f"{s3}/images")
     with pytest.raises(UserError, match=f"{s3}/imagse does not exist"):
         load(f"{s3}/imagse")
+
+
+def test_a_table_is_read_on_a_disk_that_keeps_whole_seconds(folder, s3, monkeypatch):
+    utime = os.utime
+    monkeypatch.setattr(os, "utime", lambda file, ns: utime(file, (ns[0] // 10**9,) * 2))
+    write_table(folder / "labels.csv", "images/")
+    manifest = read_manifest(DataConfig(path=f"{upload(folder, s3)}/labels.csv"))
+    assert len(manifest.rows) == len(NAMES)
+    assert str(folder.parent) not in str(manifest.reading)
+
+
+def test_a_local_table_of_urls_is_told_how_to_follow_them(tmp_path):
+    write_table(tmp_path / "labels.csv", "s3://clinic/images/")
+    with pytest.raises(UserError, match=r"add --config\.data\.image_folder=s3://clinic/images/north/ill"):
+        read_manifest(DataConfig(path=str(tmp_path / "labels.csv")))

@@ -3,11 +3,13 @@
 import json
 import os
 import time
+from unittest import mock
 
 import pytest
 
 from pdg_jax.errors import BucketError, UserError, bucket_url
 from pdg_jax.files import arguments, buckets, copies, lease
+from pdg_jax.files.paths import output_file
 
 
 def contents(url):
@@ -117,3 +119,45 @@ def test_of_two_newcomers_one_wins(s3, monkeypatch):
         monkeypatch.setattr(lease, "_numbers", lambda url: answers.pop() if answers else numbers(url))
         with pytest.raises(UserError, match="in use"), lease.leasing(s3, "--workdir"):
             pass
+
+
+def test_a_write_that_waited_does_not_land_on_a_successors(s3, gate, monkeypatch):
+    monkeypatch.setattr(type(buckets._amazon()), "retries", 1)
+    with lease.leasing(s3, "--workdir"), mock.patch.object(lease, "_numbers", return_value=[0]) as numbers:
+
+        def fails_while_another_takes_over(request):
+            numbers.return_value = [1] if "weights" in request else numbers.return_value
+            return "weights" in request
+
+        gate.fails = fails_while_another_takes_over
+        with pytest.raises(UserError, match="took over"):
+            buckets.write(f"{s3}/weights", b"late")
+    assert sum("weights" in request for request in gate.requests) == 1
+
+
+def test_writing_leaves_the_users_objects_alone(s3):
+    own = {"uv.lock": b"1", ".lock": b"2", "run/checkpoints/5/.incomplete": b"", "scans/1.png": b"3"}
+    for name, content in (own | {".incomplete": b"bundle.json"}).items():
+        buckets.write(f"{s3}/{name}", content)
+    with arguments.written_file(f"{s3}/a.csv") as file:
+        file.write_text("a")
+    with arguments.written_folder(s3) as folder:
+        (folder / "b.csv").write_text("b")
+    assert contents(s3).items() >= (own | {"a.csv": b"a", "b.csv": b"b"}).items()
+
+
+def test_a_file_that_is_spared_is_known_in_any_copy(s3):
+    buckets.write(f"{s3}/config.json", b"{}")
+    spared = [arguments.fetched(s3) / "results.json"]
+    with pytest.raises(UserError, match="belongs to the data"), arguments.written_file(f"{s3}/results.json") as file:
+        output_file(file, ".json", lambda file: True, spared)
+
+
+def test_google_seeks_no_metadata_server_though_it_was_imported_earlier(gs, monkeypatch):
+    from google.auth.compute_engine import _metadata
+
+    monkeypatch.setattr(_metadata, "_NO_GCE_CHECK", False)
+    monkeypatch.setattr(buckets, "_made_by", lambda cloud: False)
+    monkeypatch.setattr(_metadata, "ping", mock.Mock(return_value=False))
+    buckets._google.__wrapped__()
+    assert not _metadata.is_on_gce(None) and not _metadata.ping.called

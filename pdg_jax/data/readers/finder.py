@@ -59,6 +59,8 @@ class Finder:
         alike = self._below.get(folded(name)) or self._below.get(folded(Path(name).stem))
         if alike:
             return f"is not there, though {listing(map(self._relative, alike), 3)} is"
+        if bucket_url(folder) and not url_of(self.root):
+            return f"is in a bucket, and the table is not. To read it there, add --config.data.image_folder={folder}"
         if ABSOLUTE.match(folder) and not self._listings[folder].exists:
             return "is a path from another machine, and no file here has its name"
         return "is not there"

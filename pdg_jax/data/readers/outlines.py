@@ -26,12 +26,10 @@ def outline(url: str, *, names_only: bool = False, deep: bool = True) -> Path:
     def extent_of(name: str) -> Extent | None:
         if any(part.startswith(".") for part in name.split("/")):
             return None
-        if names_only:
-            return Extent.NAME
         file = name or path.name
         if file.lower().endswith(TABLES):
-            return Extent.WHOLE
-        return Extent.START if may_be_bare_dicom(Path(file)) else Extent.NAME
+            return None if names_only else Extent.WHOLE
+        return Extent.START if not names_only and may_be_bare_dicom(Path(file)) else Extent.NAME
 
     # The runs of a sweep may all start at once on one machine.
     with filelock.FileLock(f"{copies.shared_space('data')}.lock"):

@@ -98,7 +98,7 @@ def _read_benchmark(path: Path, config: DataConfig) -> Manifest:
         raise unknown("data.benchmark", config.benchmark, BENCHMARKS)
     manifest = BENCHMARKS[config.benchmark](path, config)
     sentence = f"{path} is read as the benchmark {config.benchmark}, whose layout docs/benchmarks.md describes."
-    return dataclasses.replace(manifest, reading=(sentence, *manifest.reading))
+    return dataclasses.replace(manifest, reading=(as_urls(sentence), *manifest.reading))
 
 
 def _relabelled(manifest: Manifest, config: DataConfig) -> Manifest:
