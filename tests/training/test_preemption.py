@@ -54,7 +54,7 @@ KEYS = {
 }
 
 
-def run_to_its_end(run, processes, keys, moment=("", 0), signalled=0):
+def run_to_its_end(run, processes, keys, moment=("", 0), signalled=0, script=SCRIPT):
     """Each process's exit status, and what it said."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = {"runtime.processes": processes, "runtime.coordinator": f"127.0.0.1:{free.getsockname()[1]}"}
@@ -63,7 +63,7 @@ def run_to_its_end(run, processes, keys, moment=("", 0), signalled=0):
         for index in range(processes):
             arguments = [*(moment if index == signalled else ("", 0)), "--config", "demo:pldg", "--workdir", run]
             arguments += flags(KEYS | keys | cluster | {"runtime.process": index})
-            command = [sys.executable, "-c", SCRIPT, *map(str, arguments)]
+            command = [sys.executable, "-c", script, *map(str, arguments)]
             process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
             started.append(stack.enter_context(process))
             stack.callback(kill_group, process)
@@ -110,3 +110,12 @@ def test_a_sigterm_at_any_stage_stops_every_process_and_loses_nothing(processes,
     assert Checkpoints(whole).steps == list(range(1, 41, 3))
     assert (weights_of(run), read_metrics(run)) == (weights_of(whole), read_metrics(whole))
     assert (run / RESULTS).read_text() == (whole / RESULTS).read_text()
+
+
+def test_two_processes_hear_of_a_failed_save_long_before_the_next(tmp_path):
+    failing = "from pdg_jax.runs import checkpoint\ncheckpoint._write = lambda *_: open('/')\n"
+    keys = {"train.steps": 1000, "train.eval_every": 1000, "train.checkpoint_every": 300, "train.log_every": 1}
+    statuses, said = run_to_its_end(tmp_path, 2, keys | {"method.cluster_epochs": "0"}, script=failing + SCRIPT)
+    assert statuses == [1, 1]
+    assert all("Could not save a checkpoint" in each for each in said)
+    assert 300 < len(read_metrics(tmp_path)) < 600
