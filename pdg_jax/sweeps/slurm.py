@@ -89,6 +89,9 @@ def _name_uniquely(options: dict[str, Any]) -> str:
 
 def _allow_requeueing(options: dict[str, Any]) -> None:
     more = {"requeue": True} | dict(options.get("slurm_additional_parameters", {}))
-    if isinstance(options.get("slurm_time"), str):  # submitit's requeueing would compute with it, as minutes.
+    if isinstance(options.get("slurm_time"), str):
         more["time"] = options.pop("slurm_time")
+    if "time" in more:
+        # submitit tells a time-out from a preemption by the limit in minutes. With 0, it counts every requeueing.
+        options["timeout_min"] = 0
     options["slurm_additional_parameters"] = more

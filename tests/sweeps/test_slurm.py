@@ -148,7 +148,7 @@ def start_job(slurm, tmp_path, monkeypatch):
 
 def test_a_job_that_times_out_saves_and_is_requeued_but_not_for_ever(slurm, start_job, tmp_path):
     run = tmp_path / "sweep" / RUN
-    submit(run.parent, timeout_min=5, max_num_timeout=1)
+    submit(run.parent, slurm_time="1:00:00", max_num_timeout=1)
     with pytest.raises(SystemExit):
         start_job("USR2")
     assert (slurm / "requeued").read_text() == "requeue 1\n"
