@@ -120,8 +120,8 @@ def write_report(folder: Path, title: str, sections: Sequence[Section], answers:
         cut_before=lambda text, pattern: re.split(f" (?={pattern})", text),
     )
     template = environment.get_template("page.html.jinja")
-    text = template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL)
-    _write(page, as_urls(text).encode())
+    html = template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL)
+    _write(page, as_urls(html).encode())
     return page
 
 
