@@ -1,4 +1,4 @@
-"""Your own images, by the recommended recipe. The batch and the number of steps follow the data and the device.
+"""Your own images, by the recommended recipe. The backbone, the batch and the steps follow the device and the data.
 
     pdg-jax --config custom --config.data.path=FOLDER_OR_TABLE --config.data.target=DOMAIN
 
@@ -12,5 +12,5 @@ from pdg_jax import default_config
 
 def get_config(method: str = "erm") -> ConfigDict:
     config = default_config(method, "recommended")
-    config.model.pretrained = "facebook/dinov2-small"
+    config.model.pretrained = "auto"
     return config

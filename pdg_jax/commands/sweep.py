@@ -17,6 +17,7 @@ from pdg_jax.errors import as_urls, bullets, listing, require, unknown
 from pdg_jax.files import copies
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
+from pdg_jax.pretrained.default import AUTO_BACKBONE
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
@@ -105,6 +106,8 @@ def sweep(
         )
         resuming.check_reading(folder, data)
         overrides |= resuming.keys_of_earlier_runs(folder, data)
+        if base.model.pretrained == AUTO_BACKBONE and "model.pretrained" not in settings[0]:
+            overrides |= resuming.backbone_of_earlier_runs(folder)
         held_out = _targets(data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
         experiments = {folder / job.folder: experiment for job, experiment in planned}

@@ -23,6 +23,7 @@ from pdg_jax.errors import UserError, require
 from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint, read_json
+from pdg_jax.pretrained.default import AUTO_BACKBONE, ON_A_CPU
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.preparing import discard_handover, prepare_for
@@ -115,6 +116,9 @@ def _anchored_experiment(config: ConfigDict) -> Experiment:
 
 def _default_folder(experiment: Experiment) -> Path:
     """An earlier release had fewer keys to name its folder by. That folder serves while newer keys are unset."""
+    if experiment.settings.model.pretrained == AUTO_BACKBONE:
+        # One name on every device, and the one that `custom` had before its backbone followed the device.
+        experiment = experiment.with_backbone(ON_A_CPU)
     values, name = flatten(experiment.plain()), type(experiment.method).__name__.lower()
     defaults = flatten(dataclasses.replace(experiment, settings=Settings(), method=type(experiment.method)()).plain())
 

@@ -17,6 +17,7 @@ from pdg_jax.files.paths import json_with
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import within
+from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
 from pdg_jax.runs import run_folder
 
@@ -43,6 +44,7 @@ class Start(NamedTuple):
 
 def load_start(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> Start:
     """A run and the bundle that was exported from it have the same fingerprint. See `load_backbone` for `begun_as`."""
+    config = dataclasses.replace(config, pretrained=chosen_backbone(config.pretrained))
     if url := bucket_url(config.pretrained):
         config = dataclasses.replace(config, pretrained=str(fetched(url)))
     if not holds_a_model(config.pretrained):

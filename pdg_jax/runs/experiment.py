@@ -28,6 +28,10 @@ class Experiment:
         method = values.pop("method")
         return cls(parse_section(Settings, values), method["name"], parse_method(method))
 
+    def with_backbone(self, name: str) -> "Experiment":
+        model = dataclasses.replace(self.settings.model, pretrained=name)
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, model=model))
+
     def plain(self) -> dict[str, Any]:
         """As JSON would give it back."""
         method = {"name": self.method_name, **dataclasses.asdict(self.method)}

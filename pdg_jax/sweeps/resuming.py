@@ -13,6 +13,7 @@ from pdg_jax.errors import bullets, require
 from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.files.copies import url_of
 from pdg_jax.models.architecture import AnyArchitecture
+from pdg_jax.pretrained.default import is_a_default
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
@@ -127,6 +128,14 @@ def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
         return {}
     log.warning("An earlier release began %s, so its new runs too go without Messidor-1's errata.", folder)
     return {"data.errata": False}
+
+
+def backbone_of_earlier_runs(folder: Path) -> dict[str, Any]:
+    """For `model.pretrained=auto`: the key that keeps a sweep on one backbone when it goes on with other devices."""
+    jobs = (job for job in _begun(folder) if "model.pretrained" not in job.settings)
+    names = (run_folder.read_record(folder / job.folder)["model"]["pretrained"] for job in jobs)
+    name = next(names, "")
+    return {"model.pretrained": name} if is_a_default(name) else {}
 
 
 def _begun(folder: Path) -> list[plan.Job]:

@@ -14,6 +14,7 @@ from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.methods.base import Discovery
 from pdg_jax.methods.prompts.base import PromptModel
+from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.sources import needs_download
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import plan
@@ -25,6 +26,7 @@ def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
 
     Returns sentences on what could not be checked, since nothing is downloaded and no cluster is joined.
     """
+    requested = requested.with_backbone(chosen_backbone(requested.settings.model.pretrained))
     runtime, model, unchecked = requested.settings.runtime, requested.settings.model, []
     if runtime.distributed or runtime.processes > 1:
         unchecked.append("The devices of the other processes were not checked.")

@@ -28,6 +28,7 @@ from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import Kernels
+from pdg_jax.pretrained.default import AUTO_BACKBONE, chosen_backbone
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.checkpoint import Checkpoints
@@ -49,6 +50,7 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
+    requested = _with_its_backbone(requested, record)
     begun_as = architecture_of(record) if record else None
     with together():
         weights, weights_fingerprint, earlier = load_start(requested.settings.model, begun_as)
@@ -96,6 +98,14 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         trained = _train(run, step, predictor, dataset, weights, inherited)
         seen_earlier = [earlier.seen] if earlier else []
         return finish(run, experiment.plain() | lineage, experiment.settings, trained, dataset, seen_earlier)
+
+
+def _with_its_backbone(requested: Experiment, record: dict[str, Any] | None) -> Experiment:
+    asked = requested.settings.model.pretrained
+    name = chosen_backbone(asked, record["model"]["pretrained"] if record else "")
+    if asked == AUTO_BACKBONE and not record:
+        log.info("The backbone is %s, the default on this device. model.pretrained takes another.", name)
+    return requested.with_backbone(name)
 
 
 def _lineage(earlier: EarlierModel | None, record: dict[str, Any] | None, dataset: Dataset) -> dict[str, Any]:

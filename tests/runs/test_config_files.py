@@ -30,6 +30,6 @@ def test_a_config_file_must_return_its_config(tmp_path):
 def test_the_papers_recipe_undoes_the_recommended_one_and_none_of_a_configs_own_choices():
     assert pdg_jax.load_config("demo", recipe="papers").to_dict() == pdg_jax.load_config("demo").to_dict()
     expected = pdg_jax.default_config("pldg")
-    expected.model.pretrained = "facebook/dinov2-small"
+    expected.model.pretrained = "auto"
     assert pdg_jax.load_config("custom:pldg", recipe="papers").to_dict() == expected.to_dict()
     assert pdg_jax.load_config("custom").train.warm_start
