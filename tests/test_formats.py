@@ -11,6 +11,7 @@ import pdg_jax
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.run_folder import VERSION
 from pdg_jax.sweeps.plan import read_listing
+from pdg_jax.sweeps.resuming import gate_of_earlier_runs
 from tests.families import weights_of_family
 from tests.scans import scan
 from tests.support import ROOT, losses_of
@@ -38,8 +39,12 @@ def test_they_warn_of_images_that_their_release_decoded_differently(stored, fold
     assert f"decoded 1 of these images differently: {stored}/scans/negative.dcm." in caplog.text
 
 
-def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored):
-    pdg_jax.train(json.loads((stored / "broken/config.json").read_text())["requested"], "broken")
+def test_a_broken_run_resumes_from_its_converted_weights_and_a_sweep_reports(stored, caplog):
+    """The recipe's command now asks for a gate too."""
+    requested = json.loads((stored / "broken/config.json").read_text())["requested"]
+    pdg_jax.train(requested | {"method": requested["method"] | {"gate": True}}, "broken")
+    assert "began before method.gate existed, and stays without" in caplog.text
+    assert gate_of_earlier_runs(stored / "sweep") == {"method.gate": False}
     np.testing.assert_allclose(losses_of(stored / "broken"), losses_of(stored / "sweep/pldg--b--seed0"), rtol=1e-3)
     assert json.loads((stored / "broken/config.json").read_text())["format_version"] == VERSION
     assert "1 of 1 runs have finished" in pdg_jax.report("sweep", analyses=False).read_text()

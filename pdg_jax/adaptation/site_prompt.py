@@ -111,13 +111,14 @@ class PromptLearner:
 def _first_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.ndarray | None]:
     """The adapter's mean prompt at this site, where the model's prompts enter.
 
-    A model with no prompts gets them for its last third only, which costs a third as much.
+    A model with no prompts gets them for its last third only, which costs a third as much. So does one with a gate,
+    since its own prompts were never meant to count in full.
     """
     method, architecture = trained.predictor.spec.method, trained.predictor.architecture
     assert isinstance(architecture, Architecture)
     if isinstance(method, SitePrompt):
         return method, trained.params[method.PARAMETER]
-    if "prompts.tokens" not in trained.params:
+    if "prompts.tokens" not in trained.params or "prompts.gate" in trained.params:
         return SitePrompt(prompt_width=architecture.width, entry_block=2 * architecture.depth // 3), None
     prompts, entry = trained.params["prompts.tokens"], 0
     if isinstance(method, FastPrompt):

@@ -108,6 +108,8 @@ def sweep(
         overrides |= resuming.keys_of_earlier_runs(folder, data)
         if base.model.pretrained == AUTO_BACKBONE and "model.pretrained" not in settings[0]:
             overrides |= resuming.backbone_of_earlier_runs(folder)
+        if any(load(variant.method, {}).method.get("gate") for variant in variants):
+            overrides |= resuming.gate_of_earlier_runs(folder)
         held_out = _targets(data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
         experiments = {folder / job.folder: experiment for job, experiment in planned}

@@ -130,7 +130,8 @@ def _default_folder(experiment: Experiment) -> Path:
     for record in sorted(Path("runs").glob(f"{name}-*/{run_folder.RECORD}")):
         with contextlib.suppress(UserError, KeyError, TypeError, AttributeError):
             known = flatten(read_json(record)["requested"])
-            newer = [key for key in values if key not in known and not run_folder.is_free(key)]
+            # The recipe sets the gate, so the command that began an earlier run now does too.
+            newer = [key for key in values.keys() - {*known, "method.gate"} if not run_folder.is_free(key)]
             if named_by(known) == record.parent and all(values[key] == defaults[key] for key in newer):
                 return record.parent
     return named_by(values)

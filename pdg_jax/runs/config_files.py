@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 
 from pdg_jax.config import AUTO, DataConfig, RuntimeConfig, Settings, flatten, parse_section
 from pdg_jax.errors import UserError, listing, require, require_local, unknown
-from pdg_jax.methods import method_class
+from pdg_jax.methods import METHODS, method_class
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ RECOMMENDED = {
     "method.cluster_block": AUTO,
     "method.cluster_statistic": "auto",
     "method.centre_classes": True,
+    "method.gate": True,
 }
 RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
@@ -145,6 +146,9 @@ def _recommend(config: ConfigDict) -> None:
     """Changes how the model is trained. The data, the backbone and the budget stay, so that scores can be compared."""
     current, augmentation = flatten(config.to_dict()), config.data.augmentation
     values = {key: value for key, value in RECOMMENDED.items() if key in current}
+    if config.method.name not in METHODS:
+        # A user's subclass may have a loss of its own, which would leave the gate shut.
+        values.pop("method.gate", None)
     override(config, values | {"data.augmentation": RECOMMENDED_AUGMENTATION.get(augmentation, augmentation)})
 
 

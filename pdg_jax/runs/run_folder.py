@@ -167,7 +167,14 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
         if key in before and value not in (before[key], chosen[key]) and not is_free(key) and key != "model.pretrained"
     ]
     require(not changed, f"{run} holds a run of another config. Choose another --workdir, or undo:{bullets(changed)}")
+    if now.get("method.gate") and predates_gate(record):
+        log.warning("%s began before method.gate existed, and stays without. For a gate, use another --workdir.", run)
     return record
+
+
+def predates_gate(record: dict[str, Any]) -> bool:
+    """Whether this is a run of DoPrompt or its kin, by a release whose recipe did not gate their prompts."""
+    return "adapted_loss" in record["method"] and "gate" not in record["method"]
 
 
 def require_no_own_files(folder: Path, argument: str) -> None:

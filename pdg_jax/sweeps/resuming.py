@@ -130,6 +130,14 @@ def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
     return {"data.errata": False}
 
 
+def gate_of_earlier_runs(folder: Path) -> dict[str, Any]:
+    """The key that gives new runs the ungated prompts of the runs that an earlier release left in the folder."""
+    if not any(run_folder.predates_gate(run_folder.read_record(folder / job.folder)) for job in _begun(folder)):
+        return {}
+    log.warning("An earlier release began %s, so its new runs too go without method.gate.", folder)
+    return {"method.gate": False}
+
+
 def backbone_of_earlier_runs(folder: Path) -> dict[str, Any]:
     """For `model.pretrained=auto`: the key that keeps a sweep on one backbone when it goes on with other devices."""
     jobs = (job for job in _begun(folder) if "model.pretrained" not in job.settings)

@@ -16,7 +16,7 @@ from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.arrays import Params
 
-TOKENS = "prompts.tokens"
+TOKENS, GATE = "prompts.tokens", "prompts.gate"
 FACTORS = ("prompts.shared", "prompts.u", "prompts.v")
 FACTORING_ROUNDS = 50
 # The warm start gives a class with no image this bias and a kernel of zeros, so that it is never predicted.
@@ -84,6 +84,8 @@ def _prompts(earlier: EarlierModel, method: Method, domains: Sequence[str], shap
         return Inheritance({}, [] if tokens is None else left)
     if tokens is None:
         return Inheritance({}, ["The prompts start afresh, since the earlier model has none."])
+    if GATE in earlier.params and GATE not in shapes:
+        return Inheritance({}, ["The prompts start afresh, since the earlier ones had a gate, and these have none."])
     depth = earlier.predictor.architecture.depth
     was = tokens.shape[1], _entry_block(before, depth)
     if was != (method.prompt_length, _entry_block(dataclasses.asdict(method), depth)):
@@ -96,6 +98,9 @@ def _prompts(earlier: EarlierModel, method: Method, domains: Sequence[str], shap
     kept, new = _split(domains, places)
     prompts = _matched(tokens, places, 0)
     params = dict(zip(FACTORS, _factors(prompts), strict=True)) if method.generator else {TOKENS: prompts}
+    if GATE in shapes:
+        # Prompts that had no gate counted in full.
+        params[GATE] = earlier.params.get(GATE, np.ones(1))
     account = [f"The prompts are taken for {listing(kept)}."] if kept else []
     if new:
         account.append(f"The prompts start from the mean prompt for {listing(new)}.")

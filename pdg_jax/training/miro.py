@@ -44,7 +44,8 @@ def with_miro(loss: Loss, weight: float, pretrained: ViT | ResNet) -> Loss:
 
     def penalised(model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         # A backbone that always trains with prompts is compared under them.
-        prompt = model.prompts()[batch.domains] if isinstance(model.method, DoPrompt) else None
+        always_prompted = isinstance(model.method, DoPrompt) and not model.method.gate
+        prompt = model.prompts()[batch.domains] if always_prompted else None
         ours = _layers(model.backbone, batch.images, prompt)
         theirs = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
         penalty = jnp.stack([_penalty(*each) for each in zip(ours, theirs, model.miro(), strict=True)]).sum() / 2

@@ -107,4 +107,5 @@ def test_a_refusal_changes_nothing(requested):
 def test_the_same_command_finds_the_folder_that_the_first_release_named(requested):
     folder = Path(shutil.copytree("broken", "runs/pldg-ca4f83a5"))
     assert _default_folder(Experiment.parse(requested)) == folder
+    assert _default_folder(Experiment.parse(requested | {"method": requested["method"] | {"gate": True}})) == folder
     assert _default_folder(Experiment.parse(requested | {"data": requested["data"] | {"classes": "x,y"}})) != folder

@@ -114,6 +114,15 @@ def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
     assert "adapter starts afresh" in account
 
 
+def test_inherited_prompts_keep_their_strength(earlier):
+    assert inherited(earlier, DoPrompt(gate=True))[0]["prompts.gate"] == 1
+    gated = dataclasses.replace(earlier, params=earlier.params | {"prompts.gate": np.full(1, -0.25)})
+    assert inherited(gated, DoPrompt(gate=True))[0]["prompts.gate"] == -0.25
+    params, account = inherited(gated, DoPrompt())
+    assert "prompts.tokens" not in params
+    assert "the earlier ones had a gate" in account
+
+
 def generated(params):
     return params["prompts.shared"] * params["prompts.u"][:, :, None] * params["prompts.v"][:, None]
 

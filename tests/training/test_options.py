@@ -105,6 +105,14 @@ def test_a_soup_is_the_mean_of_runs_that_share_a_start(tmp_path):
     np.testing.assert_allclose(mean, (first + second) / 2)
 
 
+def test_only_the_recipe_gates_prompts_and_only_ours(tmp_path):
+    for method in ("doprompt", "epvt", "pldg"):
+        assert pdg_jax.load_config(f"custom:{method}").method.gate
+        assert not pdg_jax.load_config(f"pacs:{method}").method.gate
+    (tmp_path / "mine.py").write_text("from pdg_jax.methods import DoPrompt\nclass Mine(DoPrompt): ...")
+    assert not pdg_jax.load_config(f"custom:{tmp_path}/mine.py:Mine").method.gate
+
+
 def test_the_recommended_recipe_is_one_switch_and_customs_default():
     papers, switched = pdg_jax.load_config("pacs"), pdg_jax.load_config("pacs", recipe="recommended")
     custom = pdg_jax.load_config("custom")

@@ -13,21 +13,28 @@ With f the backbone, h the head, P[k] the prompt of domain k, and an image x of 
     loss = L_prompt + adapted_loss * L_adapt + weight_loss * L_w
 
 Prediction is h(f(x, Q)), so it needs no domain. EPVT, PLDG and the papers' ablations change this class's switches.
+
+The gate is ours, and only the recommended recipe has it. Every f(x, P) above becomes
+
+    z + g (f(x, P) - z)                     with one learned number g, and the gradient going through z too
+
+g starts at 0, so the model starts as the pretrained one, and the prompts count only as far as the loss wants them.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jaxtyping import Float
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Outcome, Prediction, State
 from pdg_jax.methods.mixing import draw_partners, draw_share, mix
 from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.models.backbone import Images, Prompt, Tokens, with_prompt
+from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.classifier import Classifier, Logits, Task
 from pdg_jax.models.prompts import Prompts, adapt, weight_loss
 
@@ -42,8 +49,11 @@ class DoPrompt(PromptModel):
     mix_prompts: bool = False
     # What is averaged over the domains to predict without an adapter. The two papers differ.
     average: Literal["logits", "prompts"] = "logits"
+    gate: bool = False
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
+        if self.gate:
+            return self._gated_loss(model, state, batch)
         if not (self.adapter and self.adapted_loss):
             return self._loss_without_l_adapt(model, state, batch)
         x, prompts = model.backbone.embed(batch.images), model.prompts()
@@ -52,7 +62,7 @@ class DoPrompt(PromptModel):
         q, scores = adapt(model.adapter, z, prompts)
         with_own, with_q = classify_together(model, batch, self._own_pass(model, batch, x, prompts), (x, q))
 
-        l_prompt = self._l_prompt(model.task, batch, with_own)
+        l_prompt = self._l_prompt(model.task, batch, with_own).mean()
         l_adapt = model.task.cross_entropy(with_q, batch.labels).mean()
         l_w = weight_loss(scores, batch.domains)
 
@@ -63,8 +73,9 @@ class DoPrompt(PromptModel):
         x, prompts = model.backbone.embed(images), model.prompts()
         if not self.adapter:
             return self._predict_without_adapter(model, x, prompts)
-        q, scores = adapt(model.adapter, model.backbone.encode(x), prompts)
-        features = model.backbone.encode(x, q)
+        z = model.backbone.encode(x)
+        q, scores = adapt(model.adapter, z, prompts)
+        features = self._gated(model, z, model.backbone.encode(x, q))
         return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
 
     # L_prompt, with mixup or without.
@@ -85,21 +96,52 @@ class DoPrompt(PromptModel):
             own = share * own + (1 - share) * prompts[mixture.domains]
         return model.backbone.embed(mixture.images), own
 
-    def _l_prompt(self, task: Task, batch: Batch, logits: Logits) -> Array:
+    def _l_prompt(self, task: Task, batch: Batch, logits: Logits) -> Float[Array, " batch"]:
         if self.mixup:
-            return batch.extras.cross_entropy(task, logits, batch.labels).mean()
-        return task.cross_entropy(logits, batch.labels).mean()
+            return batch.extras.cross_entropy(task, logits, batch.labels)
+        return task.cross_entropy(logits, batch.labels)
+
+    # The gate.
+
+    def _gated(self, model: Classifier, z: Features, prompted: Features) -> Features:
+        return z + model.prompts.gate[...] * (prompted - z) if self.gate else prompted
+
+    def _gated_loss(self, model: Classifier, state: State, batch: Batch) -> Outcome:
+        """A coin gives each image L_prompt or L_adapt, at odds of 1 to `adapted_loss`, so that two passes suffice."""
+        x, prompts = model.backbone.embed(batch.images), model.prompts()
+        chance = 1 / (1 + self.adapted_loss) if self.adapter else 1.0
+        own = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, 2), chance))(batch.keys)
+        own_x, prompt = self._own_pass(model, batch, x, prompts)
+        x = jnp.where(own[:, None, None], own_x, x)
+
+        z, l_w = model.backbone.encode(x), jnp.zeros(())
+        if self.adapter:
+            q, scores = adapt(model.adapter, jax.lax.stop_gradient(z), prompts)
+            prompt, l_w = jnp.where(own[:, None, None], prompt, q), weight_loss(scores, batch.domains)
+        logits = model.head(model.drop(self._gated(model, z, model.backbone.encode(x, prompt)), batch.keys))
+        l_prompt, l_adapt = self._l_prompt(model.task, batch, logits), model.task.cross_entropy(logits, batch.labels)
+        l_either = jnp.where(own, l_prompt, l_adapt).mean()
+
+        terms = {"prompt_loss": l_either, "weight_loss": l_w, "gate": model.prompts.gate[0]}
+        return l_either + self.weight_loss * l_w, state, terms | _size_of(prompts)
+
+    def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
+        prompted = super().features_with(model, images, prompt)
+        return self._gated(model, model.backbone(images), prompted) if self.gate else prompted
 
     # The ablations.
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        modules = super().modules(task, rngs)
+        modules: dict[str, Any] = super().modules(task, rngs)
+        if self.gate:
+            # As a part of the prompts, it trains at their rate.
+            modules["prompts"].gate = nnx.Param(jnp.zeros(1))
         return modules if self.adapter else {"prompts": modules["prompts"]}
 
     def _loss_without_l_adapt(self, model: Classifier, state: State, batch: Batch) -> Outcome:
         x, prompts = model.backbone.embed(batch.images), model.prompts()
         (with_own,) = classify_together(model, batch, self._own_pass(model, batch, x, prompts))
-        l_prompt = self._l_prompt(model.task, batch, with_own)
+        l_prompt = self._l_prompt(model.task, batch, with_own).mean()
         terms = {"prompt_loss": l_prompt} | _size_of(prompts)
         if not self.adapter:
             return l_prompt, state, terms
@@ -111,6 +153,8 @@ class DoPrompt(PromptModel):
         shared = prompts if self.average == "logits" else prompts.mean(0, keepdims=True)
         # The head is affine, so the mean feature gives the mean logits.
         features = jnp.stack([model.backbone.encode(x, prompt) for prompt in shared]).mean(0)
+        if self.gate:
+            features = self._gated(model, model.backbone.encode(x), features)
         return Prediction(model.head(features), features)
 
 

@@ -151,6 +151,47 @@ def test_mixup_keeps_each_images_own_prompt(mix_prompts):
     assert case.loss() == pytest.approx(expected.mean(), rel=1e-5)
 
 
+def with_gate(case, gate):
+    case.params = case.params | {"prompts.gate": np.full(1, gate, np.float32)}
+    return case
+
+
+def test_behind_a_new_gate_the_model_is_erms_and_only_the_gate_opens():
+    case = with_gate(Case(DoPrompt(gate=True, weight_loss=0)), 0)
+    assert case.method.modules(case.task, nnx.Rngs(0))["prompts"].gate[0] == 0
+    assert case.loss() == pytest.approx(cross_entropy(case.head(case.features), case.labels).mean(), rel=1e-5)
+    gradients = case.gradients()
+    assert reached(gradients) == {"backbone", "head", "prompts"}
+    assert not gradients["prompts.tokens"].any()
+
+
+@pytest.mark.parametrize("adapter", [True, False])
+def test_the_gate_blends_the_prompted_prediction_with_the_plain_one(adapter):
+    case = with_gate(Case(DoPrompt(gate=True, adapter=adapter)), 0.3)
+    first = case.params["prompts.tokens"][0]
+
+    def outputs(method):
+        return method.predict(case.bind(), case.images).features, method.features_with(case.bind(), case.images, first)
+
+    gated, ungated = jax.jit(lambda: (outputs(case.method), outputs(DoPrompt(adapter=adapter))))()
+    for found, prompted in zip(gated, ungated, strict=True):
+        np.testing.assert_allclose(found, 0.7 * case.features + 0.3 * prompted, atol=1e-5)
+
+
+def test_behind_an_open_gate_the_coin_is_unbiased_for_epvts_two_terms():
+    keys = {"mixup_alpha": 5, "adapted_loss": 3, "weight_loss": 0}
+    case = with_gate(Case(EPVT(gate=True, **keys)), 1)
+    batch = case.method.prepare(case.batch, case.task, case.key)
+
+    def loss(method, key):
+        return method.loss(case.bind(), {}, batch._replace(keys=jax.random.split(key, 12)), 0, key)[0]
+
+    draws = np.asarray(jax.jit(jax.vmap(lambda key: loss(case.method, key)))(jax.random.split(case.key, 200)))
+    whole = jax.jit(lambda: loss(EPVT(**keys), case.key))()
+    assert draws.std() > 0
+    assert abs(draws.mean() - whole / 4) < 4 * draws.std() / np.sqrt(len(draws))
+
+
 def test_fastprompts_single_pass_is_unbiased_for_doprompts_loss():
     case = Case(FastPrompt(entry_block=0))
 
