@@ -9,6 +9,7 @@ Run it on an idle machine, in the environment that `make parity` creates:
 
 import argparse
 import importlib
+from pathlib import Path
 
 # resnet50 takes the methods without prompts. dinov3 is its ViT-B, which has rotary positions.
 SIZES = ("mini", "Ti", "S", "B", "L", "resnet50", "dinov3")
@@ -59,6 +60,12 @@ def main() -> None:
 
     add = parts.add_parser("growth", help="time and memory at 10,000 and at 100,000 images").add_argument
     add("--rounds", type=int, default=2)
+
+    add = parts.add_parser("adapting", help="adapt's time and memory, beside predict's").add_argument
+    add("run", type=Path, help="a finished run on a folder tree, with a target")
+    add("--images", type=_numbers, default=[10_000], metavar="10000,100000")
+    add("--side", type=int, default=224, help="of the site's JPEG files, in pixels")
+    add("--commands", default="predict,adapt")
 
     parts.add_parser("startup", help="--help, and the wait for step 1")
 

@@ -109,7 +109,10 @@ def test_only_the_recipe_gates_prompts_and_only_ours(tmp_path):
     for method in ("doprompt", "epvt", "pldg"):
         assert pdg_jax.load_config(f"custom:{method}").method.gate
         assert not pdg_jax.load_config(f"pacs:{method}").method.gate
-    (tmp_path / "mine.py").write_text("from pdg_jax.methods import DoPrompt\nclass Mine(DoPrompt): ...")
+    (tmp_path / "mine.py").write_text(
+        "import dataclasses, pdg_jax.methods\n@dataclasses.dataclass(frozen=True)\n"
+        "class Mine(pdg_jax.methods.DoPrompt): ..."
+    )
     assert not pdg_jax.load_config(f"custom:{tmp_path}/mine.py:Mine").method.gate
 
 
