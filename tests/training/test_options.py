@@ -116,6 +116,16 @@ def test_only_the_recipe_gates_prompts_and_only_ours(tmp_path):
     assert not pdg_jax.load_config(f"custom:{tmp_path}/mine.py:Mine").method.gate
 
 
+def test_a_gate_trains_and_ships(tmp_path):
+    keys = {"method.gate": True, "train.average": "moving", "train.average_from": 2, "train.steps": 4}
+    pdg_jax.train(tiny_config("pldg", keys), tmp_path / "run")
+    model = pdg_jax.load_model(pdg_jax.export(tmp_path / "run", tmp_path / "bundle"))
+    assert model.params["prompts.gate"] != 0
+    pixels = np.random.default_rng(0).integers(256, size=(3, 12, 12, 3), dtype=np.uint8)
+    (served,) = onnxruntime.InferenceSession(tmp_path / "bundle/model.onnx").run(["probabilities"], {"images": pixels})
+    np.testing.assert_allclose(served, model.predict(pixels), atol=1e-4)
+
+
 def test_the_recommended_recipe_is_one_switch_and_customs_default():
     papers, switched = pdg_jax.load_config("pacs"), pdg_jax.load_config("pacs", recipe="recommended")
     custom = pdg_jax.load_config("custom")
