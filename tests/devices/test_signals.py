@@ -12,7 +12,7 @@ from pdg_jax.devices.signals import stop_request, stoppable
 from pdg_jax.errors import STOPPED, Interrupted
 
 SCRIPT = """
-import ctypes, signal, sys, time
+import ctypes, signal, sys, threading, time
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices import signals
 from pdg_jax.devices.cluster import join_cluster
@@ -35,6 +35,12 @@ with signals.stoppable(lambda: join_cluster(runtime)):
         points += 1
     print("points", points, "signal", stop.signal, flush=True)
 
+def announce_once_stuck(mutex, uncontended):
+    # A waiter marks the mutex from C. Any sooner, Python could still handle the signal.
+    while mutex.raw == uncontended:
+        time.sleep(0.01)
+    print("waiting", flush=True)
+
 signals.UNWINDING_SECONDS = 1
 with signals.stoppable(lambda: None):
     try:
@@ -43,7 +49,7 @@ with signals.stoppable(lambda: None):
             # Waits for itself, and like a collective it never lets Python handle a signal.
             mutex, library = ctypes.create_string_buffer(128), ctypes.CDLL(None)
             library.pthread_mutex_lock(mutex)
-            print("waiting", flush=True)
+            threading.Thread(target=announce_once_stuck, args=(mutex, mutex.raw), daemon=True).start()
             library.pthread_mutex_lock(mutex)
         print("waiting", flush=True)
         gathered("never answered")
