@@ -24,8 +24,11 @@ def perturbed(model, spread=0.02):
             tokens = any(part in name for part in TOKENS)
             tensor += torch.randn_like(tensor) * (0.3 if tensor.ndim == 1 or tokens else spread)
         for name, tensor in model.named_buffers():
-            if "running_" in name:
+            if name.endswith("running_var"):
                 tensor += torch.rand_like(tensor)
+            elif name.endswith("running_mean"):
+                # Around 0, or the ReLUs of a narrow network would all be shut.
+                tensor += 0.3 * torch.randn_like(tensor)
     return model.eval()
 
 
@@ -56,11 +59,10 @@ def assert_same_layers(weights, size, blocks, features):
 
     ours = jax.jit(layers)(weights.params)
     assert [each.shape for each in ours] == [tuple(each.shape) for each in theirs]
-    worst = max(
-        np.abs(np.asarray(a) - b.numpy()).max() / b.abs().max().item() for a, b in zip(ours, theirs, strict=True)
-    )
-    print(f"worst layer: {worst:.1e}")
-    assert worst < TOLERANCE
+    for index, (found, expected) in enumerate(zip(ours, theirs, strict=True)):
+        assert not torch.equal(*expected), f"Layer {index} no longer depends on the image, and so would hide a fault."
+        margin = TOLERANCE * expected.abs().max().item()
+        np.testing.assert_allclose(found, expected, rtol=0, atol=margin, equal_nan=False, err_msg=f"layer {index}")
 
 
 def converted(source, tmp_path, **given):

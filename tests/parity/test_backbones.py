@@ -36,6 +36,7 @@ TIMM_FAMILIES = [
     [
         ("facebook/dinov2-small", 224),
         ("facebook/dinov2-small", 112),
+        ("facebook/dinov2-base", 112),
         ("google/vit-base-patch16-224", 224),
         ("google/vit-base-patch16-224", 112),
     ],
