@@ -75,7 +75,7 @@ def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: AnyArch
     if bfloat16 and layout.platform != "cpu":
         return accelerator_kernels(runtime, "cudnn" if fused else "matmul")
     require(runtime.residual != "bfloat16", "runtime.residual=bfloat16 needs bfloat16 on a GPU or a TPU. Use auto.")
-    return Kernels(remat=runtime.remat, narrow_inputs=bfloat16)
+    return Kernels(remat=runtime.remat, narrow_inputs=bfloat16, product_gradients=layout.platform == "cpu")
 
 
 def accelerator_kernels(runtime: RuntimeConfig, attention: Literal["matmul", "cudnn", "xla"]) -> Kernels:

@@ -35,6 +35,8 @@ class Kernels:
     residual: Literal["float32", "bfloat16"] = "float32"
     # See `models.affines`. It trades work on activations for work on weights, which pays at an accelerator's batch.
     absorb_affines: bool = False
+    # For a CPU: a convolution's gradients are computed by matrix products. See `models.convolution`.
+    product_gradients: bool = False
 
     def dense(self, rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:
         rows, kernel = split_by_rows(rows), gathered(kernel.astype(self.dtype))

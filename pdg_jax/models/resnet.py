@@ -5,26 +5,20 @@ always uses its stored statistics, while its scale and shift train. So no image'
 """
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
-from jaxtyping import Float
 
 from pdg_jax.errors import require
 from pdg_jax.models.architecture import ResNetArchitecture
 from pdg_jax.models.backbone import Features, Images
-from pdg_jax.models.kernels import FULL_PRECISION, Kernels, gathered, split_by_rows
-from pdg_jax.models.layers import linear
+from pdg_jax.models.convolution import FeatureMap, convolve
+from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.models.resnet_shapes import BlockShape, LayerShape, block_shapes, stem_shape
 from pdg_jax.models.taps import tap
 
-FeatureMap = Float[Array, "batch height width channels"]
 EPSILON = 1e-5
-# On a map this small, XLA's CPU backend convolves in a plain loop, several times slower than its matrix product.
-SMALL_MAP = 4
 
 
 class StoredStatistic(nnx.Variable):
@@ -35,7 +29,7 @@ class ConvNorm(nnx.Module):
     """A convolution and its BatchNorm. The norm is applied to the kernel, which saves passes over the activations."""
 
     def __init__(self, shape: LayerShape) -> None:
-        self.stride, self.groups = shape.stride, shape.groups
+        self.stride = shape.stride
         self.kernel = nnx.Param(jnp.zeros((shape.side, shape.side, shape.inputs // shape.groups, shape.outputs)))
         self.scale = nnx.Param(jnp.ones(shape.outputs))
         self.bias = nnx.Param(jnp.zeros(shape.outputs))
@@ -45,19 +39,7 @@ class ConvNorm(nnx.Module):
     def __call__(self, x: FeatureMap, kernels: Kernels) -> FeatureMap:
         factor = self.scale[...] * jax.lax.rsqrt(self.variance[...] + EPSILON)
         kernel, bias = self.kernel[...] * factor, self.bias[...] - self.mean[...] * factor
-        if len(kernel) == 1 or (self.groups == 1 and x.shape[1] <= SMALL_MAP):
-            windows = jnp.concatenate(_windows(x, len(kernel), self.stride), axis=-1)
-            return linear(windows, kernel.reshape(-1, kernel.shape[-1]), bias, kernels)
-        y = jax.lax.conv_general_dilated(
-            x.astype(kernels.dtype),
-            gathered(kernel.astype(kernels.dtype)),
-            window_strides=(self.stride, self.stride),
-            padding=[(len(kernel) // 2, len(kernel) // 2)] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=self.groups,
-            precision=kernels.precision,
-        )
-        return split_by_rows(y) + bias.astype(y.dtype)
+        return convolve(x, kernel, bias, self.stride, kernels)
 
 
 class ResidualBlock(nnx.Module):
@@ -115,17 +97,6 @@ class ResNet(nnx.Module):
 
     def __call__(self, images: Images) -> Features:
         return self.pool(self.feature_map(images))
-
-
-def _windows(x: FeatureMap, side: int, stride: int) -> list[FeatureMap]:
-    """For each place in a square window, row by row, what the window sees there as it slides over the padded map."""
-    batch, height, width, channels = x.shape
-    if side > 1:
-        x = jnp.pad(x, ((0, 0), (side // 2, side // 2), (side // 2, side // 2), (0, 0)))
-    return [
-        jax.lax.slice(x, (0, row, column, 0), (batch, row + height, column + width, channels), (1, stride, stride, 1))
-        for row, column in itertools.product(range(side), repeat=2)
-    ]
 
 
 def _max_pool(x: FeatureMap) -> FeatureMap:

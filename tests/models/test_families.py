@@ -13,8 +13,6 @@ from pdg_jax.deploy.onnx_graph import to_onnx
 from pdg_jax.models.architecture import architecture_from_json
 from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.resnet import ConvNorm
-from pdg_jax.models.resnet_shapes import LayerShape
 from pdg_jax.pretrained.weights import Weights
 from tests.families import FAMILIES, FEATURES, IMAGE, sample_of, weights_of_family, write_timm_folder
 from tests.support import ROOT, TINY
@@ -51,17 +49,6 @@ def test_a_prompt_acts_as_registers_do_neither_turned_nor_pooled(family):
     prompted, expected = jax.jit(lambda image: (vit.encode(vit.embed(image), prompt), twin(image)))(IMAGE)
     np.testing.assert_allclose(prompted, expected, atol=2e-5)
     assert np.abs(sample_of(prompted[0]) - np.array(FEATURES[family])).max() > 1e-3
-
-
-@pytest.mark.parametrize(("side", "stride"), [(1, 1), (3, 1), (4, 2)])
-def test_on_a_small_map_the_matrix_product_is_the_convolution(side, stride):
-    rng, layer = np.random.default_rng(0), ConvNorm(LayerShape(3, 2, 5, stride))
-    x, kernel = rng.normal(size=(2, side, side, 2)).astype("f"), rng.normal(size=(3, 3, 2, 5)).astype("f")
-    layer.kernel.set_value(kernel)
-    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))[:, ::stride, ::stride]
-    expected = np.einsum("bhwirc,rcio->bhwo", windows, kernel) / np.sqrt(1 + 1e-5)
-    np.testing.assert_allclose(jax.jit(lambda x: layer(x, Kernels()))(x), expected, atol=1e-5)
 
 
 def test_an_architecture_is_stored_whole_and_an_old_family_as_the_first_release_stored_it():

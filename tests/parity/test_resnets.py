@@ -10,6 +10,7 @@ import transformers
 
 import pdg_jax
 from pdg_jax.models.binders import backbone_binder
+from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.sources import TORCHVISION_FILES, TORCHVISION_HOME
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
@@ -78,14 +79,15 @@ def test_variants_are_refused_by_their_cause(name, cause, tmp_path):
         converted(tmp_path, tmp_path)
 
 
-def test_the_gradients_are_pytorchs_with_batchnorm_in_evaluation_mode(tmp_path):
+@pytest.mark.parametrize("kernels", [Kernels(), Kernels(product_gradients=True)], ids=["accelerator", "cpu"])
+def test_the_gradients_are_pytorchs_with_batchnorm_in_evaluation_mode(kernels, tmp_path):
     """That is how DomainBed trains. Half of each image is flat, so that the max pool meets ties."""
     model = perturbed(timm.create_model("resnet50", num_classes=0, **SMALL))
     timm.models._hub.save_for_hf(model, tmp_path, model_args=SMALL, safe_serialization=True)
     weights, images = converted(tmp_path, tmp_path), np.random.default_rng(0).normal(size=(2, 40, 40, 3)).astype("f")
     images[:, :20] = 1
     model(torch.from_numpy(images).permute(0, 3, 1, 2)).square().sum().backward()
-    bind = backbone_binder(weights.architecture)
+    bind = backbone_binder(weights.architecture, kernels)
     gradients = jax.jit(jax.grad(lambda params: (bind(params)(images) ** 2).sum()))(weights.params)
     ours = to_timm(jax.device_get(gradients), weights.architecture)
     for name, theirs in model.named_parameters():
