@@ -20,6 +20,8 @@ def at_least(minimum: float, default: Any) -> Any:
 
 # In place of a number: let the run choose.
 AUTO = -1
+# The generation of the rules by which data are read and split. A stored run keeps its own, as `data.rules`.
+READING_RULES = 3
 
 
 def auto_or_at_least(minimum: float, default: Any) -> Any:
@@ -38,6 +40,7 @@ class SourceConfig:
     label_column: str | None = None
     domain_column: str | None = None
     group_column: str | None = None
+    group_pattern: str | None = None
     split_column: str | None = None
     levels: str | None = None
     image_folder: str | None = None
@@ -62,6 +65,8 @@ class DataConfig:
     label_column: str = "label"
     domain_column: str = "domain"
     group_column: str = "group"
+    group_pattern: str = ""
+    group_scope: Literal["auto", "all", "domain"] = "auto"
     split_column: str = "split"
     levels: str = ""
     label_map: tuple[str, ...] = ()
@@ -77,17 +82,23 @@ class DataConfig:
     trap_repeat: int = at_least(1, 1)
     balance: Literal["none", "weights", "sampling"] = "none"
     positive: str = ""
-    group_rule: Literal["mean", "worst"] = "mean"
+    group_rule: Literal["auto", "mean", "worst"] = "mean"
     preprocess: Literal["none", "shades_of_grey", "fundus"] = "none"
+    grey_range: str = "auto"
+    frame: int = auto_or_at_least(0, AUTO)
     augmentation: Literal["domainbed", "medical", "trivial", "gentle", "none"] = "domainbed"
+    flips: Literal["auto", "none", "horizontal", "both"] = "auto"
+    crop: Literal["auto", "own_shape", "square"] = "auto"
     stain_jitter: float = at_least(0, 0.0)
     amplitude_mix: float = at_least(0, 0.0)
     skip_unreadable: bool = False
+    rules: int = at_least(1, READING_RULES)
 
     def __post_init__(self) -> None:
         require_served(self.path, "data.path")
         require_served(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
+        require(self.rules <= READING_RULES, f"data.rules must be at most {READING_RULES}.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
 
 
@@ -113,6 +124,7 @@ class TrainConfig:
     steps: int = auto_or_at_least(1, AUTO)
     epochs: int = auto_or_at_least(1, AUTO)
     batch_size: int = auto_or_at_least(1, AUTO)
+    budget: Literal["auto", "small_batch", "full_batch"] = "auto"
     log_every: int = at_least(1, 10)
     eval_every: int = auto_or_at_least(1, AUTO)
     checkpoint_every: int = at_least(1, 100)
@@ -124,7 +136,7 @@ class TrainConfig:
     patience: int = at_least(0, 0)
     sensitivity: float = at_least(0, 0.0)
     warm_start: bool = False
-    probe_c: float = at_least(1e-9, 0.01)
+    probe_c: float = auto_or_at_least(1e-9, 0.01)
     average: Literal["none", "moving", "swad"] = "none"
     average_from: int = auto_or_at_least(1, 100)
     swad_tolerance: float = at_least(0, 0.3)

@@ -33,6 +33,7 @@ _create = Layout.create
 # Runs that differ only in these keys have the same step.
 NOT_IN_THE_STEP = {
     *("data.path", "data.sources", "data.image_folder", "data.target", "model.pretrained", "model.test_flips"),
+    *("data.positive", "data.group_rule", "data.grey_range"),
     *("train.log_every", "train.checkpoint_every", "train.patience", "train.select", "train.metric"),
     *("train.checkpoint_minutes", "train.keep_checkpoints"),
 }
@@ -104,6 +105,7 @@ def clinic(shared_folder, session):
     root = shared_folder / "clinic"
     table, run = root / "labels.csv", root / "run"
     keys = {"data.path": table, "data.target": "poster", "model.test_flips": "horizontal", "train.metric": "auc"}
+    keys["data.positive"] = "ill"
     with filelock.FileLock(shared_folder / "clinic.lock"):
         if not root.exists():
             clinic_table(root)

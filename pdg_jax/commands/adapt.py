@@ -13,6 +13,7 @@ from pdg_jax.adaptation.reading import site_manifest
 from pdg_jax.adaptation.request import Request
 from pdg_jax.adaptation.source import SITE, source_of_bundle, source_of_run
 from pdg_jax.config import RuntimeConfig
+from pdg_jax.data.positive import positive_indices
 from pdg_jax.deploy.bundling import require_empty, write_bundle
 from pdg_jax.deploy.card import earlier_card, site_card
 from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
@@ -29,7 +30,6 @@ from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.training.plan import positive_indices
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,10 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from pdg_jax.data.checks.decoded import decoding_account
-from pdg_jax.data.checks.findings import Finding, cheap_findings, crossings, domain_alone, roles
+from pdg_jax.data.checks.findings import cheap_findings, crossings, domain_alone, roles
 from pdg_jax.data.checks.near_copies import near_copy_sets
 from pdg_jax.data.dataset import Collection, Dataset
+from pdg_jax.data.findings import Finding
 from pdg_jax.data.prepare import SKIP_HINT, prepare
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows

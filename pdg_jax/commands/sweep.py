@@ -26,7 +26,7 @@ from pdg_jax.sweeps import arrays, launch, plan, resuming
 from pdg_jax.sweeps.logs import failure_of
 from pdg_jax.sweeps.slurm import launch_on_slurm
 from pdg_jax.sweeps.studies import STUDIES, Variant
-from pdg_jax.training.plan import may_shrink_batch
+from pdg_jax.training.budget import may_shrink_batch
 
 log = logging.getLogger(__name__)
 

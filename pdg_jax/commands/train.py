@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 from pdg_jax.config import Settings, flatten
 from pdg_jax.data.checks.findings import cheap_findings
 from pdg_jax.data.dataset import Collection
+from pdg_jax.data.findings import settle
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
@@ -26,6 +27,7 @@ from pdg_jax.files.storage import fingerprint, read_json
 from pdg_jax.pretrained.default import AUTO_BACKBONE, ON_A_CPU
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.former_defaults import pinned_keys
 from pdg_jax.runs.preparing import discard_handover, prepare_for
 from pdg_jax.runs.run_data import own_collection
 from pdg_jax.runs.workdir import following, holding, publish
@@ -78,9 +80,12 @@ def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path
 
 
 def _train_in(run: Path, experiment: Experiment) -> dict[str, Any]:
-    settings, preparing = experiment.settings, functools.partial(prepare_for, run)
+    preparing = functools.partial(prepare_for, run)
     with together():
         record = run_folder.earlier_record(run, experiment.plain())
+        if record:
+            experiment = experiment.with_keys(pinned_keys(record, experiment.plain()))
+        settings = experiment.settings
         if record:
             collection = own_collection(run, record, settings.data, preparing)
         else:
@@ -90,8 +95,7 @@ def _train_in(run: Path, experiment: Experiment) -> dict[str, Any]:
             "The processes find different labels at data.path. Give each host the same data, or put them in a bucket.",
         )
     dataset = collection.split(settings.data, settings.seed)
-    for finding in cheap_findings(dataset):
-        log.warning("%s %s", finding.message, finding.advice)
+    settle(cheap_findings(dataset))
 
     # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
     from pdg_jax.evaluation.results import notes_on_metric

@@ -11,6 +11,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images.first_decoder import Change
+from pdg_jax.data.images.grey_range import with_grey_range
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, changes_since_first_release, prepare
 from pdg_jax.data.readers.sources import read_manifest
@@ -40,7 +41,12 @@ class Collection:
     def of(
         cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
     ) -> "Collection":
-        loaded = cls(manifest, preparing(manifest.rows["file"].tolist(), config, image_size))
+        rows = manifest.rows
+        held_out = rows["domain"].isin(named_domains(config.target, manifest, "data.target")) | (
+            rows["split"] == "test"
+        )
+        config = with_grey_range(config, rows["file"][~held_out].tolist())
+        loaded = cls(manifest, preparing(rows["file"].tolist(), config, image_size))
         count = len(loaded.unreadable)
         described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
         require(config.skip_unreadable or not count, f"{count} image(s) cannot be read. {SKIP_HINT}:{described}")

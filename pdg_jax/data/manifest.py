@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.errors import as_urls, listing, require
 
 MAX_ROWS = 2_000_000
@@ -18,33 +19,31 @@ ONLY_DOMAIN = "all"
 TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
-@dataclass(frozen=True)
-class Remark:
-    """Something that a reader guessed, ignored or dropped: a finding of `audit`, and a warning of `train`."""
-
-    kind: str
-    count: int
-    message: str
-    advice: str
-    examples: list[list[str]] = field(default_factory=list)
-
-
 @dataclass
 class Account:
     """What a reader has to tell, gathered as it goes. The fields become those of the manifest."""
 
     reading: list[str] = field(default_factory=list)
-    remarks: list[Remark] = field(default_factory=list)
+    remarks: list[Finding] = field(default_factory=list)
     new_rules: list[str] = field(default_factory=list)
 
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
 
-    def remark(self, kind: str, items: Iterable[object], message: str, advice: str) -> None:
-        """Adds a remark about `items`, if there are any. `message` follows their number."""
+    def remark(
+        self,
+        kind: str,
+        items: Iterable[object],
+        message: str,
+        advice: str,
+        outcome: Outcome = Outcome.FACT,
+        note: str = "",
+    ) -> None:
+        """Adds a finding about `items`, if there are any. `message` and `note` follow their number."""
         if examples := [[as_urls(str(item))] for item in items]:
-            counted = as_urls(f"{len(examples):,} {message}")
-            self.remarks.append(Remark(kind, len(examples), counted, as_urls(advice), examples))
+            count = len(examples)
+            message, note = as_urls(f"{count:,} {message}"), note and f"{count:,} {note}"
+            self.remarks.append(Finding(kind, count, message, as_urls(advice), examples, outcome, note))
 
     def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
         self.reading += [prefix + sentence for sentence in other.reading]
@@ -75,7 +74,7 @@ class Manifest:
     ordered: bool = False
     # Sentences that say which folder level or column became the domain, split, class and group.
     reading: tuple[str, ...] = ()
-    remarks: tuple[Remark, ...] = ()
+    remarks: tuple[Finding, ...] = ()
     # The rules that shaped `rows` and that the first release lacked. They explain why its runs' fingerprints differ.
     new_rules: tuple[str, ...] = ()
     # The names in `data.sources`. Each begins the names of its groups, and of its domains if it has several.

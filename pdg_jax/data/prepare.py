@@ -43,6 +43,8 @@ class Prepared:
     faults: dict[int, str]
     # The rows that have each trait.
     traits: dict[Trait, list[int]]
+    # The value of `data.grey_range` that they were prepared with.
+    grey_range: str = "each_image"
 
     @property
     def revised(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,17 @@ class Experiment:
     def with_backbone(self, name: str) -> "Experiment":
         model = dataclasses.replace(self.settings.model, pretrained=name)
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, model=model))
+
+    def with_keys(self, keys: Mapping[str, Any]) -> "Experiment":
+        """With these values, by dotted key."""
+        sections: dict[str, Any] = {"method": self.method} | vars(self.settings)
+        for key, value in keys.items():
+            section, name = key.split(".")
+            sections[section] = dataclasses.replace(
+                sections[section], **{name: tuple(value) if isinstance(value, list) else value}
+            )
+        method = sections.pop("method")
+        return Experiment(Settings(**sections), self.method_name, method)
 
     def plain(self) -> dict[str, Any]:
         """As JSON would give it back."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pdg_jax import config as settings
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.images.decoding import UnreadableImage
@@ -28,6 +29,7 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig, prepar
         config.path.startswith(SCHEMES) or bucket_url(config.path) or Path(config.path).exists(),
         f"The run's data are no longer at {config.path}. Put them back, or say where they are: --config.data.path=PATH",
     )
+    config = dataclasses.replace(config, **{key: record["data"][key] for key in ("rules", "grey_range", "frame")})
     if predates_errata(record):
         if config.errata and config.benchmark == "retinopathy":
             log.warning("%s was begun by an earlier release, so it goes without Messidor-1's errata.", run)
@@ -77,6 +79,7 @@ def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
         "image_folder": "",
         "sources": (),
         "levels": "",
+        "rules": settings.READING_RULES,
     }
     own_map_was_for_folders = not is_of_first_release(record) and not record["data"]["path"].lower().endswith(TABLES)
     return data if path.lower().endswith(TABLES) or own_map_was_for_folders else data | {"label_map": ()}

@@ -20,6 +20,7 @@ from pdg_jax.files import copies, lease
 from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.files.storage import file_digest, fingerprint, read_json, read_versioned, require_keys, write_json
 from pdg_jax.methods import METHODS
+from pdg_jax.runs.former_defaults import pinned_keys, with_implied_keys
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def read_record(run: Path) -> dict[str, Any]:
         raise UserError(f"{file} is damaged or was edited: {error} {RESTORE}") from error
     unedited = record.get("predictor_digest") in (None, predictor_digest(record["predictor"]))
     require(unedited, f'The "predictor" of {file} was edited. {RESTORE}')
-    return record
+    return with_implied_keys(record)
 
 
 def predictor_digest(stored: dict[str, Any]) -> str:
@@ -131,7 +132,7 @@ def _digests(run: Path) -> dict[str, str]:
 def write_record(run: Path, resolved: dict[str, Any], **more: Any) -> None:
     """The resolved config's sections are at the top level, so that `["train"]["steps"]` finds a setting."""
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in LIBRARIES}
-    more[READING_RULES] = 2
+    more[READING_RULES] = resolved["data"]["rules"]
     record = {"format": KIND, "format_version": VERSION, **resolved, "versions": versions, **more}
     write_json(run / RECORD, record | {"predictor_digest": predictor_digest(record["predictor"])})
 
@@ -159,7 +160,7 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
         return None
     record = read_record(run)
     before, chosen = IMPLIED_KEYS | flatten(record["requested"]), IMPLIED_KEYS | flatten(resolved_config(record))
-    now = flatten(requested)
+    now = flatten(requested) | pinned_keys(record, requested)
     # Any other key that the record lacks is newer, or belongs to another method, whose name then differs.
     changed = [
         f"{key} was {before[key]!r}, and is now {value!r}"

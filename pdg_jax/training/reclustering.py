@@ -9,7 +9,7 @@ from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.discovery.clusters import CLASS_LIKE, agreements, cluster, without_class_means
 from pdg_jax.discovery.features import Embedder, rescale_blocks, views_of
-from pdg_jax.training.plan import clustering_steps
+from pdg_jax.training.budget import clustering_steps
 from pdg_jax.training.run_step import RunState, RunStep
 
 log = logging.getLogger(__name__)

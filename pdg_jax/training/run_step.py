@@ -26,9 +26,9 @@ from pdg_jax.models.arrays import Params, arrays_of, parameters, variables, with
 from pdg_jax.models.lora import LoRA, changed_by, is_attention
 from pdg_jax.models.resnet import StoredStatistic
 from pdg_jax.training.averaging import updated_average
+from pdg_jax.training.budget import erm_steps
 from pdg_jax.training.miro import Variances, with_miro
 from pdg_jax.training.optim import create_optimizer, rates_of
-from pdg_jax.training.plan import erm_steps
 from pdg_jax.training.step import Metrics, TrainState, make_train_step
 
 

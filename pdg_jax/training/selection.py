@@ -15,7 +15,7 @@ from pdg_jax.evaluation.metrics import Scores, selection_score
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.models.arrays import Params
 from pdg_jax.runs.checkpoint import Arrays, Checkpoints
-from pdg_jax.training.plan import averaging_start
+from pdg_jax.training.budget import averaging_start
 from pdg_jax.training.run_step import RunState, RunStep
 from pdg_jax.training.swad import Valley
 

@@ -10,13 +10,13 @@ from scipy import special
 from sklearn import metrics
 
 import pdg_jax
+from pdg_jax.data.positive import positive_indices
 from pdg_jax.evaluation.answers import Answers
 from pdg_jax.evaluation.assessment import results_of
 from pdg_jax.evaluation.calibration import Calibration, prefers_expected_grade
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import Scored, stored_results, summary
 from pdg_jax.runs.run_folder import read_record
-from pdg_jax.training.plan import positive_indices
 from tests.support import TINY, shapes_copy, tiny_config
 
 GRADES = ("none", "mild", "moderate", "severe")

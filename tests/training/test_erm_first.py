@@ -15,6 +15,7 @@ from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_folder import read_metrics
 from pdg_jax.training import plan
+from pdg_jax.training.budget import budget
 from tests.support import tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
@@ -70,4 +71,4 @@ def test_a_run_that_would_never_cluster_is_refused(tmp_path):
 def test_a_budget_is_cut_short_for_a_late_clustering_only_if_there_was_an_earlier_one(epochs, steps, monkeypatch):
     monkeypatch.setattr(plan, "MOST_STEPS", 450)
     train = TrainConfig(batch_size=10, average="moving")
-    assert plan.budget(train, PLDG(cluster_epochs=epochs), True, 1000, 1, Layout.create(1)) == (10, steps)
+    assert budget(train, PLDG(cluster_epochs=epochs), True, 1000, 1, Layout.create(1)) == (10, steps)

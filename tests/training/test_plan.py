@@ -11,7 +11,8 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.methods import METHODS, method_class
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training.plan import averaging_start, budget, resolve
+from pdg_jax.training.budget import averaging_start, budget
+from pdg_jax.training.plan import resolve
 from tests.support import ROOT, tiny_config
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from pdg_jax.data.dataset import Collection
+from pdg_jax.data.findings import Finding
 from pdg_jax.data.images.decoding import Trait
-from pdg_jax.data.manifest import Remark
 
 # Each follows a number of images.
 DESCRIPTIONS = {
@@ -28,8 +28,8 @@ def decoding_account(collection: Collection) -> list[str]:
     return [f"{len(traits[each]):,} {DESCRIPTIONS[each]}." for each in DESCRIPTIONS if each in traits.keys() - ADVICE]
 
 
-def decoding_remarks(collection: Collection) -> Iterator[Remark]:
+def decoding_remarks(collection: Collection) -> Iterator[Finding]:
     for trait, advice in ADVICE.items():
         if rows := collection.prepared.traits.get(trait):
             examples = [[path] for path in collection.manifest.rows["path"][rows]]
-            yield Remark(trait.value, len(rows), f"{len(rows):,} {DESCRIPTIONS[trait]}.", advice, examples)
+            yield Finding(trait.value, len(rows), f"{len(rows):,} {DESCRIPTIONS[trait]}.", advice, examples)

@@ -1,8 +1,6 @@
 """Checks of a split data set that need no pixels, so that every training run can afford them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,19 +8,11 @@ import pandas as pd
 from pdg_jax.data.checks.decoded import decoding_remarks
 from pdg_jax.data.checks.reading import reading_remarks
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import Finding
 from pdg_jax.errors import listing
 
 # Knowing the domain must lift balanced accuracy this far above chance to be called a shortcut.
 SHORTCUT_MARGIN = 0.1
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    count: int
-    message: str
-    advice: str
-    examples: list[Any] = field(default_factory=list)
 
 
 def roles(dataset: Dataset) -> pd.DataFrame:
@@ -44,7 +34,8 @@ def cheap_findings(dataset: Dataset) -> list[Finding]:
             Finding("benchmark", 1, note, "docs/benchmarks.md describes the published data.")
             for note in dataset.manifest.notes
         ),
-        *(Finding(**vars(remark)) for remark in (*reading_remarks(dataset), *decoding_remarks(dataset))),
+        *reading_remarks(dataset),
+        *decoding_remarks(dataset),
         *crossings(rows, rows["group"][rows["group"] != ""], "group", "a group"),
         *crossings(rows, copies, "duplicate", "their bytes"),
         *_missing_classes(rows, dataset.manifest.classes),

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.manifest import Account, Manifest, Remark, all_numbers, folded
+from pdg_jax.data.findings import Finding
+from pdg_jax.data.manifest import Account, Manifest, all_numbers, folded
 from pdg_jax.data.readers.split_names import split_name, split_names
 from pdg_jax.errors import listing
 
@@ -21,7 +22,7 @@ NO_ID = re.compile(rf"(.*/)?({NO_VALUE.pattern}|-|none|unknown|\d[.,]\d+e\+\d\d)
 ENOUGH_VALIDATION = 0.25
 
 
-def reading_remarks(dataset: Dataset) -> list[Remark]:
+def reading_remarks(dataset: Dataset) -> list[Finding]:
     manifest = dataset.manifest
     return [
         *manifest.remarks,
@@ -34,7 +35,7 @@ def reading_remarks(dataset: Dataset) -> list[Remark]:
     ]
 
 
-def near_spellings(names: Iterable[str], role: str) -> Iterator[Remark]:
+def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
     """Names that may or may not be one: patients 007 and 7 can be two people, or one whom a spreadsheet shortened."""
     alike: dict[str, list[str]] = {}
     for name in filter(None, names):
@@ -42,7 +43,7 @@ def near_spellings(names: Iterable[str], role: str) -> Iterator[Remark]:
     if sets := sorted(sorted(each) for each in alike.values() if len(each) > 1):
         examples = listing((" and ".join(map(repr, each)) for each in sets), 4, "; ")
         cure = "merge them with data.label_map" if role == "label" else "spell them alike"
-        yield Remark(
+        yield Finding(
             f"near_same_{role}s",
             len(sets),
             f"Some {role}s differ only by a leading zero, a full stop or a dash, and are kept apart: {examples}.",
@@ -62,7 +63,7 @@ def _skeleton(name: str, role: str) -> str:
     return re.sub(r"(?<=\d)[ _-]+(?=\d)|((?<=\w)[ _-]+(?=\w))", lambda found: "" if found[1] else "_", name).strip()
 
 
-def _odd_labels(manifest: Manifest) -> list[Remark]:
+def _odd_labels(manifest: Manifest) -> list[Finding]:
     """Everything stays text, so a cell that stands for no value becomes a class."""
     account = Account()
     words = [name for name in manifest.classes if not all_numbers([name])]
@@ -77,7 +78,7 @@ def _odd_labels(manifest: Manifest) -> list[Remark]:
     return account.remarks
 
 
-def group_remarks(names: Iterable[str]) -> list[Remark]:
+def group_remarks(names: Iterable[str]) -> list[Finding]:
     """On ids that may part one patient's images, or that stand for no value and so make one large group."""
     names = list(names)
     account = Account(remarks=list(near_spellings(names, "group")))
@@ -91,7 +92,7 @@ def group_remarks(names: Iterable[str]) -> list[Remark]:
     return account.remarks
 
 
-def several_findings(classes: Iterable[str]) -> Iterator[Remark]:
+def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
     """Classes such as `Edema|Mass`, which come from a table that lists all of an image's findings in one cell."""
     bare = {name: folded(re.sub(r"""[][{}"']""", "", name)) for name in classes}
     alone, left = set(bare.values()), dict(bare)
@@ -105,7 +106,7 @@ def several_findings(classes: Iterable[str]) -> Iterator[Remark]:
             if len(each) > 1 and (separator in SEPARATORS or enough(part in alone for part in each))
         ]
         if combined:
-            yield Remark(
+            yield Finding(
                 "several_findings",
                 len(combined),
                 f"{len(combined):,} label(s) seem to list several findings with the separator {separator!r}, and each "
@@ -118,7 +119,7 @@ def several_findings(classes: Iterable[str]) -> Iterator[Remark]:
                 del left[name]
 
 
-def _named_for_splits(dataset: Dataset) -> list[Remark]:
+def _named_for_splits(dataset: Dataset) -> list[Finding]:
     account = Account()
     domains = [name for name, found in split_names(dataset.sources).items() if found.split != "train"]
     account.remark(
@@ -137,10 +138,10 @@ def _named_for_splits(dataset: Dataset) -> list[Remark]:
     return account.remarks
 
 
-def _validation(dataset: Dataset) -> Iterator[Remark]:
+def _validation(dataset: Dataset) -> Iterator[Finding]:
     rows, parts = dataset.manifest.rows, dataset.parts
     if len(parts.parted):
-        yield Remark(
+        yield Finding(
             "left_out_of_validation",
             len(parts.parted),
             f"{len(parts.parted):,} image(s) of DomainBed's out split share a group or their bytes with a training "
@@ -154,13 +155,13 @@ def _validation(dataset: Dataset) -> Iterator[Remark]:
     if validation.empty:
         cause, cure = _why_few_validate(training, parts.drawn_fraction)
         message = f"None of the {total:,} source images validates, so no step is selected and nothing is calibrated"
-        yield Remark("no_validation", total, f"{message}: {cause}.", cure)
+        yield Finding("no_validation", total, f"{message}: {cause}.", cure)
     elif len(validation) < ENOUGH_VALIDATION * parts.drawn_fraction * total:
         cause, cure = _why_few_validate(training, parts.drawn_fraction)
         message = f"Only {len(validation):,} of the {total:,} source images validate: {cause}."
-        yield Remark("little_validation", len(validation), message, cure)
+        yield Finding("little_validation", len(validation), message, cure)
     elif absent := sorted(set(training["label"].unique()) - set(validation["label"].unique())):
-        yield Remark(
+        yield Finding(
             "class_not_validated",
             len(absent),
             f"No validation image is of the class {listing(absent)}, so selection and calibration do not see it.",

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.images.decoding import resize
 
 
@@ -30,6 +32,14 @@ PRESETS = {
     "gentle": Preset(0.7, vertical_flip=True, jitter=0.2, hue=0.02),
     "none": None,
 }
+
+
+def flips_of(config: DataConfig) -> Literal["none", "horizontal", "both"]:
+    """The flips that training takes to keep the label."""
+    preset = PRESETS[config.augmentation]
+    if preset is None:
+        return "none"
+    return "both" if preset.vertical_flip else "horizontal"
 
 
 def augment(image: Image.Image, size: int, preset: Preset | None, rng: np.random.Generator) -> np.ndarray:

@@ -9,7 +9,7 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
-from pdg_jax.data.manifest import Account, Manifest, Remark
+from pdg_jax.data.manifest import Account, Finding, Manifest
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import building, cache_folder, fingerprint
 
@@ -79,7 +79,7 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
         )
     if unlabelled := builder.info.splits.total_num_examples - len(table):
         message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."
-        account.remarks.append(Remark("labels_dropped", unlabelled, message, "Nothing: its owner withholds them."))
+        account.remarks.append(Finding("labels_dropped", unlabelled, message, "Nothing: its owner withholds them."))
     return table.assign(file=f"{folder}{os.sep}" + table["path"], path=f"{builder.info.full_name}/" + table["path"])
 
 

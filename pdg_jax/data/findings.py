@@ -1,0 +1,62 @@
+"""What a check of the data found. It has three outcomes: a question that stops the command, a mend, or a fact."""
+
+import enum
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pdg_jax.errors import UserError, listing
+
+log = logging.getLogger(__name__)
+
+
+class Outcome(enum.StrEnum):
+    # Only the user can settle it. The advice names the key that does.
+    QUESTION = "question"
+    # It was put right, and the message says how.
+    MENDED = "mended"
+    # No default could mend it.
+    FACT = "fact"
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    count: int
+    message: str
+    advice: str
+    examples: list[Any] = field(default_factory=list)
+    outcome: Outcome = Outcome.FACT
+    # If it bears on a score: a sentence for results.json, the report and the model card. It names no file or group.
+    note: str = ""
+
+
+def require_answers(findings: Iterable[Finding]) -> None:
+    """Refuses with all the open questions at once, so that the second try works."""
+    questions = [_in_words(each) for each in findings if each.outcome == Outcome.QUESTION]
+    if len(questions) == 1:
+        raise UserError(questions[0])
+    if questions:
+        numbered = "".join(f"\n{number}. {text}" for number, text in enumerate(questions, 1))
+        raise UserError(f"Settle these {len(questions)} questions, and give the command again:{numbered}")
+
+
+def settle(findings: Iterable[Finding]) -> None:
+    """Refuses if any is a question. Otherwise logs what was mended, and the facts."""
+    findings = list(findings)
+    require_answers(findings)
+    for each in findings:
+        level = logging.INFO if each.outcome == Outcome.MENDED else logging.WARNING
+        log.log(level, "%s", f"{each.message} {each.advice}".strip())
+
+
+def notes_of(findings: Iterable[Finding]) -> list[str]:
+    return list(dict.fromkeys(each.note for each in findings if each.note))
+
+
+def _in_words(question: Finding) -> str:
+    examples = [listing(example, 3) for example in question.examples]
+    unnamed = [example for example in examples if example not in question.message + question.advice]
+    shown = f"\n     {listing(unnamed, 8, chr(10) + '     ')}" if unnamed else ""
+    return f"{question.message} {question.advice}{shown}"

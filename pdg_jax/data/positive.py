@@ -1,0 +1,38 @@
+"""The positive classes, which sensitivity and the threshold are about. They are never guessed."""
+
+import re
+from collections.abc import Sequence
+
+from pdg_jax.data.manifest import folded
+from pdg_jax.errors import require, unknown
+
+# Two classes whose names alone say which is positive: the second.
+OPPOSITES = (
+    *(("0", "1"), ("-1", "1"), ("no", "yes"), ("n", "y"), ("false", "true"), ("negative", "positive"), ("neg", "pos")),
+    *(("absent", "present"), ("normal", "abnormal"), ("benign", "malignant")),
+)
+
+
+def positive_indices(listed: str, classes: Sequence[str]) -> tuple[int, ...]:
+    """Those that `data.positive` lists, or else the one that the names settle. A name with a comma can stand alone."""
+    known = {folded(each): index for index, each in enumerate(classes)}
+    names = [listed] if folded(listed) in known else [name.strip() for name in listed.split(",") if name.strip()]
+    if not names:
+        return positive_by_name(classes)
+    for name in names:
+        if folded(name) not in known:
+            raise unknown("class in data.positive", name, classes)
+    indices = tuple(sorted({known[folded(name)] for name in names}))
+    require(len(indices) < len(classes), "data.positive names every class. Leave out those that are negative.")
+    return indices
+
+
+def positive_by_name(classes: Sequence[str]) -> tuple[int, ...]:
+    """Of two classes: `1` beside `0`, `yes` beside `no`, or `tumour` beside `no tumour`. Otherwise none."""
+    names = [folded(each) for each in classes]
+    if len(names) != 2:
+        return ()
+    for index, (name, other) in enumerate((names, names[::-1])):
+        if (other, name) in OPPOSITES or re.fullmatch(rf"(no|not|non)[ _-]+{re.escape(name)}", other):
+            return (index,)
+    return ()

@@ -1,0 +1,26 @@
+"""The task that travels with a model: the `data` keys that say what its labels mean and how its tables are read."""
+
+from pathlib import Path
+from typing import Any
+
+from pdg_jax.files.storage import read_json
+from pdg_jax.runs import run_folder
+
+HEADINGS = ("path_column", "label_column", "domain_column", "group_column", "split_column")
+TASK_KEYS = (*HEADINGS, "group_pattern", "group_scope", "label_map", "classes", "positive")
+# The key of `bundle.json` that holds them.
+TASK = "task"
+
+
+def task_of_run(record: dict[str, Any]) -> dict[str, Any]:
+    """`positive` is blank unless the user named it or the classes' names settle it."""
+    task = {key: record["data"][key] for key in TASK_KEYS if key in record["data"]}
+    guessed = record["data"]["rules"] < 3 and not record["requested"]["data"]["positive"]
+    return task | {"positive": ""} if guessed else task
+
+
+def stored_task(model: Path) -> dict[str, Any]:
+    """Of a run or a bundle. A key that it did not store is absent."""
+    if (model / "bundle.json").exists():
+        return dict(read_json(model / "bundle.json").get(TASK) or {})
+    return task_of_run(run_folder.read_record(model))

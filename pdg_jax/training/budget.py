@@ -1,0 +1,96 @@
+"""The batch size and the number of steps, and the steps at which a run clusters and begins to average."""
+
+import logging
+import math
+
+from pdg_jax.config import AUTO, TrainConfig
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.errors import require
+from pdg_jax.methods.base import Method
+from pdg_jax.methods.model import finished_method
+from pdg_jax.methods.prompts.base import PromptModel
+
+log = logging.getLogger(__name__)
+
+CPU_BATCH, ACCELERATOR_BATCH, FEWEST_PER_DEVICE = 24, 64, 4
+# With no budget given: this many epochs, within these numbers of steps. From scratch, ten times as many.
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
+# From a warm start, many small steps did better than few large ones on the same images; see docs/results.md.
+WANTED_STEPS, SMALLEST_BATCH = 600, 6
+
+
+def budget(
+    train: TrainConfig, method: Method, pretrained: bool, images: int, pools: int, layout: Layout
+) -> tuple[int, int]:
+    """The batch size and the steps, for `images` that are drawn equally from `pools`."""
+    unit = math.lcm(pools, layout.size)
+    if train.batch_size == AUTO:
+        usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
+        batch = unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
+    else:
+        batch = _given_batch(train.batch_size, method, pools, layout)
+    epoch = steps_per_epoch(images, batch)
+    if train.steps != AUTO or train.epochs != AUTO:
+        return batch, train.steps if train.steps != AUTO else train.epochs * epoch
+    steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+    if may_shrink_batch(train, method, pretrained):
+        seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
+        small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
+        if small < batch:
+            batch, steps, epoch = small, seen // small, steps_per_epoch(images, small)
+    # The budget is for the prompts, so any plain ERM before them comes on top.
+    steps += erm_steps(method, epoch)
+    # A clustering in the last epoch would leave next to nothing to average, so the run ends before it, unless it
+    # is the only one.
+    start = averaging_start(method, steps, epoch) if train.average != "none" else 0
+    return batch, start if start > erm_steps(method, epoch) and steps - start < epoch else steps
+
+
+def may_shrink_batch(train: TrainConfig, method: Method, pretrained: bool) -> bool:
+    """Whether small data get a smaller batch. A loss that compares the rows of a batch needs all of them."""
+    left_open = train.batch_size == train.steps == train.epochs == AUTO
+    return left_open and pretrained and train.warm_start and method.sliceable
+
+
+def steps_per_epoch(images: int, batch: int) -> int:
+    return max(images // batch, 1)
+
+
+def _given_batch(wanted: int, method: Method, pools: int, layout: Layout) -> int:
+    """The largest batch up to `wanted` that both the pools and the devices divide, or else the smallest that works."""
+    require(
+        wanted >= method.min_rows * pools,
+        f"train.batch_size={wanted} is too small for {method.min_rows} image(s) from each of {pools} source domains. "
+        f"Use at least {method.min_rows * pools}.",
+    )
+    unit = math.lcm(pools, layout.size)
+    batch = unit * max(wanted // unit, math.ceil(method.min_rows * pools / unit))
+    if batch != wanted - wanted % pools:
+        log.warning(
+            "Rounding train.batch_size %s from %d to %d, so that %d devices%s get equal shares. "
+            "Any multiple of %d is used as it is, such as %d.",
+            *("down" if batch < wanted else "up", wanted, batch, layout.size),
+            *(f" and {pools} domains" if pools > 1 else "", unit, batch + unit),
+        )
+    elif batch != wanted:
+        log.info("Rounding train.batch_size down from %d to %d, to draw equally from %d domains.", wanted, batch, pools)
+    return batch
+
+
+def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
+    """The numbers of updates after which the images are clustered."""
+    if not method.discovery:
+        return []
+    epochs = method.discovery.epochs
+    return [step for step in range(0, steps, epoch) if epochs is None or step // epoch in epochs]
+
+
+def erm_steps(method: Method, epoch: int) -> int:
+    """The updates that come before the first clustering, and so have no prompts."""
+    return min(method.cluster_epochs) * epoch if isinstance(method, PromptModel) and method.discovery else 0
+
+
+def averaging_start(method: Method, steps: int, epoch: int) -> int:
+    """Prompts that stood for other clusters must not be averaged in. Clusters that only a loss reads do no harm."""
+    prompted = type(finished_method(method)) is not Method
+    return max(clustering_steps(method, steps, epoch), default=0) if prompted else 0
