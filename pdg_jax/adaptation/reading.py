@@ -16,9 +16,9 @@ from pdg_jax.evaluation.seen import INCOMPLETE, in_seen_group
 log = logging.getLogger(__name__)
 
 
-def site_manifest(config: DataConfig, classes: tuple[str, ...], record: dict[str, Any] | None) -> Manifest:
-    """The domains that `data.target` names, or all. `record` is the run's, if the model is one."""
-    manifest = read_partly_labelled(config, classes, record["data"] if record else {})
+def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, Any]) -> Manifest:
+    """The domains that `data.target` names, or all. `task` is the model's."""
+    manifest = read_partly_labelled(config, classes, task)
     if wanted := named_domains(config.target, manifest, "data.target"):
         rows = manifest.rows[manifest.rows["domain"].isin(wanted)].reset_index(drop=True)
         manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))

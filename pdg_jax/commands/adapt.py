@@ -30,6 +30,7 @@ from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.task import TASK, stored_task
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +96,8 @@ def adapt(
     if "data.group_rule" in keys:
         trained = trained.with_group_rule(config.group_rule)
     indices = positive_indices(positive, trained.classes) if positive else trained.calibration.positive
-    manifest = site_manifest(dataclasses.replace(config, target=target), trained.classes, record)
+    task = stored_task(folder) | ({"positive": positive} if positive else {})
+    manifest = site_manifest(dataclasses.replace(config, target=target), trained.classes, task)
     request.check(trained, manifest, indices)
     source = source_of_run(folder, record, trained) if record else source_of_bundle(folder)
     if positive:
@@ -105,13 +107,18 @@ def adapt(
     again = ["--workdir", os.fspath(workdir), *([f"--config.data.positive={positive}"] if positive else [])]
     findings = site_summary(adapted.account)
     adapted.account["summary"] = [*findings, *next_steps(adapted.account, again, Path(out))]
-    _write(destination, adapted, trained, findings, functools.partial(earlier_card, folder, record))
+    _write(destination, adapted, trained, findings, functools.partial(earlier_card, folder, record), task)
     log.info("Wrote the bundle %s. Open its report.html.", out)
     return adapted.account
 
 
 def _write(
-    destination: Path, adapted: Adapted, as_it_came: TrainedModel, findings: list[str], old_card: Callable[[bool], str]
+    destination: Path,
+    adapted: Adapted,
+    as_it_came: TrainedModel,
+    findings: list[str],
+    old_card: Callable[[bool], str],
+    task: dict[str, Any],
 ) -> None:
     model, account = adapted.model, adapted.account
     sections = site_sections(account, adapted.site, as_it_came, adapted.fitted)
@@ -127,4 +134,4 @@ def _write(
 
     kernels = choose_kernels(RuntimeConfig(precision="float32"), model.layout, model.predictor.architecture)
     in_float32 = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
-    write_bundle(destination, in_float32, card, adapted.source, write_site_files)
+    write_bundle(destination, in_float32, card, {"source": adapted.source, TASK: task}, write_site_files)

@@ -15,6 +15,7 @@ from pdg_jax.evaluation.source_summary import source_summary
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.task import TASK, task_of_run
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
     require_empty(folder)
     enable_compilation_cache()
     results, trained = stored_results(run, record), open_model(run, RuntimeConfig(precision="float32"))
-    write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx), source_summary(run, record))
+    described = {"source": source_summary(run, record), TASK: task_of_run(record)}
+    write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx), described)
     log.info("Wrote %s. Its README.md is the model card.", out)
     return folder

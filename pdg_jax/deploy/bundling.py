@@ -37,7 +37,7 @@ def write_bundle(
     destination: Path,
     trained: TrainedModel,
     card: Callable[[bool], str],
-    source: dict[str, Any],
+    described: dict[str, Any],
     write_more: Callable[[Path], None] | None = None,
 ) -> None:
     """Writes all of a bundle, or nothing.
@@ -46,7 +46,7 @@ def write_bundle(
         destination: A new or empty folder.
         trained: The model.
         card: Gives the model card, once it is told whether the bundle has an ONNX graph.
-        source: As `source_summary` gives it.
+        described: More keys for `bundle.json`: the source's summary and the task.
         write_more: Adds files that the model does not need. They get no digest, so users may edit or delete them.
     """
     architecture, large = trained.predictor.architecture, is_large(trained)
@@ -62,7 +62,7 @@ def write_bundle(
         write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
-        write_json(folder / bundle.DESCRIPTION, _description(trained) | {"source": source, "sha256": digests})
+        write_json(folder / bundle.DESCRIPTION, _description(trained) | described | {"sha256": digests})
         text = card((folder / "model.onnx").exists())
         (folder / "README.md").write_text(text + LARGE_MODEL if large else text, encoding="utf-8")
         if write_more:
