@@ -13,7 +13,7 @@ import numpy as np
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.images.augment import PRESETS, augment
+from pdg_jax.data.images.augment import augment, preset_of
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.data.records import Records
 from pdg_jax.data.workers import made_ahead
@@ -57,13 +57,7 @@ class TrainingBatches:
         # Only arrays are kept, because this object is sent to each loader process.
         self.records, self.record_of = dataset.prepared.records, dataset.train_rows
         self.labels, self.domains = dataset.train_labels, dataset.train_domains
-        self.preset, self.sampler, self.rows, self.size, self.seed = (
-            PRESETS[config.augmentation],
-            sampler,
-            rows,
-            size,
-            seed,
-        )
+        self.preset, self.sampler, self.rows, self.size, self.seed = preset_of(config), sampler, rows, size, seed
 
     def __call__(self, step: int) -> dict[str, np.ndarray]:
         images = np.empty((len(self.rows), self.size, self.size, 3), np.uint8)

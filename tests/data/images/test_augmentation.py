@@ -7,7 +7,7 @@ from PIL import Image
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images import colour
-from pdg_jax.data.images.augment import PRESETS, TRIVIAL, Preset, augment, crop_box
+from pdg_jax.data.images.augment import PRESETS, TRIVIAL, augment, flips_of, own_shape_box, preset_of, square_box
 from pdg_jax.data.loader import DRAWS
 
 RNG = np.random.default_rng(0)
@@ -56,19 +56,56 @@ def test_amplitude_mixing_keeps_the_phase():
 
 
 def test_crops_keep_their_area_and_ratio():
-    boxes = np.array([crop_box(300, 300, 0.7, RNG) for _ in range(500)])
+    boxes = np.array([square_box(300, 300, 0.7, RNG) for _ in range(500)])
     across, down = (boxes[:, 2:] - boxes[:, :2]).T
     assert boxes.min() == 0 and boxes.max() == 300
     assert 0.69 < (across * down).min() / 300**2 < 0.71
     assert np.abs(np.log(across / down)).max() == pytest.approx(np.log(4 / 3), abs=0.02)
-    assert crop_box(1000, 30, 0.7, RNG) == (480, 0, 520, 30)
+    assert square_box(1000, 30, 0.7, RNG) == (480, 0, 520, 30)
 
 
-@pytest.mark.parametrize(("preset", "corners"), [(Preset(1), 2), (Preset(1, vertical_flip=True), 4), (None, 1)])
-def test_flips(preset, corners):
-    image = Image.new("RGB", (8, 8))
+@pytest.mark.parametrize("shape", [(1536, 496), (40, 900), (256, 256), (3, 1)])
+def test_crops_show_the_edges_in_the_proportions_of_scoring(shape):
+    boxes = np.array([own_shape_box(*shape, 0.7, RNG) for _ in range(4000)]) / (shape * 2)
+    across, down = (boxes[:, 2:] - boxes[:, :2]).T
+    assert boxes.min() == 0 and boxes.max() == 1 and 0.7 <= (across * down).min() < 0.71
+    assert np.log(across / down).mean() == pytest.approx(0, abs=0.01)
+    assert np.abs(np.log(across / down)).max() <= np.log(4 / 3)
+    reached = np.isclose(boxes, [0, 0, 1, 1])
+    assert reached.mean(0).min() > 0.45
+    assert min((reached[:, side] & reached[:, end]).mean() for side in (0, 2) for end in (1, 3)) > 0.19
+
+
+@pytest.mark.parametrize(
+    ("keys", "flips", "crop"),
+    [
+        ({"augmentation": "trivial"}, "none", "own_shape"),
+        ({"augmentation": "trivial", "benchmark": "pacs"}, "horizontal", "own_shape"),
+        ({"augmentation": "domainbed", "benchmark": "pacs"}, "horizontal", "square"),
+        ({"augmentation": "medical"}, "both", "own_shape"),
+        ({"augmentation": "gentle", "flips": "none", "crop": "square"}, "none", "square"),
+    ],
+)
+def test_what_auto_chooses(keys, flips, crop):
+    assert (flips_of(DataConfig(**keys)), preset_of(DataConfig(**keys)).crop) == (flips, crop)
+
+
+@pytest.mark.parametrize(("flips", "corners"), [("horizontal", 2), ("both", 4), ("auto", 1)])
+def test_flips(flips, corners):
+    image, preset = Image.new("RGB", (8, 8)), preset_of(DataConfig(augmentation="none", flips=flips))
     image.putpixel((0, 0), (255, 255, 255))
     assert len({augment(image, 8, preset, RNG).argmax() for _ in range(60)}) == corners
+
+
+@pytest.mark.parametrize("name", ["trivial", "medical"])
+@pytest.mark.parametrize("turns", range(4))
+def test_without_flips_a_mark_stays_on_its_side(name, turns):
+    pixels = np.zeros((32, 32, 3), np.uint8)
+    pixels[13:19, 5:10] = 100
+    image, preset = Image.fromarray(np.rot90(pixels, turns)), preset_of(DataConfig(augmentation=name, flips="none"))
+    for _ in range(400):
+        seen = np.rot90(augment(image, 32, preset, RNG), -turns)
+        assert np.ptp(seen[:, 17:]) == 0
 
 
 def test_the_medical_preset_rotates_on_black():
