@@ -22,6 +22,8 @@ def at_least(minimum: float, default: Any) -> Any:
 AUTO = -1
 # The generation of the rules by which data are read and split. A stored run keeps its own, as `data.rules`.
 READING_RULES = 3
+# For `model.image_size=auto`, unless the run continues a model of another size.
+IMAGE_SIZE = 224
 
 
 def auto_or_at_least(minimum: float, default: Any) -> Any:
@@ -68,6 +70,7 @@ class DataConfig:
     group_pattern: str = ""
     group_scope: Literal["auto", "all", "domain"] = "auto"
     split_column: str = "split"
+    near_copies: bool = True
     levels: str = ""
     label_map: tuple[str, ...] = ()
     classes: str = ""
@@ -82,8 +85,8 @@ class DataConfig:
     trap_repeat: int = at_least(1, 1)
     balance: Literal["none", "weights", "sampling"] = "none"
     positive: str = ""
-    group_rule: Literal["auto", "mean", "worst"] = "mean"
-    preprocess: Literal["none", "shades_of_grey", "fundus"] = "none"
+    group_rule: Literal["auto", "mean", "worst", "none"] = "auto"
+    preprocess: Literal["auto", "none", "shades_of_grey", "fundus"] = "auto"
     grey_range: str = "auto"
     frame: int = auto_or_at_least(0, AUTO)
     augmentation: Literal["domainbed", "medical", "trivial", "gentle", "none"] = "domainbed"
@@ -105,7 +108,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     pretrained: str = ""
-    image_size: int = at_least(1, 224)
+    image_size: int = auto_or_at_least(1, AUTO)
     size: Literal["mini", "Ti", "S", "B", "L"] = "mini"
     patch_size: int = at_least(0, 0)
     dropout: float = at_least(0, 0.1)

@@ -2,28 +2,27 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_account
-from pdg_jax.data.checks.findings import cheap_findings, crossings, domain_alone, roles
-from pdg_jax.data.checks.near_copies import near_copy_sets
-from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.findings import Finding
-from pdg_jax.data.prepare import SKIP_HINT, prepare
-from pdg_jax.data.readers.sources import anchored, read_manifest
-from pdg_jax.data.splits import named_domains, split_rows
+from pdg_jax.data.checks.findings import domain_alone, roles
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import Finding, Outcome
+from pdg_jax.data.prepare import Prepared, prepare
+from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import UserError, as_urls, listing, require
+from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import cache_folder, fingerprint, write_json
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.new_data import new_dataset
 from pdg_jax.training.rehearsal import rehearse
 
 
@@ -48,31 +47,28 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     experiment = dataclasses.replace(experiment, settings=settings)
     file = output_file(out, ".json", json_with("counts", "findings")) if out else None
     page = _page_for(file, experiment)
-    dataset = _dataset(experiment)
-    manifest, digests = dataset.manifest, pd.Series(pd.factorize(dataset.prepared.digests)[0])
-
-    refusals, unchecked = [], []
+    experiment = with_inherited(experiment)
+    settings = experiment.settings
+    dataset, findings = new_dataset(settings, _skipping_unreadable)
+    manifest, unchecked = dataset.manifest, []
     try:
         unchecked = rehearse(experiment, dataset)
     except UserError as error:
-        refusals.append(Finding("train_refuses", 1, f"train would stop: {error}", "Change the data or the config."))
+        advice = "Change the data or the config."
+        findings.append(Finding("train_refuses", 1, f"train would stop: {error}", advice, outcome=Outcome.QUESTION))
+    findings.sort(key=lambda each: each.outcome != Outcome.QUESTION)
 
-    rows = roles(dataset)
-    digests = digests[rows.index[dataset.readable[rows.index]]]
-    copies = _copy_sets(dataset, digests)
+    rows = manifest.rows[dataset.readable]
+    digests, copies = (
+        pd.Series(pd.factorize(each)[0])[rows.index] for each in (dataset.prepared.digests, dataset.copies.sets)
+    )
     exact, near = digests[digests.duplicated(keep=False)], copies[digests.groupby(copies).transform("nunique") > 1]
-    findings = [
-        *refusals,
-        *_unreadable(dataset, settings.data.skip_unreadable),
-        *cheap_findings(dataset),
-        *crossings(rows, near, "near_duplicate", "nearly the same picture"),
-    ]
     outcome = {
-        "reading": [*manifest.reading, *decoding_account(dataset), _uses(dataset, rows)],
+        "reading": [*manifest.reading, *decoding_account(dataset), _uses(dataset, roles(dataset))],
         "images": len(manifest.rows),
         "groups": int(manifest.rows["group"][manifest.rows["group"] != ""].nunique()),
         "counts": _counts(manifest.rows, "label", manifest.classes),
-        "split": _counts(rows, "role", ("training", "validation", "target")),
+        "split": _counts(roles(dataset), "role", ("training", "validation", "target")),
         "unreadable": len(dataset.prepared.faults),
         "exact_duplicates": len(exact),
         "near_duplicates": len(near),
@@ -80,7 +76,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         "near_copies": _paths_by_set(rows, near),
         "domain_alone": domain_alone(manifest.rows),
         "findings": [dataclasses.asdict(finding) for finding in findings],
-        "will_train": not refusals and (settings.data.skip_unreadable or not dataset.prepared.faults),
+        "will_train": all(each.outcome != Outcome.QUESTION for each in findings),
         "unchecked": unchecked,
         "page": as_urls(str(page)),
     }
@@ -102,16 +98,9 @@ def _page_for(file: Path | None, experiment: Experiment) -> Path:
     return page
 
 
-def _dataset(experiment: Experiment) -> Dataset:
-    """As `train` loads it, except that unreadable images do not stop it."""
-    settings, data = experiment.settings, experiment.settings.data
-    manifest = read_manifest(data)
-    named_domains(data.target, manifest, "data.target")
-    lenient = dataclasses.replace(data, skip_unreadable=True)
-    prepared = prepare(manifest.rows["file"].tolist(), lenient, settings.model.image_size)
-    # Unless they are to be skipped, unreadable images are split as if they had been mended.
-    usable = Collection(manifest, prepared).readable | (not data.skip_unreadable)
-    return Dataset(manifest, prepared, split_rows(manifest, data, settings.seed, prepared.digests, usable))
+def _skipping_unreadable(files: list[str], config: DataConfig, image_size: int) -> Prepared:
+    """Where `train` would refuse at the first look, the audit goes on to list everything."""
+    return prepare(files, dataclasses.replace(config, skip_unreadable=True), image_size)
 
 
 def _uses(dataset: Dataset, rows: pd.DataFrame) -> str:
@@ -134,21 +123,8 @@ def _counts(rows: pd.DataFrame, column: str, values: tuple[str, ...]) -> dict[st
     return pd.crosstab(rows["domain"], rows[column]).reindex(columns=values, fill_value=0).to_dict("index")
 
 
-def _copy_sets(dataset: Dataset, digests: pd.Series) -> pd.Series:
-    """A number for each row of `digests`, which exact and near copies share."""
-    distinct = digests.drop_duplicates()
-    sets = near_copy_sets(dataset.prepared.records.image, np.asarray(distinct.index))
-    return digests.map(pd.Series(sets, distinct.to_numpy()))
-
-
 def _paths_by_set(rows: pd.DataFrame, sets: pd.Series) -> list[list[str]]:
     return rows["path"][sets.index].groupby(sets, sort=False).agg(list).tolist()
-
-
-def _unreadable(dataset: Dataset, skipped: bool) -> Iterator[Finding]:
-    if faults := [list(each) for each in dataset.unreadable.items()]:
-        advice = "Training skips them, and counts them in its results." if skipped else f"{SKIP_HINT}."
-        yield Finding("unreadable", len(faults), f"{len(faults):,} image(s) cannot be read.", advice, faults)
 
 
 def _verdict(outcome: dict[str, Any]) -> str:
@@ -176,5 +152,5 @@ def summary(outcome: dict[str, Any]) -> str:
     for number, finding in enumerate(outcome["findings"], 1):
         lines.append(f"{number}. {finding['message']}")
         lines += [f"   For example: {listing(example, 3)}" for example in finding["examples"][:2]]
-        lines.append(f"   What to do: {finding['advice']}")
+        lines += [f"   What to do: {finding['advice']}"] if finding["advice"] else []
     return "\n".join(lines)

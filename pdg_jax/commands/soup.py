@@ -13,7 +13,7 @@ from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import own_dataset
 from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.seen import stored_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import readable
 from pdg_jax.files.paths import check_path
@@ -26,7 +26,7 @@ from pdg_jax.training.finish import finish
 # What gives the runs one start, one split and one model.
 SHARED = (
     *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c"),
-    *("data.target", "data.split", "data.validation_"),
+    *("data.target", "data.split", "data.validation_", "split.uses"),
 )
 
 
@@ -65,12 +65,16 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(folders) for name, value in total.items()}
         kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
-        kept |= {key: value for key, value in records[0].items() if key == run_folder.EARLIER_MODEL}
+        kept |= {
+            key: value
+            for key, value in records[0].items()
+            if key in (run_folder.EARLIER_MODEL, run_folder.SPLIT, "notes")
+        }
         run_folder.write_record(target, sections, **kept, soup=len(folders))
         with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         averaged = dataclasses.replace(trained, params=mean)
-        seen_earlier = list(map(stored_seen, folders)) if run_folder.EARLIER_MODEL in kept else []
+        seen_earlier = list(map(Seen.read, folders)) if run_folder.EARLIER_MODEL in kept else []
         results = finish(target, records[0], settings, averaged, dataset, seen_earlier)
         publish(target)
         return results

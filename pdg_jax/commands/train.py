@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,23 @@ import jax
 from ml_collections import ConfigDict
 
 from pdg_jax.config import Settings, flatten
-from pdg_jax.data.checks.findings import cheap_findings
-from pdg_jax.data.dataset import Collection
-from pdg_jax.data.findings import settle
+from pdg_jax.data.findings import Outcome, settle
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.devices.signals import stoppable
 from pdg_jax.errors import UserError, require
+from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
-from pdg_jax.files.storage import fingerprint, read_json
-from pdg_jax.pretrained.default import AUTO_BACKBONE, ON_A_CPU
+from pdg_jax.files.storage import fingerprint
+from pdg_jax.pretrained.default import AUTO_BACKBONE, is_a_default
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.former_defaults import pinned_keys
 from pdg_jax.runs.preparing import discard_handover, prepare_for
-from pdg_jax.runs.run_data import own_collection
+from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.runs.workdir import following, holding, publish
+from pdg_jax.training.new_data import new_dataset
 
 log = logging.getLogger(__name__)
 
@@ -79,32 +77,41 @@ def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path
     return run
 
 
-def _train_in(run: Path, experiment: Experiment) -> dict[str, Any]:
+def _train_in(run: Path, requested: Experiment) -> dict[str, Any]:
     preparing = functools.partial(prepare_for, run)
     with together():
-        record = run_folder.earlier_record(run, experiment.plain())
+        record = run_folder.earlier_record(run, requested.plain())
         if record:
-            experiment = experiment.with_keys(pinned_keys(record, experiment.plain()))
-        settings = experiment.settings
-        if record:
-            collection = own_collection(run, record, settings.data, preparing)
+            experiment = _resumed(record, requested)
+            dataset = own_dataset(run, record, experiment.settings.data, preparing)
+            findings = list(dataset.parts.findings)
         else:
-            collection = Collection.load(settings.data, settings.model.image_size, preparing)
+            experiment = with_inherited(requested)
+            dataset, findings = new_dataset(experiment.settings, preparing)
         require(
-            len(set(gathered(collection.fingerprint))) == 1,
+            len(set(gathered(fingerprint([dataset.fingerprint, dataset.parts.to_json(dataset.order)])))) == 1,
             "The processes find different labels at data.path. Give each host the same data, or put them in a bucket.",
         )
-    dataset = collection.split(settings.data, settings.seed)
-    settle(cheap_findings(dataset))
+        settle(findings if not record else [each for each in findings if each.outcome != Outcome.QUESTION])
 
     # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
     from pdg_jax.evaluation.results import notes_on_metric
     from pdg_jax.training.run import train_run
 
     if record:
-        for note in notes_on_metric(settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered):
+        for note in notes_on_metric(
+            experiment.settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered
+        ):
             log.warning("%s", note)
-    return train_run(run, experiment, dataset, record)
+    return train_run(run, requested, experiment, dataset, record, findings)
+
+
+def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
+    """What the run chose at its start holds, on whatever devices it goes on and wherever its data now lie."""
+    config, now = run_folder.resolved_config(record), requested.plain()
+    free = {key: value for key, value in now["train"].items() if run_folder.is_free(f"train.{key}")}
+    data = now["data"] | config["data"] | run_folder.whereabouts(requested.settings.data)
+    return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free, "data": data})
 
 
 def default_workdir(config: ConfigDict) -> Path:
@@ -119,23 +126,26 @@ def _anchored_experiment(config: ConfigDict) -> Experiment:
 
 
 def _default_folder(experiment: Experiment) -> Path:
-    """An earlier release had fewer keys to name its folder by. That folder serves while newer keys are unset."""
-    if experiment.settings.model.pretrained == AUTO_BACKBONE:
-        # One name on every device, and the one that `custom` had before its backbone followed the device.
-        experiment = experiment.with_backbone(ON_A_CPU)
-    values, name = flatten(experiment.plain()), type(experiment.method).__name__.lower()
-    defaults = flatten(dataclasses.replace(experiment, settings=Settings(), method=type(experiment.method)()).plain())
+    """A run of this config that is already under `runs/` is found by its record, since new keys change the name."""
+    requested, name = experiment.plain(), type(experiment.method).__name__.lower()
+    for file in sorted(Path("runs").glob(f"{name}-????????/{run_folder.RECORD}")):
+        with contextlib.suppress(UserError):
+            if _is_run_of(run_folder.read_record(file.parent), experiment):
+                return file.parent
+    deciding = {key: value for key, value in flatten(requested).items() if not run_folder.is_free(key)}
+    return Path("runs", f"{name}-{fingerprint([deciding, run_folder.whereabouts(experiment.settings.data)])[:8]}")
 
-    def named_by(keys: Container[str]) -> Path:
-        deciding = {key: value for key, value in values.items() if key in keys and not run_folder.is_free(key)}
-        where = [values["data.path"], values["data.sources"]] if values["data.sources"] else values["data.path"]
-        return Path("runs", f"{name}-{fingerprint([deciding, where])[:8]}")
 
-    for record in sorted(Path("runs").glob(f"{name}-*/{run_folder.RECORD}")):
-        with contextlib.suppress(UserError, KeyError, TypeError, AttributeError):
-            known = flatten(read_json(record)["requested"])
-            # The recipe sets the gate, so the command that began an earlier run now does too.
-            newer = [key for key in values.keys() - {*known, "method.gate"} if not run_folder.is_free(key)]
-            if named_by(known) == record.parent and all(values[key] == defaults[key] for key in newer):
-                return record.parent
-    return named_by(values)
+def _is_run_of(record: dict[str, Any], experiment: Experiment) -> bool:
+    now, before = flatten(experiment.plain()), flatten(record["requested"])
+    defaults = flatten(Experiment(Settings(), experiment.method_name, type(experiment.method)()).plain())
+    # The recipe sets the gate, so the command that began an ungated run now does too.
+    newer = [key for key in now.keys() - {*before, "method.gate"} if not run_folder.is_free(key)]
+    backbone = now["model.pretrained"] == AUTO_BACKBONE and is_a_default(before["model.pretrained"])
+    return (
+        not run_folder.changed_keys(record, experiment.plain())
+        and all(now[key] == defaults[key] for key in newer)
+        and (backbone or now["model.pretrained"] == before["model.pretrained"])
+        and now["data.path"] == before["data.path"]
+        and [each["path"] for each in now["data.sources"]] == [each["path"] for each in before.get("data.sources", ())]
+    )

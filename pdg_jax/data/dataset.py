@@ -2,23 +2,24 @@
 
 import functools
 import hashlib
-import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.copies import Copies, find_copies
+from pdg_jax.data.findings import Finding, Outcome, require_answers
+from pdg_jax.data.identity import ImageKeys, linked_rows, numbered, patient_ids
 from pdg_jax.data.images.first_decoder import Change
 from pdg_jax.data.images.grey_range import with_grey_range
+from pdg_jax.data.leaks import Side
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, changes_since_first_release, prepare
 from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.data.splits import Split, named_domains, split_rows
+from pdg_jax.data.splits import Split, content_order, joined, named_domains, split_rows
 from pdg_jax.errors import bullets, require
-
-log = logging.getLogger(__name__)
 
 # Ends the fingerprint of data that have DICOM files or 16-bit colour, which the first release decoded by other rules.
 DECODER_MARK = "-decoder2"
@@ -30,30 +31,43 @@ class Collection:
 
     manifest: Manifest
     prepared: Prepared
+    config: DataConfig = field(default_factory=DataConfig, kw_only=True)
 
     @classmethod
     def load(cls, config: DataConfig, image_size: int, preparing: Preparing = prepare) -> "Collection":
-        manifest = read_manifest(config)
-        named_domains(config.target, manifest, "data.target")
-        return cls.of(manifest, config, image_size, preparing)
+        return cls.of(read_manifest(config), config, image_size, preparing)
 
     @classmethod
     def of(
         cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
     ) -> "Collection":
-        rows = manifest.rows
-        held_out = rows["domain"].isin(named_domains(config.target, manifest, "data.target")) | (
-            rows["split"] == "test"
-        )
-        config = with_grey_range(config, rows["file"][~held_out].tolist())
-        loaded = cls(manifest, preparing(rows["file"].tolist(), config, image_size))
-        count = len(loaded.unreadable)
-        described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
-        require(config.skip_unreadable or not count, f"{count} image(s) cannot be read. {SKIP_HINT}:{described}")
-        require(loaded.readable.any(), f"None of the images can be read:{described}")
-        if count:
-            log.warning("Skipping %d unreadable image(s):%s", count, described)
+        """Refuses images that cannot be read, unless they are to be skipped."""
+        loaded = cls.unchecked(manifest, config, image_size, preparing)
+        if loaded.unreadable and not config.skip_unreadable:
+            require_answers([*manifest.remarks, *loaded.unreadable_findings()])
         return loaded
+
+    @classmethod
+    def unchecked(
+        cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
+    ) -> "Collection":
+        rows, targets = manifest.rows, named_domains(config.target, manifest, "data.target")
+        held_out = rows["domain"].isin(targets) | (rows["split"] == "test")
+        config = with_grey_range(config, rows["file"][~held_out].tolist())
+        loaded = cls(manifest, preparing(rows["file"].tolist(), config, image_size), config=config)
+        described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
+        require(loaded.readable.any(), f"None of the {len(rows):,} image(s) can be read:{described}")
+        return loaded
+
+    def unreadable_findings(self) -> list[Finding]:
+        faults = [list(each) for each in self.unreadable.items()]
+        if not faults:
+            return []
+        message = f"{len(faults):,} image(s) cannot be read."
+        if not self.config.skip_unreadable:
+            return [Finding("unreadable", len(faults), message, f"{SKIP_HINT}.", faults, Outcome.QUESTION)]
+        advice = f"They are skipped:{bullets(map(' '.join, faults))}"
+        return [Finding("unreadable", len(faults), message, advice, faults, note=f"{message} They are skipped.")]
 
     @property
     def unreadable(self) -> dict[str, str]:
@@ -69,7 +83,7 @@ class Collection:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the files' contents, labels and order, and not of where they are."""
+        """Of the files' contents and labels, and not of where they are."""
         return self._digest(self.prepared.faults) + (DECODER_MARK if self.prepared.revised else "")
 
     def fingerprint_for(self, recorded: str) -> str:
@@ -92,14 +106,38 @@ class Collection:
         return as_before
 
     def _digest(self, unreadable: Iterable[int]) -> str:
-        rows = self.manifest.rows[["label", "domain", "group", "split"]].to_csv(index=False, lineterminator="\n")
+        rows = self.manifest.rows[["label", "domain", "group", "split"]].iloc[self.order]
         # Installing a decoder can change which files are skipped, and so the splits.
-        skipped = ",".join(map(str, sorted(unreadable)))
-        return hashlib.sha256(self.prepared.digests.tobytes() + (rows + skipped).encode()).hexdigest()[:20]
+        skipped = ",".join(map(str, np.flatnonzero(np.isin(self.order, list(unreadable)))))
+        text = rows.to_csv(index=False, lineterminator="\n") + skipped
+        return hashlib.sha256(self.prepared.digests[self.order].tobytes() + text.encode()).hexdigest()[:20]
 
-    def split(self, config: DataConfig, seed: int) -> "Dataset":
-        split = split_rows(self.manifest, config, seed, self.prepared.digests, self.readable)
-        return Dataset(self.manifest, self.prepared, split)
+    @functools.cached_property
+    def order(self) -> np.ndarray:
+        return content_order(self.manifest, self.config, self.prepared.digests)
+
+    @functools.cached_property
+    def copies(self) -> Copies:
+        # Each drawn image is a new one, however like another it comes out.
+        return find_copies(self.prepared, self.config.near_copies and not self.config.path.startswith("synthetic:"))
+
+    @functools.cached_property
+    def ties(self) -> np.ndarray:
+        """A number for each row, which the rows of one patient or picture share."""
+        return linked_rows(numbered(patient_ids(self.manifest, self.config.group_scope), ""), self.copies.sets)
+
+    @functools.cached_property
+    def keys(self) -> ImageKeys:
+        manifest, digests = self.manifest, self.prepared.digests
+        return ImageKeys.of(manifest.rows, digests, self.copies.hashes, manifest.sources, self.config.group_scope)
+
+    def split(self, config: DataConfig, seed: int, earlier: np.ndarray | Side = Side.UNUSED) -> "Dataset":
+        """`earlier` is the side on which the model that the run continues met each row."""
+        digests = self.prepared.digests
+        return self.with_split(split_rows(self.manifest, config, seed, digests, self.readable, self.ties, earlier))
+
+    def with_split(self, split: Split) -> "Dataset":
+        return Dataset(self.manifest, self.prepared, split, config=self.config)
 
 
 @dataclass(frozen=True)
@@ -115,6 +153,10 @@ class Dataset(Collection):
     @functools.cached_property
     def train_rows(self) -> np.ndarray:
         return np.concatenate(list(self.parts.train.values()))
+
+    @functools.cached_property
+    def validation_rows(self) -> np.ndarray:
+        return joined(self.parts.validation)
 
     @functools.cached_property
     def train_labels(self) -> np.ndarray:

@@ -56,7 +56,7 @@ def notes_of(findings: Iterable[Finding]) -> list[str]:
 
 
 def _in_words(question: Finding) -> str:
-    examples = [listing(example, 3) for example in question.examples]
+    examples = [listing(example, 3, " " if question.kind == "unreadable" else ", ") for example in question.examples]
     unnamed = [example for example in examples if example not in question.message + question.advice]
     shown = f"\n     {listing(unnamed, 8, chr(10) + '     ')}" if unnamed else ""
     return f"{question.message} {question.advice}{shown}"

@@ -1,18 +1,34 @@
 """Which rows train, which validate, and which are scored."""
 
+import base64
+import enum
 import hashlib
 import itertools
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import coo_array, csgraph
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Finding
+from pdg_jax.data.identity import file_keys, linked_rows, numbered
+from pdg_jax.data.leaks import Side, first_sides, leak_findings, leaked_rows
 from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, folded, plain_domain
 from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.errors import UserError, listing, require, unknown
+
+
+class Use(enum.IntFlag):
+    """What a row is used for."""
+
+    TRAIN = 1
+    VALIDATION = 2
+    TARGET = 4
+    # The part of a held-out domain that would have validated. Only the oracle rule reads it.
+    ORACLE = 8
 
 
 @dataclass(frozen=True)
@@ -22,12 +38,53 @@ class Split:
     train: dict[str, np.ndarray]
     validation: dict[str, np.ndarray]
     targets: dict[str, np.ndarray]
-    # The part of each held-out domain that would have validated. Only the oracle rule reads it.
     oracle: dict[str, np.ndarray]
     # The share of the sources that was to be drawn for validation: 0 if the data or the config name its images.
     drawn_fraction: float
-    # The rows that DomainBed's permutation parted from their group or their copies. They are not used.
-    parted: np.ndarray
+    # How many images the leak gate left out of the scores, and how many it had to keep there.
+    leaks_removed: int = 0
+    leaks_kept: int = 0
+    # What the gate found, if the split has just been drawn.
+    findings: tuple[Finding, ...] = ()
+    parted: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, manifest: Manifest, uses: np.ndarray, order: np.ndarray, **fields: Any) -> "Split":
+        """From each row's `Use`. Training rows take the `content_order`, since batches are drawn by place."""
+        domains, names = manifest.rows["domain"], _target_names(manifest, uses)
+
+        def by_name(use: Use, names: pd.Series) -> dict[str, np.ndarray]:
+            chosen = names[uses[names.index] & use > 0]
+            return {str(name): each.index.to_numpy() for name, each in chosen.groupby(chosen)}
+
+        parts = by_name(Use.VALIDATION, domains), by_name(Use.TARGET, names), by_name(Use.ORACLE, domains)
+        return cls(by_name(Use.TRAIN, domains.iloc[order]), *parts, **fields)
+
+    def to_json(self, order: np.ndarray) -> dict[str, Any]:
+        """A run stores its split, which depends on a search for near copies and on the model that it continues."""
+        uses = np.zeros(len(order), np.uint8)
+        for use, parts in zip(Use, (self.train, self.validation, self.targets, self.oracle), strict=True):
+            uses[joined(parts)] |= use.value
+        counts = {name: getattr(self, name) for name in ("drawn_fraction", "leaks_removed", "leaks_kept")}
+        return counts | {"uses": base64.b64encode(zlib.compress(uses[order].tobytes())).decode()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], manifest: Manifest, order: np.ndarray) -> "Split":
+        uses = np.zeros(len(order), np.uint8)
+        uses[order] = np.frombuffer(zlib.decompress(base64.b64decode(stored["uses"])), np.uint8)
+        return cls.of(manifest, uses, order, **{name: each for name, each in stored.items() if name != "uses"})
+
+
+def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, int), *parts.values()])
+
+
+def content_order(manifest: Manifest, config: DataConfig, digests: np.ndarray) -> np.ndarray:
+    """The rows in an order that sorting a table does not change. DomainBed's split is defined by their own order."""
+    if config.rules < 3 or config.split == "domainbed":
+        return np.arange(len(digests))
+    rows = manifest.rows[["label", "domain", "group", "split"]].assign(file=file_keys(digests))
+    return rows.sort_values(["file", "label", "domain", "group", "split"]).index.to_numpy()
 
 
 def domainbed_order(seed: int, domain_index: int, count: int) -> np.ndarray:
@@ -58,24 +115,82 @@ def named_domains(names: str, manifest: Manifest, key: str) -> list[str]:
     return found
 
 
-def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.ndarray, usable: np.ndarray) -> Split:
-    """Nothing about a held-out domain affects how the sources are split."""
-    rows = manifest.rows.assign(digest=pd.factorize(digests)[0])
-    rows.loc[digests == b"", "digest"] = -1
+def split_rows(
+    manifest: Manifest,
+    config: DataConfig,
+    seed: int,
+    digests: np.ndarray,
+    usable: np.ndarray,
+    ties: np.ndarray | None = None,
+    earlier: np.ndarray | Side = Side.UNUSED,
+) -> Split:
+    """Draws the split, and passes it through the leak gate. No label of a held-out domain affects the sources'.
+
+    Args:
+        manifest: The rows.
+        config: How to split them.
+        seed: Of the draw.
+        digests: Of each row's file.
+        usable: Whether each row's image can be read.
+        ties: A number that the rows of one patient or picture share. By default, groups and identical files are tied.
+        earlier: The `Side` on which the model that the run continues met each row.
+    """
+    rows = manifest.rows.assign(digest=numbered(digests, b""), key=file_keys(digests))
+    ties = tied_rows(rows) if ties is None else ties
+    rows = rows.assign(unit=ties, earlier=first_sides(np.broadcast_to(earlier, len(rows)), ties))
+    order = content_order(manifest, config, digests)
+    uses, drawn_fraction = _drawn_uses(rows, manifest, config, seed, order, usable)
+    sides = np.select([uses & Use.TRAIN > 0, uses & Use.VALIDATION > 0, uses > 0], list(Side)[:3], Side.UNUSED)
+    sides = np.where(usable, sides, Side.UNUSED)
+    require(
+        (sides == Side.TRAINING).any() or not rows["split"].isin(["validation", "test"]).all(),
+        "No images are left to train on: the supplied split has only validation and test images. Give data.path the "
+        "training images too.",
+    )
+    require(
+        (sides == Side.TRAINING).any(),
+        f"No images are left to train on. The domains are {listing(manifest.domains)}; check data.target.",
+    )
+
+    leaked = removed = leaked_rows(sides, ties, earlier)
+    why_kept = (
+        "The benchmark's published split is kept." if config.benchmark else "The run keeps the split it began with."
+    )
+    if config.benchmark or config.rules < 3:
+        removed = (sides != Side.UNUSED) & (rows["earlier"].to_numpy() < sides)
+        if drawn_fraction:
+            # DomainBed's permutation knows nothing of groups or copies. Those that it parted do not validate.
+            source, units = uses & (Use.TRAIN | Use.VALIDATION) > 0, np.full(len(rows), -1)
+            units[source] = tied_rows(rows[source])
+            removed |= (sides == Side.VALIDATION) & np.isin(units, units[uses & Use.TRAIN > 0])
+    kept = leaked & ~removed
+    parts = _target_names(manifest, uses).where(sides == Side.TARGET, "")
+    findings = tuple(leak_findings(rows.assign(side=sides, part=parts), ties, removed, kept, why_kept))
+    counts = {"leaks_removed": int(removed.sum()), "leaks_kept": int(kept.sum())}
+    uses = np.where(usable & ~removed, uses, 0)
+    return Split.of(manifest, uses, order, drawn_fraction=drawn_fraction, findings=findings, **counts)
+
+
+def _drawn_uses(
+    rows: pd.DataFrame, manifest: Manifest, config: DataConfig, seed: int, order: np.ndarray, usable: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Each row's `Use` before the leak gate, and the share of the sources that was drawn for validation."""
     held_out = rows["domain"].isin(named_domains(config.target, manifest, "data.target")).to_numpy()
     validators = rows["domain"].isin(named_domains(config.validation_domains, manifest, "data.validation_domains"))
     test = (rows["split"] == "test").to_numpy() & ~held_out
     source = ~held_out & ~test
 
     def out_part(part: np.ndarray) -> np.ndarray:
-        chosen = np.zeros(len(rows), bool)
-        if part.any():
-            draw = _domainbed_out if config.split == "domainbed" else _stratified_out
-            chosen[part] = draw(rows[part], manifest.domains, config.validation_fraction, seed)
+        chosen, fraction = np.zeros(len(rows), bool), config.validation_fraction
+        if config.split == "domainbed":
+            chosen[part] = _domainbed_out(rows[part], manifest.domains, fraction, seed)
+        elif config.rules < 3 and part.any():
+            chosen[part] = _stratified_out(_with_lots_by_place(rows[part], seed), fraction)
+        elif len(members := order[(part & usable)[order]]):
+            chosen[members] = _stratified_out(_with_lots_by_content(rows.iloc[members], seed), fraction)
         return chosen
 
-    supplied = source & (rows["split"] == "validation").to_numpy()
-    drawn_fraction, parted = 0.0, np.zeros(len(rows), bool)
+    supplied, drawn_fraction = source & (rows["split"] == "validation").to_numpy(), 0.0
     if validators.any():
         validation = source & validators.to_numpy()
     elif config.split == "auto" and supplied.any():
@@ -83,26 +198,18 @@ def split_rows(manifest: Manifest, config: DataConfig, seed: int, digests: np.nd
         validation = supplied | out_part(source & (rows["split"] == "").to_numpy())
     else:
         validation, drawn_fraction = out_part(source), config.validation_fraction
-        # DomainBed's permutation knows nothing of groups or copies. Those that it parted are left out of validation.
-        units = np.full(len(rows), -1)
-        units[source] = tied_rows(rows[source])
-        parted = validation & np.isin(units, units[source & ~validation])
-        usable = usable & ~parted
     oracle = out_part(held_out)
-
-    def by_domain(part: np.ndarray) -> dict[str, np.ndarray]:
-        return {str(name): each.index.to_numpy() for name, each in rows[part & usable].groupby("domain")}
-
-    train = by_domain(source & ~validation)
-    require(
-        train or not rows["split"].isin(["validation", "test"]).all(),
-        "No images are left to train on: the supplied split has only validation and test images. Give data.path the "
-        "training images too.",
+    scored = test | (held_out & ~oracle if config.target_part == "in" else held_out)
+    uses = sum(
+        use.value * part for use, part in zip(Use, (source & ~validation, validation, scored, oracle), strict=True)
     )
-    require(train, f"No images are left to train on. The domains are {listing(manifest.domains)}; check data.target.")
-    targets = by_domain(held_out & ~oracle if config.target_part == "in" else held_out)
-    targets |= {f"{name}:test" if name in train else name: each for name, each in by_domain(test).items()}
-    return Split(train, by_domain(validation), targets, by_domain(oracle), drawn_fraction, np.flatnonzero(parted))
+    return np.asarray(uses, np.uint8), drawn_fraction
+
+
+def _target_names(manifest: Manifest, uses: np.ndarray) -> pd.Series:
+    """What the scores of each row would be called. The test split of a domain that trains is DOMAIN:test."""
+    domains = manifest.rows["domain"]
+    return domains.where(~domains.isin(domains[uses & Use.TRAIN > 0].unique()), domains + ":test")
 
 
 def scored_parts(manifest: Manifest) -> dict[str, np.ndarray]:
@@ -134,19 +241,31 @@ def _domainbed_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float
     return out
 
 
-def _stratified_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float, seed: int) -> np.ndarray:
-    """Visits whole units in random order, and takes each that brings its (domain, class) cells nearer their share.
+def _with_lots_by_content(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """What validated the earlier model is visited first, and what trained it never."""
+    # The keys are already random. An odd multiplier permutes them anew for each seed.
+    lots = (rows["key"].to_numpy() * (np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | 1)) / 2**64
+    lots = np.where(rows["earlier"] == Side.TRAINING, np.nan, lots - (rows["earlier"] == Side.VALIDATION))
+    return rows.assign(unit=pd.factorize(rows["unit"])[0], lot=lots)
 
-    scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
-    """
-    units = tied_rows(rows)
-    cells = rows.groupby(["domain", "label"]).ngroup().to_numpy()
+
+def _with_lots_by_place(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """For a run that stored no split, and so must draw the same one again."""
     lots = np.zeros(len(rows))
     for name, members in rows.groupby("domain").indices.items():
         lots[members] = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())]).random(len(members))
+    return rows.assign(unit=tied_rows(rows), lot=lots)
+
+
+def _stratified_out(rows: pd.DataFrame, fraction: float) -> np.ndarray:
+    """Visits each whole `unit` by its first `lot`, and takes it if its (domain, class) cells come nearer their share.
+
+    scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
+    """
+    units, cells = rows["unit"].to_numpy(), rows.groupby(["domain", "label"]).ngroup().to_numpy()
     parts = pd.DataFrame({"unit": units, "cell": cells}).value_counts(sort=False).reset_index(name="rows")
     first_rows = np.unique(units, return_index=True)[1]
-    parts = parts.assign(lot=lots[first_rows][parts["unit"]]).sort_values(["lot", "unit"])
+    parts = parts.assign(lot=rows["lot"].to_numpy()[first_rows][parts["unit"]]).dropna().sort_values(["lot", "unit"])
 
     totals = np.bincount(cells).tolist()
     taken = [0] * len(totals)
@@ -164,11 +283,4 @@ def _stratified_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: floa
 
 def tied_rows(rows: pd.DataFrame) -> np.ndarray:
     """Numbers the sets of rows that a group or identical bytes tie together, directly or through other rows."""
-    positions = pd.Series(np.arange(len(rows)), rows.index)
-    links = [
-        (positions[known], positions[known].groupby(rows[column][known]).transform("first"))
-        for column, known in (("group", rows["group"] != ""), ("digest", rows["digest"] >= 0))
-    ]
-    starts, ends = (np.concatenate([link[side] for link in links]) for side in (0, 1))
-    graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(rows), len(rows)))
-    return csgraph.connected_components(graph, directed=False)[1]
+    return linked_rows(numbered(rows["group"], ""), rows["digest"].to_numpy())

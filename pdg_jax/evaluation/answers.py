@@ -85,6 +85,10 @@ def group_answers(found: Answers, groups: np.ndarray, predictor: Predictor, cali
     By "mean", the group is answered as one image with its images' mean probabilities. By "worst", it takes the answer
     of the image with the worst prediction, and the highest positive probability of any of its images.
     """
+    require(
+        predictor.group_rule != "none",
+        "This model has no rule to make one answer of a group's images. Add --config.data.group_rule=mean.",
+    )
     if predictor.group_rule == "mean":
         return Answers.of(pd.DataFrame(found.probabilities).groupby(groups).mean().to_numpy(), calibration)
     severity = severities(predictor, calibration)

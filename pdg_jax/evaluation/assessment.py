@@ -11,6 +11,8 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig, RuntimeConfig, parse_section
 from pdg_jax.data.dataset import Collection, Dataset, sample
+from pdg_jax.data.findings import notes_of
+from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError
 from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.calibration import Calibration, fit_familiarity
@@ -25,7 +27,7 @@ from pdg_jax.evaluation.results import (
 from pdg_jax.evaluation.trained import LostCalibration, TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs import run_folder
-from pdg_jax.runs.run_data import own_collection
+from pdg_jax.runs.run_data import own_dataset
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +77,6 @@ def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction)
     return fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
 
 
-def own_dataset(run: Path, record: dict[str, Any], config: DataConfig) -> Dataset:
-    """The data and splits that a run was trained on."""
-    return own_collection(run, record, config).split(config, record["seed"])
-
-
-def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0, int), *parts.values()])
-
-
 def outputs_on(trained: TrainedModel, collection: Collection, parts: Mapping[str, np.ndarray]) -> Prediction | None:
     return trained.outputs(collection.prepared.records, joined(parts)) if parts else None
 
@@ -119,9 +112,14 @@ def results_of(
         "calibration": describe_calibration(calibration, predictor),
         "group_rule": predictor.group_rule,
         "skipped_images": len(collection.prepared.faults),
-        "notes": [
-            *collection.manifest.notes,
-            *notes_on_metric(metric, predictor.classes, predictor.grades),
-            *record.get(run_folder.EARLIER_MODEL, {}).get("notes", ()),
-        ],
+        **_leaks_and_notes(record, collection, notes_on_metric(metric, predictor.classes, predictor.grades)),
     }
+
+
+def _leaks_and_notes(record: dict[str, Any], collection: Collection, more: list[str]) -> dict[str, Any]:
+    """For other data than the run's own, the caller fills these in."""
+    if not isinstance(collection, Dataset):
+        return {"leaks_removed": 0, "leaks_kept": 0, "notes": [*collection.manifest.notes, *more]}
+    parts, earlier = collection.parts, record.get(run_folder.EARLIER_MODEL, {}).get("notes", ())
+    notes = [*collection.manifest.notes, *record.get("notes", notes_of(parts.findings)), *more, *earlier]
+    return {"leaks_removed": parts.leaks_removed, "leaks_kept": parts.leaks_kept, "notes": list(dict.fromkeys(notes))}

@@ -3,14 +3,17 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdg_jax.config import ModelConfig
+from pdg_jax.config import AUTO, IMAGE_SIZE, DataConfig, ModelConfig
+from pdg_jax.data.manifest import folded
+from pdg_jax.data.positive import positive_indices
+from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.seen import stored_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import is_bundle, read_weights
 from pdg_jax.files.arguments import fetched
 from pdg_jax.files.paths import json_with
@@ -20,6 +23,8 @@ from pdg_jax.models.arrays import within
 from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.task import stored_task
 
 
 @dataclass(frozen=True)
@@ -29,10 +34,11 @@ class EarlierModel:
     predictor: Predictor
     # The head and the method's modules.
     params: dict[str, np.ndarray]
-    # As in `seen.safetensors`. Empty for a bundle, and for a run that lacks that file.
-    seen: dict[str, np.ndarray]
+    seen: Seen
     # The domains that it trained on, as far as it names them.
     sources: tuple[str, ...]
+    # As `stored_task` gives it.
+    task: dict[str, Any]
 
 
 class Start(NamedTuple):
@@ -44,15 +50,62 @@ class Start(NamedTuple):
 
 def load_start(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> Start:
     """A run and the bundle that was exported from it have the same fingerprint. See `load_backbone` for `begun_as`."""
-    config = dataclasses.replace(config, pretrained=chosen_backbone(config.pretrained))
-    if url := bucket_url(config.pretrained):
-        config = dataclasses.replace(config, pretrained=str(fetched(url)))
+    config = dataclasses.replace(config, pretrained=_local(chosen_backbone(config.pretrained)))
     if not holds_a_model(config.pretrained):
-        return Start(*load_backbone(config, begun_as))
+        size = IMAGE_SIZE if config.image_size == AUTO else config.image_size
+        return Start(*load_backbone(dataclasses.replace(config, image_size=size), begun_as))
     weights, earlier = read_model(config.pretrained)
     names = [earlier.predictor.classes, earlier.predictor.domains]
     digest = fingerprint([weights.fingerprint, digest_of(earlier.params), names])
-    return Start(weights.resized(config.image_size), digest, earlier)
+    return Start(weights if config.image_size == AUTO else weights.resized(config.image_size), digest, earlier)
+
+
+def earlier_model(config: ModelConfig) -> EarlierModel | None:
+    """The run or bundle that `model.pretrained` names, if it names one."""
+    source = _local(config.pretrained)
+    return read_model(source)[1] if holds_a_model(source) else None
+
+
+def with_inherited(experiment: Experiment) -> Experiment:
+    """Fills in the keys about the input and the task that the config leaves open: from the model that it continues, or
+    else with their usual values."""
+    data, model, earlier = experiment.settings.data, experiment.settings.model, earlier_model(experiment.settings.model)
+    pixels: dict[str, Any] = {"preprocess": earlier.predictor.preprocess if earlier else "none"}
+    data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data) - {"rules"}})
+    if model.image_size == AUTO:
+        model = dataclasses.replace(
+            model, image_size=earlier.predictor.architecture.image_size if earlier else IMAGE_SIZE
+        )
+    settings = dataclasses.replace(
+        experiment.settings, data=_with_task(data, earlier) if earlier else data, model=model
+    )
+    return dataclasses.replace(experiment, settings=settings)
+
+
+def _left_open(data: DataConfig) -> set[str]:
+    return {key for key, default in vars(DataConfig()).items() if getattr(data, key) == default}
+
+
+def _with_task(data: DataConfig, earlier: EarlierModel) -> DataConfig:
+    """Data that share no class with the earlier model are another task, and take only its way of reading tables."""
+    task, classes = earlier.task, earlier.predictor.classes
+    labels = set(map(folded, read_manifest(data).classes))
+    if labels.isdisjoint(map(folded, classes)):
+        return data
+    keys = {
+        "classes": ",".join(classes) if earlier.predictor.grades else "",
+        "group_rule": task.get("group_rule", "auto"),
+    }
+    if task.get("positive"):
+        positive = [classes[index] for index in positive_indices(task["positive"], classes)]
+        kept = [name for name in positive if keys["classes"] or folded(name) in labels]
+        keys["positive"] = ",".join(kept) if labels - set(map(folded, kept)) else ""
+    return dataclasses.replace(data, **{key: keys[key] for key in keys.keys() & _left_open(data)})
+
+
+def _local(source: str) -> str:
+    url = bucket_url(source)
+    return str(fetched(url)) if url else source
 
 
 def holds_a_model(source: str) -> bool:
@@ -76,5 +129,6 @@ def read_model(source: str) -> tuple[Weights, EarlierModel]:
     )
     predictor, params = read_weights(folder)
     rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}
-    seen, sources = (stored_seen(folder), tuple(record["training_images"])) if record else ({}, predictor.domains)
-    return Weights(predictor.architecture, within("backbone", params)), EarlierModel(predictor, rest, seen, sources)
+    sources = tuple(record["training_images"]) if record else predictor.domains
+    earlier = EarlierModel(predictor, rest, Seen.read(folder), sources, stored_task(folder))
+    return Weights(predictor.architecture, within("backbone", params)), earlier

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 import pandas as pd
 
+from pdg_jax.data.positive import positive_by_name
 from pdg_jax.evaluation.answers import Answers, answer_table, group_answers, group_labels, group_numbers
 from pdg_jax.evaluation.calibration import Calibration, kappa_by_grade_rule
 from pdg_jax.evaluation.metrics import Decision, Scores
 from pdg_jax.evaluation.predictor import Predictor, have_order
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.task import task_of_run
 
 GROUP_RULES = {
     "mean": "A group's answer comes from its images' mean probabilities, and its label is their commonest.",
@@ -42,7 +44,8 @@ class Scored:
 
     @property
     def has_groups(self) -> bool:
-        return bool((self.rows["group"] != "").any())
+        """Whether there are groups, and a rule to answer them by."""
+        return self.predictor.group_rule != "none" and bool((self.rows["group"] != "").any())
 
     def scores(self) -> Scores:
         found, fitted = self.answers, self.calibration
@@ -131,6 +134,9 @@ def positive_classes(results: dict[str, Any]) -> list[str]:
 def stored_results(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     """A finished run's results, without any kappa that an earlier release took over words in alphabetical order."""
     results, predictor = run_folder.read_results(run), record["predictor"]
+    if positive_classes(results) and not task_of_run(record)["positive"] and not positive_by_name(predictor["classes"]):
+        guessed = f"Sensitivity and the threshold are for {positive_classes(results)[0]}, only because it sorts last."
+        results["notes"] = [*results["notes"], f"{guessed} Nobody named it as the positive class."]
     if have_order(predictor["classes"], predictor.get("grades", False)):
         return results
     cleared = _without_kappa(results)
@@ -196,6 +202,7 @@ def summary(results: dict[str, Any]) -> str:
     sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
     for name, block in results["targets_by_group"].items():
         sets[f"target {name}, by group"] = (block, results.get("target_intervals_by_group", {}).get(name, {}))
+    sets |= {f"{name}, not new to the model": (block, {}) for name, block in results.get("not_new", {}).items()}
     if not any(block for block, _ in sets.values()):
         return f"{results['method']} at step {results['selected_step']} has no validation or target images to score."
     kappa = ["kappa"] if results["calibration"].get("grade_rule") else []
@@ -210,4 +217,4 @@ def summary(results: dict[str, Any]) -> str:
                 for name in dict.fromkeys([*shown, "sensitivity", "specificity"])
                 if block.get(name) is not None
             ]
-    return "\n".join(lines + [f"  {sentence}" for sentence in rules_in_words(results)])
+    return "\n".join(lines + [f"  {sentence}" for sentence in (*rules_in_words(results), *results["notes"])])

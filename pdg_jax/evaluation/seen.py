@@ -1,120 +1,158 @@
-"""Which images a run trained or validated on, so that they are not later scored as new without a word."""
+"""Which images and patients a model has learnt from, so that they are never scored as new."""
 
-import hashlib
-import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.manifest import folded, plain_domain
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import Finding
+from pdg_jax.data.identity import NO_KEY, ImageKeys, copy_sets, linked_rows, numbered
+from pdg_jax.data.leaks import Side, leaked_rows, scope_question
+from pdg_jax.data.manifest import ONLY_DOMAIN
+from pdg_jax.data.near_copies import matching_hashes
 from pdg_jax.errors import UserError
 from pdg_jax.files.storage import read_tensors, write_tensors
 from pdg_jax.runs import run_folder
 
-# This key is there if the run went on from a model that could not tell which images it had seen.
+# What an image of each role did to the model, and the side that this puts it on.
+ROLES = {
+    "validation": ("validated the model", Side.VALIDATION),
+    "site": ("already fitted the model", Side.TRAINING),
+    "training": ("trained the model", Side.TRAINING),
+}
+# This key is there if the weights go back to a model that could not tell which images it had seen.
 INCOMPLETE = "incomplete"
 CANNOT_TELL = (
-    "This model goes back to a bundle or an older run, which cannot tell which images it trained on. If any of them "
-    "are scored here, the scores are optimistic."
+    "The weights go back to a model that kept no list of the images it learnt from. If any of those are scored here, "
+    "the scores are optimistic."
 )
+NO_PATIENTS = "A bundle keeps no patients' ids, so it recognises a patient only by a picture that it has seen."
 
 
-def write_seen(run: Path, dataset: Dataset, earlier: Sequence[dict[str, np.ndarray]] = ()) -> None:
-    """With the keys of the `earlier` models whose weights the run took. Those of one that cannot tell are empty."""
-    parts = [seen_keys(dataset), *(each or {INCOMPLETE: np.ones(1, np.uint8)} for each in earlier)]
-    names = {name for each in parts for name in each}
-    keys = {name: np.unique(np.concatenate([each[name] for each in parts if name in each])) for name in names}
-    write_tensors(run / run_folder.SEEN, keys)
+class Recognised(NamedTuple):
+    """For each image, the `Side` on which the model met it or its patient, and why; or `UNUSED` and a blank."""
+
+    sides: np.ndarray
+    reasons: np.ndarray
+    # Whether ids that recur are the same patients, where only the user can say.
+    questions: list[Finding]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """As `seen.safetensors` has them: for each role, ROLE has files' keys, ROLE_pictures their hashes, and ROLE_groups
+    the keys of their groups. `groups` has those of groups whose role was not stored."""
+
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Seen":
+        """Of a run or a bundle. Empty if its file is absent or damaged."""
+        try:
+            return cls(read_tensors(run_folder.whole_file(folder, run_folder.SEEN)))
+        except UserError:
+            return cls()
+
+    @classmethod
+    def of(cls, dataset: Dataset, earlier: Sequence["Seen"] = ()) -> "Seen":
+        """Of a run on `dataset` that took the weights of the `earlier` models."""
+        seen = cls().with_images("training", dataset.keys.take(dataset.train_rows))
+        seen = seen.with_images("validation", dataset.keys.take(dataset.validation_rows))
+        for each in earlier:
+            seen = seen._with(each.tensors or {INCOMPLETE: np.ones(1, np.uint8)})
+        return seen
+
+    @property
+    def complete(self) -> bool:
+        """Whether it lists all the images that the weights were trained on."""
+        return "training" in self.tensors and INCOMPLETE not in self.tensors
+
+    @property
+    def knows_groups(self) -> bool:
+        return any(name.endswith("groups") for name in self.tensors)
+
+    def write(self, folder: Path) -> None:
+        write_tensors(folder / run_folder.SEEN, self.tensors)
+
+    def with_images(self, role: str, keys: ImageKeys) -> "Seen":
+        pictures, groups = keys.pictures[keys.pictures.any(1)], keys.groups[keys.groups != NO_KEY]
+        return self._with({role: keys.files, f"{role}_pictures": pictures, f"{role}_groups": groups})
+
+    def without_groups(self) -> "Seen":
+        """For a bundle. Anyone could find a patient's id from its digest, by trying all ids."""
+        return Seen({name: each for name, each in self.tensors.items() if not name.endswith("groups")})
+
+    def _with(self, more: dict[str, np.ndarray]) -> "Seen":
+        parts = {name: [self.tensors.get(name, each[:0]), each] for name, each in more.items()}
+        return Seen(self.tensors | {name: np.unique(np.concatenate(both), axis=0) for name, both in parts.items()})
+
+    def recognise(self, keys: ImageKeys) -> Recognised:
+        """Each image by itself. `leaks.leaked_rows` extends this to the images that are tied to it."""
+        sides, reasons = np.full(len(keys.files), Side.UNUSED), np.full(len(keys.files), "", object)
+
+        def mark(rows: np.ndarray, role: str, how: str) -> None:
+            deed, side = ROLES[role]
+            rows = rows & (side < sides)
+            sides[rows], reasons[rows] = side, how + deed
+
+        for role in ROLES:
+            mark(self._has(role, keys.files), role, "")
+        same_file = sides != Side.UNUSED
+        for role in ROLES:
+            copies = np.zeros(len(sides), bool)
+            copies[matching_hashes(keys.pictures, self.tensors.get(f"{role}_pictures", keys.pictures[:0]))[0]] = True
+            # A file that validated was told apart from the training images then, by a finer test.
+            mark(copies & ~same_file, role, "is a near copy of an image that ")
+        patient = "is of a patient or other group that "
+        mark(self._has_group("groups", keys) & ~same_file, "training", patient)
+        for role in ROLES:
+            mark(self._has_group(f"{role}_groups", keys), role, patient)
+        return Recognised(sides, reasons, self._scope_questions(keys, same_file))
+
+    def reasons(self, keys: ImageKeys, ties: np.ndarray | None = None) -> Recognised:
+        """For images that are to be scored or fitted: a reason for each that is not new, itself or by its `ties`."""
+        found = self.recognise(keys)
+        if ties is None:
+            ties = linked_rows(copy_sets(keys), numbered(keys.groups[:, 1], NO_KEY))
+        leaked = leaked_rows(np.full(len(ties), Side.TARGET), ties, found.sides)
+        found.reasons[leaked & (found.reasons == "")] = "shares a group or a picture with an image that is not new"
+        return found
+
+    def _has(self, name: str, keys: np.ndarray) -> np.ndarray:
+        return np.isin(keys, self.tensors.get(name, keys[:0])) & (keys != NO_KEY)
+
+    def _has_group(self, name: str, keys: ImageKeys) -> np.ndarray:
+        if keys.scope == "domain":
+            return self._has(name, keys.groups[:, 1]) & (keys.domains != ONLY_DOMAIN)
+        return self._has(name, keys.groups[:, 0])
+
+    def _scope_questions(self, keys: ImageKeys, same_file: np.ndarray) -> list[Finding]:
+        """Ids are surely the same patients' in a domain that the model knows, by its name or by one of its files."""
+        names = [name for name in self.tensors if name.endswith("groups")]
+        if keys.scope != "auto" or not names:
+            return []
+        anywhere, in_domain = np.any([self._has(name, keys.groups) for name in names], axis=0).T
+        sure = anywhere & (same_file | (in_domain & (keys.domains != ONLY_DOMAIN)))
+        rows = pd.DataFrame({"domain": keys.domains, "id": keys.groups[:, 0], "known": anywhere, "sure": sure})
+        groups = rows[rows["id"] != NO_KEY].groupby(["domain", "id"]).any().groupby("domain").mean()
+        doubtful = groups.index[(groups["known"] > 0.5) & (groups["sure"] == 0)].tolist()
+        return [scope_question(doubtful, "the data that the model learnt from")] if doubtful else []
 
 
 def stored_seen(run: Path) -> dict[str, np.ndarray]:
-    """Empty if the run's file is absent or damaged."""
-    try:
-        return read_tensors(run_folder.whole_file(run, run_folder.SEEN))
-    except UserError:
-        return {}
+    return Seen.read(run).tensors
 
 
 def seen_keys(dataset: Dataset) -> dict[str, np.ndarray]:
-    """64-bit digests of the files' bytes and of the groups' names, with and without their source's."""
-    training = dataset.train_rows
-    validation = np.concatenate([np.zeros(0, int), *dataset.parts.validation.values()])
-    groups = dataset.manifest.rows["group"].iloc[np.concatenate([training, validation])]
-    files = file_keys(dataset.prepared.digests)
-    group_keys = _group_keys(groups[groups != ""], dataset.manifest.sources)
-    keys = {"training": files[training], "validation": files[validation], "groups": group_keys}
-    return {name: np.unique(each) for name, each in keys.items()}
-
-
-def notes_on_seen(run: Path, collection: Collection, parts: dict[str, np.ndarray]) -> list[str]:
-    """A note for each domain of `parts` that has files, or groups, on which the run trained or validated."""
-    seen = stored_seen(run)
-    if not seen:
-        cause = "is damaged" if (run / run_folder.SEEN).exists() else "is absent, as in unfinished and older runs"
-        return [
-            f"This run cannot tell whether it trained or validated on any of these images: its {run_folder.SEEN} "
-            f"{cause}. If it did, the scores are optimistic."
-        ]
-    return _notes(seen, collection, parts, "the model")
-
-
-def notes_on_earlier(seen: dict[str, np.ndarray], sources: Sequence[str], dataset: Dataset) -> list[str]:
-    """Which of a run's scored images are not new to the model that it goes on from, which trained on `sources`."""
-    targets, model = dataset.parts.targets, "the model that this run started from"
-    notes = [
-        f"{name} is held out here, but a domain of that name trained {model}. So it may not be a new site."
-        for name in targets
-        if plain_domain(name) in map(plain_domain, sources)
-    ]
-    if not seen:
-        return [*notes, CANNOT_TELL]
-    validation = np.concatenate([np.zeros(0, int), *dataset.parts.validation.values()])
-    if count := np.isin(file_keys(dataset.prepared.digests)[validation], seen["training"]).sum():
-        notes.append(
-            f"{count:,} of the {len(validation):,} validation images trained {model}. The validation scores are "
-            "optimistic, and the calibration is too confident. A domain keeps its split only with the same "
-            "seed, images and name; with data.split=domainbed, its place among the domains counts and not its name."
-        )
-    return notes + _notes(seen, dataset, targets, model)
-
-
-def _notes(seen: dict[str, np.ndarray], collection: Collection, parts: dict[str, np.ndarray], model: str) -> list[str]:
-    notes, files = [CANNOT_TELL] if INCOMPLETE in seen else [], file_keys(collection.prepared.digests)
-    for name, rows in parts.items():
-        trained = np.isin(files[rows], seen["training"])
-        validated = np.isin(files[rows], seen["validation"]) & ~trained
-        if count := int((trained | validated).sum()):
-            notes.append(
-                f"{count:,} of the {len(rows):,} images of {name} are not new: {trained.sum():,} trained {model} and "
-                f"{validated.sum():,} validated it. Their scores are optimistic."
-            )
-        groups = collection.manifest.rows["group"].iloc[rows[~trained & ~validated]]
-        known = groups[in_seen_group(seen, groups, collection.manifest.sources)]
-        if len(known):
-            notes.append(
-                f"{len(known):,} new image(s) of {name} are in {known.nunique():,} group(s) with the name of one that "
-                f"trained or validated {model}. If those are the same patients, the scores are optimistic."
-            )
-    return notes
+    return Seen.of(dataset).tensors
 
 
 def in_seen_group(seen: dict[str, np.ndarray], groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
-    """Whether each image's group has the name of one that trained or validated the model."""
-    return np.asarray(np.isin(_group_keys(groups, sources), seen["groups"]).any(axis=1))
+    return np.zeros(len(groups), bool)
 
 
-def file_keys(digests: np.ndarray) -> np.ndarray:
-    return digests.astype("S8").view("<u8")
-
-
-def _group_keys(groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
-    """Two for each row: of `north/17`, as `data.sources` names a group, and of `17`, as its own table does."""
-    numbers, names = pd.factorize(groups)
-    prefixes = sorted((f"{folded(source)}/" for source in sources), key=len, reverse=True)
-    prefix = re.compile(f"^(?:{'|'.join(map(re.escape, prefixes))})")
-    spellings = (each for name in map(folded, names) for each in (name, folded(prefix.sub("", name))))
-    digests = b"".join(hashlib.sha256(ascii(each).encode()).digest()[:8] for each in spellings)
-    return np.frombuffer(digests, "<u8").reshape(-1, 2)[numbers]
+from pdg_jax.data.identity import file_keys  # noqa: E402, F401

@@ -35,6 +35,7 @@ RECOMMENDED = {
     "optim.clip_norm": 1.0,
     "method.cluster_block": AUTO,
     "method.cluster_statistic": "auto",
+    "method.cluster_epochs": (0,),
     "method.centre_classes": True,
     "method.gate": True,
 }
@@ -42,7 +43,7 @@ RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
     *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
     *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable", "group_rule"),
-    *("group_pattern", "group_scope", "frame"),
+    *("group_pattern", "group_scope", "near_copies", "frame"),
 )
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 RECIPES = ("papers", "recommended")

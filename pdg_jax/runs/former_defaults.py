@@ -20,6 +20,7 @@ def with_implied_keys(record: dict[str, Any]) -> dict[str, Any]:
     implied = {
         "rules": record.get("reading_rules", 1),
         "flips": FLIPS_OF_PRESET.get(record["data"]["augmentation"], "none"),
+        "group_rule": "mean",
         "crop": "square",
         "grey_range": "each_image",
         "frame": 0,

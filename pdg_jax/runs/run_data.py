@@ -2,13 +2,13 @@
 
 import dataclasses
 import logging
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pdg_jax import config as settings
-from pdg_jax.config import DataConfig
-from pdg_jax.data.dataset import Collection
+from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.images.decoding import UnreadableImage
 from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
@@ -16,11 +16,26 @@ from pdg_jax.data.prepare import Preparing, prepare
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
 from pdg_jax.data.readers.unlabelled import Unlabelled
+from pdg_jax.data.splits import Split
 from pdg_jax.errors import UserError, bucket_url, listing, require
 from pdg_jax.files.threads import threaded
-from pdg_jax.runs.run_folder import READING_RULES
+from pdg_jax.runs.run_folder import READING_RULES, RECORD, RESTORE, SPLIT
+from pdg_jax.runs.task import TASK_KEYS, task_of_run
 
 log = logging.getLogger(__name__)
+
+SETTLED = ("rules", "preprocess", "grey_range", "frame", *TASK_KEYS)
+
+
+def own_dataset(run: Path, record: dict[str, Any], config: DataConfig, preparing: Preparing = prepare) -> Dataset:
+    """The data and the split that a run was trained on."""
+    collection = own_collection(run, record, config, preparing)
+    if SPLIT not in record:
+        return collection.split(collection.config, record["seed"])
+    try:
+        return collection.with_split(Split.from_json(record[SPLIT], collection.manifest, collection.order))
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise UserError(f'The "{SPLIT}" of {run / RECORD} is damaged or was edited. {RESTORE}') from error
 
 
 def own_collection(run: Path, record: dict[str, Any], config: DataConfig, preparing: Preparing = prepare) -> Collection:
@@ -29,7 +44,13 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig, prepar
         config.path.startswith(SCHEMES) or bucket_url(config.path) or Path(config.path).exists(),
         f"The run's data are no longer at {config.path}. Put them back, or say where they are: --config.data.path=PATH",
     )
-    config = dataclasses.replace(config, **{key: record["data"][key] for key in ("rules", "grey_range", "frame")})
+    # What the run inherited or settled stands in for what `config` leaves open.
+    left_open = {key for key, default in vars(DataConfig()).items() if getattr(config, key) == default}
+    config = parse_section(
+        DataConfig,
+        dataclasses.asdict(config)
+        | {key: record["data"][key] for key in SETTLED if key in left_open and key in record["data"]},
+    )
     if predates_errata(record):
         if config.errata and config.benchmark == "retinopathy":
             log.warning("%s was begun by an earlier release, so it goes without Messidor-1's errata.", run)
@@ -79,7 +100,8 @@ def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
         "image_folder": "",
         "sources": (),
         "levels": "",
-        "rules": settings.READING_RULES,
+        "group_rule": task_of_run(record)["group_rule"],
+        "rules": DataConfig().rules,
     }
     own_map_was_for_folders = not is_of_first_release(record) and not record["data"]["path"].lower().endswith(TABLES)
     return data if path.lower().endswith(TABLES) or own_map_was_for_folders else data | {"label_map": ()}

@@ -58,8 +58,10 @@ FREE_KEYS = (
 IMPLIED_KEYS = {"data.group_rule": "mean", "optim.name": "adamw", "optim.momentum": 0.9}
 # A record's key for the generation of rules by which its data were read. The first release wrote none.
 READING_RULES = "reading_rules"
-# A record has this key if the run went on from a run or a bundle. Its "notes" say which scored images are not new.
+# A record has this key if the run went on from a run or a bundle.
 EARLIER_MODEL = "earlier_model"
+# As `Split.to_json` gives it. A run without it draws its split again from the seed.
+SPLIT = "split"
 # A process that was just killed may take a moment to let go.
 LOCK_SECONDS = 3
 
@@ -159,18 +161,24 @@ def earlier_record(run: Path, requested: dict[str, Any]) -> dict[str, Any] | Non
         require_no_own_files(run, "--workdir")
         return None
     record = read_record(run)
+    changed = changed_keys(record, requested)
+    require(not changed, f"{run} holds a run of another config. Choose another --workdir, or undo:{bullets(changed)}")
+    if requested["method"].get("gate") and predates_gate(record):
+        log.warning("%s began before method.gate existed, and stays without. For a gate, use another --workdir.", run)
+    return record
+
+
+def changed_keys(record: dict[str, Any], requested: dict[str, Any]) -> list[str]:
+    """A sentence for each key in which `requested` is another config than the run's."""
     before, chosen = IMPLIED_KEYS | flatten(record["requested"]), IMPLIED_KEYS | flatten(resolved_config(record))
     now = flatten(requested) | pinned_keys(record, requested)
     # Any other key that the record lacks is newer, or belongs to another method, whose name then differs.
-    changed = [
+    before = {key: value for key, value in chosen.items() if key not in before} | before
+    return [
         f"{key} was {before[key]!r}, and is now {value!r}"
         for key, value in now.items()
         if key in before and value not in (before[key], chosen[key]) and not is_free(key) and key != "model.pretrained"
     ]
-    require(not changed, f"{run} holds a run of another config. Choose another --workdir, or undo:{bullets(changed)}")
-    if now.get("method.gate") and predates_gate(record):
-        log.warning("%s began before method.gate existed, and stays without. For a gate, use another --workdir.", run)
-    return record
 
 
 def predates_gate(record: dict[str, Any]) -> bool:

@@ -15,8 +15,11 @@ TASK = "task"
 def task_of_run(record: dict[str, Any]) -> dict[str, Any]:
     """`positive` is blank unless the user named it or the classes' names settle it."""
     task = {key: record["data"][key] for key in TASK_KEYS if key in record["data"]}
-    guessed = record["data"]["rules"] < 3 and not record["requested"]["data"]["positive"]
-    return task | {"positive": ""} if guessed else task
+    asked, former = record["requested"]["data"], record["data"]["rules"] < 3
+    # "mean" binds other data only if the user chose it. It is also what `auto` gives where no group's labels differ.
+    binding = record["data"]["group_rule"] == "worst" or (not former and asked.get("group_rule") != "auto")
+    task["group_rule"] = record["data"]["group_rule"] if binding else "auto"
+    return task | {"positive": ""} if former and not asked["positive"] else task
 
 
 def stored_task(model: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from pdg_jax.data.positive import positive_indices
 from pdg_jax.evaluation.answers import Answers, answer_table
 from pdg_jax.evaluation.assessment import familiarity, joined, outputs_on, results_of, scored
 from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
-from pdg_jax.evaluation.seen import write_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json, write_tensors
@@ -49,9 +49,9 @@ def finish(
     settings: Settings,
     trained: TrainedModel,
     dataset: Dataset,
-    seen_earlier: Sequence[dict[str, np.ndarray]] = (),
+    seen_earlier: Sequence[Seen] = (),
 ) -> dict[str, Any]:
-    """Writes `results.json` last, so that it marks a finished run. For `seen_earlier`, see `write_seen`."""
+    """Writes `results.json` last, so that it marks a finished run. `seen_earlier` is of the models it continues."""
     parts = dataset.parts
     outputs = outputs_on(trained, dataset, parts.validation)
     calibration = calibrate(trained, dataset, settings, outputs)
@@ -70,7 +70,7 @@ def finish(
             table = targets.by_group().table(("group", "domain", "label", "images"))
             write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
             write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
-        write_seen(run, dataset, seen_earlier)
+        Seen.of(dataset, seen_earlier).write(run)
         run_folder.write_results(run, results)
     return results
 

@@ -10,9 +10,11 @@ import numpy as np
 from pdg_jax.config import AUTO, Settings, TrainConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.augment import flips_of
+from pdg_jax.data.manifest import all_numbers
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require
+from pdg_jax.evaluation.groups import group_rule
 from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
@@ -70,8 +72,6 @@ def resolve(
         log.warning("train.patience is not used with SWAD, which stops by itself once its valley has ended.")
     if train.average == "moving" and train.average_from > steps:
         log.warning("Averaging would begin at step %d of %d, so raw weights are kept.", train.average_from, steps)
-    if not dataset.parts.validation:
-        log.warning("There are no validation images, so the last step is kept and nothing is calibrated.")
 
     tune = settings.model.tune
     if tune == "auto":
@@ -85,7 +85,10 @@ def resolve(
         warmup_steps=steps // 10,
     )
     positive = _positive(settings, dataset.manifest.classes)
-    data = dataclasses.replace(settings.data, positive=positive, grey_range=dataset.prepared.grey_range)
+    rule = group_rule(settings.data, dataset.manifest)
+    data = dataclasses.replace(
+        settings.data, positive=positive, group_rule=rule, grey_range=dataset.prepared.grey_range
+    )
     test_flips = flips_of(data) if settings.model.test_flips == "auto" else settings.model.test_flips
     model = dataclasses.replace(settings.model, tune=tune, test_flips=test_flips)
     return dataclasses.replace(
@@ -129,7 +132,7 @@ def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
         f"train.metric=kappa needs the classes' order, which their names do not give. {cure}",
     )
     require(
-        ordered or positive or data.group_rule != "worst",
+        data.classes or all_numbers(classes) or positive or data.group_rule != "worst",
         f"data.group_rule=worst needs data.positive, or the classes' order. {cure}",
     )
     return ",".join(classes[index] for index in positive)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import Finding, notes_of
 from pdg_jax.devices.hardware import (
     choose_kernels,
     choose_layout,
@@ -23,7 +24,6 @@ from pdg_jax.evaluation.calibration import Calibration
 from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.seen import CANNOT_TELL, notes_on_earlier
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
@@ -45,15 +45,23 @@ from pdg_jax.training.start import with_discovery_settled
 log = logging.getLogger(__name__)
 
 
-def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[str, Any] | None) -> dict[str, Any]:
-    """`record` is that of the run to resume, if there is one, and `dataset` has been checked against it."""
+def train_run(
+    run: Path,
+    requested: Experiment,
+    experiment: Experiment,
+    dataset: Dataset,
+    record: dict[str, Any] | None,
+    findings: list[Finding],
+) -> dict[str, Any]:
+    """`experiment` is `requested` with what it inherits, or with what the `record` to resume has settled."""
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
     requested = _with_its_backbone(requested, record)
+    experiment = experiment.with_backbone(requested.settings.model.pretrained)
     begun_as = architecture_of(record) if record else None
     with together():
-        weights, weights_fingerprint, earlier = load_start(requested.settings.model, begun_as)
+        weights, weights_fingerprint, earlier = load_start(experiment.settings.model, begun_as)
         if record:
             check_backbone(run, record, weights.architecture, weights_fingerprint)
             check_method(run, record, requested.method)
@@ -64,11 +72,10 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         if (run / run_folder.RESULTS).exists():
             log.info("%s has already finished.", run)
             return stored_results(run, record)
-        experiment = _resumed(record, requested)
         batch = experiment.settings.train.batch_size
         require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")
     else:
-        experiment = plan.resolve(requested, dataset, layout, weights.architecture)
+        experiment = plan.resolve(experiment, dataset, layout, weights.architecture)
         experiment = with_discovery_settled(experiment, weights, dataset, kernels, layout)
 
     found = experiment.method.discovery
@@ -79,7 +86,14 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
         predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
     predictor = dataclasses.replace(predictor, kernels=kernels)
     step = build_step(experiment, predictor, dataset, layout)
-    lineage = _lineage(earlier, record, dataset)
+    if record:
+        about_data = {key: record[key] for key in (run_folder.EARLIER_MODEL, "notes") if key in record}
+    else:
+        about_data = {"notes": notes_of(findings)}
+        if earlier:
+            about_data[run_folder.EARLIER_MODEL] = {
+                "notes": notes_of(each for each in findings if "earlier" in each.kind)
+            }
     if jax.process_index() == 0 and not record:
         counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
         run_folder.write_record(
@@ -90,14 +104,15 @@ def train_run(run: Path, requested: Experiment, dataset: Dataset, record: dict[s
             training_images=counts,
             fingerprints={"data": dataset.fingerprint, "weights": weights_fingerprint},
             method_digest=method_digest(experiment.method),
-            **lineage,
+            split=dataset.parts.to_json(dataset.order),
+            **about_data,
         )
     _announce(run, experiment, dataset, layout)
     inherited = _inherited(earlier, step, predictor, quietly=bool(record)) if earlier else {}
     with _explaining_memory():
         trained = _train(run, step, predictor, dataset, weights, inherited)
         seen_earlier = [earlier.seen] if earlier else []
-        return finish(run, experiment.plain() | lineage, experiment.settings, trained, dataset, seen_earlier)
+        return finish(run, experiment.plain() | about_data, experiment.settings, trained, dataset, seen_earlier)
 
 
 def _with_its_backbone(requested: Experiment, record: dict[str, Any] | None) -> Experiment:
@@ -106,25 +121,6 @@ def _with_its_backbone(requested: Experiment, record: dict[str, Any] | None) -> 
     if asked == AUTO_BACKBONE and not record:
         log.info("The backbone is %s, the default on this device. model.pretrained takes another.", name)
     return requested.with_backbone(name)
-
-
-def _lineage(earlier: EarlierModel | None, record: dict[str, Any] | None, dataset: Dataset) -> dict[str, Any]:
-    """What the record says of the model that the run goes on from. Its notes end up in the results."""
-    if not earlier:
-        return {}
-    if record:
-        if not earlier.seen and CANNOT_TELL not in record[run_folder.EARLIER_MODEL]["notes"]:
-            log.warning(
-                "This run began from a model that could tell which images it had seen, and model.pretrained now names "
-                "one that cannot, such as its bundle. So this run's %s will be marked incomplete, and evaluate and "
-                "adapt will not recognise those images. To keep them, stop and resume from the earlier run's folder.",
-                run_folder.SEEN,
-            )
-        return {run_folder.EARLIER_MODEL: record[run_folder.EARLIER_MODEL]}
-    notes = notes_on_earlier(earlier.seen, earlier.sources, dataset)
-    for note in notes:
-        log.warning("%s", note)
-    return {run_folder.EARLIER_MODEL: {"notes": notes}}
 
 
 def _inherited(earlier: EarlierModel, step: RunStep, predictor: Predictor, quietly: bool) -> Params:
@@ -139,10 +135,7 @@ def _inherited(earlier: EarlierModel, step: RunStep, predictor: Predictor, quiet
         account.append("The warm start refits the inherited head, with a penalty on how far it moves.")
     log.info("Going on from %s. The backbone is taken.%s %s", settings.model.pretrained, resized, " ".join(account))
     if before.preprocess != predictor.preprocess:
-        log.warning(
-            "The earlier model saw images with data.preprocess=%s, and this run has %s.",
-            *(before.preprocess, predictor.preprocess),
-        )
+        log.info("It saw images with the preprocessing %s. This run's is %s.", before.preprocess, predictor.preprocess)
     return params
 
 
@@ -150,13 +143,6 @@ def _as_run(experiment: Experiment, kernels: Kernels) -> dict[str, Any]:
     """The resolved config, with the kernels that `auto` came to."""
     config = experiment.plain()
     return config | {"runtime": config["runtime"] | kernels.describe()}
-
-
-def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
-    """What the run chose at its start holds, on whatever devices it goes on."""
-    config, now = run_folder.resolved_config(record), requested.plain()
-    free = {key: value for key, value in now["train"].items() if run_folder.is_free(f"train.{key}")}
-    return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free})
 
 
 def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> RunStep:

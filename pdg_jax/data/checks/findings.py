@@ -1,14 +1,19 @@
-"""Checks of a split data set that need no pixels, so that every training run can afford them."""
+"""The checks of a split data set, which `train`, `audit` and sweeps share."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_remarks
 from pdg_jax.data.checks.reading import reading_remarks
-from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.findings import Finding
+from pdg_jax.data.dataset import Collection, Dataset
+from pdg_jax.data.findings import Finding, Outcome, settle
+from pdg_jax.data.identity import numbered_alike, patient_ids
+from pdg_jax.data.leaks import scope_question
+from pdg_jax.data.positive import positive_by_name
+from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.errors import listing
 
 # Knowing the domain must lift balanced accuracy this far above chance to be called a shortcut.
@@ -25,54 +30,55 @@ def roles(dataset: Dataset) -> pd.DataFrame:
     return dataset.manifest.rows.assign(role=role)[role != ""]
 
 
-def cheap_findings(dataset: Dataset) -> list[Finding]:
-    rows = roles(dataset)
-    digests = dataset.prepared.digests[rows.index]
-    copies = pd.Series(pd.factorize(digests)[0], rows.index)[digests != b""]
+def checked_dataset(config: DataConfig, seed: int, image_size: int) -> Dataset:
+    """The split data. Refuses with all their open questions, or else logs what was mended and what cannot be."""
+    dataset = Collection.unchecked(read_manifest(config), config, image_size).split(config, seed)
+    settle(dataset_findings(dataset))
+    return dataset
+
+
+def dataset_findings(dataset: Dataset) -> list[Finding]:
+    rows, config = roles(dataset), dataset.config
+    recurring = list(_recurring_ids(dataset))
     return [
-        *(
-            Finding("benchmark", 1, note, "docs/benchmarks.md describes the published data.")
-            for note in dataset.manifest.notes
-        ),
+        *dataset.unreadable_findings(),
+        *(Finding("benchmark", 1, note, "", note=note) for note in dataset.manifest.notes),
         *reading_remarks(dataset),
         *decoding_remarks(dataset),
-        *crossings(rows, rows["group"][rows["group"] != ""], "group", "a group"),
-        *crossings(rows, copies, "duplicate", "their bytes"),
+        # Until it is known whose ids they are, the gate's counts mean nothing.
+        *(recurring or dataset.parts.findings),
+        *_copies_with_two_labels(rows, pd.Series(dataset.copies.sets)[rows.index]),
         *_missing_classes(rows, dataset.manifest.classes),
         *_shortcut(rows[rows["role"] == "training"]),
+        *_unnamed_positive(dataset.manifest.classes, config),
     ]
 
 
-def crossings(rows: pd.DataFrame, ties: pd.Series, kind: str, shared: str) -> Iterator[Finding]:
-    """Sets of rows with one value of `ties` that cross a split or a domain or, for copies, disagree on the label."""
-    ties = ties[ties.duplicated(keep=False)]
-    tied = rows.loc[ties.index]
+def _recurring_ids(dataset: Dataset) -> Iterator[Finding]:
+    """Ids that recur in several sources only tie more images. In a domain that is scored, they would empty it."""
+    manifest, config = dataset.manifest, dataset.config
+    if config.group_scope == "auto" and not config.benchmark and config.rules >= 3:
+        alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"])
+        if scored := [name for name in alike if name not in dataset.sources]:
+            yield scope_question(scored, "another domain")
 
-    def examples(chosen: pd.Series) -> list[list[str]]:
-        involved = ties.isin(ties[chosen])
-        return tied["path"][involved].groupby(ties[involved]).agg(list).tolist()
 
-    advice = {
-        "validation": "Validation scores are too high. "
-        + ("Give near copies one group, or remove them." if kind == "near_duplicate" else "Set data.split=stratified."),
-        "target": "Those images are not unseen. Remove them from one side.",
-    }
-    for role, cure in advice.items():
-        # Validation selects and calibrates the model, so a target must be apart from that too.
-        seen = ["training", "validation"] if role == "target" else ["training"]
-        leaked = (tied["role"] == role) & ties.isin(ties[tied["role"].isin(seen)])
-        if leaked.any():
-            total = (rows["role"] == role).sum()
-            message = f"{leaked.sum():,} of the {total:,} {role} images share {shared} with {' or '.join(seen)}."
-            yield Finding(f"{kind}_in_{role}", int(leaked.sum()), message, cure, examples(leaked))
-    cures = {"domain": "Holding out one of those domains would not hold these out. Keep each in one domain."}
-    if kind != "group":
-        cures["label"] = "Look at them, and correct or remove the wrong ones."
-    for column, cure in cures.items():
-        mixed = tied[column].groupby(ties).transform("nunique") > 1
-        if mixed.any():
-            message = f"{mixed.sum():,} images share {shared} with an image of another {column}."
-            yield Finding(f"{kind}_across_{column}s", int(mixed.sum()), message, cure, examples(mixed))
+def _copies_with_two_labels(rows: pd.DataFrame, copies: pd.Series) -> Iterator[Finding]:
+    mixed = rows["label"].groupby(copies).transform("nunique") > 1
+    if mixed.any():
+        message = f"{mixed.sum():,} images are copies of an image that has another label."
+        examples = rows["path"][mixed].groupby(copies[mixed]).agg(list).tolist()
+        advice = "Look at them, and correct or remove the wrong ones."
+        yield Finding("copies_across_labels", int(mixed.sum()), message, advice, examples, note=message)
+
+
+def _unnamed_positive(classes: tuple[str, ...], config: DataConfig) -> Iterator[Finding]:
+    if len(classes) == 2 and not config.positive and not positive_by_name(classes):
+        message = (
+            "No class is known to be the positive one, so the model gets no threshold, sensitivity or specificity."
+        )
+        advice = f"For those, add --config.data.positive={classes[0]} or --config.data.positive={classes[1]}."
+        yield Finding("no_positive_class", 1, message, advice, outcome=Outcome.MENDED, note=message)
 
 
 def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[Finding]:
@@ -80,19 +86,20 @@ def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[F
     gaps = {domain: row.index[row == 0].tolist() for domain, row in counts.iterrows() if not row.all()}
     if gaps:
         described = listing((f"{domain} has no {listing(absent, 4)}" for domain, absent in gaps.items()), 4, "; ")
+        message = f"Some classes are missing from a domain: {described}."
         yield Finding(
             "class_missing_from_domain",
             sum(map(len, gaps.values())),
-            f"Some classes are missing from a domain: {described}.",
+            message,
             "Check their spelling; data.label_map merges a table's labels. Scores cover the classes that a domain has.",
             [[domain, *absent] for domain, absent in gaps.items()],
+            note=f"{message} Scores cover the classes that a domain has.",
         )
     untrained = sorted(set(classes) - set(rows["label"][rows["role"] == "training"]))
     if untrained:
         message = f"No training image is of the class {listing(untrained)}."
-        yield Finding(
-            "class_not_trained", len(untrained), message, "The model cannot predict it. Add images, or drop it."
-        )
+        advice = "The model cannot predict it. Add images, or drop it."
+        yield Finding("class_not_trained", len(untrained), message, advice, note=message)
 
 
 def domain_alone(rows: pd.DataFrame) -> dict[str, float]:
@@ -109,11 +116,15 @@ def domain_alone(rows: pd.DataFrame) -> dict[str, float]:
 def _shortcut(rows: pd.DataFrame) -> Iterator[Finding]:
     scores = domain_alone(rows)
     if scores["balanced_accuracy"] > scores["chance"] + SHORTCUT_MARGIN:
+        message = (
+            f"The domain alone predicts the training label with a balanced accuracy of "
+            f"{scores['balanced_accuracy']:.0%}, where chance is {scores['chance']:.0%}."
+        )
         yield Finding(
             "domain_predicts_label",
             len(rows),
-            f"The domain alone predicts the training label with a balanced accuracy of "
-            f"{scores['balanced_accuracy']:.0%}, where chance is {scores['chance']:.0%}.",
+            message,
             "A model can learn the site instead of the class. Set data.balance=sampling, and trust held-out sites "
             "over pooled validation scores.",
+            note=f"{message} Pooled validation scores may owe something to that.",
         )

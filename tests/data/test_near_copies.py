@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance
 
-from pdg_jax.data.checks import near_copies
-from pdg_jax.data.checks.near_copies import near_copy_sets
+from pdg_jax.data import near_copies
+from pdg_jax.data.near_copies import find_near_copies
 
 
 def retina(seed, side=256, vessels=6, contrast=40):
@@ -28,7 +28,7 @@ def as_jpeg(image, quality=70):
 
 
 def sets_of(images):
-    numbers = near_copy_sets(images.__getitem__, np.arange(len(images)))
+    numbers, _ = find_near_copies(images.__getitem__, np.arange(len(images)))
     sets = (np.flatnonzero(numbers == each).tolist() for each in set(numbers))
     return sorted(each for each in sets if len(each) > 1)
 

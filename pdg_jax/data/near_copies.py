@@ -6,17 +6,21 @@ All retinas are a bright disc, so a likeness of outline proves nothing. The sear
 2. Each image keeps the few earlier images whose texture is most like its own. So memory is linear, even where all
    are alike, and a set of any size still hangs together: each of its members is linked to an earlier one.
 3. Those candidates are confirmed on their hues, and on fine detail, place by place.
+
+A model keeps no pixels of its training images, only a `picture_hash` of each. That allows the first two steps alone,
+so it asks for a closer likeness.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
 from scipy import fft, ndimage
 from scipy.cluster.hierarchy import DisjointSet
-from tqdm import tqdm
 
+from pdg_jax.files.progress import with_progress
 from pdg_jax.files.threads import threaded
 
 # Outlines and textures are the lowest frequencies of a thumbnail. Copies' cosines lie above the LEAST values.
@@ -31,15 +35,20 @@ DETAIL_SIDE, WINDOW = 128, 7
 LEAST_NOISE, MOST_NOISE = 0.4, 1.5
 # The shares of the windows with any detail, and of those with strong detail, in which copies may disagree.
 MOST_FAINT, MOST_STRONG = 0.09, 0.025
+# A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MOST values.
+HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 34
+HASH_BYTES = 2 * HASH_BITS // 8
 
 
-def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> np.ndarray:
-    """Returns a number for each row, which near copies share."""
+def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a number for each row, which near copies share, and each row's `picture_hash`."""
     outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
     textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
-    progress = tqdm(rows, "Looking for copies", unit="image", leave=False, disable=None)
-    for place, both in enumerate(threaded(lambda row: _signatures(image_of(row)), progress)):
-        outlines[place], textures[place] = both
+    hashes = np.zeros((len(rows), HASH_BYTES), np.uint8)
+    for place, both in enumerate(
+        threaded(lambda row: _signatures(image_of(row)), with_progress(rows, "Looking for copies"))
+    ):
+        outlines[place], textures[place], hashes[place] = *both, _hash(*both)
 
     @functools.lru_cache(maxsize=64)
     def image_at(place: int) -> Image.Image:
@@ -50,7 +59,7 @@ def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> 
         return _band_pass(_pixels(image_at(place).convert("L"), side))
 
     sets = DisjointSet(range(len(rows)))
-    for start in tqdm(range(0, len(rows), BLOCK), "Confirming copies", unit="block", leave=False, disable=None):
+    for start in with_progress(range(0, len(rows), BLOCK), "Confirming copies", unit="block"):
         for later, earlier in _candidates(outlines, textures, start):
             if sets.connected(later, earlier):
                 continue
@@ -58,7 +67,49 @@ def near_copy_sets(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> 
             side = min(DETAIL_SIDE, *one.size, *other.size)
             if _hues_agree(one, other) and _details_agree(detail_of(later, side), detail_of(earlier, side)):
                 sets.merge(later, earlier)
-    return np.array([sets[place] for place in range(len(rows))], int)
+    return np.array([sets[place] for place in range(len(rows))], int), hashes
+
+
+def picture_hash(image: Image.Image) -> np.ndarray:
+    """Bytes from which a near copy is recognised, and no picture can be made. Any size of the image serves, such as a
+    preview. A flat image has only zeros, which match nothing."""
+    return _hash(*_signatures(image))
+
+
+def matching_hashes(own: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a row of `own` and a row of `others` that are near copies. A row has at most one pair in each block."""
+    own_rows, other_rows = np.flatnonzero(own.any(1)), np.flatnonzero(others.any(1))
+    pairs = [np.zeros((2, 0), int)]
+    for start in with_progress(range(0, len(own_rows), BLOCK), "Comparing pictures", unit="block"):
+        rows = own_rows[start : start + BLOCK]
+        outlines, textures = _signs(own[rows])
+        for first in range(0, len(other_rows), BLOCK):
+            columns = other_rows[first : first + BLOCK]
+            other_outlines, other_textures = _signs(others[columns])
+            alike = outlines @ other_outlines.T >= HASH_BITS - 2 * MOST_OUTLINE_BITS
+            near = np.flatnonzero(alike.any(1))
+            alike = alike[near] & (textures[near] @ other_textures.T >= HASH_BITS - 2 * MOST_TEXTURE_BITS)
+            pairs.append(np.stack([rows[near], columns[alike.argmax(1)]])[:, alike.any(1)])
+    starts, ends = np.hstack(pairs)
+    return starts, ends
+
+
+def _hash(outline: np.ndarray, texture: np.ndarray) -> np.ndarray:
+    """The signs of random projections. Two vectors differ in a share of them that is their angle over pi."""
+    if min(np.linalg.norm(outline), np.linalg.norm(texture)) < LEAST_OUTLINE:
+        return np.zeros(HASH_BYTES, np.uint8)
+    return np.packbits([_projections(len(each)) @ each > 0 for each in (outline, texture)])
+
+
+@functools.cache
+def _projections(width: int) -> np.ndarray:
+    """Stored hashes depend on these, so they come from SHAKE, which no library's next version will change."""
+    drawn = np.frombuffer(hashlib.shake_128(f"{width}".encode()).digest(HASH_BITS * width // 8), np.uint8)
+    return np.unpackbits(drawn).reshape(HASH_BITS, width).astype(np.float32) * 2 - 1
+
+
+def _signs(hashes: np.ndarray) -> list[np.ndarray]:
+    return np.hsplit(np.unpackbits(hashes, axis=1).astype(np.float32) * 2 - 1, 2)
 
 
 def _signatures(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,122 @@
+"""What makes two images the same picture or the same patient's: in one data set, or across time, by stored keys."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array, csgraph
+
+from pdg_jax.data.manifest import Manifest, folded, plain_domain
+from pdg_jax.data.near_copies import matching_hashes
+
+# The key of a row that has no file or no group.
+NO_KEY = 0
+
+
+@dataclass(frozen=True)
+class ImageKeys:
+    """What is kept to recognise images later. Each array has a row for each image."""
+
+    # 64 bits of the digest of the file's bytes.
+    files: np.ndarray
+    # From `near_copies.picture_hash`.
+    pictures: np.ndarray
+    # Digests of the group's id: alone, and with its domain's name.
+    groups: np.ndarray
+    domains: np.ndarray
+    # As `data.group_scope`.
+    scope: str
+
+    @classmethod
+    def of(
+        cls,
+        rows: pd.DataFrame,
+        digests: np.ndarray,
+        pictures: np.ndarray,
+        sources: Sequence[str] = (),
+        scope: str = "auto",
+    ) -> "ImageKeys":
+        """`rows` and `sources` are a manifest's, and `digests` are as `Prepared` has them."""
+        ids = bare_ids(rows["group"], sources)
+        groups = np.column_stack([_keys_of(ids), _keys_of(_in_domain(ids, rows["domain"]))])
+        return cls(file_keys(digests), pictures, groups, rows["domain"].to_numpy(), scope)
+
+    def take(self, rows: np.ndarray) -> "ImageKeys":
+        return ImageKeys(self.files[rows], self.pictures[rows], self.groups[rows], self.domains[rows], self.scope)
+
+
+def file_keys(digests: np.ndarray) -> np.ndarray:
+    return digests.astype("S8").view("<u8")
+
+
+def copy_sets(keys: ImageKeys) -> np.ndarray:
+    """Numbers the images from 0 so that identical files and near copies share a number. It needs no pixels."""
+    own, other = matching_hashes(keys.pictures, keys.pictures)
+    return linked_rows(_components(own, other, len(keys.files)), numbered(keys.files, NO_KEY))
+
+
+def numbered(values: np.ndarray | pd.Series, blank: object) -> np.ndarray:
+    """A number for each distinct value, and -1 for `blank`."""
+    return np.where(np.asarray(values == blank), -1, pd.factorize(values)[0])
+
+
+def linked_rows(*columns: np.ndarray) -> np.ndarray:
+    """Numbers the sets of rows that share a value in any column, directly or through other rows. -1 links nothing."""
+    rows = pd.Series(np.arange(len(columns[0])))
+    starts = [rows[column >= 0] for column in columns]
+    ends = [
+        start.groupby(column[column >= 0]).transform("first") for start, column in zip(starts, columns, strict=True)
+    ]
+    return _components(np.concatenate(starts), np.concatenate(ends), len(rows))
+
+
+def _components(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+    graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(count, count))
+    return csgraph.connected_components(graph, directed=False)[1]
+
+
+def patient_ids(manifest: Manifest, scope: str) -> pd.Series:
+    """Each row's group, under a name that all the images of one patient share. Blank for a row with none.
+
+    Ids belong to their entry of `data.sources`, unless so few recur in another that they must be the same patients.
+    """
+    groups, domains = manifest.rows["group"], manifest.rows["domain"]
+    ids = bare_ids(groups, manifest.sources)
+    if scope == "domain":
+        return _in_domain(ids, domains)
+    if scope == "auto" and manifest.sources:
+        sources = groups.str.extract(_source_prefix(manifest.sources), expand=False).fillna("")
+        if numbered_alike(ids, sources):
+            return groups
+    return ids
+
+
+def numbered_alike(ids: pd.Series, domains: pd.Series) -> list[str]:
+    """The domains of which most ids occur in another too, as they do where each site counts its patients from 1."""
+    pairs = pd.DataFrame({"id": ids, "domain": domains})[ids != ""].drop_duplicates()
+    shares = pairs["id"].duplicated(keep=False).groupby(pairs["domain"]).mean()
+    return shares.index[shares > 0.5].tolist()
+
+
+def bare_ids(groups: pd.Series, sources: Sequence[str]) -> pd.Series:
+    """`17` for `north/17`, as `data.sources` names the group 17 of the source north."""
+    if sources:
+        groups = groups.str.replace(_source_prefix(sources), "", regex=True)
+    return groups.map({name: folded(name) for name in groups.unique()})
+
+
+def _source_prefix(sources: Iterable[str]) -> str:
+    return f"(?i)^({'|'.join(re.escape(f'{name}/') for name in sorted(sources, key=len, reverse=True))})"
+
+
+def _in_domain(ids: pd.Series, domains: pd.Series) -> pd.Series:
+    return (domains.map({name: plain_domain(name) for name in domains.unique()}) + "/" + ids).where(ids != "", "")
+
+
+def _keys_of(names: pd.Series) -> np.ndarray:
+    numbers, distinct = pd.factorize(names)
+    digests = b"".join(hashlib.sha256(ascii(name).encode()).digest()[:8] if name else bytes(8) for name in distinct)
+    return np.frombuffer(digests, "<u8")[numbers]
