@@ -14,7 +14,7 @@ from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.evaluation.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour, outputs_of
 from pdg_jax.evaluation.image_files import NewImages, loaded_images
 from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.training.start import fit_head
+from pdg_jax.training.head_fit import fit_head
 
 MARK_COLOUR, REMOVED_SHARE = (0, 160, 255), 0.2
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pdg_jax.devices.mesh import Layout, own_rows
 from pdg_jax.devices.signals import PassAbandoned, stop_request
+from pdg_jax.files.progress import Progress
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 
@@ -51,14 +52,16 @@ class BatchedForward:
                 yield jax.device_get(running.popleft())
         yield from map(jax.device_get, running)
 
-    def over(self, params: Params, images: ImageSource) -> Any:
+    def over(self, params: Params, images: ImageSource, title: str = "Running the model") -> Any:
         """The outputs for these images, of which there is at least one."""
         batches = images.batches(self.size, self.batch_size, own_rows(self.batch_size), self.layout.workers)
         whole = None
-        for index, outputs in enumerate(self.stream(params, batches)):
-            if whole is None:
-                whole = jax.tree.map(lambda part: np.empty((len(images), *part.shape[1:]), part.dtype), outputs)
-            for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(outputs), strict=True):
-                window = into[index * self.batch_size : (index + 1) * self.batch_size]
-                window[...] = part[: len(window)]
+        with Progress(title, len(images)) as progress:
+            for index, outputs in enumerate(self.stream(params, batches)):
+                if whole is None:
+                    whole = jax.tree.map(lambda part: np.empty((len(images), *part.shape[1:]), part.dtype), outputs)
+                for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(outputs), strict=True):
+                    window = into[index * self.batch_size : (index + 1) * self.batch_size]
+                    window[...] = part[: len(window)]
+                progress.advance(min(self.batch_size, len(images) - progress.done))
         return whole

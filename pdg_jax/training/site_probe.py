@@ -23,16 +23,15 @@ from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.evaluation.metrics import Scores, resamples_for
 from pdg_jax.evaluation.predictor import have_order
+from pdg_jax.files.progress import with_progress
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
-from pdg_jax.training.start import FOR_EACH_CLASS, MOST_FOR_HEAD, fit_head
+from pdg_jax.training.head_fit import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
 
 log = logging.getLogger(__name__)
 
-# With one source site, this many parts of it are left out in turn.
-FOLDS = 5
 # Resampling fewer groups than this gives intervals that are much too narrow.
 FEWEST_GROUPS = 5
 
@@ -111,7 +110,7 @@ class SiteProbe:
 
         features = np.zeros((len(self.units), architecture.feature_width), np.float32)
         features[rows] = BatchedForward(features_of, architecture, layout).over(
-            layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows)
+            layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows), "Embedding"
         )
         require(np.isfinite(features).all(), "Its features are not finite.")
         return features
@@ -121,8 +120,9 @@ class SiteProbe:
         labels, classes = self.collection.labels, len(self.collection.manifest.classes)
         c, balanced = self.settings.train.probe_c, self.settings.data.balance != "none"
         probabilities = np.zeros((len(labels), classes))
-        for fitted, part in self.folds:
-            head = fit_head(features[fitted], labels[fitted], classes, c, balanced)
+        examples = Examples(features, labels, self.collection.manifest.rows["domain"].to_numpy(), self.units)
+        for fitted, part in with_progress(self.folds, "Fitting probes", unit="probe"):
+            head = fit_probe(examples.at(fitted), classes, c, balanced)
             logits = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
             probabilities[part] = special.softmax(logits, axis=1)
         return {name: Scores(labels[own], probabilities[own]) for name, own in self.sites.items()}
@@ -166,17 +166,15 @@ def _sources(settings: Settings) -> tuple[Collection, list[str]]:
     sources = dataclasses.replace(
         manifest, rows=rows.reset_index(drop=True), domains=tuple(sorted(rows["domain"].unique()))
     )
-    return Collection.of(sources, settings.data, settings.model.image_size), notes
+    return Collection.of(sources, dataclasses.replace(settings.data, target=""), settings.model.image_size), notes
 
 
 def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, units: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Deals whole groups to the parts in turn, class by class, so that each part has its share of each class."""
-    _, first_rows, groups = np.unique(units[rows], return_index=True, return_inverse=True)
+    count = len(np.unique(units[rows]))
     require(
-        len(first_rows) >= FOLDS,
-        f"The data have one source site with {len(first_rows)} image(s) or group(s). Cross-validation within it needs "
+        count >= FOLDS,
+        f"The data have one source site with {count} image(s) or group(s). Cross-validation within it needs "
         f"{FOLDS} or more.",
     )
-    order = np.lexsort((np.random.default_rng(seed).random(len(first_rows)), labels[rows][first_rows]))
-    part_of_group = np.argsort(order) % FOLDS
-    return [rows[part_of_group[groups] == part] for part in range(FOLDS)]
+    parts = dealt_parts(labels[rows], units[rows], seed)
+    return [rows[parts == part] for part in range(FOLDS)]

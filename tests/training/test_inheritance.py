@@ -24,7 +24,7 @@ from pdg_jax.models.classifier import Task
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training import start
+from pdg_jax.training import head_fit, start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import resolve
 from pdg_jax.training.run import _lineage, build_step
@@ -86,7 +86,7 @@ def test_what_does_not_fit_starts_afresh_and_is_named(earlier, method, classes, 
 
 def test_a_class_that_the_earlier_run_never_trained_on_is_new(earlier):
     features = np.random.default_rng(0).normal(size=(20, TINY.width))
-    head = start.fit_head(features, np.repeat([0, 2], 10), 3, 1.0, False)
+    head = head_fit.fit_head(features, np.repeat([0, 2], 10), 3, 1.0, False)
     decayed = {name: 0.9 * each for name, each in head.items()}
     earlier = dataclasses.replace(earlier, params=earlier.params | decayed)
     params, account = inherited(earlier, ERM(), ("cat", "dog", "owl"))
@@ -141,7 +141,7 @@ def test_the_warm_start_balances_the_data_against_the_inherited_head(balanced):
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(40, 5)), np.repeat([0, 1], [30, 10])
     head = {"head.kernel": rng.normal(size=(5, 3)), "head.bias": rng.normal(size=3)}
-    fitted = start.refit_head(features, labels, head, 0.1, balanced)
+    fitted = head_fit.refit_head(features, labels, head, 0.1, balanced)
     errors = np.eye(3)[labels] - softmax(features @ fitted["head.kernel"] + fitted["head.bias"], axis=1)
     errors *= np.array([[2 / 3], [2]])[labels] if balanced else 1
     np.testing.assert_allclose(fitted["head.kernel"] - head["head.kernel"], 0.1 * features.T @ errors, atol=1e-3)
@@ -188,7 +188,7 @@ def test_the_warm_start_reads_the_features_of_inherited_prompts(clinic, monkeypa
     step = build_step(resolve(experiment, dataset, model.layout), model.predictor, dataset, model.layout)
     weights, _, earlier = load_start(experiment.settings.model)
     fitted_on = []
-    monkeypatch.setattr(start, "refit_head", lambda features, *_: fitted_on.append(features) or {})
+    monkeypatch.setattr(start, "fit_probe", lambda examples, *_: fitted_on.append(examples.features) or {})
     taken = inherit(earlier, step.method, model.classes, dataset.sources, step.spec.shapes).params
     state = start.first_state(step, weights, taken, dataset)
     jax.tree.map(np.testing.assert_array_equal, state.params, model.params)

@@ -10,7 +10,7 @@ import pdg_jax
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.images import decoding
 from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.training.start import fit_head
+from pdg_jax.training.head_fit import fit_head
 from tests.support import random_weights, tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")

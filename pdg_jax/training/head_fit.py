@@ -1,0 +1,176 @@
+"""Fitting a linear head to frozen features: logistic regression, with a penalty that is given or chosen."""
+
+import logging
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import optimize, special
+
+from pdg_jax.config import AUTO
+from pdg_jax.data.dataset import sample
+from pdg_jax.files.progress import Progress
+from pdg_jax.models.arrays import Params
+from pdg_jax.training.inheritance import UNTRAINED_BIAS
+
+log = logging.getLogger(__name__)
+
+# The head is fitted on at most this many images, or this many for each class if that is more.
+MOST_FOR_HEAD, FOR_EACH_CLASS = 20_000, 100
+FOLDS, MOST_FOR_PENALTY = 5, 4000
+# The values of C to try, for features with a total variance of 1. The recipe was tuned with a head near the first.
+SCALED_CS = (12.0, 40.0, 120.0, 400.0, 1200.0, 4000.0, 12_000.0)
+# L-BFGS's options. A fit that only compares penalties may stop sooner.
+FINAL_FIT, TRIAL_FIT = {"maxiter": 1000}, {"maxiter": 100, "ftol": 1e-5}
+
+Fold = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What a head is fitted on. Every array has an entry for each image."""
+
+    features: np.ndarray
+    labels: np.ndarray
+    domains: np.ndarray
+    # The images of one patient or picture share a number.
+    ties: np.ndarray
+
+    def at(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.features[rows], self.labels[rows], self.domains[rows], self.ties[rows])
+
+
+def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inherited: Params | None = None) -> Params:
+    """The head for `train.probe_c`. With AUTO its answers do not depend on the features' scale or offset."""
+    features, labels = examples.features, examples.labels
+    if c != AUTO and inherited:
+        return refit_head(features, labels, inherited, c, balanced)
+    if c != AUTO:
+        return fit_head(features, labels, classes, c, balanced)
+
+    centre, variance = features.mean(0, np.float64), features.var(0, np.float64).sum()
+    # Features that differ only by rounding must not be magnified.
+    variance = variance if variance > 1e-12 * (centre @ centre) else 1.0
+    # Two classes share one logit in `fit_head`, which penalises it twice as hard as a logit for each would be.
+    scale = math.sqrt(variance * (2 if not inherited and len(np.unique(labels)) == 2 else 1))
+    head = inherited or _blank_head(features.shape[1], labels, classes)
+    kernel, bias = head["head.kernel"].astype(np.float64), head["head.bias"]
+    first = np.vstack([kernel * scale, bias + centre @ kernel])
+    scaled = replace(examples, features=_with_ones((features - centre) / scale))
+    with Progress("Fitting the head", unit="iteration") as progress:
+        c = _chosen_c(scaled.at(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), first, balanced, progress)
+        found = _regress(scaled.features, labels, first, first, c, balanced, FINAL_FIT, progress)
+    log.info("Chose the head's penalty on the source images: about train.probe_c=%.2g.", c / variance)
+    kernel = found[:-1] / scale
+    return {"head.kernel": kernel.astype(np.float32), "head.bias": (found[-1] - centre @ kernel).astype(np.float32)}
+
+
+def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> Params:
+    """scikit-learn's logistic regression, on the features as they are."""
+    from sklearn.linear_model import LogisticRegression
+
+    head, present = _blank_head(features.shape[1], labels, classes), np.unique(labels)
+    if len(present) > 1:
+        fitted = LogisticRegression(C=c, max_iter=1000, class_weight="balanced" if balanced else None)
+        with warnings.catch_warnings():
+            # scikit-learn before 1.10 has only C. pyproject.toml stops short of the release that drops it.
+            warnings.filterwarnings("ignore", "'C' was deprecated", FutureWarning)
+            fitted.fit(features.astype(np.float64), labels)
+        # For two classes scikit-learn gives one logit: their difference.
+        sides = np.array([-0.5, 0.5]) if len(present) == 2 else 1
+        head["head.kernel"][:, present], head["head.bias"][present] = fitted.coef_.T * sides, fitted.intercept_ * sides
+    return head
+
+
+def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float, balanced: bool) -> Params:
+    """The same regression, with a penalty that pulls towards `head` and not towards zero."""
+    first = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
+    with Progress("Fitting the head", unit="iteration") as progress:
+        found = _regress(_with_ones(features), labels, first, first, c, balanced, FINAL_FIT, progress)
+    return {"head.kernel": found[:-1].astype(np.float32), "head.bias": found[-1].astype(np.float32)}
+
+
+def dealt_parts(labels: np.ndarray, ties: np.ndarray, seed: int) -> np.ndarray:
+    """Each image's part, of FOLDS. Whole groups are dealt in turn, class by class, so each part has its share."""
+    _, first_rows, groups = np.unique(ties, return_index=True, return_inverse=True)
+    order = np.lexsort((np.random.default_rng(seed).random(len(first_rows)), labels[first_rows]))
+    return (np.argsort(order) % FOLDS)[groups]
+
+
+def _blank_head(width: int, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
+    """A class with no image gets a bias so low that it is never predicted."""
+    bias = np.where(np.bincount(labels, minlength=classes), 0, UNTRAINED_BIAS).astype(np.float32)
+    return {"head.kernel": np.zeros((width, classes), np.float32), "head.bias": bias}
+
+
+def _with_ones(features: np.ndarray) -> np.ndarray:
+    return np.hstack([features, np.ones((len(features), 1))])
+
+
+def _image_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
+    counts = np.bincount(labels)
+    return len(labels) / np.count_nonzero(counts) / counts[labels] if balanced else np.ones(len(labels))
+
+
+def _regress(
+    inputs: np.ndarray,
+    labels: np.ndarray,
+    first: np.ndarray,
+    guess: np.ndarray,
+    c: float,
+    balanced: bool,
+    options: dict[str, float],
+    progress: Progress,
+) -> np.ndarray:
+    """The matrix that minimises c * (the summed cross-entropy) + |matrix - first|^2 / 2, searching from `guess`."""
+    weights, true = c * _image_weights(labels, balanced), (np.arange(len(labels)), labels)
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        change = flat.reshape(first.shape)
+        logs = special.log_softmax(inputs @ (first + change), axis=1)
+        errors = np.exp(logs)
+        errors[true] -= 1
+        progress.advance()
+        return flat @ flat / 2 - weights @ logs[true], (inputs.T @ (weights[:, None] * errors) + change).ravel()
+
+    found = optimize.minimize(objective, (guess - first).ravel(), jac=True, method="L-BFGS-B", options=options)
+    return first + found.x.reshape(first.shape)
+
+
+def _chosen_c(examples: Examples, first: np.ndarray, balanced: bool, progress: Progress) -> float:
+    """The strongest penalty whose cross-entropy out of fold is within one standard error of the lowest."""
+    inputs, labels, folds = examples.features, examples.labels, _folds(examples)
+    if not folds:
+        return SCALED_CS[0]
+    scored = np.concatenate([left_out for _, left_out in folds])
+    shares = _image_weights(labels[scored], balanced) / len(scored)
+    heads, means, error = [first] * len(folds), list[float](), 0.0
+    for c in SCALED_CS:
+        heads = [
+            _regress(inputs[fitted], labels[fitted], first, guess, c, balanced, TRIAL_FIT, progress)
+            for (fitted, _), guess in zip(folds, heads, strict=True)
+        ]
+        logits = np.vstack([inputs[left_out] @ head for (_, left_out), head in zip(folds, heads, strict=True)])
+        losses = -special.log_softmax(logits, axis=1)[np.arange(len(scored)), labels[scored]]
+        if means and shares @ losses >= means[-1]:
+            break
+        means.append(shares @ losses)
+        error = float(np.linalg.norm(np.bincount(examples.ties[scored], shares * (losses - means[-1]))))
+    return next(c for c, mean in zip(SCALED_CS, means, strict=False) if not mean > means[-1] + error)
+
+
+def _folds(examples: Examples) -> list[Fold]:
+    """Each fit's rows, and those that score it. Whole domains are left out, if that lets most images be scored."""
+    labels, ties = examples.labels, examples.ties
+    by_domain = np.unique(examples.domains, return_inverse=True)[1] % FOLDS
+    for parts in (by_domain, dealt_parts(labels, ties, seed=0)):
+        folds = []
+        for part in np.unique(parts):
+            fitted = np.flatnonzero(~np.isin(ties, ties[parts == part]))
+            left_out = np.flatnonzero((parts == part) & np.isin(labels, labels[fitted]))
+            if len(left_out) and len(np.unique(labels[fitted])) > 1:
+                folds.append((fitted, left_out))
+        if 2 * sum(len(left_out) for _, left_out in folds) > len(labels):
+            return folds
+    return []
