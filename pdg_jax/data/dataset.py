@@ -43,7 +43,7 @@ class Collection:
     ) -> "Collection":
         """Refuses images that cannot be read, unless they are to be skipped."""
         loaded = cls.unchecked(manifest, config, image_size, preparing)
-        if loaded.unreadable and not config.skip_unreadable:
+        if loaded.unreadable:
             require_answers([*manifest.remarks, *loaded.unreadable_findings()])
         return loaded
 
@@ -54,18 +54,16 @@ class Collection:
         rows, targets = manifest.rows, named_domains(config.target, manifest, "data.target")
         held_out = rows["domain"].isin(targets) | (rows["split"] == "test")
         config = with_grey_range(config, rows["file"][~held_out].tolist())
-        loaded = cls(manifest, preparing(rows["file"].tolist(), config, image_size), config=config)
-        described = bullets(f"{path} {fault}" for path, fault in loaded.unreadable.items())
-        require(loaded.readable.any(), f"None of the {len(rows):,} image(s) can be read:{described}")
-        return loaded
+        return cls(manifest, preparing(rows["file"].tolist(), config, image_size), config=config)
 
     def unreadable_findings(self) -> list[Finding]:
         faults = [list(each) for each in self.unreadable.items()]
         if not faults:
             return []
         message = f"{len(faults):,} image(s) cannot be read."
-        if not self.config.skip_unreadable:
-            return [Finding("unreadable", len(faults), message, f"{SKIP_HINT}.", faults, Outcome.QUESTION)]
+        if not self.config.skip_unreadable or not self.readable.any():
+            advice = f"{SKIP_HINT}." if self.readable.any() else "None of the images can be read."
+            return [Finding("unreadable", len(faults), message, advice, faults, Outcome.QUESTION)]
         advice = f"They are skipped:{bullets(map(' '.join, faults))}"
         return [Finding("unreadable", len(faults), message, advice, faults, note=f"{message} They are skipped.")]
 
@@ -133,8 +131,9 @@ class Collection:
 
     def split(self, config: DataConfig, seed: int, earlier: np.ndarray | Side = Side.UNUSED) -> "Dataset":
         """`earlier` is the side on which the model that the run continues met each row."""
-        digests = self.prepared.digests
-        return self.with_split(split_rows(self.manifest, config, seed, digests, self.readable, self.ties, earlier))
+        # If no image can be read, that is the cause to give, and not that none is left to train on.
+        digests, usable = self.prepared.digests, self.readable | (not self.readable.any())
+        return self.with_split(split_rows(self.manifest, config, seed, digests, usable, self.ties, earlier))
 
     def with_split(self, split: Split) -> "Dataset":
         return Dataset(self.manifest, self.prepared, split, config=self.config)

@@ -58,12 +58,7 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig, prepar
     try:
         manifest = read_manifest(config)
     except UserError as error:
-        if not is_of_first_release(record):
-            raise
-        raise UserError(
-            f"{error}\n{run} was begun by an earlier release, which accepted some data that are now refused. "
-            + _ways_on(record, by_levels=Path(config.path).is_dir() and not config.benchmark)
-        ) from error
+        raise UserError(f"{error}{_levels_hint(record, config)}") from error
     collection = Collection.of(manifest, config, record["model"]["image_size"], preparing)
     recorded, classes = record["fingerprints"]["data"], tuple(record["predictor"]["classes"])
     require(
@@ -73,17 +68,11 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig, prepar
     )
     if collection.fingerprint_for(recorded) == recorded:
         return collection
-    if is_of_first_release(record) and manifest.new_rules:
-        by_levels = all(rule.startswith("folders") for rule in manifest.new_rules)
-        raise UserError(
-            f"{run} was begun by an earlier release, and its data would now be read differently: "
-            f"{'; '.join(manifest.new_rules)}.\n{_ways_on(record, by_levels)}"
-        )
     source = "that data.sources gives" if config.sources else f"at {config.path}"
     raise UserError(
         f"The images or labels {source} have changed since the run in {run} began, so its splits cannot be drawn "
         "again. Restore them, or start again in another --workdir. To score them as they are now, give evaluate "
-        "--data PATH."
+        f"--data PATH.{_levels_hint(record, config)}"
     )
 
 
@@ -139,10 +128,8 @@ def warning_of_changed_decoding(files: Iterator[Unlabelled]) -> Iterator[Unlabel
         )
 
 
-def _ways_on(record: dict[str, Any], by_levels: bool) -> str:
+def _levels_hint(record: dict[str, Any], config: DataConfig) -> str:
+    if not is_of_first_release(record) or config.benchmark or not Path(config.path).is_dir():
+        return ""
     levels = "class" if list(record["training_images"]) == [ONLY_DOMAIN] else "domain/class"
-    as_before = f"read them as before with --config.data.levels={levels}" if by_levels else "use that release"
-    return (
-        "The run is left as it is, and its model still predicts and scores other data. Train again in another "
-        f"--workdir, or, to go on with this run, {as_before}."
-    )
+    return f" If they have not changed, read the folders as the run did: --config.data.levels={levels}"

@@ -91,9 +91,8 @@ def train_run(
     else:
         about_data = {"notes": notes_of(findings)}
         if earlier:
-            about_data[run_folder.EARLIER_MODEL] = {
-                "notes": notes_of(each for each in findings if "earlier" in each.kind)
-            }
+            on_earlier = [each for each in findings if "earlier" in each.kind]
+            about_data[run_folder.EARLIER_MODEL] = {"notes": notes_of(on_earlier)}
     if jax.process_index() == 0 and not record:
         counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
         run_folder.write_record(

@@ -40,22 +40,21 @@ def test_finds_each_planted_fault_and_says_what_to_do(tmp_path, capsys):
     assert found["counts"] == {"a": {"ill": 9, "well": 1}, "b": {"ill": 0, "well": 10}, "c": {"ill": 1, "well": 9}}
     assert {each["kind"]: each["count"] for each in found["findings"]} == {
         "unreadable": 1,
-        "group_in_validation": 2,
-        "duplicate_in_target": 1,
-        "duplicate_across_domains": 2,
-        "duplicate_across_labels": 2,
-        "near_duplicate_in_validation": 1,
+        "leak_in_validation": 3,
+        "leak_in_target": 1,
+        "copies_across_labels": 2,
+        "no_positive_class": 1,
         "class_missing_from_domain": 1,
         "domain_predicts_label": 16,
     }
     assert found["domain_alone"]["accuracy"] == pytest.approx(28 / 30)
     printed = capsys.readouterr().out
-    assert "2 of the 4 validation images share a group with training" in printed
+    assert "3 of the 4 images of source validation are copies of, or share a patient" in printed
     assert printed.count("What to do:") == 8
 
 
 def config_of(root, method, keys):
-    return tiny_config(method, {"data.path": root, "data.target": "", **(keys or {})})
+    return tiny_config(method, {"data.path": root, "data.target": "", "data.positive": "cat", **(keys or {})})
 
 
 def audited(root, method="erm", keys=None, out=None):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageEnhance
 
 from pdg_jax.data import near_copies
-from pdg_jax.data.near_copies import find_near_copies
+from pdg_jax.data.near_copies import find_near_copies, matching_hashes, picture_hash
 
 
 def retina(seed, side=256, vessels=6, contrast=40):
@@ -64,3 +64,10 @@ def test_frames_of_one_scene_are_one_set_though_each_has_few_candidates(monkeypa
     assert sets_of(frames) == [list(range(150))]
     outlines, textures = map(np.stack, zip(*map(near_copies._signatures, frames), strict=True))
     assert len(near_copies._candidates(outlines, textures, 64)) == 64 * near_copies.CANDIDATES
+
+
+def test_hashes_recognise_a_copy_of_another_size_and_not_another_disc():
+    images = [retina(seed) for seed in range(40)]
+    later = [as_jpeg(images[3].resize((200, 200)), 90), retina(99), Image.new("RGB", (32, 32)), images[17]]
+    own, others = (np.array([picture_hash(each) for each in group]) for group in (later, [*images, later[2]]))
+    assert [each.tolist() for each in matching_hashes(own, others)] == [[0, 3], [3, 17]]

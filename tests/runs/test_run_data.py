@@ -23,9 +23,9 @@ def first_release(root, folders, levels):
     """The record of a run on this tree. That release always took the first folders as `levels`."""
     for index, folder in enumerate(folders.split()):
         picture(root / folder / "1.png", index)
-    read = Collection.load(DataConfig(path=str(root), levels=levels), 8)
+    read = Collection.load(DataConfig(path=str(root), levels=levels, rules=1), 8)
     return {
-        "data": {},
+        "data": {"rules": 1},
         "model": {"image_size": 8},
         "predictor": {"classes": list(read.manifest.classes)},
         "training_images": dict.fromkeys(read.manifest.domains, 1),
@@ -34,18 +34,17 @@ def first_release(root, folders, levels):
 
 
 @pytest.mark.parametrize(
-    ("folders", "levels", "cause"),
+    ("folders", "levels"),
     [
-        ("train/x train/y test/x", "domain/class", "now the supplied split"),
-        ("a/images/x a/images/y b/images/x", "domain/class", "now passed through"),
-        ("train test", "class", "no class folders"),
+        ("train/x train/y test/x", "domain/class"),
+        ("a/images/x a/images/y b/images/x", "domain/class"),
+        ("train test", "class"),
     ],
 )
-def test_a_tree_that_is_now_read_differently_names_the_rule_and_the_way_on(tmp_path, folders, levels, cause):
+def test_a_tree_that_is_now_read_differently_names_the_way_on(tmp_path, folders, levels):
     record, config = first_release(tmp_path, folders, levels), DataConfig(path=str(tmp_path))
-    with pytest.raises(UserError, match=f"(?s){cause}.*--config.data.levels={levels}") as refusal:
+    with pytest.raises(UserError, match=f"--config.data.levels={levels}"):
         own_collection(Path("run"), record, config)
-    assert "earlier release" in str(refusal.value) and "have changed" not in str(refusal.value)
     assert own_collection(Path("run"), record, dataclasses.replace(config, levels=levels))
 
 
@@ -56,14 +55,8 @@ def test_split_folders_that_were_named_as_domains_are_read_as_before(tmp_path):
     assert _targets(dataclasses.replace(config, target="", validation_domains=""), "test", "validation") == {
         ("test",): ["train"]
     }
-    with pytest.raises(UserError, match=r"no longer train.*\n.*data\.levels=domain/class"):
+    with pytest.raises(UserError, match=r"data\.levels=domain/class"):
         own_collection(Path("run"), record, dataclasses.replace(config, target=""))
-
-
-def test_a_label_map_that_a_tree_ignored_is_named(tmp_path):
-    record = first_release(tmp_path, "x y", "class")
-    with pytest.raises(UserError, match="label_map now applies"):
-        own_collection(Path("run"), record, DataConfig(path=str(tmp_path), label_map=("x=a", "y=b")))
 
 
 @pytest.mark.parametrize(("folders", "later"), [("a/x a/y", {}), ("train/x test/y", {READING_RULES: 2})])

@@ -7,6 +7,7 @@ import shutil
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import softmax
 
@@ -14,9 +15,9 @@ import pdg_jax
 from pdg_jax.config import ModelConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.deploy.card import model_card
-from pdg_jax.evaluation.earlier_model import EarlierModel, load_start, read_model
+from pdg_jax.evaluation.earlier_model import EarlierModel, load_start, read_model, with_inherited
 from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.seen import CANNOT_TELL, notes_on_earlier, notes_on_seen, stored_seen, write_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.methods import EPVT, ERM, PLDG, DoPrompt, FastPrompt
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import parameters
@@ -148,12 +149,16 @@ def test_the_warm_start_balances_the_data_against_the_inherited_head(balanced):
     np.testing.assert_allclose(fitted["head.bias"] - head["head.bias"], 0.1 * errors.sum(0), atol=1e-3)
 
 
+def validated(run):
+    return set(pd.read_csv(run / "validation.csv")["path"])
+
+
 @pytest.mark.usefixtures("quick_runs")
 def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
-    """The new run holds out a site that trained the earlier one, adds that one's target, and takes no step."""
+    """The new run takes no step, and another seed, which would draw other validation images."""
     caplog.set_level(logging.INFO, "pdg_jax")
     first, run = shutil.copytree(clinic[0], tmp_path / "private"), tmp_path / "run"
-    keys = {"data.path": clinic[1], "data.target": "chalk", "data.classes": "ill,healthy", "train.probe_c": 1e-9}
+    keys = {"data.path": clinic[1], "seed": 1, "data.classes": "ill,healthy", "train.probe_c": 1e-9}
     config = tiny_config("probe", keys | {"model.pretrained": first, "model.image_size": 16})
     results = pdg_jax.train(config, run)
 
@@ -162,15 +167,11 @@ def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
     np.testing.assert_array_equal(new["backbone.blocks.1.up.kernel"], old["backbone.blocks.1.up.kernel"])
     assert "It trained at 12 pixels, and model.image_size is 16. The head is taken for ill, healthy." in caplog.text
 
-    # With the same seed, the domains that both trained on keep their validation images.
-    named, counted = results["notes"]
-    assert named.startswith("chalk is held out here, but")
-    assert counted.startswith("40 of the 40 images of chalk are not new: 32 trained the model that this run started")
-    assert counted in caplog.text
-    assert len(stored_seen(run)["training"]) == 4 * 32
+    assert validated(run) == validated(first)
+    assert results["calibration"]["positive"] == "ill"
+    assert len(Seen.read(run).tensors["training"]) == 3 * 32
     card = model_card(json.loads((run / "config.json").read_text()), results, True)
     assert "started from an earlier pdg" in card
-    assert "chalk are not new" in card
     assert "private" not in card
 
     config.model.pretrained = str(first.rename(tmp_path / "moved"))
@@ -196,15 +197,39 @@ def test_the_warm_start_reads_the_features_of_inherited_prompts(clinic, monkeypa
     np.testing.assert_allclose(fitted_on[0][:2], jax.jit(lambda: model.module.predict(pixels).features)(), atol=1e-5)
 
 
-def test_another_split_and_a_model_that_cannot_tell_get_notes(clinic, tmp_path):
-    data = Experiment.parse(tiny_config("erm", {"data.path": clinic[1], "data.target": "poster"})).settings.data
+def test_a_site_that_trained_the_earlier_model_cannot_be_the_target(clinic, tmp_path):
+    config = tiny_config("probe", {"data.path": clinic[1], "data.target": "chalk", "model.pretrained": clinic[0]})
+    with pytest.raises(pdg_jax.UserError, match=r"40 of the 40 images of chalk .* None is left to score"):
+        pdg_jax.train(config, tmp_path / "run")
+
+
+def test_a_model_that_cannot_tell_what_it_saw_marks_those_that_follow(clinic):
+    data = Experiment.parse(tiny_config("erm", {"data.path": clinic[1]})).settings.data
     dataset = Collection.load(data, 12).split(data, seed=1)
-    (note,) = notes_on_earlier(stored_seen(clinic[0]), ("chalk", "grain", "ink"), dataset)
-    assert "of the 24 validation images trained the model that this run started from" in note
-    assert notes_on_earlier({}, (), dataset) == [CANNOT_TELL]
-    write_seen(tmp_path, dataset, [{}])
-    write_seen(tmp_path, dataset, [stored_seen(tmp_path)])
-    assert notes_on_seen(tmp_path, dataset, dataset.parts.targets) == [CANNOT_TELL]
+    assert Seen.of(dataset, [Seen.read(clinic[0])]).complete
+    assert not Seen.of(dataset, [Seen.of(dataset, [Seen()])]).complete
+
+
+@pytest.mark.usefixtures("quick_runs")
+def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_path):
+    table = pd.read_csv(clinic[1]).rename(columns={"label": "dx", "domain": "hospital"})
+    table.assign(path=[clinic[1].parent / each for each in table["path"]]).to_csv(tmp_path / "t.csv", index=False)
+    task = {"classes": "ill,healthy", "positive": "ill", "group_rule": "worst", "preprocess": "shades_of_grey"}
+    task |= {"label_column": "dx", "domain_column": "hospital"}
+    keys = {f"data.{key}": value for key, value in task.items()} | {"data.path": tmp_path / "t.csv"}
+    pdg_jax.train(tiny_config("probe", keys), tmp_path / "run")
+
+    def settings(earlier, keys):
+        config = pdg_jax.load_config("custom", {"data.path": tmp_path / "t.csv", "model.pretrained": earlier} | keys)
+        return with_inherited(Experiment.parse(config)).settings
+
+    for earlier in (tmp_path / "run", pdg_jax.export(tmp_path / "run", tmp_path / "bundle")):
+        inherited = settings(earlier, {})
+        assert ({key: getattr(inherited.data, key) for key in task}, inherited.model.image_size) == (task, 12)
+    given = settings(earlier, {"data.preprocess": "none", "model.image_size": 224})
+    assert (given.data.preprocess, given.model.image_size) == ("none", 224)
+    another_task = settings(earlier, {"data.path": "synthetic:shapes:2"})
+    assert (another_task.data.classes, another_task.data.positive) == ("", "")
 
 
 def test_create_model_gives_the_earlier_model_again(clinic):
