@@ -139,7 +139,7 @@ class TrainConfig:
     patience: int = at_least(0, 0)
     sensitivity: float = at_least(0, 0.0)
     warm_start: bool = False
-    probe_c: float = auto_or_at_least(1e-9, 0.01)
+    probe_c: float = auto_or_at_least(1e-9, AUTO)
     average: Literal["none", "moving", "swad"] = "none"
     average_from: int = auto_or_at_least(1, 100)
     swad_tolerance: float = at_least(0, 0.3)

@@ -35,13 +35,18 @@ DETAIL_SIDE, WINDOW = 128, 7
 LEAST_NOISE, MOST_NOISE = 0.4, 1.5
 # The shares of the windows with any detail, and of those with strong detail, in which copies may disagree.
 MOST_FAINT, MOST_STRONG = 0.09, 0.025
+# Where under half the windows have strong detail, as behind a cataract, copies' shading also correlates above this.
+LEAST_SHADING = 0.99
 # A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MOST values.
-HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 34
+HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 25
 HASH_BYTES = 2 * HASH_BITS // 8
 
 
 def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a number for each row, which near copies share, and each row's `picture_hash`."""
+    """Returns a number for each row, which near copies share, and each row's `picture_hash`.
+
+    A hash that matches another picture's here would also match new ones by mistake, so it is blanked.
+    """
     outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
     textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
     hashes = np.zeros((len(rows), HASH_BYTES), np.uint8)
@@ -65,9 +70,17 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
                 continue
             one, other = image_at(later), image_at(earlier)
             side = min(DETAIL_SIDE, *one.size, *other.size)
-            if _hues_agree(one, other) and _details_agree(detail_of(later, side), detail_of(earlier, side)):
+            details = detail_of(later, side), detail_of(earlier, side)
+            if (
+                _hues_agree(one, other)
+                and _details_agree(*details)
+                and (_has_detail(details[0]) or _shadings_agree(one, other))
+            ):
                 sets.merge(later, earlier)
-    return np.array([sets[place] for place in range(len(rows))], int), hashes
+    numbers = np.array([sets[place] for place in range(len(rows))], int)
+    pairs = np.stack(matching_hashes(hashes, hashes))
+    hashes[pairs[:, numbers[pairs[0]] != numbers[pairs[1]]].ravel()] = 0
+    return numbers, hashes
 
 
 def picture_hash(image: Image.Image) -> np.ndarray:
@@ -149,6 +162,16 @@ def _hues_agree(first: Image.Image, second: Image.Image) -> bool:
     one, other = (pixels - pixels.mean(2, keepdims=True) for pixels in small)
     chromas = np.sqrt([np.mean(one**2), np.mean(other**2)])
     return bool(chromas.min() < GREY or np.mean(one * other) > LEAST_HUE * chromas.prod())
+
+
+def _has_detail(detail: np.ndarray) -> bool:
+    return bool(np.median(_local_mean(detail**2)) > MOST_NOISE**2)
+
+
+def _shadings_agree(first: Image.Image, second: Image.Image) -> bool:
+    small = [np.ravel(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
+    one, other = (pixels - pixels.mean() for pixels in small)
+    return bool(one @ other >= LEAST_SHADING * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:

@@ -66,8 +66,22 @@ def test_frames_of_one_scene_are_one_set_though_each_has_few_candidates(monkeypa
     assert len(near_copies._candidates(outlines, textures, 64)) == 64 * near_copies.CANDIDATES
 
 
-def test_hashes_recognise_a_copy_of_another_size_and_not_another_disc():
-    images = [retina(seed) for seed in range(40)]
-    later = [as_jpeg(images[3].resize((200, 200)), 90), retina(99), Image.new("RGB", (32, 32)), images[17]]
-    own, others = (np.array([picture_hash(each) for each in group]) for group in (later, [*images, later[2]]))
-    assert [each.tolist() for each in matching_hashes(own, others)] == [[0, 3], [3, 17]]
+def test_hashes_recognise_a_copy_of_another_size_but_are_not_trusted_among_pictures_that_look_alike():
+    photos = [
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=(12, 12, 3), dtype=np.uint8))
+        for seed in range(9)
+    ]
+    images = [*(each.resize((96, 96)) for each in photos), Image.new("RGB", (32, 32)), *map(retina, range(30))]
+    later = [as_jpeg(images[3].resize((70, 70))), images[9], images[7], *map(retina, range(30, 40))]
+    stored = find_near_copies(images.__getitem__, np.arange(len(images)))[1]
+    pairs = matching_hashes(np.array([picture_hash(each) for each in later]), stored)
+    assert [each.tolist() for each in pairs] == [[0, 2], [3, 7]]
+
+
+def test_featureless_discs_with_other_shading_are_no_copies():
+    y, x = np.mgrid[-1:1:256j, -1:1:256j]
+    discs = [
+        Image.fromarray(((np.hypot(x, y) < 0.95) * (150 + slope * x)).astype(np.uint8)).convert("RGB")
+        for slope in (20, -20)
+    ]
+    assert sets_of([*discs, as_jpeg(discs[0], 90)]) == [[0, 2]]
