@@ -13,7 +13,7 @@ so it asks for a closer likeness.
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from PIL import Image
@@ -39,13 +39,14 @@ MOST_FAINT, MOST_STRONG = 0.09, 0.025
 LEAST_SHADING = 0.99
 # A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MOST values.
 HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 25
+MARGIN_BITS = 15
 HASH_BYTES = 2 * HASH_BITS // 8
 
 
 def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns a number for each row, which near copies share, and each row's `picture_hash`.
 
-    A hash that matches another picture's here would also match new ones by mistake, so it is blanked.
+    A hash that is near another picture's here would match new ones by mistake, so it is blanked.
     """
     outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
     textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
@@ -78,8 +79,10 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
             ):
                 sets.merge(later, earlier)
     numbers = np.array([sets[place] for place in range(len(rows))], int)
-    pairs = np.stack(matching_hashes(hashes, hashes))
-    hashes[pairs[:, numbers[pairs[0]] != numbers[pairs[1]]].ravel()] = 0
+    doubtful = np.zeros(len(rows), bool)
+    for own, other, alike in _alike_hashes(hashes, hashes, MOST_TEXTURE_BITS + MARGIN_BITS):
+        doubtful[own] |= (alike & (numbers[own, None] != numbers[other])).any(1)
+    hashes[doubtful] = 0
     return numbers, hashes
 
 
@@ -91,8 +94,16 @@ def picture_hash(image: Image.Image) -> np.ndarray:
 
 def matching_hashes(own: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a row of `own` and a row of `others` that are near copies. A row has at most one pair in each block."""
-    own_rows, other_rows = np.flatnonzero(own.any(1)), np.flatnonzero(others.any(1))
     pairs = [np.zeros((2, 0), int)]
+    for rows, columns, alike in _alike_hashes(own, others, MOST_TEXTURE_BITS):
+        pairs.append(np.stack([rows, columns[alike.argmax(1)]])[:, alike.any(1)])
+    starts, ends = np.hstack(pairs)
+    return starts, ends
+
+
+def _alike_hashes(own: np.ndarray, others: np.ndarray, texture_bits: int) -> Iterator[tuple[np.ndarray, ...]]:
+    """A block at a time: some rows of `own`, some of `others`, and which of their pairs are alike."""
+    own_rows, other_rows = np.flatnonzero(own.any(1)), np.flatnonzero(others.any(1))
     for start in with_progress(range(0, len(own_rows), BLOCK), "Comparing pictures", unit="block"):
         rows = own_rows[start : start + BLOCK]
         outlines, textures = _signs(own[rows])
@@ -101,10 +112,7 @@ def matching_hashes(own: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np
             other_outlines, other_textures = _signs(others[columns])
             alike = outlines @ other_outlines.T >= HASH_BITS - 2 * MOST_OUTLINE_BITS
             near = np.flatnonzero(alike.any(1))
-            alike = alike[near] & (textures[near] @ other_textures.T >= HASH_BITS - 2 * MOST_TEXTURE_BITS)
-            pairs.append(np.stack([rows[near], columns[alike.argmax(1)]])[:, alike.any(1)])
-    starts, ends = np.hstack(pairs)
-    return starts, ends
+            yield rows[near], columns, alike[near] & (textures[near] @ other_textures.T >= HASH_BITS - 2 * texture_bits)
 
 
 def _hash(outline: np.ndarray, texture: np.ndarray) -> np.ndarray:
