@@ -10,6 +10,7 @@ from pdg_jax.errors import as_urls, listing
 from pdg_jax.evaluation.results import positive_classes
 from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
+from pdg_jax.runs.task import task_of_run
 
 # More targets than this are told together, and only the worst in full.
 MOST_TOLD = 4
@@ -62,8 +63,7 @@ class Finding:
         validation = Measured.validation_of(results)
         measured = validation if target is None else Measured.target_of(results, target)
         assert measured
-        # The resolved config will not do: of two classes, training makes the second positive if none was named.
-        named = record["requested"]["data"]["positive"]
+        named = task_of_run(record)["positive"]
         thresholded = named and results["calibration"].get("threshold") is not None
         known = [*(f"{name}:test" for name in record["training_images"]), *validating_domains(record, results)]
         return cls(

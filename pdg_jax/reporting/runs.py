@@ -125,7 +125,7 @@ class Run:
 
     def _units(self, table: pd.DataFrame) -> np.ndarray:
         units, file = "image " + table["path"], self.folder / run_folder.IMAGE_GROUPS
-        if not self.results["targets_by_group"]:
+        if not (self.results["targets_by_group"] or file.exists()):
             return units.to_numpy()
         listed = run_folder.read_table(file, ["path", "group"])
         # The first runs have no domain here.

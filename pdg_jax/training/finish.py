@@ -69,6 +69,7 @@ def finish(
         if targets and results["targets_by_group"]:
             table = targets.by_group().table(("group", "domain", "label", "images"))
             write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
+        if targets and (targets.rows["group"] != "").any():
             write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
         Seen.of(dataset, seen_earlier).write(run)
         run_folder.write_results(run, results)

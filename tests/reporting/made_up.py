@@ -6,7 +6,7 @@ import json
 import numpy as np
 from scipy import special
 
-from pdg_jax.config import TrainConfig
+from pdg_jax.config import DataConfig, TrainConfig
 from pdg_jax.files.storage import write_json
 from pdg_jax.runs import run_folder
 from pdg_jax.sweeps.plan import Job
@@ -30,7 +30,7 @@ def fake(
     if score is None:
         return job
     run, block = root / job.folder, block_of(validation)
-    sections = {"train": dataclasses.asdict(TrainConfig(**train)), "data": {"positive": ""}}
+    sections = {"train": dataclasses.asdict(TrainConfig(**train)), "data": dataclasses.asdict(DataConfig())}
     rest = {"requested": sections, "fingerprints": {}, "training_images": {"a": 1, "b": 1}}
     run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
     results = {
