@@ -24,8 +24,10 @@ from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.runs.run_folder import read_record
+from pdg_jax.runs.task import task_of_run
 
 
 def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +84,7 @@ def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray
 def measure(run: Path, flags: argparse.Namespace) -> None:
     record, trained = read_record(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
     config = DataConfig(path=record["data"]["path"], target=record["data"]["target"])
-    site, _ = embed_site(trained, site_manifest(config, trained.classes, record), {})
+    site, _ = embed_site(trained, site_manifest(config, trained.classes, task_of_run(record)), config, Seen())
     wishes = Wishes(record["train"]["metric"], flags.sensitivity if trained.calibration.positive else None, 0.9)
     draws = [draw(site, flags.labels, seed) for seed in range(flags.draws)]
     table = pd.DataFrame([try_default(trained, site, wishes, *each) for each in draws])

@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pdg_jax.adaptation.fitting import Fitted, Wishes, fit_site
+from pdg_jax.adaptation.fitting import Fitted, Wishes, fit_site, held_out_scores
 from pdg_jax.adaptation.labelling import table_to_label
 from pdg_jax.adaptation.prevalence import corrected, parse_prevalence, require_correctable
 from pdg_jax.adaptation.reading import caveats, notes_on_site
 from pdg_jax.adaptation.request import Request
 from pdg_jax.adaptation.shift import describe_shift
 from pdg_jax.adaptation.site import Site, embed_site
-from pdg_jax.adaptation.source import FITTED_ON, Source
+from pdg_jax.adaptation.source import Source
+from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.positive import positive_indices
 from pdg_jax.errors import require
 from pdg_jax.evaluation.results import describe_calibration
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
 
 ABOUT_POSITIVES = ("sensitivity", "specificity", "positive_auc")
@@ -31,17 +34,30 @@ class Adapted(NamedTuple):
     to_label: pd.DataFrame | None
     # What the new bundle keeps of `Source.summary`.
     source: dict[str, Any]
+    # All that the model has now learnt from.
+    seen: Seen
 
 
 def adapt_model(
-    trained: TrainedModel, source: Source, manifest: Manifest, request: Request, first_release: bool
+    trained: TrainedModel,
+    source: Source,
+    manifest: Manifest,
+    config: DataConfig,
+    request: Request,
+    first_release: bool,
+    renamed: set[str],
 ) -> Adapted:
+    """`renamed` are the classes whose names a label map takes for codes."""
     labelled, summary = (manifest.rows["label"] != "").any(), source.summary
     sensitivity = request.sensitivity or summary.get("sensitivity")
     require(not labelled or sensitivity != 1, "No number of labels guarantees a sensitivity of 1. Give --sensitivity.")
     if request.prevalence:
         require_correctable(source, trained.classes, request.recentre)
-    site, left_out = embed_site(trained, manifest, source.seen, first_release)
+    site, left_out = embed_site(trained, manifest, config, source.seen, first_release)
+    is_test = (site.rows["split"] == "test").to_numpy()
+    require(not is_test.all(), "Only test images are new to the model. To use them, add --config.data.split_column=''.")
+    test = site.taken(np.flatnonzero(is_test & (site.images.labels >= 0)))
+    site = site.taken(np.flatnonzero(~is_test)) if is_test.any() else site
 
     wishes = Wishes(summary.get("metric", "accuracy"), sensitivity, request.coverage, request.site_prompt)
     fitted, stated = fit_site(trained, site, wishes) if labelled else None, None
@@ -54,8 +70,11 @@ def adapt_model(
         model = corrected(model, site, source, shares, request.recentre)
         stated = {"shares": None if shares is None else shares.tolist(), "recentred": request.recentre}
 
-    to_label = table_to_label(site, request.to_label)
-    used = np.union1d(source.seen.get("site", site.lots[:0]), site.lots[site.labelled])
+    to_label = table_to_label(site, request.to_label, renamed)
+    on_test = None
+    if len(test.rows):
+        again, _ = embed_site(model, dataclasses.replace(manifest, rows=test.rows), config, Seen())
+        on_test = {"before": held_out_scores(trained, test), "after": held_out_scores(model, again)}
     account = {
         "classes": list(trained.classes),
         "metric": wishes.metric,
@@ -64,23 +83,32 @@ def adapt_model(
         "shift": describe_shift(site, source, trained.calibration),
         "prevalence": stated,
         **(fitted.account if fitted else {"refit": None}),
+        "test": on_test,
         "calibration": describe_calibration(model.calibration, model.predictor),
         "to_label": 0 if to_label is None else int((to_label["label"] == "").sum()),
         "caveats": caveats(manifest, site, source),
         "notes": notes_on_site(manifest, source),
         "left_out": left_out.to_dict("records"),
-        FITTED_ON: [f"{key:016x}" for key in used.tolist()],
     }
     if fitted or stated:
         # Source validation's answers were those of the model as it came.
         named = summary.get("named_positive", False)
         summary = {"metric": wishes.metric, "sensitivity": sensitivity, "named_positive": named}
-    return Adapted(model, account, site, fitted, to_label, summary)
+    assert site.keys
+    seen = source.seen.with_images("site", site.keys.take(site.labelled)) if fitted else source.seen
+    return Adapted(model, account, site, fitted, to_label, summary, seen)
+
+
+def known_positive(given: str, trained: TrainedModel, task: dict[str, Any], summary: dict[str, Any]) -> tuple[int, ...]:
+    """Those that the user named, now or in training, or that the names settle. An older model's guess is none."""
+    if not given and (task.get("positive") or summary.get("named_positive")):
+        return trained.calibration.positive
+    return positive_indices(given, trained.classes)
 
 
 def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
     """For these positive classes. A threshold and its scores that were about others are dropped."""
-    summary: dict[str, Any] = source.summary | {"named_positive": True}
+    summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
     if positive != trained.calibration.positive:
         calibration = dataclasses.replace(trained.calibration, positive=positive, threshold=None)
         trained, summary = dataclasses.replace(trained, calibration=calibration), summary | {"sensitivity": None}

@@ -14,6 +14,8 @@ from pdg_jax.evaluation.metrics import Scores
 NOTHING = "nothing"
 # Between two classes, these leave the order of the images as it was.
 KEEP_RANKS = (NOTHING, "bias", "temperature")
+# To lose half of fewer images than this may be chance.
+FEWEST_FOUND = 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ class Trial:
         errors[np.arange(len(self.labels)), self.labels] -= 1
         return (errors**2).sum(1)
 
+    def lost_classes(self, step: str) -> np.ndarray:
+        """Those of which the step finds under half the images that the model found as it came.
+
+        Of two classes, the positive one is found by its threshold, so its predictions may follow its prevalence.
+        """
+        before, after = (np.bincount(self.labels, self._answers(each) == self.labels) for each in (NOTHING, step))
+        lost = np.flatnonzero((after < before / 2) & (before >= FEWEST_FOUND))
+        return np.setdiff1d(lost, self.calibration.positive) if self.logits[step].shape[1] == 2 else lost
+
+    def _answers(self, step: str) -> np.ndarray:
+        return self.calibration.predictions(special.softmax(self.logits[step], axis=1))
+
     def score(self, step: str) -> float | None:
         """In the run's metric. Each fold has a bias of its own, which would blur an AUC that the step cannot change."""
         unchanged = self.metric == "auc" and self.keeps_ranks(step)
@@ -47,12 +61,13 @@ def choose_step(trial: Trial) -> tuple[str, list[dict[str, Any]]]:
     """The step to keep, and an account of each.
 
     A step must lower the Brier score by more than the standard error of that fall. Better probabilities can come
-    with worse answers, so it must not lower the run's metric either.
+    with worse answers, so it must not lower the run's metric either, nor gain by giving up a class.
     """
     kept, account = NOTHING, []
     for step in trial.logits:
         fall, error = mean_and_error(trial.losses(kept) - trial.losses(step), trial.groups)
-        earned = fall > error and (trial.score(step) or 0) >= (trial.score(kept) or 0)
+        lost = trial.lost_classes(step).tolist()
+        earned = fall > error and not lost and (trial.score(step) or 0) >= (trial.score(kept) or 0)
         account.append(
             {
                 "step": step,
@@ -60,6 +75,7 @@ def choose_step(trial: Trial) -> tuple[str, list[dict[str, Any]]]:
                 "brier": float(trial.losses(step).mean()),
                 "brier_fall": [fall, error],
                 "score": trial.score(step),
+                "lost_classes": lost,
                 "earned": earned,
             }
         )

@@ -10,8 +10,9 @@ import numpy as np
 from scipy import special
 
 from pdg_jax.adaptation.choosing import NOTHING, Trial, choose_step
-from pdg_jax.adaptation.conformal import class_guarantees, guarantee
+from pdg_jax.adaptation.conformal import placed_guarantee
 from pdg_jax.adaptation.folds import draw_folds, out_of_fold
+from pdg_jax.adaptation.rare_classes import rare_classes, stand_ins
 from pdg_jax.adaptation.refits import Freedom, Refit, fit_refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
@@ -68,13 +69,17 @@ def fit_site(trained: TrainedModel, site: Site, wishes: Wishes) -> Fitted:
     require_enough(labels, len(np.unique(groups)), trained.classes)
     folds = draw_folds(labels, groups, FEW_FOLDS if wishes.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS)
 
+    rare = rare_classes(site.images, rows)
+    held = stand_ins(trained, site.images, rows, rare) if len(rare) else None
+
     def refitted(freedom: Freedom, fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        return fit_refit(freedom, site.images, rows[fitted]).logits(site.images, rows[held_out])
+        return fit_refit(freedom, site.images, rows[fitted], held).logits(site.images, rows[held_out])
 
     logits = {NOTHING: Refit().logits(site.images, rows)}
     if answers_by_head(trained, site):
         logits |= {freedom: out_of_fold(functools.partial(refitted, freedom), folds) for freedom in FREEDOMS}
-    if wishes.site_prompt:
+    # A prompt changes the features, and only real images could show what it does to a class.
+    if wishes.site_prompt and held is None:
         learner = PromptLearner(trained, site, rows)
         logits[PROMPT] = out_of_fold(lambda fitted, held_out: with_prompt(learner, fitted)[1][held_out], folds)
     # A head is surer of the images that fitted it than it should be of others.
@@ -87,21 +92,29 @@ def fit_site(trained: TrainedModel, site: Site, wishes: Wishes) -> Fitted:
     if kept == PROMPT:
         model, in_sample = with_prompt(learner, np.arange(len(rows)))
     elif kept != NOTHING:
-        refit = fit_refit(cast(Freedom, kept), site.images, rows)
+        refit = fit_refit(cast(Freedom, kept), site.images, rows, held)
         model, in_sample = refit.applied_to(trained), refit.logits(site.images, rows)
     if kept in temperatures:
-        model = Refit(scale=1 / temperatures[kept]).applied_to(model)
+        model, in_sample = Refit(scale=1 / temperatures[kept]).applied_to(model), in_sample / temperatures[kept]
     # Thresholds need scores that no refit saw. Where the refit changed no rank, its own are as good, and exact.
-    unseen = special.softmax(in_sample if trial.keeps_ranks(kept) else logits[kept], axis=1)
-    thresholded, promises = _with_thresholds(model.calibration, unseen, labels, groups, wishes)
+    served = special.softmax(in_sample.astype(np.float64), axis=1)
+    unseen = served if trial.keeps_ranks(kept) else special.softmax(logits[kept], axis=1)
+    thresholded, promises = _with_thresholds(model.calibration, unseen, served, labels, groups, wishes)
 
     source_answers = special.softmax(logits[NOTHING], axis=1)
     before = _scores(trained, labels, source_answers, source_answers)
     model = dataclasses.replace(model, calibration=thresholded)
     after = _scores(model, labels, special.softmax(logits[kept], axis=1), unseen)
     account = {"refit": {"kept": kept, "folds": len(np.unique(folds)), "steps": steps}, **promises}
+    account["refit"] |= {"held_classes": [trained.classes[each] for each in rare], "prompt_asked": wishes.site_prompt}
     account |= _described(before, after, np.unique(groups, return_inverse=True)[1], trial.keeps_ranks(kept))
     return Fitted(model, account, before, after)
+
+
+def held_out_scores(trained: TrainedModel, site: Site) -> dict[str, Any]:
+    """Of the labelled images of a `site` that `trained` has embedded, and that had no part in fitting it."""
+    probabilities = special.softmax(Refit().logits(site.images, site.labelled), axis=1)
+    return _scores(trained, site.images.labels[site.labelled], probabilities, probabilities).block()
 
 
 def answers_by_head(trained: TrainedModel, site: Site) -> bool:
@@ -123,14 +136,25 @@ def with_prompt(learner: PromptLearner, fitted: np.ndarray) -> tuple[TrainedMode
 
 
 def _with_thresholds(
-    calibration: Calibration, probabilities: np.ndarray, labels: np.ndarray, groups: np.ndarray, wishes: Wishes
+    calibration: Calibration,
+    probabilities: np.ndarray,
+    served: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    wishes: Wishes,
 ) -> tuple[Calibration, dict[str, Any]]:
-    by_class = class_guarantees(probabilities, labels, groups, wishes.coverage)
+    # Each class's own threshold on its own probability, so that the sets survive a change of prevalence.
+    by_class = [
+        placed_guarantee(probabilities[:, label], served[:, label], labels == label, groups, wishes.coverage)
+        for label in range(served.shape[1])
+    ]
     sets = {"coverage": wishes.coverage, "classes": [dataclasses.asdict(each) for each in by_class]}
     scores, is_positive = calibration.positive_probability(probabilities), np.isin(labels, calibration.positive)
     threshold: dict[str, Any] | None = None
     if wishes.sensitivity:
-        found = guarantee(scores[is_positive], groups[is_positive], wishes.sensitivity)
+        found = placed_guarantee(
+            scores, calibration.positive_probability(served), is_positive, groups, wishes.sensitivity
+        )
         threshold = {"sensitivity": wishes.sensitivity, **dataclasses.asdict(found)}
     elif calibration.positive:
         threshold = {"sensitivity": None, "threshold": fit_threshold(scores, is_positive, 0)}

@@ -8,10 +8,13 @@ from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.reading import group_remarks
+from pdg_jax.data.findings import Finding, Outcome, notes_of, settle
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.splits import named_domains
-from pdg_jax.evaluation.seen import INCOMPLETE, in_seen_group
+from pdg_jax.evaluation.groups import group_rule
+from pdg_jax.evaluation.seen import CANNOT_TELL, NO_PATIENTS
+from pdg_jax.evaluation.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -19,20 +22,41 @@ log = logging.getLogger(__name__)
 def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, Any]) -> Manifest:
     """The domains that `data.target` names, or all. `task` is the model's."""
     manifest = read_partly_labelled(config, classes, task)
-    if wanted := named_domains(config.target, manifest, "data.target"):
-        rows = manifest.rows[manifest.rows["domain"].isin(wanted)].reset_index(drop=True)
-        manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))
+    rows, wanted = manifest.rows, named_domains(config.target, manifest, "data.target") or manifest.domains
+    rows = rows[rows["domain"].isin(wanted)].reset_index(drop=True)
+    labelled_splits, questions = set(rows["split"][rows["label"] != ""]), []
+    if config.split_column and labelled_splits == {"test"}:
+        message = "All the labelled images are in the data's test split, which adapt does not fit on."
+        advice = "Label others, or add --config.data.split_column='' to fit on these."
+        questions.append(Finding("only_test_labels", 1, message, advice, outcome=Outcome.QUESTION))
+    if not config.split_column or (rows["split"] == "test").all():
+        rows = rows.assign(split="")
+    manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))
     for sentence in manifest.reading:
         log.info("%s", sentence)
-    remarks = (*manifest.remarks, *group_remarks(manifest.rows["group"].unique()))
-    for remark in remarks:
-        log.warning("%s %s", remark.message, remark.advice)
+    remarks = (*manifest.remarks, *group_remarks(manifest.rows["group"].unique()), *questions)
+    settle(remarks)
     return dataclasses.replace(manifest, remarks=remarks)
 
 
+def with_site_group_rule(
+    trained: TrainedModel, config: DataConfig, task: dict[str, Any], manifest: Manifest
+) -> TrainedModel:
+    """The rule that the user gives. If nobody chose the model's, a group whose labels differ counts as its worst."""
+    if config.group_rule != "auto":
+        return trained.with_group_rule(config.group_rule)
+    labelled = dataclasses.replace(manifest, rows=manifest.rows[manifest.rows["label"] != ""])
+    config = dataclasses.replace(config, positive=task["positive"], classes=task.get("classes", ""))
+    was_lacking = trained.predictor.group_rule == "none" and task["positive"]
+    if task.get("group_rule", "auto") == "auto" and (was_lacking or group_rule(config, labelled) == "worst"):
+        log.info("Some groups have images that differ in label, so each group counts as its worst image.")
+        return trained.with_group_rule("worst")
+    return trained
+
+
 def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
-    """What may undo the scores or the guarantees. They go in the model card, so they name no file or group."""
-    found, labelled = [], site.rows.iloc[site.labelled]
+    """Facts that may undo the scores or the guarantees. They go in the model card, so they name no file or group."""
+    found, labelled = notes_of(manifest.remarks), site.rows.iloc[site.labelled]
     if (domains := site.rows["domain"].nunique()) > 1:
         found.append(
             f"The images come from {domains:,} domains, which count as one site, so all of this is about their "
@@ -40,19 +64,12 @@ def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
         )
     if labelled.empty:
         return found
-    if "groups" in source.seen and (count := in_seen_group(source.seen, labelled["group"], manifest.sources).sum()):
-        found.append(
-            f"{count:,} labelled image(s) are in a group with the name of one that trained or validated the model. "
-            "If those are the same patients, remove them and adapt again."
-        )
-    if "training" not in source.seen or INCOMPLETE in source.seen:
-        found.append("This model cannot tell which images it trained on. If any are among these, it is flattered.")
+    if not source.seen.complete:
+        found.append(CANNOT_TELL)
     if (labelled["group"] == "").all():
-        found.append("No groups were given, so each image counts as another patient's.")
-    if (labelled["split"] == "test").any():
-        found.append("The data's own split was not followed: its test images were fitted too.")
-    if conflicts := (labelled["label"].groupby(site.lots[site.labelled]).nunique() > 1).sum():
-        found.append(f"{conflicts:,} image(s) occur twice, with different labels. audit names them.")
+        found.append("No groups were given, so each image counts as another patient's, unless it is a near copy.")
+    elif source.seen.complete and not source.seen.knows_groups:
+        found.append(NO_PATIENTS)
     return found
 
 

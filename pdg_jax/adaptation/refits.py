@@ -4,6 +4,7 @@ Each refit minimises the summed cross-entropy plus a penalty that draws it towar
 """
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -24,6 +25,8 @@ MOST_REPEATS = 10
 SCALES = (0.05, 10.0)
 # A refit reads at most this many images, which bounds its time and memory.
 MOST_FITTED = 10_000
+# A refit must name at least this share of a class's stand-ins.
+HELD_SHARE = 0.95
 
 
 class Embedded(NamedTuple):
@@ -35,6 +38,13 @@ class Embedded(NamedTuple):
     # -1 for none.
     labels: np.ndarray
     groups: np.ndarray
+
+    def taken(self, rows: np.ndarray) -> "Embedded":
+        return Embedded(*(each[rows] for each in self))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Embedded"]) -> "Embedded":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -62,33 +72,59 @@ class Refit:
         return dataclasses.replace(trained, params=params)
 
 
-def fit_refit(freedom: Freedom, images: Embedded, rows: np.ndarray) -> Refit:
-    """Each freedom includes those before it."""
+def fit_refit(freedom: Freedom, images: Embedded, rows: np.ndarray, stand_ins: Embedded | None = None) -> Refit:
+    """Each freedom includes those before it. A class's `stand_ins` together count as much as an average class."""
     rows = sample(rows, MOST_FITTED)
-    logits, labels = images.logits[rows].astype(np.float64), images.labels[rows]
+    fitted, counts = images.taken(rows), np.ones(len(rows))
+    repeats = min(len(rows) / len(np.unique(fitted.groups)), MOST_REPEATS)
+    if stand_ins is None:
+        return _fit(freedom, fitted, counts, repeats)
+    held = stand_ins.taken(np.isin(stand_ins.groups, fitted.groups))
+    counts = np.append(counts, len(rows) / images.logits.shape[1] / np.bincount(held.labels)[held.labels])
+    return _naming(held, _fit(freedom, Embedded.joined([fitted, held]), counts, repeats))
+
+
+def _naming(held: Embedded, refit: Refit) -> Refit:
+    """Raises a class's bias as far as its stand-ins need to beat the classes that have none."""
+    logits, classes = refit.logits(held, np.arange(len(held.labels))), np.unique(held.labels)
+    shortfalls = np.delete(logits, classes, 1).max(1, initial=-np.inf) - logits[np.arange(len(logits)), held.labels]
+    raised = np.zeros(logits.shape[1])
+    raised[classes] = [np.quantile(shortfalls[held.labels == each].clip(0), HELD_SHARE) for each in classes]
+    return dataclasses.replace(refit, bias=refit.bias + raised)
+
+
+def _fit(freedom: Freedom, images: Embedded, counts: np.ndarray, repeats: float) -> Refit:
+    logits, labels = images.logits.astype(np.float64), images.labels
     if freedom != "head":
-        scale, bias, _ = _regression(logits, labels, np.zeros((len(rows), 0)), 0, freedom == "temperature")
+        scale, bias, _ = _regression(logits, labels, counts, np.zeros((len(labels), 0)), 0, freedom == "temperature")
         return Refit(scale, bias)
-    features = images.features[rows].astype(np.float64)
-    mean = features.mean(0)
+    features = images.features.astype(np.float64)
+    mean = np.average(features, 0, counts)
     features -= mean
-    deviation = max(np.linalg.norm(features) / len(rows) ** 0.5, 1e-12)
+    weighted = features * counts[:, None] ** 0.5
+    deviation = max(np.linalg.norm(weighted) / counts.sum() ** 0.5, 1e-12)
     # Along the principal axes there are no more unknowns than images, and each has a curvature of its own.
-    axes = np.linalg.svd(features, full_matrices=False)[2].T / deviation
-    repeats = min(len(rows) / len(np.unique(images.groups[rows])), MOST_REPEATS)
-    scale, bias, weights = _regression(logits, labels, features @ axes, KERNEL_PENALTY * repeats, free_scale=True)
+    axes = np.linalg.svd(weighted, full_matrices=False)[2].T / deviation
+    scale, bias, weights = _regression(
+        logits, labels, counts, features @ axes, KERNEL_PENALTY * repeats, free_scale=True
+    )
     return Refit(scale, bias - mean @ axes @ weights, axes @ weights)
 
 
 def _regression(
-    logits: np.ndarray, labels: np.ndarray, features: np.ndarray, kernel_penalty: float, free_scale: bool
+    logits: np.ndarray,
+    labels: np.ndarray,
+    counts: np.ndarray,
+    features: np.ndarray,
+    kernel_penalty: float,
+    free_scale: bool,
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The logits' scale, the bias, and the weights of `features`, whose columns are orthogonal and centred."""
     own, inputs = (np.arange(len(labels)), labels), np.column_stack([np.ones(len(labels)), features])
     penalties = np.append(BIAS_DEVIATION**-2, np.full(features.shape[1], kernel_penalty))[:, None]
     # The optimiser needs far fewer steps in units that give every unknown about the same curvature.
-    units = (0.1 * (inputs**2).sum(0)[:, None] + penalties) ** -0.5
-    scale_unit = (0.1 * logits.var(1).sum() + 1) ** -0.5
+    units = (0.1 * (counts @ inputs**2)[:, None] + penalties) ** -0.5
+    scale_unit = (0.1 * counts @ logits.var(1) + 1) ** -0.5
 
     def unpack(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
         return float(unknowns[0] * scale_unit), unknowns[1:].reshape(len(units), -1) * units
@@ -98,9 +134,10 @@ def _regression(
         log_probabilities = special.log_softmax(scale * logits + inputs @ weights, axis=1)
         errors = np.exp(log_probabilities)
         errors[own] -= 1
+        errors *= counts[:, None]
         penalty = (np.log(scale) ** 2 + (penalties * weights**2).sum()) / 2
         by_scale, by_weights = (errors * logits).sum() + np.log(scale) / scale, inputs.T @ errors + penalties * weights
-        return penalty - log_probabilities[own].sum(), np.append(by_scale * scale_unit, by_weights * units)
+        return penalty - counts @ log_probabilities[own], np.append(by_scale * scale_unit, by_weights * units)
 
     start = np.append(1 / scale_unit, np.zeros(len(units) * logits.shape[1]))
     lowest, highest = np.full(len(start), -np.inf), np.full(len(start), np.inf)

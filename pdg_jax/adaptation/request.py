@@ -9,7 +9,7 @@ from pdg_jax.adaptation.fitting import require_enough
 from pdg_jax.adaptation.prevalence import SAME, parse_prevalence
 from pdg_jax.adaptation.site_prompt import require_promptable
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.errors import require
+from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.trained import TrainedModel
 
 
@@ -34,11 +34,12 @@ class Request:
         )
 
     def check(self, trained: TrainedModel, manifest: Manifest, positive: tuple[int, ...]) -> None:
-        rows = manifest.rows[manifest.rows["label"] != ""]
+        rows = manifest.rows[(manifest.rows["label"] != "") & (manifest.rows["split"] != "test")]
         if self.sensitivity:
             require(
                 positive,
-                "--sensitivity is about the positive classes. Name them, as in --config.data.positive=melanoma",
+                "--sensitivity is about the positive classes, and none was named. Add --config.data.positive=CLASS, "
+                f"with one or more of {listing(trained.classes)}.",
             )
             require(len(rows), "--sensitivity needs labelled images. Without that flag, adapt draws some to label.")
         if self.prevalence:

@@ -1,5 +1,6 @@
 """A new site's images, after one pass through the model."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -7,22 +8,32 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from pdg_jax.adaptation.refits import Embedded
+from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import require_answers
+from pdg_jax.data.identity import ImageKeys, copy_sets, linked_rows, numbered, patient_ids
+from pdg_jax.data.leaks import Side, leaked_rows
 from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.near_copies import HASH_BYTES, picture_hash
 from pdg_jax.data.readers.unlabelled import Unlabelled
-from pdg_jax.data.splits import tied_rows
 from pdg_jax.errors import bullets, require
 from pdg_jax.evaluation.answers import answers
 from pdg_jax.evaluation.image_files import Loaded, loaded_images
-from pdg_jax.evaluation.seen import file_keys
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.files.progress import with_progress
 from pdg_jax.runs.run_data import warning_of_changed_decoding
 
 log = logging.getLogger(__name__)
 
-REASONS = {"training": "trained the model", "validation": "validated the model", "site": "already fitted the model"}
+# Why an image is left out, as the words that follow a count.
+UNREADABLE = "that could not be read"
+NOT_NEW = "that the model has learnt from, as the same file, a near copy or the same patient"
+TWO_LABELS = "whose file occurs twice with different labels"
+LEAKED_TEST = "of the test split that share a patient or a picture with the rest"
+# The longer side of the picture by which near copies are recognised.
+HASHED_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ class Site:
     distances: np.ndarray | None = None
     # The adapter's weight for each source domain, averaged over the site.
     domain_weights: np.ndarray | None = None
+    keys: ImageKeys | None = None
 
     @property
     def groups(self) -> np.ndarray:
@@ -51,6 +63,14 @@ class Site:
     def labelled(self) -> np.ndarray:
         return self.shuffled[self.images.labels[self.shuffled] >= 0]
 
+    def taken(self, rows: np.ndarray) -> "Site":
+        images = self.images.taken(rows)
+        images = images._replace(groups=shuffled_groups(images.groups, self.lots[rows]))
+        distances, keys = None if self.distances is None else self.distances[rows], self.keys and self.keys.take(rows)
+        return Site(
+            self.rows.iloc[rows].reset_index(drop=True), images, self.lots[rows], distances, self.domain_weights, keys
+        )
+
     def counts(self) -> dict[str, int]:
         return {
             "images": len(self.rows),
@@ -60,10 +80,9 @@ class Site:
         }
 
 
-def shuffled_groups(names: pd.Series, lots: np.ndarray) -> np.ndarray:
-    """Numbers the groups from 0, in a random order. Identical files count as one group."""
-    tied = tied_rows(pd.DataFrame({"group": names.to_numpy(), "digest": pd.factorize(lots)[0]}))
-    lowest = pd.Series(lots).groupby(tied).transform("min").to_numpy()
+def shuffled_groups(ties: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    """Numbers the sets of tied rows from 0, in a random order."""
+    lowest = pd.Series(lots).groupby(ties).transform("min").to_numpy()
     # By its last digits, or large groups would come first.
     return np.unique(lowest.byteswap(), return_inverse=True)[1]
 
@@ -81,49 +100,72 @@ def read_again(trained: TrainedModel, site: Site, rows: np.ndarray) -> np.ndarra
 
 
 def embed_site(
-    trained: TrainedModel, manifest: Manifest, seen: dict[str, np.ndarray], first_release: bool = False
+    trained: TrainedModel, manifest: Manifest, config: DataConfig, seen: Seen, first_release: bool = False
 ) -> tuple[Site, pd.DataFrame]:
-    """Also gives the `path` and `reason` of each image that is left out. `seen` may be empty."""
+    """The images that are new to the model; and the `path`, `reason` and `kind` of each that is left out."""
+    site, unreadable = _embed_readable(trained, manifest, config, first_release)
+    assert site.keys
+    known = seen.reasons(site.keys, site.groups)
+    require_answers(known.questions)
+    labels = pd.Series(site.images.labels).where(site.images.labels >= 0)
+    two_labels = (labels.groupby(site.lots).transform("nunique") > 1).to_numpy()
+    leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
+    faults = [known.reasons != "", two_labels, leaked]
+    reasons = [known.reasons, "occurs twice, with different labels", "is a test image, tied to one that is not"]
+    kinds = np.select(faults, [NOT_NEW, TWO_LABELS, LEAKED_TEST], "")
+    unfit = site.rows[["path"]].assign(reason=np.select(faults, reasons, ""), kind=kinds)[kinds != ""]
+    left_out = pd.concat([unreadable, unfit], ignore_index=True)
+    require(
+        len(unfit) < len(site.rows),
+        "No image is both readable and new to the model. If the groups only share their ids with other patients, add "
+        f"--config.data.group_scope=domain.{_listed(left_out)}",
+    )
+    if len(left_out):
+        log.warning("%s image(s) are left out:%s", f"{len(left_out):,}", _listed(left_out))
+    return site.taken(np.flatnonzero(kinds == "")) if len(unfit) else site, left_out
+
+
+def _listed(left_out: pd.DataFrame) -> str:
+    return bullets(f"{path} {reason}" for path, reason in zip(left_out["path"], left_out["reason"], strict=True))
+
+
+def _embed_readable(
+    trained: TrainedModel, manifest: Manifest, config: DataConfig, first_release: bool
+) -> tuple[Site, pd.DataFrame]:
     most, task = len(manifest.rows), trained.predictor.spec.task
     logits, features = np.empty((most, task.classes), np.float32), np.empty((most, task.width), np.float16)
-    lots, distances, weights = np.empty(most, np.uint64), np.empty(most, np.float32), np.zeros(task.domains)
-    left_out: dict[int, str] = {}
+    digests, pictures = np.empty(most, "S16"), np.zeros((most, HASH_BYTES), np.uint8)
+    distances, weights = np.empty(most, np.float32), np.zeros(task.domains)
+    errors: dict[int, str] = {}
 
-    def usable(numbered: tuple[int, Loaded]) -> bool:
-        row, image = numbered
-        if reason := image.error or _reason_to_leave_out(image, seen):
-            left_out[row] = reason
-        return not reason
+    def readable(item: tuple[int, Loaded]) -> bool:
+        row, image = item
+        if image.error:
+            errors[row] = image.error
+        return not image.error
 
     files = warning_of_changed_decoding(_files(manifest.rows)) if first_release else _files(manifest.rows)
-    progress = tqdm(loaded_images(trained, files), total=most, unit="image", leave=False, disable=None)
-    count = 0
-    for batch, outputs in trained.in_batches(filter(usable, enumerate(progress)), lambda each: each[1].pixels):
+    # Each drawn image is a new one, however like another it comes out.
+    side = HASHED_SIDE if config.near_copies and not config.path.startswith("synthetic:") else 0
+    loaded, count = with_progress(loaded_images(trained, files, side), "Embedding the site", most), 0
+    for batch, outputs in trained.in_batches(filter(readable, enumerate(loaded)), lambda each: each[1].pixels):
         found, place = answers(outputs, trained.calibration), slice(count, count + len(batch))
         logits[place] = outputs.logits / trained.calibration.temperature
         features[place] = np.clip(outputs.features, -6e4, 6e4)
-        lots[place] = file_keys(np.array([image.digest for _, image in batch]))
+        digests[place] = [image.digest for _, image in batch]
+        if side:
+            pictures[place] = [picture_hash(image.preview) for _, image in batch if image.preview]
         distances[place] = np.nan if found.distances is None else found.distances
         if found.domain_weights is not None:
             weights += found.domain_weights.sum(0)
         count += len(batch)
 
-    dropped = manifest.rows.iloc[list(left_out)][["path"]].assign(reason=list(left_out.values()))
-    described = bullets(f"{path} {reason}" for path, reason in dropped.itertuples(index=False))
-    require(count, f"No image is both readable and new to the model:{described}")
-    if left_out:
-        log.warning("%s image(s) are left out:%s", f"{len(left_out):,}", described)
-    rows = manifest.rows.drop(dropped.index).reset_index(drop=True)
-    labels, lots = pd.Index(manifest.classes).get_indexer(rows["label"]), lots[:count]
-    images = Embedded(logits[:count], features[:count], labels, shuffled_groups(rows["group"], lots))
+    unreadable = manifest.rows.iloc[list(errors)][["path"]].assign(reason=list(errors.values()), kind=UNREADABLE)
+    require(count, f"No image can be read:{_listed(unreadable)}")
+    rows = manifest.rows.drop(unreadable.index).reset_index(drop=True)
+    keys = ImageKeys.of(rows, digests[:count], pictures[:count], manifest.sources, config.group_scope)
+    patients = patient_ids(dataclasses.replace(manifest, rows=rows), config.group_scope)
+    groups = shuffled_groups(linked_rows(numbered(patients, ""), copy_sets(keys)), keys.files)
+    images = Embedded(logits[:count], features[:count], pd.Index(manifest.classes).get_indexer(rows["label"]), groups)
     known_distances = None if trained.calibration.centres is None else distances[:count]
-    return Site(rows, images, lots, known_distances, weights / count if weights.any() else None), dropped
-
-
-def _reason_to_leave_out(image: Loaded, seen: dict[str, np.ndarray]) -> str:
-    (key,) = file_keys(np.array([image.digest]))
-    for part, reason in REASONS.items():
-        keys = seen.get(part, np.zeros(0, np.uint64))
-        if key in keys[keys.searchsorted(key) :][:1]:
-            return reason
-    return ""
+    return Site(rows, images, keys.files, known_distances, weights / count if weights.any() else None, keys), unreadable

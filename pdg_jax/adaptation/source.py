@@ -14,7 +14,7 @@ from pdg_jax.errors import UserError, brief
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.answers import group_numbers
 from pdg_jax.evaluation.assessment import joined, own_dataset
-from pdg_jax.evaluation.seen import CANNOT_TELL, INCOMPLETE, seen_keys, stored_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.source_summary import source_summary
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.storage import read_json
@@ -23,7 +23,7 @@ from pdg_jax.runs import run_folder
 log = logging.getLogger(__name__)
 
 SITE = "site.json"
-# Its key for the digests of the labelled files.
+# In that of a bundle with no `seen.safetensors`, the key for the digests of the labelled files.
 FITTED_ON = "fitted_on"
 # This many validation images are embedded, or this many for each class if that is more.
 MOST_EMBEDDED, FOR_EACH_CLASS = 500, 10
@@ -42,25 +42,23 @@ class SourceSample(NamedTuple):
 class Source:
     # As `source_summary` gives it. Early bundles have none.
     summary: dict[str, Any]
-    # As `seen_keys` gives them; `site` has those of the files that an earlier `adapt` fitted.
-    seen: dict[str, np.ndarray] = field(default_factory=dict)
+    seen: Seen
     sample: SourceSample | None = None
     # What is lacking, and the cure.
     notes: list[str] = field(default_factory=list)
 
 
 def source_of_bundle(folder: Path) -> Source:
-    """An adapted bundle's `site.json`, if it is still there, says which images fitted it."""
-    summary, seen = bundle.read_description(folder).get("source") or {}, {}
-    notes = [
-        "A bundle holds nothing about single images. So images that trained it are not recognised, and would flatter "
-        "it; nor can the site's features be compared with the source's. For both, adapt the run."
-    ]
+    description = bundle.read_description(folder)
+    if run_folder.SEEN in description.get("sha256", {}):
+        bundle.whole_file(folder, run_folder.SEEN, description)
+    summary, seen = description.get("source") or {}, Seen.read(folder)
+    notes = ["A bundle holds no images, so the site's features cannot be compared with the source's. The run's can."]
     if not summary:
         notes.append("This older bundle does not know its run's metric, sensitivity or answers on source validation.")
-    if (folder / SITE).is_file():
+    if not seen.tensors and (folder / SITE).is_file():
         try:
-            seen["site"] = np.unique(np.array([int(key, 16) for key in read_json(folder / SITE)[FITTED_ON]], np.uint64))
+            seen = Seen({"site": np.array([int(key, 16) for key in read_json(folder / SITE)[FITTED_ON]], np.uint64)})
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise UserError(
                 f"{folder / SITE} is damaged or was edited. Restore it, or adapt the first model."
@@ -75,11 +73,9 @@ def source_of_run(run: Path, record: dict[str, Any], trained: TrainedModel) -> S
     except UserError as error:
         cause = brief(error).partition(". ")[0].rstrip(".:")
         notes.append(f"The site's features cannot be compared with the source's without the run's own data. {cause}.")
-    seen = stored_seen(run) or (seen_keys(dataset) if dataset else {})
-    if INCOMPLETE in seen:
-        notes.append(CANNOT_TELL)
-    if not seen:
-        notes.append(f"The run has no usable {run_folder.SEEN} either, so images that trained it are not recognised.")
+    seen = Seen.read(run)
+    if dataset and not seen.tensors:
+        seen = Seen.of(dataset, [seen] if run_folder.EARLIER_MODEL in record else [])
     if dataset and not dataset.parts.validation:
         notes.append("The run has no validation images to compare the site with.")
     embedded = _embed(trained, dataset) if dataset and dataset.parts.validation else None

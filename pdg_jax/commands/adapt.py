@@ -1,5 +1,6 @@
 """`adapt`: a run or a bundle, checked at a new site and fitted to it, as a new bundle."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,26 +9,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.adaptation.adapting import Adapted, adapt_model, with_positive
-from pdg_jax.adaptation.reading import site_manifest
+from pdg_jax.adaptation.adapting import Adapted, adapt_model, known_positive, with_positive
+from pdg_jax.adaptation.reading import site_manifest, with_site_group_rule
 from pdg_jax.adaptation.request import Request
 from pdg_jax.adaptation.source import SITE, source_of_bundle, source_of_run
 from pdg_jax.config import RuntimeConfig
-from pdg_jax.data.positive import positive_indices
-from pdg_jax.deploy.bundling import require_empty, write_bundle
+from pdg_jax.data.readers.inherited import renamed_classes
+from pdg_jax.data.readers.labels import parse_map
+from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
 from pdg_jax.deploy.card import earlier_card, site_card
 from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model
+from pdg_jax.evaluation.bundle import VERDICT, read_description
 from pdg_jax.evaluation.image_files import made_by_first_release
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
-from pdg_jax.files.arguments import in_buckets, read, written_folder
+from pdg_jax.files.arguments import SITE_BUNDLE, in_buckets, read, written_folder
 from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
-from pdg_jax.files.storage import write_json
+from pdg_jax.files.storage import make_private, write_json
 from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
-from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary
+from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
 from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.task import TASK, stored_task
@@ -52,9 +55,10 @@ def adapt(
     """Checks a model at a new site, fits it to that site's labels if there are any, and writes a new bundle.
 
     Args:
-        workdir: A finished run's folder, or a bundle. It is left as it is.
+        workdir: A finished run's folder, a bundle, or an earlier `out`. It is left as it is.
         data: The site's images, as a folder or a table. A row with a blank label is an unlabelled image.
-        out: A new or empty folder. It becomes a bundle, with `site.json`, `report.html` and a table of images to label.
+        out: A new or empty folder. It is made private, and gets `site.json`, `report.html`, a table of images to label,
+            and `bundle/`, which alone is safe to hand over. It serves wherever a bundle does.
         sensitivity: The share of positive images that the threshold must catch. By default `train.sensitivity`.
         coverage: The share of each class's images whose prediction set must hold that class.
         to_label: How many more images to draw for labelling.
@@ -84,7 +88,8 @@ def adapt(
     )
     request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
-    config, runtime = reading_settings({"path": os.fspath(data)}, record, keys)
+    # With no record, the model answers in float32, as the new bundle will.
+    config, runtime = reading_settings({"path": os.fspath(data)}, None, keys)
 
     enable_compilation_cache()
     trained = open_model(folder, runtime)
@@ -93,23 +98,28 @@ def adapt(
         "This bundle's method has its own `predict`, and a bundle's code is never imported. "
         "Adapt the run that it was exported from.",
     )
-    if "data.group_rule" in keys:
-        trained = trained.with_group_rule(config.group_rule)
-    indices = positive_indices(positive, trained.classes) if positive else trained.calibration.positive
-    task = stored_task(folder) | ({"positive": positive} if positive else {})
+    task, described = stored_task(folder), {} if record else read_description(folder)
+    indices = known_positive(positive, trained, task, described.get("source") or {})
+    task["positive"] = ",".join(trained.classes[index] for index in indices)
+    if config.group_scope == "auto":
+        config = dataclasses.replace(config, group_scope=task.get("group_scope", "auto"))
     manifest = site_manifest(dataclasses.replace(config, target=target), trained.classes, task)
+    trained = with_site_group_rule(trained, config, task, manifest)
+    task |= {} if config.group_rule == "auto" else {"group_rule": config.group_rule}
     request.check(trained, manifest, indices)
     source = source_of_run(folder, record, trained) if record else source_of_bundle(folder)
-    if positive:
-        trained, source = with_positive(trained, source, indices)
-    adapted = adapt_model(trained, source, manifest, request, made_by_first_release(folder, record))
+    trained, source = with_positive(trained, source, indices)
+    renamed = renamed_classes(trained.classes, *map(parse_map, (config.label_map, task.get("label_map", ()))))
+    adapted = adapt_model(trained, source, manifest, config, request, made_by_first_release(folder, record), renamed)
 
     again = ["--workdir", os.fspath(workdir), *([f"--config.data.positive={positive}"] if positive else [])]
-    findings = site_summary(adapted.account)
-    adapted.account["summary"] = [*findings, *next_steps(adapted.account, again, Path(out))]
+    account = adapted.account
+    account[VERDICT] = site_verdict(account, described.get(VERDICT))
+    findings = site_summary(account)
+    account["summary"] = [*filter(None, [account[VERDICT]]), *findings, *next_steps(account, again, Path(out))]
     _write(destination, adapted, trained, findings, functools.partial(earlier_card, folder, record), task)
-    log.info("Wrote the bundle %s. Open its report.html.", out)
-    return adapted.account
+    log.info("Wrote %s. Open its report.html. Only its %s/ is safe to hand over.", out, SITE_BUNDLE)
+    return account
 
 
 def _write(
@@ -123,15 +133,19 @@ def _write(
     model, account = adapted.model, adapted.account
     sections = site_sections(account, adapted.site, as_it_came, adapted.fitted)
 
-    def write_site_files(bundle: Path) -> None:
-        write_json(bundle / SITE, account)
-        write_report(bundle, f"Report on {destination.name}", sections, account["summary"])
-        if adapted.to_label is not None:
-            write_csv(bundle / TO_LABEL, adapted.to_label)
-
     def card(has_onnx: bool) -> str:
-        return site_card(findings, assumptions(account), site_tables(account), old_card(has_onnx))
+        return site_card(account[VERDICT], findings, assumptions(account), site_tables(account), old_card(has_onnx))
 
     kernels = choose_kernels(RuntimeConfig(precision="float32"), model.layout, model.predictor.architecture)
     in_float32 = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
-    write_bundle(destination, in_float32, card, {"source": adapted.source, TASK: task}, write_site_files)
+    with filling(destination) as folder:
+        write_json(folder / SITE, account)
+        write_report(folder, f"Report on {destination.name}", sections, account["summary"])
+        if adapted.to_label is not None:
+            write_csv(folder / TO_LABEL, adapted.to_label)
+        # Each file too, since the folder may be a mount, whose mode only its owner can change.
+        for path in (*folder.iterdir(), destination):
+            with contextlib.suppress(PermissionError):
+                make_private(path)
+        described = {VERDICT: account[VERDICT], "source": adapted.source, TASK: task}
+        write_bundle(folder / SITE_BUNDLE, in_float32, card, described, adapted.seen)

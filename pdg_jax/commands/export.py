@@ -11,6 +11,7 @@ from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.evaluation.assessment import open_model
 from pdg_jax.evaluation.results import stored_results
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.source_summary import source_summary
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
@@ -43,6 +44,6 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
     enable_compilation_cache()
     results, trained = stored_results(run, record), open_model(run, RuntimeConfig(precision="float32"))
     described = {"source": source_summary(run, record), TASK: task_of_run(record)}
-    write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx), described)
+    write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx), described, Seen.read(run))
     log.info("Wrote %s. Its README.md is the model card.", out)
     return folder

@@ -13,7 +13,9 @@ from pdg_jax.deploy.graphs import is_large, serving_function, write_onnx, write_
 from pdg_jax.errors import require
 from pdg_jax.evaluation import bundle
 from pdg_jax.evaluation.results import describe_calibration
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
@@ -38,21 +40,23 @@ def write_bundle(
     trained: TrainedModel,
     card: Callable[[bool], str],
     described: dict[str, Any],
-    write_more: Callable[[Path], None] | None = None,
+    seen: Seen,
 ) -> None:
-    """Writes all of a bundle, or nothing.
+    """Writes all of a bundle, or nothing. No file of it has an image, a group's id, a file's name or a local path.
 
     Args:
         destination: A new or empty folder.
         trained: The model.
         card: Gives the model card, once it is told whether the bundle has an ONNX graph.
-        described: More keys for `bundle.json`: the source's summary and the task.
-        write_more: Adds files that the model does not need. They get no digest, so users may edit or delete them.
+        described: More keys for `bundle.json`: the source's summary, the task and any verdict.
+        seen: What the model has learnt from. The bundle keeps the images' keys, and not the groups'.
     """
     architecture, large = trained.predictor.architecture, is_large(trained)
-    with _filling(destination) as folder:
+    with filling(destination) as folder:
         write_tensors(folder / bundle.WEIGHTS, trained.params)
         write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
+        if seen.tensors:
+            seen.without_groups().write(folder)
         shutil.copyfile(decoding.__file__, folder / "preprocess.py")
         size, outside = architecture.image_size, trained.params if large else None
         write_stablehlo(folder / bundle.STABLEHLO, serving_function(trained, raw=True), size, outside)
@@ -65,19 +69,17 @@ def write_bundle(
         write_json(folder / bundle.DESCRIPTION, _description(trained) | described | {"sha256": digests})
         text = card((folder / "model.onnx").exists())
         (folder / "README.md").write_text(text + LARGE_MODEL if large else text, encoding="utf-8")
-        if write_more:
-            write_more(folder)
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
+def filling(folder: Path) -> Iterator[Path]:
     """Works inside the folder, which may be a mount or the working folder. What marks a bundle is moved in last."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
         yield Path(scratch)
         # Another export may have ended here meanwhile.
         require_empty(folder)
-        for each in sorted(Path(scratch).iterdir(), key=lambda each: each.name == bundle.DESCRIPTION):
+        for each in sorted(Path(scratch).iterdir(), key=lambda each: each.name in (bundle.DESCRIPTION, SITE_BUNDLE)):
             each.rename(folder / each.name)
     for abandoned in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
@@ -86,10 +88,9 @@ def _filling(folder: Path) -> Iterator[Path]:
 def _description(trained: TrainedModel) -> dict[str, Any]:
     """The keys before `predictor` are for programs that serve the graphs."""
     predictor, thresholds = trained.predictor, trained.calibration.set_thresholds
-    if predictor.method:
-        # A user's method keeps its file's name, but not its folder.
-        method = predictor.method | {"name": Path(predictor.method["name"]).name}
-        predictor = dataclasses.replace(predictor, method=method)
+    if predictor.method and predictor.has_own_code:
+        # The graph answers for a user's method, whose folder and settings may be local paths.
+        predictor = dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
     return {
         "format": bundle.KIND,
         "format_version": bundle.VERSION,

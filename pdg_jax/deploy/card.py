@@ -12,6 +12,7 @@ from pdg_jax.evaluation.results import rules_in_words, stored_results
 from pdg_jax.evaluation.score_tables import Table, in_markdown, score_table
 from pdg_jax.runs.run_folder import EARLIER_MODEL, validation_chose
 from pdg_jax.runs.run_start import architecture_of
+from pdg_jax.runs.task import task_of_run
 
 
 def _template(name: str) -> jinja2.Template:
@@ -32,9 +33,20 @@ def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) 
         validation_chose=validation_chose(record, results),
         unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
+        notes=_notes(record, results),
+        named_positive=bool(task_of_run(record)["positive"]),
         rules=rules_in_words(results),
         scores=score_table(results).markdown(),
     )
+
+
+def _notes(record: dict[str, Any], results: dict[str, Any]) -> list[str]:
+    """An older run's own notes may name files and groups, so only their number is given."""
+    inherited = record.get(EARLIER_MODEL, {}).get("notes", [])
+    own = [note for note in results.get("notes", []) if note not in inherited]
+    if own and "leaks_kept" not in results:
+        own = [f"The run's results.json has {len(own)} note(s) on its data. Ask for them before you trust its scores."]
+    return [*inherited, *own]
 
 
 def earlier_card(folder: Path, record: dict[str, Any] | None, has_onnx: bool) -> str:
@@ -45,12 +57,14 @@ def earlier_card(folder: Path, record: dict[str, Any] | None, has_onnx: bool) ->
     return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else "Its card was missing."
 
 
-def site_card(findings: Sequence[str], assumptions: Sequence[str], tables: Sequence[Table], earlier: str) -> str:
+def site_card(
+    verdict: str | None, findings: Sequence[str], assumptions: Sequence[str], tables: Sequence[Table], earlier: str
+) -> str:
     """The card of an adapted model. It ends with the `earlier` one, whose headings move down a level."""
     earlier = re.sub(r"^#", "##", earlier.removeprefix("# Model card").strip(), flags=re.MULTILINE)
     tabulated = [table.markdown() for table in tables]
     return _template("site_card.md.jinja").render(
-        findings=findings, assumptions=assumptions, tables=tabulated, earlier=earlier
+        verdict=verdict, findings=findings, assumptions=assumptions, tables=tabulated, earlier=earlier
     )
 
 

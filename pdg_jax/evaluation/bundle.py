@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 KIND, VERSION = "bundle", 3
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
+# The key of the description that says, in a sentence, that `adapt` found the model unfit for its site.
+VERDICT = "verdict"
 CURE = "Copy the bundle again, or export it again."
 
 
@@ -41,6 +43,11 @@ def whole_file(folder: Path, name: str, description: dict[str, Any]) -> Path:
     require(file.is_file(), f"{file} is missing. {CURE}")
     require(expected in (None, file_digest(file)), f"{file} is damaged or was edited: its SHA-256 differs. {CURE}")
     return file
+
+
+def warn_of_verdict(folder: Path) -> None:
+    if verdict := read_description(folder).get(VERDICT):
+        log.warning("%s: %s", folder, verdict)
 
 
 def warn_of_edits(folder: Path, description: dict[str, Any], in_use: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pdg_jax.errors import listing, require
 from pdg_jax.evaluation.assessment import open_model
+from pdg_jax.evaluation.bundle import warn_of_verdict
 from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.arguments import in_buckets, read
 from pdg_jax.files.paths import local_path
@@ -18,7 +19,7 @@ def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | N
     """Opens a trained model, to classify images from Python. It changes no setting of JAX.
 
     Args:
-        path: A run's folder, or a bundle that `export` wrote.
+        path: A run's folder, a bundle, or a folder that `adapt` wrote.
         overrides: `runtime.*` keys, such as {"runtime.precision": "float32"}.
 
     Returns:
@@ -34,4 +35,6 @@ def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | N
     others = [key for key in overrides if not key.startswith("runtime.")]
     require(not others, f"load_model takes only runtime.* keys, and not {listing(others)}.")
     record = None if is_bundle(folder) else run_folder.read_record(folder)
+    if record is None:
+        warn_of_verdict(folder)
     return open_model(folder, reading_settings({}, record, overrides)[1])

@@ -9,6 +9,7 @@ import pandas as pd
 from pdg_jax.errors import UserError
 from pdg_jax.evaluation.results import stored_results
 from pdg_jax.runs import run_folder
+from pdg_jax.runs.task import task_of_run
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +19,7 @@ def source_summary(run: Path, record: dict[str, Any]) -> dict[str, Any]:
     results = stored_results(run, record)
     summary = {
         "metric": results["metric"],
-        "named_positive": bool(record["requested"]["data"]["positive"]),
+        "named_positive": bool(task_of_run(record)["positive"]),
         "sensitivity": record["train"]["sensitivity"] or None,
         **{name: results.get(name) for name in ("validation", "validation_intervals", "validation_by_group")},
     }

@@ -15,10 +15,21 @@ from pdg_jax.files.paths import check_path, local_path
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+# In the folder that `adapt` writes, the bundle lies under this name, beside the site's own files.
+SITE_BUNDLE = "bundle"
 # Each says that the other files of its folder are whole.
-MARKERS = ("bundle.json", "backbone.json", "explain.html", "report.html")
+MARKERS = ("bundle.json", f"{SITE_BUNDLE}/bundle.json", "backbone.json", "explain.html", "report.html")
 # A run's and a sweep's.
 RECORDS = ("config.json", "sweep.json")
+
+
+def model_folder(given: str | os.PathLike[str]) -> str:
+    """The bundle inside a folder that `adapt` wrote. Any other local path, or name of weights, stays as it is."""
+    folder = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for a name such as ~draft
+    marks = (folder / SITE_BUNDLE / "bundle.json", folder / SITE_BUNDLE / "model.safetensors")
+    is_model = any(os.path.exists(folder / name) for name in (*RECORDS, "bundle.json"))  # noqa: PTH110 - never raises
+    is_site = os.fspath(given) and not is_model and any(map(os.path.exists, marks))
+    return str(Path(given, SITE_BUNDLE)) if is_site else os.fspath(given)
 
 
 def fetched(url: str) -> Path:
@@ -38,6 +49,7 @@ def readable(given: str | os.PathLike[str], argument: str) -> Path:
 
 @contextlib.contextmanager
 def read(url: str) -> Iterator[Path]:
+    """A model. `in_buckets` also finds it in a folder that `adapt` wrote, whether local or copied."""
     yield fetched(url)
 
 
@@ -104,8 +116,11 @@ def in_buckets(**uses: Callable[[str], contextlib.AbstractContextManager[Path]])
             with contextlib.ExitStack() as stack:
                 for name, use in uses.items():
                     given = bound.arguments.get(name)
-                    if isinstance(given, str | os.PathLike) and (url := bucket_url(os.fspath(given))):
-                        bound.arguments[name] = stack.enter_context(use(url))
+                    if not isinstance(given, str | os.PathLike):
+                        continue
+                    if url := bucket_url(os.fspath(given)):
+                        given = stack.enter_context(use(url))
+                    bound.arguments[name] = model_folder(given) if use is read else given
                 outcome = command(*bound.args, **bound.kwargs)
             return (copies.url_of(outcome) or outcome) if isinstance(outcome, Path) else outcome
 

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ import safetensors.numpy
 from pdg_jax.errors import UserError, bucket_url, listing, require, require_served
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# The cache's folders that hold users' images, and all of its folders.
+CACHED_IMAGES = ("prepared", "audits", "buckets", "catalogue")
+CACHED = (*CACHED_IMAGES, "compiled", "slurm", "synthetic")
 
 
 def cache_bucket() -> str | None:
@@ -26,16 +30,46 @@ def cache_bucket() -> str | None:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder of things that can be made again: prepared images, compiled programs, copies of buckets."""
+    """A private folder of things that can be made again: prepared images, compiled programs, copies of buckets."""
     chosen = "" if cache_bucket() else os.environ.get("PDG_JAX_CACHE")
-    root = chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
-    require_served(root, "PDG_JAX_CACHE")
+    given = chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
+    require_served(given, "PDG_JAX_CACHE")
     try:
-        folder = Path(root).expanduser().absolute() / name
-        folder.mkdir(parents=True, exist_ok=True)
+        root = Path(given).expanduser().absolute()
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        _close_cache(root)
+        folder = root / name
+        folder.mkdir(0o700, exist_ok=True)
+        if not _is_own(folder):
+            # Several users share this cache, and another came first.
+            folder = root / f"{name}-{os.geteuid()}"
+            folder.mkdir(0o700, exist_ok=True)
+        make_private(folder)
     except (OSError, RuntimeError) as error:  # The second is for a user who has no home folder.
-        raise UserError(f"Cannot make the cache in {root}: {error}. Set PDG_JAX_CACHE to a writable folder.") from error
+        raise UserError(
+            f"Cannot make a private cache in {given}: {error}. Set PDG_JAX_CACHE to a writable folder of your own."
+        ) from error
     return folder
+
+
+def _close_cache(root: Path) -> None:
+    """A root that holds other things, or is everyone's as /tmp is, keeps its mode. Our folders in it are enough."""
+    ours = (
+        _is_own(root) and not root.stat().st_mode & stat.S_ISVTX and all(each.name in CACHED for each in root.iterdir())
+    )
+    for folder in [root] if ours else (root / name for name in CACHED_IMAGES):
+        if folder.is_dir() and _is_own(folder):
+            make_private(folder)
+
+
+def _is_own(path: Path) -> bool:
+    return path.stat().st_uid == os.geteuid()
+
+
+def make_private(path: Path) -> None:
+    """Takes all rights from everyone but the owner."""
+    if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+        path.chmod(mode & ~0o077)
 
 
 def fingerprint(value: Any) -> str:

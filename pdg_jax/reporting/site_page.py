@@ -1,6 +1,7 @@
 """The page that `adapt` writes, below its opening sentences."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,6 +10,7 @@ from sklearn.metrics import roc_curve
 
 from pdg_jax.adaptation.fitting import Fitted
 from pdg_jax.adaptation.site import Site, read_again
+from pdg_jax.errors import listing
 from pdg_jax.evaluation.heat_maps import MAPS, choose_map, heat_maps
 from pdg_jax.evaluation.score_tables import SCORES, UNDEFINED, Table, percent
 from pdg_jax.evaluation.trained import TrainedModel
@@ -80,7 +82,7 @@ def _steps(account: Account) -> Table:
     refit, metric = account["refit"], SCORES[account["metric"]]
     rows = [
         [
-            STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else ""),
+            STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else "") + _loses(account, each),
             percent(each["score"]),
             f"{each['brier']:.3f}",
             "{:z.3f} ± {:.3f}".format(*each["brier_fall"]) if each["compared_with"] else UNDEFINED,
@@ -89,9 +91,15 @@ def _steps(account: Account) -> Table:
     ]
     caption = (
         f"Each refit, out of {refit['folds']} folds of whole groups. To earn its place, it must lower the "
-        f"Brier score of the last one that did by more than the standard error, and not lower the {metric}."
+        f"Brier score of the last one that did by more than the standard error, "
+        f"and neither lower the {metric} nor lose a class."
     )
     return Table("refits", caption, ["refit", f"{metric}, %", "Brier score", "its fall"], rows)
+
+
+def _loses(account: Account, step: dict[str, Any]) -> str:
+    lost = [account["classes"][each] for each in step["lost_classes"]]
+    return f" (loses {listing(lost)})" if lost else ""
 
 
 def _roc(fitted: Fitted) -> Iterator[Item]:
@@ -167,8 +175,7 @@ def _thumbnail(pixels: np.ndarray) -> Image.Image:
 
 
 def _left_out(account: Account) -> Iterator[Item]:
-    # Unreadable files first, since they need mending.
-    left_out = sorted(account["left_out"], key=lambda each: each["reason"].endswith(" the model"))
+    left_out = account["left_out"]
     if left_out:
         more = f" These are the first {LISTED_FILES}; site.json has all." if len(left_out) > LISTED_FILES else ""
         rows = [[each["path"], each["reason"]] for each in left_out[:LISTED_FILES]]

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS
-from pdg_jax.adaptation.site import REASONS
+from pdg_jax.adaptation.rare_classes import FEWEST_OF_A_CLASS
 from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.findings import Finding, counted, figure, in_words, with_command
 from pdg_jax.reporting.verdicts import Measured
 
 TO_LABEL = "to_label.csv"
+DO_NOT_USE = "Do not use this model here"
+NO_POSITIVE = "No class was named as positive, so there is no threshold. For one, add --config.data.positive=CLASS."
 STEPS = {
     "nothing": "no change",
     "bias": "a bias for each class",
@@ -25,12 +27,22 @@ STEPS = {
 Account = dict[str, Any]
 
 
+def site_verdict(account: Account, earlier: str | None) -> str | None:
+    """The sentence that must come first, if the model is unfit. The `earlier` one stands until labels overturn it."""
+    finding = _finding(account, "after") if account["refit"] else None
+    if finding and finding.at_chance:
+        return f"{DO_NOT_USE}: on the labels of the site that it was adapted to, it is no better than chance."
+    if earlier and not (finding and finding.beats_chance):
+        return f"{DO_NOT_USE}: it was no better than chance at an earlier site, and no labels show it to be better now."
+    return None
+
+
 def site_summary(account: Account) -> list[str]:
-    """Paragraphs, the most important first."""
+    """Paragraphs, the most important first. They follow the verdict, if there is one."""
     if account["refit"]:
-        parts = [_scores(account), _refit(account), _threshold(account), _sets(account), _shift(account)]
+        parts = [each(account) for each in (_scores, _refit, _held, _threshold, _test, _sets, _shift)]
     else:
-        parts = [_without_labels(account), _shift(account)]
+        parts = [each(account) for each in (_without_labels, _test, _shift)]
     paragraphs = (" ".join(sentences) for sentences in (*parts, _left_out(account), account["caveats"]))
     return [paragraph for paragraph in paragraphs if paragraph]
 
@@ -68,9 +80,22 @@ def _refit(account: Account) -> Iterator[str]:
             yield "Even so, the model is at chance here, as far as these images show."
 
 
+def _held(account: Account) -> Iterator[str]:
+    refit = account["refit"]
+    if held := refit["held_classes"]:
+        them = "it" if len(held) == 1 else "them"
+        yield f"The labels have {in_words(held)} in fewer than {FEWEST_OF_A_CLASS} groups, so these scores say little"
+        yield f"about {them}."
+        if refit["kept"] != "nothing":
+            yield f"The refit was held to go on finding {them} as the model did before."
+        if refit["prompt_asked"]:
+            yield f"No prompt for the site was tried, since it could lose {them} unnoticed."
+
+
 def _threshold(account: Account) -> Iterator[str]:
     promise, positive = account["threshold"], " or ".join(account["calibration"]["positive_classes"])
     if not promise:
+        yield NO_POSITIVE
         return
     asked, threshold = promise["sensitivity"], promise["threshold"]
     if threshold is None:
@@ -82,8 +107,6 @@ def _threshold(account: Account) -> Iterator[str]:
         yield "So this model has no threshold."
         return
     yield f"The new threshold calls {positive} at a probability of {precisely(threshold)} or more."
-    if not account["source"].get("named_positive"):
-        yield "If another class is the positive one, name it with --config.data.positive."
     if asked:
         low, high = promise["interval"]
         yield f"Set for {100 * asked:g}% sensitivity on {counted(promise['groups'], 'positive')}, one of each group,"
@@ -93,6 +116,20 @@ def _threshold(account: Account) -> Iterator[str]:
         yield "It has the best sum of sensitivity and specificity on these labels, and no guarantee."
     if (specificity := account["after"].get("specificity")) is not None:
         yield f"Its specificity on the labelled images is {specificity:.1%}."
+
+
+def _test(account: Account) -> Iterator[str]:
+    if not (test := account["test"]):
+        return
+    before, after = test["before"], test["after"]
+    names = dict.fromkeys((account["metric"], "accuracy", "sensitivity", "specificity"))
+    scores = [
+        f"{SCORES[name]} is {figure(name, after[name])}"
+        + ("" if before.get(name) is None else f" ({figure(name, before[name])} before)")
+        for name in names
+        if after.get(name) is not None
+    ]
+    yield f"The data's {counted(after['n'], 'test image')} had no part in any of this. There, {in_words(scores)}."
 
 
 def precisely(threshold: float) -> str:
@@ -130,8 +167,8 @@ def _without_labels(account: Account) -> Iterator[str]:
         yield f"Its answers are {in_words(changes)} for the stated prevalence: {prevalence}."
     if account["calibration"]["threshold"] is not None:
         yield "Its threshold was set on other data, and may miss many more positives here."
-    elif account["calibration"]["positive"]:
-        yield "It has no threshold."
+    else:
+        yield "It has no threshold." if account["calibration"]["positive"] else NO_POSITIVE
 
 
 def _shift(account: Account) -> Iterator[str]:
@@ -155,11 +192,10 @@ def _shift(account: Account) -> Iterator[str]:
 
 
 def _left_out(account: Account) -> Iterator[str]:
-    reasons = (each["reason"] for each in account["left_out"])
-    counts = collections.Counter(each if each in REASONS.values() else "could not be read" for each in reasons)
+    counts = collections.Counter(each["kind"] for each in account["left_out"])
     if counts:
-        parts = [f"{count:,} that {reason}" for reason, count in sorted(counts.items())]
-        yield f"Images that are left out: {in_words(parts)}. site.json names them."
+        parts = [f"{count:,} {kind}" for kind, count in sorted(counts.items())]
+        yield f"Images that are left out: {'; '.join(parts)}. site.json names them."
 
 
 def _size(images: int, groups: int, noun: str) -> str:
@@ -171,10 +207,10 @@ def next_steps(account: Account, again: Sequence[str], out: Path) -> list[str]:
     model, table = shlex.quote(str(out)), shlex.quote(str(out / TO_LABEL))
     promise = account.get("threshold") or {}
     asked = f" --sensitivity {promise['sensitivity']:g}" if promise.get("sensitivity") else ""
+    if account["refit"] and account["verdict"]:
+        advice = "Next, add the site's labelled images to the training data, and continue training from this model"
+        return [with_command(advice, f"--config custom --config.model.pretrained={model} ...")]
     if account["refit"] and not (asked and promise["threshold"] is None):
-        if _finding(account, "after").at_chance:
-            advice = "Do not use this model here. Next, add the site's labelled images to the training data, and go on"
-            return [with_command(f"{advice} from it", f"--config custom --config.model.pretrained={model} ...")]
         command = f"predict --workdir {model} --data PATH --out answers.csv"
         return [with_command("Next, classify the site's images", command)]
     advice = f"Next, fill in the {counted(account['to_label'], 'blank label')} of {TO_LABEL}, a random sample"

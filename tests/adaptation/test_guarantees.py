@@ -7,6 +7,7 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 from pdg_jax.adaptation import fitting, refits
+from pdg_jax.adaptation.choosing import Trial, choose_step
 from pdg_jax.adaptation.conformal import guarantee
 from pdg_jax.adaptation.fitting import Wishes, fit_site
 from pdg_jax.adaptation.folds import draw_folds, mean_and_error, out_of_fold
@@ -40,7 +41,7 @@ class World:
         rows = pd.DataFrame({"group": (np.arange(len(labels)) // copies).astype(str)})
         lots = self.rng.integers(2**64, size=len(labels), dtype=np.uint64)
         logits = features @ self.model.params["head.kernel"]
-        return Site(rows, Embedded(logits, features, labels, shuffled_groups(rows["group"], lots)), lots)
+        return Site(rows, Embedded(logits, features, labels, shuffled_groups(rows["group"].to_numpy(), lots)), lots)
 
     def probabilities(self, model, labels):
         return model.calibration.probabilities(
@@ -122,6 +123,41 @@ def test_a_class_that_no_label_names_stays_possible_and_in_every_set():
     model = fit_site(world.model, world.site(np.arange(60) % 2), Wishes("accuracy", None, 0.9)).model
     assert model.calibration.set_thresholds[2] == 0
     assert world.probabilities(model, np.full(200, 2))[:, 2].mean() > 0.02
+
+
+@pytest.mark.parametrize("few", [0, 2])
+def test_a_refit_goes_on_finding_a_class_that_the_labels_barely_have(few):
+    world, found = World(3, 0.0), []
+    # The site moves the second class half way to the third, so a free refit gains by giving the third up.
+    world.means[1] = (world.means[1] + world.means[2]) / 2 - world.means[0] / 2
+    later = world.draw(np.full(500, 2))
+    site = world.site(np.append(np.arange(100) % 2, np.full(few, 2)))
+    fitted = fit_site(world.model, site, Wishes("accuracy", None, 0.9))
+    free = fit_refit("head", site.images, site.labelled).applied_to(world.model)
+    for model in (world.model, free, fitted.model):
+        found.append(np.mean((later @ model.params["head.kernel"] + model.params["head.bias"]).argmax(1) == 2))
+    assert fitted.account["refit"]["held_classes"] == ["c"] and fitted.account["refit"]["kept"] != "nothing"
+    assert found[1] < 0.3 * found[0] < 0.8 * found[0] < found[2]
+
+
+def test_a_step_that_gains_by_giving_up_a_class_is_not_kept():
+    labels = np.repeat([0, 1, 2], [50, 44, 6])
+    logits = {"nothing": 3 * np.eye(3)[np.where(np.arange(100) < 30, 2, labels)], "bias": 3 * np.eye(3)[labels % 2]}
+    kept, steps = choose_step(Trial(labels, np.arange(100), logits, "accuracy", Calibration()))
+    assert (kept, steps[1]["score"], steps[1]["lost_classes"]) == ("nothing", 0.94, [2])
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.7])
+def test_rounding_moves_no_labelled_image_across_a_threshold(shift):
+    world = World(2, shift)
+    for _ in range(5):
+        site = world.site(np.repeat([0, 1], [20, 9]))
+        model = fit_site(world.model, site, Wishes("auc", 0.9, 0.9)).model
+        logits = site.images.features @ model.params["head.kernel"] + model.params["head.bias"]
+        fitted, scores = model.calibration, model.calibration.probabilities(logits)
+        assert scores[20:, 1].min() > fitted.threshold
+        thresholds = special.logit([*fitted.set_thresholds, fitted.threshold])
+        assert np.abs(special.logit(scores[:, [0, 1, 1]]) - thresholds).min() > 1e-4
 
 
 def test_folds_keep_groups_whole_and_spread_a_rare_class():

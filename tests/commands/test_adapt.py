@@ -12,11 +12,18 @@ from scipy import special
 
 import pdg_jax
 from pdg_jax.adaptation import fitting
+from pdg_jax.adaptation.adapting import known_positive
+from pdg_jax.adaptation.labelling import table_to_label
+from pdg_jax.adaptation.refits import Embedded
+from pdg_jax.adaptation.site import Site
 from pdg_jax.commands import adapt as command
 from pdg_jax.config import DataConfig
+from pdg_jax.data.readers.inherited import renamed_classes, with_task
+from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.readers.synthetic import shapes_folder
-from pdg_jax.files.storage import file_digest
+from pdg_jax.evaluation.seen import NO_PATIENTS
+from pdg_jax.files.storage import file_digest, read_tensors
 from pdg_jax.main import main
 from tests.support import ROOT, picture
 
@@ -30,10 +37,13 @@ def digests(folder):
 @pytest.fixture(scope="module")
 def site(clinic, tmp_path_factory):
     """60 labelled images in pairs and 20 unlabelled. The ill are tinted here, which the model was never shown."""
-    root, rows = tmp_path_factory.mktemp("site"), []
+    root, rows, rng = tmp_path_factory.mktemp("site"), [], np.random.default_rng(0)
     for shape, label, tint in (("cross", "ill", "orange"), ("disc", "healthy", "white")):
-        for index, file in enumerate(sorted(clinic[1].parent.glob(f"shapes/*/{shape}/*"))[::2]):
-            ImageOps.colorize(Image.open(file).convert("L"), "grey", tint).save(root / f"{shape}{index}.png")
+        for index, file in enumerate(sorted(shapes_folder("shapes:30").glob(f"*/{shape}/002*"))):
+            # Without a grain of their own, two drawn discs can be near copies.
+            grey = np.asarray(Image.open(file).convert("L")) + rng.normal(0, 20, (32, 32))
+            grey = Image.fromarray(grey.clip(0, 255).astype(np.uint8))
+            ImageOps.colorize(grey, "grey", tint).save(root / f"{shape}{index}.png")
             rows.append((f"{shape}{index}.png", label if index < 30 else "", f"person-{shape}{index // 2}"))
     table = pd.DataFrame(rows, columns=["path", "label", "group"])
     table.to_csv(root / "site.csv", index=False)
@@ -46,7 +56,7 @@ def site(clinic, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapted(clinic, site, tmp_path_factory):
-    out, before = tmp_path_factory.mktemp("adapted") / "bundle", digests(clinic[0])
+    out, before = tmp_path_factory.mktemp("adapted") / "out", digests(clinic[0])
     account = pdg_jax.adapt(clinic[0], site / "untidy.csv", out, sensitivity=0.9, to_label=5)
     assert digests(clinic[0]) == before
     return out, account
@@ -58,6 +68,7 @@ def unwritten(monkeypatch, tmp_path):
     monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 10)
 
     def adapt(workdir, data, **options):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
         with mock.patch.object(command, "write_bundle") as write, mock.patch.object(command, "site_sections"):
             account = pdg_jax.adapt(workdir, data, tmp_path / "out", **options)
         json.dumps(account, allow_nan=False)
@@ -83,12 +94,12 @@ def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_pat
     assert np.mean((found["prediction"] == truth)[unlabelled]) >= 0.9 > account["before"]["accuracy"]
 
     pixels = np.round(255 * pdg_jax.load_model(out).pixels([site / name for name in found["path"]])).astype(np.uint8)
-    (served,) = onnxruntime.InferenceSession(out / "model.onnx").run(["probabilities"], {"images": pixels})
-    exported = jax.export.deserialize(bytearray((out / "model.stablehlo").read_bytes())).call(pixels)
+    (served,) = onnxruntime.InferenceSession(out / "bundle/model.onnx").run(["probabilities"], {"images": pixels})
+    exported = jax.export.deserialize(bytearray((out / "bundle/model.stablehlo").read_bytes())).call(pixels)
     for probabilities in (served, exported["probabilities"]):
         np.testing.assert_allclose(probabilities, found.filter(like="p_"), atol=1e-4)
 
-    about = json.loads((out / "bundle.json").read_text())
+    about = json.loads((out / "bundle/bundle.json").read_text())
     assert about["threshold"] == account["threshold"]["threshold"]
     assert (found["above_threshold"] == (found["p_ill"] >= about["threshold"])).all()
     sets = found.filter(like="p_").to_numpy() >= about["set_thresholds"]
@@ -109,17 +120,18 @@ def test_it_leaves_out_and_names_what_it_trained_on_and_what_it_cannot_read(adap
 
 def test_the_card_says_what_was_fitted_and_names_no_file_or_patient(adapted, site):
     out, _ = adapted
-    card = (out / "README.md").read_text()
+    card = (out / "bundle/README.md").read_text()
     for words in (
         "60 labelled images in 30 groups chose a refitted head",
         "90% sensitivity on 15 positives",
         "assumes",
     ):
         assert words in card
-    own = [file for file in out.rglob("*") if file.is_file() and "report" not in str(file.relative_to(out))]
-    content = b"".join(file.read_bytes() for file in own if file.name not in ("site.json", "to_label.csv"))
-    for private in (site, out, "person-", "torn", "pytest-"):
+    content = b"".join(file.read_bytes() for file in (out / "bundle").rglob("*") if file.is_file())
+    for private in (site, out, ROOT, "person-", "torn", "cross0", "data:image", "pytest-"):
         assert str(private).encode() not in content
+    assert {each.name for each in out.iterdir()} == {"bundle", "report", "report.html", "site.json", "to_label.csv"}
+    assert [each.stat().st_mode & 0o777 for each in (out, out / "to_label.csv")] == [0o700, 0o600]
 
 
 def test_the_table_to_label_has_whole_groups_and_is_read_back(adapted, clinic, unwritten, tmp_path):
@@ -181,10 +193,85 @@ def test_an_adapted_bundle_knows_what_fitted_it_and_says_what_it_cannot_check(ad
     everything = edited(site, tmp_path, lambda table: table.assign(label=["ill"] * 40 + ["healthy"] * 40))
     account, _ = unwritten(adapted[0], everything)
     assert [each["reason"] for each in account["left_out"]] == ["already fitted the model"] * 60
-    assert (account["threshold"]["sensitivity"], len(account["fitted_on"])) == (0.9, 80)
+    assert (account["threshold"]["sensitivity"], account["labelled_images"]) == (0.9, 20)
     assert account["shift"]["separability"] is None
-    assert "cannot tell which images it trained on" in " ".join(account["summary"])
+    assert NO_PATIENTS in " ".join(account["summary"])
     assert unwritten(adapted[0], site)[1].calibration.set_thresholds is None
+
+
+def test_copies_and_patients_that_trained_are_left_out_and_a_bundle_knows_the_copies(
+    clinic, site, adapted, unwritten, tmp_path
+):
+    known = pd.read_csv(clinic[1]).query("domain == 'grain'")
+    Image.open(clinic[1].parent / known["path"].iloc[0]).save(tmp_path / "copy.bmp")
+    picture(tmp_path / "new.png")
+    for name in ("one.png", "other.png"):
+        picture(tmp_path / name, 1)
+    more = [("copy.bmp", "ill", "a"), ("new.png", "ill", known["group"].iloc[5])]
+    more += [("one.png", "ill", "b"), ("other.png", "healthy", "c")]
+    table = edited(site, tmp_path, lambda table: pd.concat([table, pd.DataFrame(more, columns=table.columns)]))
+    account, _ = unwritten(clinic[0], table)
+    reasons = {each["path"]: each["reason"] for each in account["left_out"]}
+    assert reasons.keys() == {"copy.bmp", "new.png", "one.png", "other.png"}
+    assert "near copy" in reasons["copy.bmp"] and "patient" in reasons["new.png"] and "twice" in reasons["one.png"]
+    assert account["labelled_images"] == 60
+
+    account, _ = unwritten(adapted[0], table, overrides={"data.label_column": ""})
+    assert "copy.bmp" in [each["path"] for each in account["left_out"]]
+    assert not any("group" in name for name in read_tensors(adapted[0] / "bundle/seen.safetensors"))
+
+
+def test_near_copies_at_the_site_count_as_one_group(clinic, site, unwritten, tmp_path):
+    Image.open(site / "cross0.png").save(tmp_path / "copy.bmp")
+    copy = pd.DataFrame({"path": ["copy.bmp"], "label": "ill", "group": "another"})
+    account, _ = unwritten(clinic[0], edited(site, tmp_path, lambda table: pd.concat([table, copy])))
+    assert (account["labelled_images"], account["labelled_groups"]) == (61, 30)
+
+
+def test_the_sites_test_split_is_scored_and_not_fitted(clinic, site, unwritten, tmp_path):
+    def split(table):
+        return table.assign(split=np.where(table.index % 40 < 7, "test", "train"))
+
+    account, model = unwritten(clinic[0], edited(site, tmp_path, split))
+    assert (account["labelled_images"], account["test"]["after"]["n"], len(account["left_out"])) == (46, 12, 2)
+    files = [site / f"{shape}{index}.png" for shape in ("disc", "cross") for index in range(6)]
+    assert account["test"]["after"]["accuracy"] == np.mean(model.predict(files).argmax(1) == np.arange(12) // 6)
+    only_test = edited(site, tmp_path, lambda table: table.assign(split="test"))
+    with pytest.raises(pdg_jax.UserError, match="split_column=''"):
+        unwritten(clinic[0], only_test)
+    assert unwritten(clinic[0], only_test, overrides={"data.split_column": ""})[0]["labelled_images"] == 60
+
+
+def test_a_verdict_comes_first_and_travels_with_the_bundle(clinic, tmp_path, unwritten, caplog, monkeypatch):
+    monkeypatch.setattr("pdg_jax.reporting.site_page._mistakes", lambda *_: ())
+    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 200)
+    for index in range(80):
+        picture(tmp_path / f"noise/{CLASSES[index % 2]}/{index}.png", index)
+    picture(tmp_path / "later/0.png", 80)
+    out = tmp_path / "unfit"
+    assert pdg_jax.adapt(clinic[0], tmp_path / "noise", out)["summary"][0].startswith("Do not use this model here")
+    assert (out / "bundle/README.md").read_text().startswith("# Model card\n\n**Do not use this model here")
+    caplog.clear()
+    pdg_jax.load_model(out)
+    assert "Do not use this model here" in caplog.text
+    assert unwritten(out, tmp_path / "later")[0]["summary"][0].startswith("Do not use this model here")
+
+
+def test_an_older_models_guess_is_no_positive_class(clinic):
+    trained = pdg_jax.load_model(clinic[0])
+    assert (
+        known_positive("", trained, {"positive": "ill"}, {})
+        == known_positive("", trained, {}, {"named_positive": True})
+        == (1,)
+    )
+    assert known_positive("", trained, {"positive": ""}, {"named_positive": False}) == ()
+
+
+@pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
+def test_sensitivity_needs_the_name_of_a_class_that_an_older_model_guessed(folder, unwritten, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
+    with pytest.raises(pdg_jax.UserError, match=r"none was named\. Add --config\.data\.positive"):
+        unwritten(folder, "labels.csv", sensitivity=0.9)
 
 
 def test_another_positive_class_takes_nothing_from_the_old_one(clinic, site, unwritten):
@@ -203,6 +290,7 @@ def test_large_groups_are_drawn_until_there_are_enough(clinic, site, unwritten, 
 def test_what_the_first_release_stored_adapts(folder, unwritten, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
     account, _ = unwritten(folder, "labels.csv", overrides={"data.label_column": ""})
+    assert account["calibration"]["threshold"] is None
     table = pd.read_csv("labels.csv")
     assert account["images"] == (len(table) if folder == "bundle" else (table["domain"] == "b").sum())
 
@@ -231,7 +319,7 @@ def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeyp
     assert {name.partition(".")[0] for name in model.params} == {"backbone", "head", "site_prompt"}
     assert np.mean(model.predict(files).argmax(1) == [file.name.startswith("cross") for file in files]) >= 0.9
     pixels = np.round(255 * model.pixels(files)).astype(np.uint8)
-    (served,) = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, {"images": pixels})
+    (served,) = onnxruntime.InferenceSession(tmp_path / "out/bundle/model.onnx").run(None, {"images": pixels})
     np.testing.assert_allclose(served, model.predict(files), atol=1e-4)
     assert model.heat_maps(files[:1]).shape[0] == 1
 
@@ -327,6 +415,37 @@ def test_labels_that_could_mean_two_things_are_refused(tmp_path):
     with pytest.raises(pdg_jax.UserError, match="do not have a 1 in exactly one"):
         read("path,MEL\n0.png,1\n1.png,0", CLASSES, label_map=["MEL=ill", "=healthy"])
     assert read("path,label\n0.png,'+ve\n1.png,-ve", ("+ve", "-ve")) == ["+ve", "-ve"]
+
+
+def test_a_label_is_mapped_once_on_its_way_through_the_table_to_label(tmp_path):
+    classes, task = ("0", "1"), {"label_map": ["0=0", "1=0", "2=1"]}
+    files = [str(picture(tmp_path / f"{index}.png", index)) for index in range(4)]
+    rows = pd.DataFrame({"file": files, "label": ["1", "0", "", ""], "group": ""})
+    nothing, lots = np.zeros((4, 2)), np.arange(4, dtype=np.uint64)
+    site = Site(rows, Embedded(nothing, nothing, np.array([1, 0, -1, -1]), np.arange(4)), lots)
+    table = table_to_label(site, 2, renamed_classes(classes, parse_map(task["label_map"])))
+    assert table["label"].tolist() == ["", "", "class 1", "0"]
+
+    def read(filled, task, label_map=()):
+        table.assign(label=[*filled, "class 1", "0"]).to_csv(tmp_path / "site.csv", index=False)
+        config = DataConfig(str(tmp_path / "site.csv"), label_map=label_map)
+        return "".join(read_partly_labelled(config, classes, task).rows["label"])
+
+    assert read("12", task) == read("12", {}, tuple(task["label_map"])) == read("01", task, ("0=0", "1=1")) == "0110"
+    assert read("00", task) == read("00", {}) == "0010"
+    for each in (task, {}):
+        with pytest.raises(pdg_jax.UserError, match="Say which"):
+            read("01", each)
+
+
+def test_a_task_gives_new_data_only_the_keys_that_fit(tmp_path):
+    picture(tmp_path / "7_left.png")
+    task = {"label_column": "dx", "group_column": "lesion", "group_pattern": r"(\d+)_", "label_map": ["MEL=ill"]}
+    (tmp_path / "a.csv").write_text("path,dx\n7_left.png,MEL")
+    (tmp_path / "b.csv").write_text("path,label,lesion\n7_left.png,other,1")
+    first, second = (with_task(DataConfig(str(tmp_path / name)), CLASSES, task) for name in ("a.csv", "b.csv"))
+    assert first == DataConfig(first.path, label_column="dx", group_pattern=r"(\d+)_", label_map=("mel=ill",))
+    assert second == DataConfig(second.path, group_column="lesion")
 
 
 def test_ignoring_a_trees_labels_keeps_its_domains():

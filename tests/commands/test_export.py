@@ -81,6 +81,18 @@ def test_the_card_says_whether_validation_chose_the_weights(clinic, keys, step, 
     assert "as 5% of source validation" in card
 
 
+def test_the_card_has_the_notes_and_claims_no_more_than_the_run_checked(clinic):
+    record, claim = read_record(clinic[0]), "The targets had no part"
+    results = clinic[2] | {"notes": ["Some images were left out."]}
+    card = model_card(record, results, True)
+    assert claim in card and "Some images were left out." in card
+    assert claim not in model_card(record, results | {"leaks_kept": 3}, True)
+    older = model_card(record, {key: each for key, each in results.items() if key != "leaks_kept"}, True)
+    assert claim not in older and "Some images" not in older and "has 1 note" in older
+    unnamed = results["calibration"] | {"positive": None, "positive_classes": [], "threshold": None}
+    assert "there is no threshold" in model_card(record, results | {"calibration": unnamed}, True)
+
+
 def test_the_backbone_comes_back_from_timms_names(bundle):
     ours = read_tensors(bundle / "model.safetensors")
     assert all(
