@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tqdm import tqdm
 
 from pdg_jax.data.checks.reading import group_remarks
+from pdg_jax.data.findings import settle
 from pdg_jax.data.manifest import Account
 from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.unlabelled import Unlabelled
@@ -22,6 +22,7 @@ from pdg_jax.evaluation.loading import load_model
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import in_buckets, read, written_file
 from pdg_jax.files.paths import csv_between, lies_in, output_file
+from pdg_jax.files.progress import Progress
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
 
@@ -43,7 +44,7 @@ def predict(
         workdir: A run's folder, or a bundle.
         data: An image, a folder tree or a table of paths. An image that cannot be read gets an `error` and no answer.
         out: The CSV file to write.
-        groups: A second CSV file, for one answer for each patient or other group of a table.
+        groups: A second CSV file, for one answer for each patient or other group.
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
@@ -59,14 +60,14 @@ def predict(
     images = NewImages.of(workdir, data, overrides)
     folder, config = images.model, images.config
     table = output_file(out, ".csv", csv_between("path", "error"), images.spared)
+    files = images.files()
     if groups is not None:
         group_file = output_file(groups, ".csv", csv_between("group", "error"), images.spared, "--groups")
         require(not lies_in(group_file, table), "--groups and --out name one file. Give each its own.")
         account = Account()
         members = listed_groups(config, account)
-        for remark in (*account.remarks, *group_remarks(members["group"].unique())):
-            log.warning("%s %s", remark.message, remark.advice)
-    files = images.files()
+        settle([*account.remarks, *group_remarks(members["group"].unique())])
+        log.info("%s", " ".join(account.reading))
     enable_compilation_cache()
     trained = load_model(folder, overrides={key: overrides[key] for key in overrides if key.startswith("runtime.")})
     if "data.group_rule" in overrides:
@@ -74,12 +75,12 @@ def predict(
 
     parts = []
     counts: collections.Counter[str] = collections.Counter()
-    with replacing(table) as scratch, open_csv(scratch) as file, tqdm(unit="image", leave=False, disable=None) as bar:
+    with replacing(table) as scratch, open_csv(scratch) as file, Progress("Predicting") as progress:
         for part in _tables(trained, files):
             append_csv(file, part, header=not counts)
             flagged = part["unfamiliar"].sum() if "unfamiliar" in part else 0
             counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)
-            bar.update(len(part))
+            progress.advance(len(part))
             if groups is not None:
                 parts.append(part)
     log.info("Wrote %s: %s.", table, ", ".join(f"{count:,} {name}" for name, count in counts.items()))

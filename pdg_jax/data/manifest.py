@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from pdg_jax.data.findings import Finding, Outcome
+from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Finding, Outcome, require_answers
 from pdg_jax.errors import as_urls, listing, require
 
 MAX_ROWS = 2_000_000
@@ -26,6 +27,8 @@ class Account:
     reading: list[str] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
     new_rules: list[str] = field(default_factory=list)
+    # Whether a question is open without whose answer there can be no manifest.
+    refused: bool = False
 
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
@@ -44,6 +47,21 @@ class Account:
             count = len(examples)
             message, note = as_urls(f"{count:,} {message}"), note and f"{count:,} {note}"
             self.remarks.append(Finding(kind, count, message, as_urls(advice), examples, outcome, note))
+
+    def add(self, kind: str, message: str, advice: str, outcome: Outcome = Outcome.FACT, note: str = "") -> None:
+        self.remarks.append(Finding(kind, 1, as_urls(message), as_urls(advice), [], outcome, note))
+
+    def ask(self, kind: str, message: str, advice: str) -> None:
+        self.add(kind, message, advice, Outcome.QUESTION)
+
+    def refuse(self, message: str, advice: str = "") -> None:
+        """The reader goes on as far as it can, and `stop_if_refused` then lists this with the other questions."""
+        self.ask("refused", message, advice)
+        self.refused = True
+
+    def stop_if_refused(self) -> None:
+        if self.refused:
+            require_answers(self.remarks)
 
     def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
         self.reading += [prefix + sentence for sentence in other.reading]
@@ -85,9 +103,10 @@ class Manifest:
         cls, rows: pd.DataFrame, classes: Sequence[str] = (), notes: Sequence[str] = (), account: Account | None = None
     ) -> "Manifest":
         """From `file` and `label`, and any of the other columns. Names that are the same once `folded` become one."""
+        account = account or Account()
+        account.stop_if_refused()
         check_rows(len(rows))
         require(len(rows), "The data have no labelled images.")
-        account = account or Account()
         defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": "", "split_folder": ""}
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
         rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder"]]
@@ -124,6 +143,17 @@ class Manifest:
         return dataclasses.replace(self, rows=rows, classes=classes, ordered=True, reading=reading)
 
 
+def infers_roles(config: DataConfig) -> bool:
+    """Whether patients and splits are looked for, and questions asked. Benchmarks and older runs have their reading."""
+    return config.rules >= 3 and not config.benchmark
+
+
+def as_asked(findings: Iterable[Finding], config: DataConfig) -> tuple[Finding, ...]:
+    """Where no questions are asked, they are told as facts."""
+    outcomes = {} if infers_roles(config) else {Outcome.QUESTION: Outcome.FACT}
+    return tuple(dataclasses.replace(each, outcome=outcomes.get(each.outcome, each.outcome)) for each in findings)
+
+
 def check_rows(count: int) -> None:
     require(count <= MAX_ROWS, f"The data have more than the limit of {MAX_ROWS:,} images. Train on a sample of them.")
 
@@ -145,6 +175,18 @@ def folded(name: str) -> str:
         name = unicodedata.normalize("NFKC", name).translate(TYPOGRAPHY)
     name = " ".join(name.casefold().split())
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name) if name.endswith("0") and "." in name else name
+
+
+def skeleton(name: str, role: str) -> str:
+    """What names share that differ only by a leading zero, a full stop or a dash, and so may or may not be one."""
+    name = folded(name)
+    if role == "label" and re.fullmatch(r"[+-]?\d*[.,]?\d+", name):
+        return str(float(name.replace(",", ".")))
+    name = re.sub(r"(?<=\d),(?=\d{3}\b)", "", name)
+    # A point between digits is a decimal one, and a leading dash is a sign.
+    name = re.sub(r"(?<!\d)\.|\.(?!\d)", "", name)
+    name = re.sub(r"(?<![\d.])0+(?=\d)", "", name)
+    return re.sub(r"(?<=\d)[ _-]+(?=\d)|((?<=\w)[ _-]+(?=\w))", lambda found: "" if found[1] else "_", name).strip()
 
 
 def plain_domain(name: str) -> str:

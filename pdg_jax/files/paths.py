@@ -3,10 +3,18 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pdg_jax.errors import as_urls, bucket_url, require, require_local, require_served
+
+# The headings of a table of answers, in their order, each followed by a line end.
+ANSWER_HEADINGS = re.compile(
+    r"(path\n|group\n(domain\n)?images\nunreadable_images\n(unfamiliar_images\n)?)prediction\n(p_.*\n)+"
+    r"(expected_grade\n)?(positive_probability\n)?(above_threshold\n)?(prediction_set\nset_size\n)?(weight_.*\n)*"
+    r"(distance\nunfamiliar\n)?error\n(explained_class\nmap\nheat_map\n)?"
+)
 
 
 def local_path(given: str | os.PathLike[str], argument: str) -> Path:
@@ -69,15 +77,26 @@ def json_with(*keys: str) -> Callable[[Path], bool]:
 
 
 def csv_between(first: str, last: str) -> Callable[[Path], bool]:
-    """Recognises a table of predictions by its first and last headings. A column that a user added at either end, or
-    a label, makes it theirs."""
+    """Recognises a table of answers with these first and last headings. Any column of a user's makes it theirs."""
 
     def recognise(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             try:
-                headings = next(csv.reader(file), [])
-            except csv.Error:
+                rows = csv.reader(file)
+                headings = next(rows, [])
+                if not ANSWER_HEADINGS.fullmatch("".join(f"{heading}\n" for heading in headings)):
+                    return False
+                return (headings[0], headings[-1]) == (first, last) and all(_is_answer(headings, row) for row in rows)
+            except (csv.Error, ValueError):
                 return False
-        return "prediction" in headings and "label" not in headings and (headings[0], headings[-1]) == (first, last)
 
     return recognise
+
+
+def _is_answer(headings: list[str], row: list[str]) -> bool:
+    """A column such as `p_value` or `weight_kg` has a heading like ours, but its cells are no shares of 1."""
+    for prefix in ("p_", "weight_"):
+        shares = [cell for heading, cell in zip(headings, row, strict=False) if heading.startswith(prefix)]
+        if any(shares) and abs(sum(map(float, shares)) - 1) > 0.02:
+            return False
+    return not any(row[len(headings) :])

@@ -1,93 +1,113 @@
 """Checks of how the data were read and split."""
 
+import dataclasses
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import pandas as pd
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.findings import Finding
-from pdg_jax.data.manifest import Account, Manifest, all_numbers, folded
-from pdg_jax.data.readers.split_names import split_name, split_names
+from pdg_jax.data.findings import Finding, Outcome
+from pdg_jax.data.manifest import Account, Manifest, all_numbers, as_asked, folded, skeleton
+from pdg_jax.data.readers.labels import map_key, parse_map
+from pdg_jax.data.readers.placeholders import NO_LABEL
+from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
+from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import listing
 
 # These part findings wherever they stand. The others do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")
-# What spreadsheets and programs write in place of a value.
-NO_VALUE = re.compile(r"n/?a|nan|null|<na>|-?inf|\?+|-{2,}|#[a-z/0]+[!?]?")
-# A group may also have its source's name before it, or be a long id that Excel has cut short.
-NO_ID = re.compile(rf"(.*/)?({NO_VALUE.pattern}|-|none|unknown|\d[.,]\d+e\+\d\d)")
+# A long id that Excel has cut short, perhaps after its source's name.
+SHORTENED_ID = re.compile(r"(.*[/ ])?\d([.,]\d+)?e\+\d\d")
 # Validation is called small below this share of the images that `data.validation_fraction` asks for.
 ENOUGH_VALIDATION = 0.25
+# A message spells out a whole label map for at most this many classes.
+MOST_IN_A_MAP = 40
 
 
 def reading_remarks(dataset: Dataset) -> list[Finding]:
-    manifest = dataset.manifest
-    return [
+    manifest, config = dataset.manifest, dataset.config
+    findings = [
         *manifest.remarks,
-        *(each for role in ("label", "domain") for each in near_spellings(manifest.rows[role].unique(), role)),
+        *_doubtful_classes(manifest, config),
+        *_near_domains(manifest, config),
         *group_remarks(manifest.rows["group"].unique()),
-        *_odd_labels(manifest),
-        *several_findings(manifest.classes),
-        *_named_for_splits(dataset),
+        *_domains_named_for_splits(dataset),
         *_validation(dataset),
     ]
+    return list(as_asked(findings, config))
 
 
 def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
     """Names that may or may not be one: patients 007 and 7 can be two people, or one whom a spreadsheet shortened."""
     alike: dict[str, list[str]] = {}
     for name in filter(None, names):
-        alike.setdefault(_skeleton(name, role), []).append(name)
+        alike.setdefault(skeleton(name, role), []).append(name)
     if sets := sorted(sorted(each) for each in alike.values() if len(each) > 1):
         examples = listing((" and ".join(map(repr, each)) for each in sets), 4, "; ")
-        cure = "merge them with data.label_map" if role == "label" else "spell them alike"
-        yield Finding(
-            f"near_same_{role}s",
-            len(sets),
-            f"Some {role}s differ only by a leading zero, a full stop or a dash, and are kept apart: {examples}.",
-            f"If they are the same, {cure}.",
-            sets,
-        )
+        message = f"Some {role}s differ only by a leading zero, a full stop or a dash"
+        note = f"{message}, and count as different ones."
+        advice = "If they are the same, spell them alike."
+        yield Finding(f"near_same_{role}s", len(sets), f"{message}: {examples}.", advice, sets, note=note)
 
 
-def _skeleton(name: str, role: str) -> str:
-    name = folded(name)
-    if role == "label" and re.fullmatch(r"[+-]?\d*[.,]?\d+", name):
-        return str(float(name.replace(",", ".")))
-    name = re.sub(r"(?<=\d),(?=\d{3}\b)", "", name)
-    # A point between digits is a decimal one, and a leading dash is a sign.
-    name = re.sub(r"(?<!\d)\.|\.(?!\d)", "", name)
-    name = re.sub(r"(?<![\d.])0+(?=\d)", "", name)
-    return re.sub(r"(?<=\d)[ _-]+(?=\d)|((?<=\w)[ _-]+(?=\w))", lambda found: "" if found[1] else "_", name).strip()
+def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
+    """Classes that may be none. Those that `data.classes` or a label map names are meant."""
+    classes = manifest.classes
+    maps = (config.label_map, *(source.label_map for source in config.sources))
+    meant = {folded(name) for each in maps for name in parse_map(each).values()}
+    doubtful = [name for name in classes if folded(name) not in meant and not config.classes]
 
+    def key(changes: dict[str, str]) -> str:
+        if len(classes) > MOST_IN_A_MAP:
+            return f"data.label_map with every class, as in {listing(map('='.join, changes.items()), 2, ',')}"
+        return map_key(config.label_map, classes, changes)
 
-def _odd_labels(manifest: Manifest) -> list[Finding]:
-    """Everything stays text, so a cell that stands for no value becomes a class."""
+    def question(finding: Finding, way: str, changes: dict[str, str]) -> Finding:
+        advice = f"{way}, set {key(changes)}; to keep the classes as they are, {key({x: x for x in changes})}."
+        return dataclasses.replace(finding, advice=advice, outcome=Outcome.QUESTION, note="")
+
+    for found in near_spellings(classes, "label"):
+        if changes := {name: each[0] for each in found.examples if set(each) & set(doubtful) for name in each}:
+            yield question(found, "To merge them", changes)
+    words = [name for name in classes if not all_numbers([name])]
+    among_numbers = len(words) < len(classes) - len(words)
+    odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(folded(name)))]
+    tests = [name for name in doubtful if split_name(name) == ("test", "")]
     account = Account()
-    words = [name for name in manifest.classes if not all_numbers([name])]
-    among_numbers = len(words) < len(manifest.classes) - len(words)
-    labels = [name for name in words if not manifest.ordered and (among_numbers or NO_VALUE.fullmatch(folded(name)))]
-    account.remark(
-        "odd_label",
-        labels,
-        f"class(es) may stand for a missing or mistyped label: {listing(map(repr, labels))}.",
-        "If so, correct those rows, or drop them with data.label_map.",
-    )
-    return account.remarks
+    account.remark("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", "")
+    account.remark("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", "")
+    for found in (*account.remarks, *several_findings(classes)):
+        if changes := {name: "" for (name,) in found.examples if name in doubtful}:
+            yield question(found, f"{found.advice} To leave out their images".strip(), changes)
+
+
+def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
+    """Two spellings of a site matter if one is held out, and the other trains."""
+    for found in near_spellings(manifest.domains, "domain"):
+        for key in ("target", "validation_domains"):
+            held_out = named_domains(getattr(config, key), manifest, f"data.{key}")
+            twins = [name for each in found.examples if set(each) & set(held_out) for name in each]
+            if set(twins) - set(held_out):
+                names = shlex.quote(",".join(dict.fromkeys(held_out + twins)))
+                advice = f"If they are one site, hold out all of it with data.{key}={names}. If not, rename one."
+                found = dataclasses.replace(found, advice=advice, outcome=Outcome.QUESTION)
+        yield found
 
 
 def group_remarks(names: Iterable[str]) -> list[Finding]:
-    """On ids that may part one patient's images, or that stand for no value and so make one large group."""
+    """On ids that may part one patient's images, or pool several patients'."""
     names = list(names)
     account = Account(remarks=list(near_spellings(names, "group")))
-    groups = [name for name in names if NO_ID.fullmatch(folded(name))]
+    shortened = [name for name in names if SHORTENED_ID.fullmatch(folded(name))]
     account.remark(
-        "odd_group",
-        groups,
-        f"group(s) may stand for a missing or shortened id, and tie unrelated images: {listing(map(repr, groups))}.",
-        "Restore the ids, or blank them: a blank makes each image a group of its own.",
+        "shortened_ids",
+        shortened,
+        f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}.",
+        "Export that column as text, or name another with data.group_column; data.group_column='' does without groups.",
+        Outcome.QUESTION,
     )
     return account.remarks
 
@@ -110,64 +130,56 @@ def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
                 "several_findings",
                 len(combined),
                 f"{len(combined):,} label(s) seem to list several findings with the separator {separator!r}, and each "
-                f"combination is a class of its own: {listing(map(repr, combined), 4)}.",
-                "An image has one class. Map each combination to a class, or to nothing, with data.label_map; or add "
-                "a column for the one finding that you want, and set data.label_column.",
+                f"combination would be a class of its own: {listing(map(repr, combined), 4)}.",
+                "An image has one class: name one finding's column in data.label_column, or map each to a class.",
                 [[name] for name in combined],
             )
             for name in combined:
                 del left[name]
 
 
-def _named_for_splits(dataset: Dataset) -> list[Finding]:
-    account = Account()
-    domains = [name for name, found in split_names(dataset.sources).items() if found.split != "train"]
+def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
+    config, rows, account = dataset.config, dataset.manifest.rows, Account()
+    named = split_names(dataset.manifest.domains)
+    domains = [name for name in dataset.sources if name in named and named[name].split != "train"]
+    # Such a name may be a mere word, as in `test_bench`, or the config may have dealt with it.
+    meant = not config.split_column or config.levels or set(named) - set(dataset.sources)
+    unsplit = set(rows["domain"][rows["split"] == ""].unique())
+    doubtful = [name for name in domains if name in unsplit and (not named[name].rest or has_pair(named))]
+    keys = {"target": config.target.split(","), "validation_domains": config.validation_domains.split(",")}
+    for name in domains:
+        keys["target" if named[name].split == "test" else "validation_domains"].append(name)
+    held_out = [f"data.{key}={shlex.quote(','.join(filter(None, names)))}" for key, names in keys.items() if any(names)]
     account.remark(
         "split_as_domain",
         domains,
         f"domain(s) are named like a validation or test split, and yet train: {listing(domains)}.",
-        "Hold them out with data.target or data.validation_domains, or rename them.",
-    )
-    classes = [name for name in dataset.manifest.classes if split_name(name) == ("test", "")]
-    account.remark(
-        "split_as_class",
-        classes,
-        f"class(es) are named like a test split: {listing(classes)}.",
-        "If these are unlabelled images, move them away, or drop them with data.label_map.",
+        f"To hold them out, set {' and '.join(held_out)}; to train on them, data.split_column=''.",
+        Outcome.QUESTION if doubtful and not meant else Outcome.FACT,
+        "domain(s) that are named like a validation or test split are among the sources.",
     )
     return account.remarks
 
 
 def _validation(dataset: Dataset) -> Iterator[Finding]:
-    rows, parts = dataset.manifest.rows, dataset.parts
-    if len(parts.parted):
-        yield Finding(
-            "left_out_of_validation",
-            len(parts.parted),
-            f"{len(parts.parted):,} image(s) of DomainBed's out split share a group or their bytes with a training "
-            "image, so they neither train nor validate.",
-            "data.split=stratified keeps groups and copies on one side, and uses every image.",
-            [[path] for path in rows["path"].iloc[parts.parted]],
-        )
-    validation = rows.iloc[np.concatenate([np.zeros(0, int), *parts.validation.values()])]
-    training = rows.iloc[dataset.train_rows]
+    rows, fraction = dataset.manifest.rows, dataset.parts.drawn_fraction
+    validation, training = rows.iloc[dataset.validation_rows], rows.iloc[dataset.train_rows]
     total = len(training) + len(validation)
     if validation.empty:
-        cause, cure = _why_few_validate(training, parts.drawn_fraction)
-        message = f"None of the {total:,} source images validates, so no step is selected and nothing is calibrated"
-        yield Finding("no_validation", total, f"{message}: {cause}.", cure)
-    elif len(validation) < ENOUGH_VALIDATION * parts.drawn_fraction * total:
-        cause, cure = _why_few_validate(training, parts.drawn_fraction)
-        message = f"Only {len(validation):,} of the {total:,} source images validate: {cause}."
-        yield Finding("little_validation", len(validation), message, cure)
+        cause, cure = _why_few_validate(training, fraction)
+        note = f"None of the {total:,} source images validates, so no step is selected and nothing is calibrated"
+        if fraction:
+            cure += " To train without validation, set data.validation_fraction=0."
+        outcome = Outcome.QUESTION if fraction else Outcome.FACT
+        yield Finding("no_validation", total, f"{note}: {cause}.", cure, outcome=outcome, note=f"{note}.")
+    elif len(validation) < ENOUGH_VALIDATION * fraction * total:
+        cause, cure = _why_few_validate(training, fraction)
+        note = f"Only {len(validation):,} of the {total:,} source images validate"
+        yield Finding("little_validation", len(validation), f"{note}: {cause}.", cure, note=f"{note}.")
     elif absent := sorted(set(training["label"].unique()) - set(validation["label"].unique())):
-        yield Finding(
-            "class_not_validated",
-            len(absent),
-            f"No validation image is of the class {listing(absent)}, so selection and calibration do not see it.",
-            "Add images of it from more patients, or raise data.validation_fraction.",
-            [[name] for name in absent],
-        )
+        note = f"No validation image is of the class {listing(absent)}, so selection and calibration do not see it."
+        advice = "Add images of it from more patients, or raise data.validation_fraction."
+        yield Finding("class_not_validated", len(absent), note, advice, [[name] for name in absent], note=note)
 
 
 def _why_few_validate(training: pd.DataFrame, fraction: float) -> tuple[str, str]:
@@ -183,6 +195,6 @@ def _why_few_validate(training: pd.DataFrame, fraction: float) -> tuple[str, str
         )
     return (
         f"a group, or a set of identical files, stays on one side, and they are too large to make up {fraction:.0%}",
-        "Check that data.group_column names patients and not sites or classes; or set data.validation_domains, or "
-        "raise data.validation_fraction.",
+        "If the groups are sites or classes and not patients, set data.group_column=''; otherwise set "
+        "data.validation_domains, or raise data.validation_fraction.",
     )

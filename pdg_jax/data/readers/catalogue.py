@@ -9,9 +9,10 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
-from pdg_jax.data.manifest import Account, Finding, Manifest
+from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.readers.cached_trees import building_whole
 from pdg_jax.errors import UserError, listing, require
-from pdg_jax.files.storage import building, cache_folder, fingerprint
+from pdg_jax.files.storage import cache_folder, fingerprint
 
 
 def read_catalogue(names: str) -> Manifest:
@@ -49,7 +50,7 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
     image, label = _feature(builder, "image", tfds.features.Image), _feature(builder, "label", tfds.features.ClassLabel)
     stored = sorted((each.name, each.stat().st_mtime_ns) for each in Path(builder.data_dir).iterdir())
     folder = cache_folder("catalogue") / fingerprint([str(builder.data_dir), stored])
-    with building(folder) as scratch:
+    with building_whole(folder) as scratch:
         if scratch:
             rows = []
             for split, source in builder.as_data_source(decoders={image: tfds.decode.SkipDecoding()}).items():
@@ -76,10 +77,11 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
             splits if len(splits) > 1 else [],
             f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",
             "Score on a held-out domain, since this set's own test images may train.",
+            note="splits of a TFDS set are pooled, so its own test images may train.",
         )
     if unlabelled := builder.info.splits.total_num_examples - len(table):
         message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."
-        account.remarks.append(Finding("labels_dropped", unlabelled, message, "Nothing: its owner withholds them."))
+        account.add("labels_dropped", message, "Its owner withholds them.", note=message)
     return table.assign(file=f"{folder}{os.sep}" + table["path"], path=f"{builder.info.full_name}/" + table["path"])
 
 

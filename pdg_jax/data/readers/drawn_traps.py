@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from pdg_jax.data.readers.cached_trees import building_whole
 from pdg_jax.errors import require
-from pdg_jax.files.storage import building, cache_folder
+from pdg_jax.files.storage import cache_folder
 
 # The artifacts that go with each class in training.
 ARTIFACTS = {"lobed": ("dark_corner", "ruler"), "round": ("bubbles", "hair")}
@@ -31,7 +32,7 @@ def traps_folder(name: str, bias: float, repeat: int) -> Path:
     require(count.isdecimal() and int(count) >= 10, f"synthetic:traps:N takes a number of 10 or more, not {count!r}.")
     require(bias <= 1, f"data.trap_bias runs from 0 to 1, and is {bias:g}.")
     folder = cache_folder("synthetic") / f"traps-{int(count)}-bias{bias}-repeat{repeat}"
-    with building(folder) as scratch:
+    with building_whole(folder) as scratch:
         if scratch:
             _write(scratch, int(count), bias, repeat)
     return folder

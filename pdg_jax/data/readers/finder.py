@@ -1,16 +1,16 @@
 """Finding the file that a table's cell means."""
 
-import collections
 import functools
 import itertools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.data.manifest import MAX_ROWS, folded
 from pdg_jax.data.readers.outlines import outline, place_of
-from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension
+from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder
 from pdg_jax.errors import bucket_url, listing
 from pdg_jax.files.copies import url_of
 
@@ -18,6 +18,8 @@ from pdg_jax.files.copies import url_of
 ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
 # A search gives up on a folder with more files than this, since it could not tell that a name is unique.
 MOST_SEARCHED = 2 * MAX_ROWS
+# Folders whose files have the images' names, and are not the images. A class may be called `mask`.
+COMPANIONS = re.compile(r"(.*[ _-])?(segmentations?|thumb(nail)?s|annotations|ground[ _-]?truth)|masks|labels|gt")
 
 
 class Found(NamedTuple):
@@ -51,8 +53,11 @@ class Finder:
         return has_image_extension(cell) or any(map(has_image_extension, self.find(cell).files))
 
     def cause(self, cell: str) -> str:
-        """Why `find` gives no one file, to follow the cell in a message."""
-        if files := self.find(cell).files:
+        """Why `find` gives no one file, or only a namesake, to follow the cell in a message."""
+        files = self.find(cell).files
+        if len(files) == 1:
+            return f"is not there, and {self._relative(files[0])} may be a mask, a thumbnail or another row's image"
+        if files:
             cure = "its extension" if len({Path(file).parent for file in files}) == 1 else "its folder"
             return f"could be {listing(map(self._relative, files), 3, ' or ')}; add {cure}"
         folder, name = _cut(cell)
@@ -64,6 +69,31 @@ class Finder:
         if ABSOLUTE.match(folder) and not self._listings[folder].exists:
             return "is a path from another machine, and no file here has its name"
         return "is not there"
+
+    def namesakes(self, cells: Sequence[str], results: Sequence[Found]) -> list[bool]:
+        """Marks the rows whose own file seems to be missing, so that a search gave another of its name, such as a mask.
+
+        They needed a search although others of their folder did not, or most of the table's did not; or the search
+        ended among masks, or at the file of a row that names other folders.
+        """
+        folders = [_cut(cell)[0] for cell in cells]
+        plain = {folder: folded(os.path.normpath(folder)) for folder in set(folders)}
+        rows = [(plain[folder], found) for folder, found in zip(folders, results, strict=True)]
+        direct = [folder for folder, found in rows if len(found.files) == 1 and not found.searched]
+        searched = [found for _, found in rows if len(found.files) == 1 and found.searched]
+        most, in_place = len(direct) > sum(not found.moved for found in searched), set(direct)
+        claims: dict[str, set[str]] = {found.files[0]: set() for found in searched if found.moved}
+        for folder, found in rows:
+            claims.get(found.files[0] if found.files else "", set()).add(folder)
+
+        def is_namesake(folder: str, found: Found) -> bool:
+            if len(found.files) != 1 or not found.searched:
+                return False
+            unasked = set(folded(self._relative(found.files[0])).split(os.sep)[:-1]) - set(folder.split("/"))  # noqa: PTH206
+            doubtful = len(claims[found.files[0]]) > 1 if found.moved else most or folder in in_place
+            return doubtful or any(map(COMPANIONS.fullmatch, unasked))
+
+        return list(itertools.starmap(is_namesake, rows))
 
     def _search(self, folder: str, name: str, listed: "_Listing") -> Found:
         """A file elsewhere must agree with the cell's folders: one site's `1.jpg` is not another's."""
@@ -123,41 +153,11 @@ class Finder:
         return parent / alike[0] if len(alike) == 1 else folder
 
 
-class Namesakes:
-    """Gathers the rows whose own file seems to be missing, so that a search gave another of its name, such as a mask.
-
-    Those are the rows that needed a search although others of their folder did not, or most of the table's did not.
-    """
-
-    def __init__(self) -> None:
-        self._direct: collections.Counter[str] = collections.Counter()
-        self._searched: list[tuple[str, str, str]] = []
-
-    def add(self, row: str, cell: str, found: Found) -> None:
-        """`row` is what a message calls it."""
-        if len(found.files) != 1 or found.moved:
-            return
-        folder = _cut(cell)[0]
-        if found.searched:
-            self._searched.append((row, folder, found.files[0]))
-        else:
-            self._direct[folder] += 1
-
-    def described(self) -> list[str]:
-        most = self._direct.total() > len(self._searched)
-        direct = {folded(os.path.normpath(folder)) for folder in self._direct}
-        return [
-            f"{row} is read as {file}"
-            for row, folder, file in self._searched
-            if most or (direct and folded(os.path.normpath(folder)) in direct)
-        ]
-
-
 class _Listing:
     def __init__(self, folder: Path) -> None:
         self.prefix = f"{folder}{os.sep}"
         self.exists = _is_folder(folder)
-        self.names = {entry.name for entry in _entries(folder) if not entry.is_dir()}
+        self.names = {entry.name for entry in _entries(folder) if not is_folder(entry)}
         self.loose: dict[str, list[str]] | None = None
 
     def matches(self, name: str) -> list[str]:

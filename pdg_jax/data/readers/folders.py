@@ -2,30 +2,36 @@
 
 import collections
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
 
-from pdg_jax.data.manifest import Account, check_rows
+from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Outcome
+from pdg_jax.data.manifest import Account, check_rows, folded, infers_roles
+from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.levels import (
-    SET_LEVELS,
     WRAPPER,
     Folder,
     Roles,
-    classes_are_disjoint,
     given_roles,
     inferred_roles,
     split_folders_as_domains,
 )
 from pdg_jax.data.readers.parquet import is_numbered_shard, is_parquet, is_shard
+from pdg_jax.data.readers.patient_folders import folder_below, levels_key, levels_of, with_patient_folders
+from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, lacks_preamble, printable
 from pdg_jax.errors import as_urls, bullets, listing, require
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
+# Images in formats that cannot be decoded here.
+OTHER_FORMATS = re.compile(r"(?i)\.(nii(\.gz)?|nrrd|mh[ad]|svs|ndpi|mrxs|scn|czi|nd2|dng|cr2|nef|jxl|exr|psd)$")
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,10 @@ class Contents:
         return any(is_shard(file) or is_numbered_shard(file) for file in self.parquet)
 
 
-def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequence[str] = ()) -> pd.DataFrame:
-    """`levels` is `data.levels`. Without it, the folders' names and depths decide, and the `domains` a config names."""
+def tree_rows(contents: Contents, config: DataConfig, account: Account) -> pd.DataFrame:
+    """Without `data.levels`, the folders' names and depths decide, and the domains that the config names."""
+    levels, infers = config.levels, infers_roles(config)
+    domains = [] if config.benchmark else f"{config.target},{config.validation_domains}".split(",")
     root, files = contents.root, contents.images
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
     require_utf8_names(files)
@@ -74,6 +82,8 @@ def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequen
             account.new_rules.append("folders named for validation or test no longer train")
     else:
         roles = inferred_roles(counts, account)
+        if infers and roles:
+            roles = with_patient_folders(roles, counts, domains, account)
     _refuse_strays(
         contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
@@ -83,20 +93,17 @@ def tree_rows(contents: Contents, levels: str, account: Account, domains: Sequen
         if used := {folder: each[role] for folder, each in roles.items() if role in each}:
             rows[column] = [used[folder][1] if folder in used else "" for folder in folders]
             account.say(_described(role, used))
-        else:
+        elif role != "group" or not infers:
             account.say(f"No folder level gives a {role}.")
     split_folders = {folder: folder[each["split"][0]] for folder, each in roles.items() if "split" in each}
     rows["split_folder"] = [split_folders.get(folder, "") for folder in folders]
+    if infers:
+        rows["group"] = find_groups(rows.assign(**_below_classes(roles, folders)), root, config, account)
     if not levels:
-        _remark_on_layout(roles, files, folders, account)
+        _ask_about_unlikely_classes(roles, config, account)
     if example := next(filter(lacks_preamble, files), None):
         account.new_rules.append(f"DICOM files with no extension and no preamble are now read, such as {example}")
-    account.remark(
-        "files_ignored",
-        [printable(file) for file in contents.parquet + contents.others if not is_paperwork(file)],
-        f"file(s) under {root} have no image's extension, and are left out.",
-        "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
-    )
+    _remark_on_other_files(contents, config, account)
     return rows
 
 
@@ -142,31 +149,46 @@ def _hint(contents: Contents) -> str:
     return f" If the labels are in {listing(tables, 3, ' or ')}, give that as data.path." if tables else ""
 
 
-def _remark_on_layout(roles: dict[Folder, Roles], files: list[str], folders: list[Folder], account: Account) -> None:
-    deeper = {
-        folder
-        for folder, each in roles.items()
-        for name in folder[max(at for at, _ in each.values()) + 1 :]
-        if name != each["class"][1] and not WRAPPER.fullmatch(name.lower())
-    }
-    account.remark(
-        "folders_below_classes",
-        [file for file, folder in zip(files, folders, strict=True) if folder in deeper],
-        "image(s) lie in folders below their class's, whose names are ignored.",
-        f"If those are patients, or the true classes, or data.path is a folder too high, {SET_LEVELS}.",
-    )
-    pairs = {(each["domain"][1], each["class"][1]) for each in roles.values() if "domain" in each}
-    if classes_are_disjoint(pairs):
-        account.remark(
-            "no_class_in_common",
-            sorted({domain for domain, _ in pairs}),
-            "folders are read as domains, but no two have a class in common.",
-            "If they are the classes, set data.levels=class, or class/group if each patient has a folder.",
-        )
+def _below_classes(roles: dict[Folder, Roles], folders: list[Folder]) -> dict[str, list[str]]:
+    """Each image's `folder` below its class, and the `levels` that would make that its group."""
+    below = {folder: folder_below(folder, each) for folder, each in roles.items()}
+    if not any(below.values()):
+        return {}
+    levels = {folder: levels_of(folder, each, "group") for folder, each in roles.items()}
+    return {"folder": [below[folder] for folder in folders], "levels": [levels[folder] for folder in folders]}
+
+
+def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, account: Account) -> None:
     labels = {each["class"][1] for each in roles.values()}
+    labels = {name for name in labels if folded(name) not in parse_map(config.label_map)}
+    kinds = sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels"))
+    # `raw` beside `cooked` is a class, and so is `photos` beside `drawings`.
+    if len(kinds) > 1 or re.fullmatch("(?i)images|imgs|masks|labels", "".join(kinds)):
+        account.remark(
+            "unlikely_class",
+            kinds,
+            f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}.",
+            f"Move away what is not to be classified or, if they are classes, set {levels_key(roles)}.",
+            Outcome.QUESTION,
+        )
+
+
+def _remark_on_other_files(contents: Contents, config: DataConfig, account: Account) -> None:
+    others = [file for file in contents.parquet + contents.others if not is_paperwork(file)]
+    undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
+    converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
+    lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
     account.remark(
-        "unlikely_class",
-        sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels")),
-        "folder name(s) are read as classes, though they seem to name a kind of file.",
-        f"Move away what is not to be classified, or {SET_LEVELS}.",
+        "formats_unread",
+        map(printable, sorted(lost)),
+        f"file(s) under {contents.root} are images in a format that cannot be read.",
+        "Convert them to PNG, or leave them out with data.skip_unreadable=True.",
+        Outcome.QUESTION,
+    )
+    account.remark(
+        "files_ignored",
+        [printable(file) for file in others if file not in lost],
+        f"file(s) under {contents.root} have no image's extension, and are left out.",
+        "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
+        note="file(s) among the images have no image's extension, and are left out.",
     )

@@ -1,10 +1,13 @@
 """`data.label_map`, which renames, merges and drops the labels of any kind of source."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.sheets import whole_numbers
 from pdg_jax.errors import bullets, listing, require
 
@@ -28,22 +31,33 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
     return label_map
 
 
+def map_key(pairs: Sequence[str], labels: Iterable[str], changes: dict[str, str]) -> str:
+    """The whole `data.label_map` that is `pairs` followed by these `changes` to the `labels` that it gives."""
+    label_map = parse_map(pairs)
+    reached, changed = set(map(folded, label_map.values())), {folded(old): new for old, new in changes.items()}
+    entries = {old: changed.get(folded(new), new) for old, new in label_map.items()}
+    entries |= {name: changes.get(name, name) for name in labels if folded(name) not in reached}
+    return f"data.label_map={shlex.quote(','.join(map('='.join, entries.items())))}"
+
+
 def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, account: Account) -> pd.DataFrame:
     """Applies a label map. `where` is the source, and `names` what messages call each row.
 
-    A label that the map leads to needs no entry of its own, and a map of blanks alone leaves the others as they are.
-    A label mapped to nothing is left out.
+    A label that the map leads to needs no entry of its own, and a map of blanks and placeholders alone leaves the
+    others as they are. A label mapped to nothing is left out.
     """
     label_map, found = parse_map(pairs), rows["label"].unique()
     known = {folded(name): name for name in label_map.values()} | label_map
-    renamed = {name: known.get(folded(name), name if set(label_map) == {""} else None) for name in found}
+    only_blanks = all(not old or NO_LABEL.fullmatch(old) for old in label_map)
+    renamed = {name: known.get(folded(name), name if only_blanks else None) for name in found}
     lacking = [name for name, new in renamed.items() if new is None]
     unmapped = rows["label"].isin(lacking)
-    require(
-        not lacking,
-        f"{where}: {unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)}). Add "
-        f"LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}",
-    )
+    if lacking:
+        account.refuse(
+            f"{where}: {unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)}). Add "
+            f"LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}"
+        )
+        renamed |= {name: name for name in lacking}
     changes = [f"{old or 'a blank'} to {new}" for old, new in sorted(renamed.items()) if new and new != old]
     if changes:
         account.say(f"The label map turns {listing(changes, 12)}.")
@@ -53,6 +67,8 @@ def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Se
         "labels_dropped",
         names[labels == ""],
         f"image(s) are left out, because the label map drops {dropped}.",
-        "Nothing, if you meant that. Scores say nothing about such images.",
+        "Scores say nothing about such images.",
+        Outcome.MENDED,
+        "image(s) are left out by the label map, so the scores say nothing about their kind.",
     )
     return rows.assign(label=labels)[labels != ""]

@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.split_names import SplitName, has_pair, split_name, split_names
 from pdg_jax.errors import listing, require, unknown
@@ -114,7 +115,7 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
         names = listing(sorted({each[-1] for each in wrappers}))
         account.say(f"Folders that only wrap others are passed through: {names}.")
         account.new_rules.append(f"folders that only wrap others are now passed through ({names})")
-    unusual = {each[-1] for each in wrappers if not _is_usual_wrapper(each)}
+    unusual = {each[-1] for each in wrappers if not is_usual_wrapper(each)}
     account.remark(
         "folders_passed_through",
         sorted(unusual) if depth == 2 else [],
@@ -122,6 +123,7 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
         f"{listing(sorted({roles['class'][1] for roles in found.values()}))}.",
         "Say which levels are meant with data.levels, where * skips one: */domain/class passes through the top "
         "folder, and domain/class makes it the domain.",
+        Outcome.MENDED,
     )
     if any_split:
         account.new_rules.append(f"folders named for splits are now the supplied split ({listing(tree.split_folders)})")
@@ -129,7 +131,7 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
     return found
 
 
-def _is_usual_wrapper(folder: Folder) -> bool:
+def is_usual_wrapper(folder: Folder) -> bool:
     name = folded(folder[-1])
     return bool(WRAPPER.fullmatch(name) or PACKAGING.fullmatch(name)) or name in map(folded, folder[-2:-1])
 
@@ -228,6 +230,7 @@ def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], account: Account)
             sorted("/".join((*parent, name)) for name, each in named.items() if merged[each] > 1),
             "folders name the same split as another beside them, and are read as one with it.",
             "To keep them apart, list them in data.sources.",
+            Outcome.MENDED,
         )
     above = {
         roles["class"][1]
@@ -243,5 +246,6 @@ def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], account: Account)
         "classes_above_splits",
         sorted(above),
         f"folder(s) are taken to be classes, since their split folders have none: {listing(sorted(above))}.",
-        "If so, set data.levels=class/split. If they are sites, list the images and their labels in a table.",
+        "If they are sites, list the images and their labels in a table.",
+        Outcome.MENDED,
     )

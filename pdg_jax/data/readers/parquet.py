@@ -16,9 +16,10 @@ from typing import Any
 
 import pandas as pd
 
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Account, check_rows, folded
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.sheets import Table
+from pdg_jax.data.readers.sheets import FIRST_ROWS, Table
 from pdg_jax.data.readers.split_names import split_names
 from pdg_jax.errors import UserError, brief, bullets, listing, require, unknown
 
@@ -50,15 +51,36 @@ class Shards(Table):
     image_column: str
 
     @classmethod
-    def open(cls, path: Path, files: Sequence[Path], path_column: str) -> "Shards":
+    def open(cls, path: Path, files: Sequence[Path], path_column: str, together: bool = True) -> "Shards":
+        """The columns are those of all the files `together`, or else the first file's."""
         _refuse_gaps(path, files)
-        count = 0
-        for file in reversed(files):
+        count, schemas = 0, {}
+        for file in files:
             with _opened(file) as opened:
-                count, schema = count + opened.metadata.num_rows, opened.schema_arrow
+                count, schemas[file] = count + opened.metadata.num_rows, opened.schema_arrow
         check_rows(count)
-        header = list(dict.fromkeys([*schema.names, *_partitions(path, files[0])]))
-        return cls(path, header, files, _image_column(path, schema, path_column))
+        names = (
+            name
+            for file in files[: None if together else 1]
+            for name in [*schemas[file].names, *_partitions(path, file)]
+        )
+        return cls(path, list(dict.fromkeys(names)), files, _image_column(path, schemas[files[0]], path_column))
+
+    def first_cells(self, positions: Sequence[int]) -> dict[int, list[str]]:
+        import pyarrow as pa
+
+        found: dict[int, list[str]] = {}
+        left = {self.header[at]: at for at in positions}
+        for file in self.files:
+            if not left:
+                break
+            with _opened(file) as opened:
+                for each in (each for each in opened.schema_arrow if each.name in left and opened.num_row_groups):
+                    at, kind = left.pop(each.name), each.type
+                    if not (pa.types.is_nested(kind) or _is_bytes(kind)):
+                        found[at] = _column(file, opened, each.name, FIRST_ROWS)
+            found |= {left.pop(name): [value] for name, value in _partitions(self.path, file).items() if name in left}
+        return found
 
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
         """Also gives each row's `shard`. If the images are inside, it gives their `file`, and a name as `path`.
@@ -79,10 +101,17 @@ class Shards(Table):
         count, partitions = opened.metadata.num_rows, _partitions(self.path, file)
         shard = file.name if file == self.path else file.relative_to(self.path).as_posix()
         wanted = {role: self.header[at] for role, at in columns.items() if self.header[at] != self.image_column}
-        lacking = {*wanted.values(), self.image_column} - {*opened.schema_arrow.names, *partitions, ""}
-        require(not lacking, f"{file} lacks the column(s) {listing(sorted(lacking))}, which {self.files[0].name} has.")
+        needed = {name for role, name in wanted.items() if not role.startswith("spare ")}
+        lacking = {*needed, self.image_column} - {*opened.schema_arrow.names, *partitions, ""}
+        require(
+            not lacking,
+            f"{file} lacks the column(s) {listing(sorted(lacking))}, which other files there have. Write the files "
+            "alike, or list them apart in data.sources.",
+        )
         cells = {
-            role: _column(file, opened, name) if name in opened.schema_arrow.names else [partitions[name]] * count
+            role: _column(file, opened, name)
+            if name in opened.schema_arrow.names
+            else [partitions.get(name, "")] * count
             for role, name in wanted.items()
         }
         if self.image_column:
@@ -93,6 +122,24 @@ class Shards(Table):
             cells.setdefault("path", names)
         numbers = [f"{row + 1} of {shard}" for row in range(count)]
         return pd.DataFrame(cells | {"shard": [shard] * count}, index=numbers, dtype=str)
+
+    def refuse_bare_numbers(
+        self, rows: pd.DataFrame, headings: dict[str, str], label_map: dict[str, str], account: Account
+    ) -> None:
+        """If only some files name a column's numbers, `dog` and `0` would be two classes, or two domains."""
+        for role in (role for role in ("label", "domain") if role in headings and not (role == "label" and label_map)):
+            named = set[str]()
+            for file in self.files:
+                with _opened(file) as opened:
+                    named.update(_class_names(file, opened, headings[role]).values())
+            bare = [name for name in rows[role].unique() if name.isdigit() and name not in named]
+            if named and bare:
+                cure = "Give each number its class with data.label_map" if role == "label" else "Write the files alike"
+                account.refuse(
+                    f"{self.path}: {listing(rows['shard'][rows[role].isin(bare)].unique(), 3)} has bare numbers in "
+                    f"the column {headings[role]!r}, for which other files have names.",
+                    f"{cure}.",
+                )
 
     def named_by_shards(self, shards: pd.Series, roles: Sequence[str], account: Account) -> dict[str, pd.Series]:
         """Those of `roles`, the split and the domain, that the names of the shards and of their folders give.
@@ -127,7 +174,8 @@ class Shards(Table):
                 "domains_from_shards",
                 domains,
                 f"names of shards or of their folders are taken to be domains: {listing(domains)}.",
-                "If they are, nothing. If not, give one folder as data.path, or set data.domain_column=''.",
+                "To pool them, set data.domain_column=''.",
+                Outcome.MENDED,
             )
         return found
 
@@ -174,16 +222,19 @@ def _words(shard: str) -> list[str]:
     return [word for word in (*folders, stem) if word and word != "data" and "=" not in word]
 
 
-def _image_column(path: Path, schema: Any, path_column: str) -> str:
+def _is_bytes(kind: Any) -> bool:
     import pyarrow as pa
 
-    def is_bytes(kind: Any) -> bool:
-        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _image_column(path: Path, schema: Any, path_column: str) -> str:
+    import pyarrow as pa
 
     structs = [
         each.name for each in schema if pa.types.is_struct(each.type) and each.type.get_field_index("bytes") >= 0
     ]
-    plain = [each.name for each in schema if is_bytes(each.type)]
+    plain = [each.name for each in schema if _is_bytes(each.type)]
     asked = [name for name in structs + plain if folded(name) == folded(path_column)]
     usual = [name for name in structs + plain if folded(name) in IMAGE_COLUMNS]
     # Other bytes beside a column of paths may be anything, such as a hash.
@@ -219,12 +270,12 @@ def _field(opened: Any, group: int, column: str, name: str) -> Any:
     return opened.read_row_group(group, [f"{column}.{name}"], use_threads=False).flatten().column(0)
 
 
-def _column(file: Path, opened: Any, name: str) -> list[str]:
+def _column(file: Path, opened: Any, name: str, most: int | None = None) -> list[str]:
     """Each shard has its own names for a `ClassLabel`'s numbers, among which -1 means no label."""
     names = _class_names(file, opened, name)
     cells = []
-    for group in range(opened.num_row_groups):
-        values = opened.read_row_group(group, [name], use_threads=False).column(0).to_pylist()
+    for group in range(1 if most else opened.num_row_groups):
+        values = opened.read_row_group(group, [name], use_threads=False).column(0)[:most].to_pylist()
         cells += [_text(value, names) for value in values]
     return cells
 

@@ -2,9 +2,11 @@
 
 import abc
 import csv
+import functools
 import inspect
 import itertools
 import re
+import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +22,18 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *WORKBOOKS)
 DELIMITERS = ",;\t|"
 # Titles and notes may take this many rows above the header.
 HEADER_WITHIN = 50
+# So many rows show what a column holds.
+FIRST_ROWS = 200
 
 Row = tuple[int, Sequence[str]]
 
 
 class NoHeader(UserError):
-    """No row has the heading that was looked for."""
+    """No row has the heading that was looked for. `headings` are those of columns that name images."""
+
+    def __init__(self, message: str, headings: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.headings = headings
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,10 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
         """The cells at the given positions, as trimmed text, indexed by what messages call each row."""
+
+    @abc.abstractmethod
+    def first_cells(self, positions: Sequence[int]) -> dict[int, list[str]]:
+        """The top of each of these columns that holds plain values."""
 
     def has(self, column: str) -> bool:
         return bool(column) and folded(column) in map(folded, self.header)
@@ -65,7 +77,17 @@ class Sheet(Table):
 
     def filled_rows(self) -> Iterator[Row]:
         """Without blank rows and repeats of the header."""
-        return ((number, row) for number, row in self.rows if "".join(row).strip() and row != self.header)
+        return itertools.chain(self._first_rows, filter(self._is_filled, self.rows))
+
+    def first_cells(self, positions: Sequence[int]) -> dict[int, list[str]]:
+        return {at: [row[at].strip() for _, row in self._first_rows if at < len(row)] for at in positions}
+
+    @functools.cached_property
+    def _first_rows(self) -> list[Row]:
+        return list(itertools.islice(filter(self._is_filled, self.rows), FIRST_ROWS))
+
+    def _is_filled(self, row: Row) -> bool:
+        return bool("".join(row[1]).strip()) and row[1] != self.header
 
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
         width = len(self.header)
@@ -93,9 +115,10 @@ def open_sheet(
     """
     require(path.is_file(), f"{path} does not exist.")
     workbook = path.suffix.lower() in WORKBOOKS
-    found, widest, faults = {}, list[str](), []
+    found, widest, faults, tops = {}, list[str](), [], []
     for name, rows in readings(path, encoding, sheet).items():
         above: list[Row] = []
+        tops.append(above)
         try:
             for number, row in itertools.islice(rows, HEADER_WITHIN):
                 if folded(column) in map(folded, row):
@@ -108,7 +131,10 @@ def open_sheet(
             faults.append(error)
     if not found:
         require(widest or faults, f"{path} is empty.")
-        raise faults[0] if faults else NoHeader(f"{path}: {unknown('column', column, widest)}{key and f' Set {key}.'}")
+        if faults:
+            raise faults[0]
+        headings = [each for top in tops for each in _image_headings(top, widest, names_image)]
+        raise NoHeader(f"{path}: {unknown('column', column, widest)}{key and f' Set {key}.'}", headings)
     require(
         not workbook or len(found) == 1,
         f"{path}: the sheets {listing(map(repr, found))} each have a {column!r} column. Choose one with data.sheet.",
@@ -126,6 +152,16 @@ def open_sheet(
         return Sheet(path, header, rows, f"The headings are in row {number} of the sheet {name!r} of {path}.")
     rows = without_swallowed_rows(path, itertools.chain([(number, header)], rows), name, is_data)
     return Sheet(path, next(rows)[1], rows, f"The headings are in row {number} of {path}.")
+
+
+def _image_headings(rows: Sequence[Row], header: Sequence[str], names_image: Callable[[str], bool]) -> Iterator[str]:
+    """Those in `header` below which the first cells all differ, and mostly name images."""
+    filled = [row for _, row in rows if "".join(row).strip()]
+    start = next((at for at, row in enumerate(filled) if [cell for cell in row if cell.strip()] == header), None)
+    for at, heading in enumerate(filled[start] if start is not None else ()):
+        cells = [row[at].strip() for row in filled[(start or 0) + 1 :][:10] if at < len(row)]
+        if heading.strip() and len(set(cells)) == len(cells) < 2 * sum(map(names_image, cells)):
+            yield heading.strip()
 
 
 def readings(path: Path, encoding: str, sheet: str) -> dict[str, Iterator[Row]]:
@@ -159,6 +195,11 @@ def _open_quote(path: Path, number: int) -> str:
         f"{path}: a quotation mark in row {number} opens a cell that takes in the rows after it. Close or remove it, "
         "or save the table again from a spreadsheet."
     )
+
+
+def keys_for(role: str, headings: Iterable[str]) -> str:
+    """The settings that would give each of these columns the role, as they are typed."""
+    return listing((f"data.{role}_column={shlex.quote(heading)}" for heading in headings), 4, " or ")
 
 
 def read_columns(path: Path, columns: Sequence[str]) -> pd.DataFrame:

@@ -9,17 +9,19 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig, SourceConfig
-from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
+from pdg_jax.data.findings import Outcome
+from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, as_asked, folded
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
 from pdg_jax.data.readers.drawn_traps import traps_folder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.readers.outlines import TABLES, outline
+from pdg_jax.data.readers.sheets import NoHeader, keys_for
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.readers.tables import open_table, table_rows
 from pdg_jax.data.readers.walking import printable
-from pdg_jax.errors import UserError, as_urls, bucket_url, listing, require, unknown
+from pdg_jax.errors import BucketError, UserError, as_urls, bucket_url, listing, require, unknown
 
 SCHEMES = ("tfds:", "synthetic:")
 
@@ -40,6 +42,7 @@ def _is_absolute(path: str) -> bool:
 
 def read_manifest(config: DataConfig) -> Manifest:
     manifest = _read_sources(config) if config.sources else _read_path(config)
+    manifest = dataclasses.replace(manifest, remarks=as_asked(manifest.remarks, config))
     return manifest.with_grades(config.classes) if config.classes else manifest
 
 
@@ -64,19 +67,27 @@ def _read_path(config: DataConfig) -> Manifest:
         shards = contents.parquet
         account.new_rules.append("a folder of Parquet files is now read as a table")
     else:
-        domains = f"{config.target},{config.validation_domains}".split(",")
-        rows = tree_rows(contents, config.levels, account, domains)
+        rows = tree_rows(contents, config, account)
         return _relabelled(Manifest.create(rows, account=account), config)
     if shards and config.benchmark in PARQUET_COPIES:
         unmapped = dataclasses.replace(config, label_map=())
         return _relabelled(PARQUET_COPIES[config.benchmark](path, shards, unmapped), config)
-    rows = table_rows(*open_table(path, config, shards), config, account)
+    try:
+        table, finder = open_table(path, config, shards)
+    except NoHeader as error:
+        if not error.headings:
+            raise
+        account.refuse(str(error), f"The images are named by {keys_for('path', error.headings)}.")
+        config = dataclasses.replace(config, path_column=error.headings[0])
+        table, finder = open_table(path, config, shards)
+    rows = table_rows(table, finder, config, account)
     if path.is_dir():
         account.remark(
             "files_ignored",
             map(printable, sorted(set(contents.images) - set(rows["file"]))),
             f"image file(s) under {path} are in none of its Parquet files, and are left out.",
             "To read a tree of images instead, give its own folder as data.path.",
+            note="image file(s) beside the Parquet files are in none of them, and are left out.",
         )
     return Manifest.create(rows, account=account)
 
@@ -121,17 +132,28 @@ def _read_sources(config: DataConfig) -> Manifest:
         f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
         "Set data.path='', or list it as another source.",
     )
-    manifests, own_domains = [], collections.defaultdict[str, set[str]](set)
+    manifests, own_domains, account = [], collections.defaultdict[str, set[str]](set), Account()
     for source in config.sources:
         try:
-            manifests.append(_read_source(source, config))
+            manifest = _read_source(source, config)
+        except BucketError:
+            raise
         except UserError as error:
-            raise UserError(f"In the source {source.name!r}, whose own keys replace data.*: {error}") from error
-        if manifests[-1].domains != (ONLY_DOMAIN,):
-            own_domains[folded(source.name)].update(map(folded, manifests[-1].domains))
-    account, parts, owners = Account(), [], list[pd.DataFrame]()
+            account.refuse(f"In the source {source.name!r}, whose own keys replace data.*: {error}")
+            continue
+        where = f" The entry {source.name!r} of data.sources takes such keys for itself."
+        remarks = [
+            dataclasses.replace(each, advice=each.advice + where) if each.outcome == Outcome.QUESTION else each
+            for each in manifest.remarks
+            if not (source.part and each.kind == "unread_split_column")
+        ]
+        account.extend(dataclasses.replace(manifest, remarks=tuple(remarks)), f"{source.name}: ")
+        manifests.append(manifest)
+        if manifest.domains != (ONLY_DOMAIN,):
+            own_domains[folded(source.name)].update(map(folded, manifest.domains))
+    account.stop_if_refused()
+    parts, owners = [], list[pd.DataFrame]()
     for source, manifest in zip(config.sources, manifests, strict=True):
-        account.extend(manifest, f"{source.name}: ")
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
         owners.append(pd.DataFrame({"source": folded(source.name), "group": rows["group"].unique()}))
         parts.append(

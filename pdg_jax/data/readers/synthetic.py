@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from pdg_jax.data.readers.cached_trees import building_whole
 from pdg_jax.errors import require
-from pdg_jax.files.storage import building, cache_folder
+from pdg_jax.files.storage import cache_folder
 
 CLASSES = ("cross", "disc", "stripes", "triangle")
 DOMAINS = ("chalk", "grain", "ink", "poster")
@@ -23,7 +24,7 @@ def shapes_folder(name: str) -> Path:
         f"Unknown data synthetic:{name}. Use synthetic:shapes or synthetic:traps.",
     )
     folder = cache_folder("synthetic") / f"shapes-{count or 150}"
-    with building(folder) as scratch:
+    with building_whole(folder) as scratch:
         if scratch:
             write_shapes(scratch, int(count or 150))
     return folder

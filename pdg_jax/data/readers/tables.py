@@ -1,36 +1,30 @@
 """Rows from a user's table: a spreadsheet, a list, or Parquet."""
 
-import itertools
-import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account, check_classes, folded
-from pdg_jax.data.readers.finder import Finder, Namesakes
+from pdg_jax.data.findings import Outcome
+from pdg_jax.data.manifest import Account, check_classes, folded, infers_roles
+from pdg_jax.data.readers.columns import SpareColumns, ask_for_domain, held_out_names, named_columns
+from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.labels import mapped, parse_map
-from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.lists import open_list
 from pdg_jax.data.readers.outlines import outline
 from pdg_jax.data.readers.parquet import Shards
+from pdg_jax.data.readers.patient_folders import folder_below
+from pdg_jax.data.readers.patients import find_groups, relative_paths
+from pdg_jax.data.readers.placeholders import NO_DOMAIN, NO_LABEL, are_placeholders
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
-from pdg_jax.data.readers.split_names import has_pair, split_names
+from pdg_jax.data.readers.supplied_split import named_splits, split_column, splits_by_folder
 from pdg_jax.errors import bucket_url, bullets, listing, require
 from pdg_jax.files.copies import url_of
 
 TICKED = ("1", "true", "yes", "x")
 UNTICKED = ("0", "false", "no", "")
-# Headings that suggest an optional column, with or without an "id" after them, and what is lost if it goes unread.
-LIKELY_HEADINGS = {
-    "group": ("patient|lesion|subject|slide|case", "one patient's images may both train and validate"),
-    "domain": (SITE, "all images count as one domain"),
-    "split": (
-        "set|subset|partition|(data|official)[ _-]?split|split[ _-]?name|train[ _/-]?test",
-        "test images may train",
-    ),
-}
 
 
 def _image_folder(path: Path, config: DataConfig) -> Path:
@@ -44,7 +38,7 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
     """`shards` are the Parquet files that `path` is or holds."""
     finder = Finder(_image_folder(path, config))
     if shards:
-        return Shards.open(path, [Path(shard) for shard in shards], config.path_column), finder
+        return Shards.open(path, [Path(shard) for shard in shards], config.path_column, config.rules >= 3), finder
     try:
         sheet = open_sheet(
             path, config.path_column, "data.path_column", config.encoding, config.sheet, finder.names_image
@@ -59,91 +53,84 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
 def table_rows(
     table: Sheet | Shards, finder: Finder, config: DataConfig, account: Account, blank_labels: bool = False
 ) -> pd.DataFrame:
-    """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has."""
-    path, label_map = table.path, parse_map(config.label_map)
-    may_be_blank, unlabelled = blank_labels or "" in label_map, blank_labels and not config.label_column
+    """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has.
+
+    It reads on past a fault, so that one refusal lists them all.
+    """
+    path, label_map, infers = table.path, parse_map(config.label_map), infers_roles(config)
+    unlabelled = blank_labels and not config.label_column
     one_hot = [] if unlabelled else one_hot_columns(table, config, label_map)
-    columns = _columns(table, config, one_hot, needs_label=not (one_hot or unlabelled))
-    rows = table.read(columns)
+    needed = ["path"] * (not _image_column(table)) + ["label"] * (not (one_hot or unlabelled))
+    columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
+    columns |= named_columns(table, config, needed, account)
+    if "path" in needed and "path" not in columns:
+        account.stop_if_refused()
+    spare = SpareColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
+    rows = table.read(columns | (spare.positions if infers else {}))
     require(len(rows), f"{path} has a header and no rows.")
     rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
+    headings = {role: table.header[at].strip() for role, at in columns.items()}
+    seeks_split = infers and "split" not in columns and bool(config.split_column)
+    if seeks_split and (heading := split_column(spare.cells(rows, spare.splits), account)):
+        headings["split"], rows["split"] = heading, spare.cells(rows, [heading])[heading]
     if isinstance(table, Shards):
         account.say(f"{path} is read as {len(table.files):,} Parquet file(s).")
+        if infers:
+            table.refuse_bare_numbers(rows, headings, label_map, account)
         open_roles = [role for role in ("split", "domain") if role not in rows and getattr(config, f"{role}_column")]
         rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, account))
     else:
         account.say(table.layout)
-    _describe_columns(table, config, columns, rows, account)
+    _describe_columns(table, headings, account)
+    if "domain" not in rows:
+        account.say("No column gives a domain.")
+        if infers and config.domain_column == DataConfig.domain_column:
+            ask_for_domain(spare, rows, headings.get("split", ""), config, account)
 
     if one_hot:
-        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels)
-    elif unlabelled:
+        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels, account)
+    rows["given label"] = rows.get("label", "")
+    if "label" in rows:
+        rows = _with_classes(path, rows, config, blank_labels, account)
+    else:
         rows["label"] = ""
-    check_classes(rows["label"].nunique())
-    for role in ("path", "label", "domain"):
-        if role in rows and not (role == "label" and may_be_blank):
-            cure = " (in data.label_map, '=CLASS' gives blanks a class, and '=' leaves them out)"
-            _refuse(path, f"have a blank {role}{cure if role == 'label' else ''}", rows["path"][rows[role] == ""])
-    if label_map:
-        stay_blank = (rows["label"] == "") & ("" not in label_map)
-        relabelled = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), account)
-        rows = rows.assign(label=rows["label"].where(stay_blank, relabelled["label"])).dropna(subset="label")
-        require(len(rows), f"{path}: the label map leaves out every row.")
-    if "split" in columns:
-        rows["split"] = _splits(path, rows["split"], account)
-    outside = rows["file"] == "" if "file" in rows else pd.Series(True, rows.index)
-    if outside.any():
-        rows.loc[outside, "file"] = _files(path, rows["path"][outside], finder, account)
-    if "split" not in rows and config.split_column:
-        _remark_on_split_folders(rows["file"][outside], account)
-    return _without_repeats(path, rows, account)
-
-
-def _columns(table: Table, config: DataConfig, one_hot: list[str], needs_label: bool) -> dict[str, int]:
-    columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
-    for role in ("path", "label", "domain", "group", "split"):
-        name = getattr(config, f"{role}_column")
-        if role == "label":
-            needed = needs_label
-        elif role == "path":
-            needed = table.has(name) or not _image_column(table)
-        else:
-            # An optional column may be absent under its default name. One that the user named must be there.
-            needed = table.has(name) or name not in (role, "")
-        if needed:
-            columns[role] = table.position(name, f"data.{role}_column")
-    return columns
+    _refuse(path, "have a blank path", rows["path"][rows["path"] == ""], account)
+    if "domain" in rows:
+        blank = (rows["domain"] == "") | (infers & are_placeholders(rows["domain"], NO_DOMAIN))
+        fault = "have a blank domain, or a placeholder (fill it in, or pool all sites with data.domain_column='')"
+        _refuse(path, fault, rows["path"][blank], account)
+    if "split" in headings:
+        rows["split"] = _splits(path, headings["split"], rows["split"], account)
+    rows = _with_files(path, rows[rows["path"] != ""], finder, config, account)
+    if not len(rows):
+        account.stop_if_refused()
+    paths = relative_paths(rows, finder.root) if infers else rows["path"]
+    if seeks_split and "split" not in rows:
+        rows = rows.assign(**splits_by_folder(rows, paths, account))
+    if "split" not in rows:
+        account.say("No column gives a split.")
+    if infers:
+        folders = _folders_below_classes(rows, paths)
+        rows["group"] = find_groups(rows.assign(**folders), finder.root, config, account, spare.ids(rows))
+    rows = _without_repeats(path, rows, account)
+    account.stop_if_refused()
+    return rows
 
 
 def _image_column(table: Table) -> str:
     return table.image_column if isinstance(table, Shards) else ""
 
 
-def _describe_columns(
-    table: Table, config: DataConfig, columns: dict[str, int], rows: pd.DataFrame, account: Account
-) -> None:
-    headings = {role: repr(table.header[at].strip()) for role, at in columns.items()}
+def _describe_columns(table: Table, headings: dict[str, str], account: Account) -> None:
     if _image_column(table):
         account.say(f"The images are stored in the column {_image_column(table)!r}.")
     else:
-        account.say(f"The image is named by the column {headings['path']}.")
-    if "label" in headings:
-        account.say(f"The class is the column {headings['label']}.")
-    elif one_hot := [heading for role, heading in headings.items() if role.startswith("is ")]:
+        account.say(f"The image is named by the column {headings['path']!r}.")
+    if one_hot := [repr(heading) for role, heading in headings.items() if role.startswith("is ")]:
         account.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
-    unread = [name.strip() for at, name in enumerate(table.header) if at not in columns.values()]
-    for role, (words, loss) in LIKELY_HEADINGS.items():
+    for role in ("label", "group", "domain", "split"):
         if role in headings:
-            account.say(f"The {role} is the column {headings[role]}.")
-        elif role not in rows:
-            account.say(f"No column gives a {role}.")
-            likely = [name for name in unread if re.fullmatch(rf"({words})[ _-]?(id)?", name, re.IGNORECASE)]
-            account.remark(
-                f"unread_{role}_column",
-                likely if getattr(config, f"{role}_column") else [],
-                f"column(s) of {table.path} may give the {role}, but none is read as that, so {loss}.",
-                f"If {listing(map(repr, likely), separator=' or ')} does, set data.{role}_column to it; if not, to ''.",
-            )
+            account.say(f"The {role.replace('label', 'class')} is the column {headings[role]!r}.")
 
 
 def _row_names(cells: pd.Series) -> pd.Series:
@@ -151,8 +138,35 @@ def _row_names(cells: pd.Series) -> pd.Series:
     return pd.Series(names, cells.index, dtype=object)
 
 
-def _refuse(path: Path, fault: str, cells: pd.Series) -> None:
-    require(cells.empty, f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
+def _refuse(path: Path, fault: str, cells: pd.Series, account: Account) -> None:
+    if len(cells):
+        account.refuse(f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
+
+
+def _with_classes(
+    path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, account: Account
+) -> pd.DataFrame:
+    """Applies the label map. A placeholder such as #N/A is a blank, unless the config names it."""
+    label_map, labels = parse_map(config.label_map), rows["label"]
+    check_classes(labels.nunique())
+    named = {*label_map, *map(folded, [*label_map.values(), *config.classes.split(",")])}
+    missing = are_placeholders(labels, NO_LABEL) & infers_roles(config)
+    missing &= labels.isin([name for name in labels[missing].unique() if folded(name) not in named])
+    placeholders = listing(map(repr, labels[missing].unique()), 4)
+    if placeholders:
+        account.say(f"The label {placeholders} is read as a blank.")
+    rows = rows.assign(label=labels.mask(missing, ""))
+    stay_blank = (rows["label"] == "") & ("" not in label_map)
+    if not blank_labels:
+        key = shlex.quote(",".join([*config.label_map, "="]))
+        fault = f"have a blank label{placeholders and f', or the placeholder {placeholders}'}"
+        cure = f"data.label_map={key} leaves them out, and '=CLASS' in its place gives them a class"
+        _refuse(path, f"{fault} ({cure})", rows["path"][stay_blank], account)
+    if label_map:
+        relabelled = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), account)
+        rows = rows.assign(label=rows["label"].where(stay_blank, relabelled["label"])).dropna(subset="label")
+        require(len(rows), f"{path}: the label map leaves out every row.")
+    return rows
 
 
 def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str]) -> list[str]:
@@ -165,7 +179,7 @@ def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str])
 
 
 def _from_one_hot(
-    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool
+    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool, account: Account
 ) -> pd.Series:
     """A row with no 1 gets a blank label, if it is allowed. Zeros say "none of these", and empty cells say nothing."""
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
@@ -177,72 +191,75 @@ def _from_one_hot(
         path,
         f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
         rows["path"][wrong],
+        account,
     )
-    return ticked.idxmax(axis=1).astype(str).where(ticks == 1, "")
+    return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 
 
-def _splits(path: Path, cells: pd.Series, account: Account) -> pd.Series:
-    named = {name: found.split for name, found in split_names(cells.unique()).items() if not found.rest}
-    _refuse(
-        path,
-        "have a split other than train, validation or test (to ignore the column, set data.split_column='')",
-        cells[~cells.isin(list(named))],
-    )
+def _splits(path: Path, heading: str, cells: pd.Series, account: Account) -> pd.Series:
+    named = named_splits(heading, cells.unique())
+    fault = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
+    _refuse(path, fault, cells[~cells.isin(list(named))], account)
     if renamed := [f"{name} as {split}" for name, split in sorted(named.items()) if name != split]:
         account.say(f"Splits are read by their names: {listing(renamed)}.")
-    return cells.map(named)
+    return cells.map(lambda cell: named.get(cell, ""))
 
 
-def _files(path: Path, cells: pd.Series, finder: Finder, account: Account) -> pd.Series:
-    results, namesakes = [finder.find(cell) for cell in cells.tolist()], Namesakes()
+def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConfig, account: Account) -> pd.DataFrame:
+    """Fills in each blank `file`. Rows that have none are refused, or skipped under `data.skip_unreadable`."""
+    rows = rows.assign(file=rows.get("file", ""))
+    cells = rows["path"][rows["file"] == ""]
+    if cells.empty:
+        return rows
+    results = [finder.find(cell) for cell in cells.tolist()]
     found = pd.DataFrame(results, cells.index)
-    counts = found["files"].map(len)
-    faults = {
-        f"name no file under {finder.root} (data.image_folder sets that folder)": counts == 0,
-        f"could mean several files under {finder.root} (data.image_folder narrows the search)": counts > 1,
-    }
-    for fault, wrong in faults.items():
+    counts, files = found["files"].map(len), found["files"].map(lambda each: each[0] if each else "")
+    namesakes = pd.Series(finder.namesakes(cells.tolist(), results), cells.index) & infers_roles(config)
+    missing = (counts == 0) | namesakes
+
+    def with_causes(wrong: pd.Series) -> pd.Series:
         # Only the rows that a message shows need their cause.
         causes = [f"{cell} {finder.cause(cell)}" if at < 8 else cell for at, cell in enumerate(cells[wrong])]
-        _refuse(path, fault, pd.Series(causes, cells.index[wrong], dtype=object))
-    files = found["files"].map(lambda each: each[0])
+        return pd.Series(causes, cells.index[wrong], dtype=object)
 
-    if found["moved"].any():
-        folders = cells.str.replace("\\", "/").str.rpartition("/")[0].map(folded)
-        shared = found["moved"] & (folders.groupby(files).transform("nunique") > 1)
-        _refuse(path, "name no file, and the only one of that name is also another row's", cells[shared])
+    absent = f"name no file under {finder.root}"
+    if missing.sum() == len(rows):
+        _refuse(path, f"{absent} (data.image_folder sets that folder)", with_causes(missing), account)
+    elif config.skip_unreadable:
+        note = "row(s) of the table have no image, and are skipped."
+        named = _row_names(with_causes(missing))
+        account.remark("files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note)
+    else:
+        cure = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
+        _refuse(path, f"{absent} ({cure})", with_causes(missing), account)
+    fault = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
+    _refuse(path, fault, with_causes(counts > 1), account)
     account.remark(
         "paths_replaced",
-        _row_names((cells + " is read as " + files)[found["moved"]]),
+        _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),
         f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
-        "Check the examples. Paths relative to the table, or to data.image_folder, need no matching.",
+        "Paths relative to the table, or to data.image_folder, need no matching.",
+        Outcome.MENDED,
     )
-    if searched := (found["searched"] & ~found["moved"]).sum():
+    if searched := (found["searched"] & ~found["moved"] & ~missing).sum():
         account.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
-        for row, cell, result in zip(_row_names(cells).tolist(), cells.tolist(), results, strict=True):
-            namesakes.add(row, cell, result)
-    account.remark(
-        "namesakes_used",
-        namesakes.described(),
-        f"row(s) of {path} name a file that is not there, while other rows' files are. Each is read from a file of "
-        "that name in another folder, which may be a mask or a thumbnail.",
-        "Check the examples. Restore the missing files, or correct the paths.",
-    )
-    return files
+    rows.loc[cells.index, "file"] = files
+    return rows.drop(cells.index[missing | (counts > 1)])
 
 
-def _remark_on_split_folders(files: pd.Series, account: Account) -> None:
-    paths = [Path(folder).parts for folder in {file.rpartition("/")[0] for file in files}]
-    for level in itertools.zip_longest(*paths, fillvalue=""):
-        if has_pair(named := split_names(set(level))):
-            account.remark(
-                "split_folders_unread",
-                sorted(named),
-                f"folders that the table points into are named for splits ({listing(sorted(named))}), but it has no "
-                "split column, so all their images may train.",
-                "Add a split column, or set data.split_column='' to pool them.",
-            )
-            return
+def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series) -> dict[str, pd.Series]:
+    """`folder`, if the table points into a tree of classes that have folders of their own."""
+    domains = rows.get("domain", rows["given label"])
+    places = list(zip([path.rpartition("/")[0] for path in paths.tolist()], rows["given label"], domains, strict=True))
+    below = {}
+    for folder, label, domain in set(places):
+        names = tuple(folder.split("/"))
+        plain = list(map(folded, names))
+        if label and folded(label) in plain:
+            at = plain.index(folded(label))
+            name = folder_below(names, {"class": (at, names[at])})
+            below[folder, label, domain] = "" if folded(name) == folded(domain) else name
+    return {"folder": pd.Series([below.get(place, "") for place in places], rows.index)} if any(below.values()) else {}
 
 
 def _without_repeats(path: Path, rows: pd.DataFrame, account: Account) -> pd.DataFrame:
@@ -251,11 +268,12 @@ def _without_repeats(path: Path, rows: pd.DataFrame, account: Account) -> pd.Dat
         if role in rows:
             differs = repeated[role].map(folded).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
-            _refuse(path, f"repeat an image with another {role}", cells[differs])
+            _refuse(path, f"repeat an image with another {role}", cells[differs], account)
     account.remark(
         "rows_repeated",
         _row_names(rows["path"][rows["file"].duplicated()]),
         f"row(s) of {path} repeat an earlier one, and are left out.",
         "Remove them, or correct their paths if they were meant for other images.",
+        Outcome.MENDED,
     )
     return rows.drop_duplicates("file")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.readers import parquet
-from pdg_jax.data.readers.finder import Finder, Namesakes
+from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.folders import Contents
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing, read_manifest
 from pdg_jax.data.readers.tables import open_table
@@ -28,7 +29,8 @@ def unlabelled_files(config: DataConfig) -> Iterator[Unlabelled]:
     """In the data's order. What was guessed or left out is logged as a warning, at the latest after the last image."""
     if config.path.startswith(SCHEMES) or config.sources:
         manifest = read_manifest(config)
-        for remark in manifest.remarks:
+        # The questions are about groups and splits, which no image's answer depends on.
+        for remark in (each for each in manifest.remarks if each.outcome != Outcome.QUESTION):
             log.warning("%s %s", remark.message, remark.advice)
         yield from map(Unlabelled, manifest.rows["path"], manifest.rows["file"])
         return
@@ -80,24 +82,21 @@ def _listed_files(path: Path, config: DataConfig, shards: list[str]) -> Iterator
     return _found(((row[at].strip() if at < len(row) else "", "") for _, row in table.filled_rows()), finder)
 
 
-def _found(cells: Iterator[tuple[str, str]], finder: Finder) -> Iterator[Unlabelled]:
-    """Fills in each blank file, if its cell names exactly one."""
-    warned, namesakes = False, Namesakes()
-    for cell, file in cells:
+def _found(rows: Iterator[tuple[str, str]], finder: Finder) -> Iterator[Unlabelled]:
+    """Fills in each blank file, if its cell names exactly one. Only the whole table shows which are namesakes."""
+    listed = list(rows)
+    cells = [cell for cell, file in listed if not file]
+    results = [finder.find(cell) for cell in cells]
+    outcomes, warned = zip(results, finder.namesakes(cells, results), strict=True), False
+    for cell, file in listed:
         if file:
             yield Unlabelled(cell, file)
-        elif len((found := finder.find(cell)).files) != 1:
+            continue
+        found, is_namesake = next(outcomes)
+        if len(found.files) != 1 or is_namesake:
             yield Unlabelled(cell, "", printable(finder.cause(cell)) if cell else "has a blank path")
-        else:
-            file = found.files[0]
-            if found.moved and not warned:
-                log.warning("Paths whose folders are not here are matched by their ends: %s is read as %s.", cell, file)
-                warned = True
-            namesakes.add(cell, cell, found)
-            yield Unlabelled(cell, file)
-    if doubtful := namesakes.described():
-        log.warning(
-            "%d row(s) name a file that is not there, while other rows' files are. Each is answered from a file of "
-            "that name in another folder, which may be a mask or a thumbnail. Restore the files or mend the paths:%s",
-            *(len(doubtful), bullets(doubtful)),
-        )
+            continue
+        if found.moved and not warned:
+            log.info("Paths whose folders are not here are matched by their ends: %s is %s.", cell, found.files[0])
+            warned = True
+        yield Unlabelled(cell, found.files[0])

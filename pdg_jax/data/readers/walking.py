@@ -8,9 +8,10 @@ from pathlib import Path
 from pdg_jax.data.images.decoding import is_dicom
 from pdg_jax.errors import as_urls
 
+DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".dcm", ".dicom", ".ima"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", *DICOM_EXTENSIONS),
     # We cannot decode these. Listing them makes that a message instead of a silent gap.
     *(".heic", ".heif", ".avif"),
 )
@@ -35,10 +36,18 @@ def all_files(folder: Path, pass_locked: bool = False, above: frozenset[str] = f
     for entry in entries:
         if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
             continue
-        if entry.is_dir():
+        if is_folder(entry):
             yield from all_files(Path(entry.path), pass_locked, above | {real})
         else:
             yield entry.path
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that leads round in a circle, or through a locked folder, counts as a file that cannot be read."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
 
 
 def image_files(folder: Path) -> Iterator[str]:
@@ -59,7 +68,7 @@ def may_be_bare_dicom(file: Path) -> bool:
 
 
 def _is_bare_dicom(file: Path) -> bool:
-    return may_be_bare_dicom(file) and file.is_file() and is_dicom(_start(file))
+    return may_be_bare_dicom(file) and os.access(file, os.R_OK) and file.is_file() and is_dicom(_start(file))
 
 
 def lacks_preamble(image: str) -> bool:

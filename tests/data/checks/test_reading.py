@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,15 +7,16 @@ import pytest
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.reading import near_spellings, reading_remarks, several_findings
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.splits import split_rows
 
 
 def remarks(keys=None, **columns):
     columns = {name: np.resize(values, 60) for name, values in ({"label": ["a", "b"]} | columns).items()}
-    manifest = Manifest.create(pd.DataFrame({"file": range(60)} | columns))
-    parts = split_rows(manifest, DataConfig(**keys or {}), 0, np.arange(60).astype("S16"), np.ones(60, bool))
-    return {each.kind: each.message for each in reading_remarks(Dataset(manifest, None, parts))}
+    manifest, config = Manifest.create(pd.DataFrame({"file": range(60)} | columns)), DataConfig(**keys or {})
+    parts = split_rows(manifest, config, 0, np.arange(60).astype("S16"), np.ones(60, bool))
+    return {each.kind: each for each in reading_remarks(Dataset(manifest, None, parts, config=config))}
 
 
 @pytest.mark.parametrize(
@@ -59,18 +62,43 @@ def test_several_findings_in_a_cell_are_named_with_their_separator(label, separa
         ({"validation_fraction": 0}, {}, "no_validation", "validation_fraction is 0"),
         ({}, {"domain": np.maximum(np.arange(60) // 2, 2)}, "little_validation", "Only 2 of the 60"),
         ({}, {"label": ["a"] * 59 + ["b"]}, "class_not_validated", "class b"),
-        ({"split": "domainbed"}, {"group": ["", "", "p"]}, "left_out_of_validation", "neither train nor"),
         ({}, {"domain": ["a", "a", "test", "test"]}, "split_as_domain", "test"),
         ({}, {"label": ["cat", "dog", "Test"]}, "split_as_class", "Test"),
         ({}, {"label": ["cat", "dog", "#N/A"]}, "odd_label", "#N/A"),
         ({}, {"label": ["0", "1", "1?"]}, "odd_label", "1?"),
-        ({}, {"group": ["nan", "1.2E+11", *map(str, range(28))]}, "odd_group", "'nan', '1.2E+11'"),
+        ({}, {"group": ["1.2E+11", *map(str, range(29))]}, "shortened_ids", "'1.2E+11'"),
     ],
 )
 def test_findings(keys, columns, kind, words):
     found = remarks(keys, **columns)
     assert list(found) == [kind]
-    assert words in found[kind]
+    assert words in found[kind].message
+    assert found[kind].note or found[kind].outcome == "question"
+    assert all(each.outcome != "question" for each in remarks(keys | {"rules": 2}, **columns).values())
+
+
+@pytest.mark.parametrize(
+    ("keys", "columns"),
+    [
+        ({}, {"label": ["01", "1", "2"]}),
+        ({}, {"label": ["mass", "edema", "mass|edema"]}),
+        ({}, {"label": ["cat", "dog", "Test"]}),
+        ({}, {"label": ["0", "1", "1?"]}),
+        ({}, {"domain": ["a", "a", "test", "test"]}),
+        ({"target": "St Mary"}, {"domain": np.repeat(["St Mary", "St. Mary", "b"], 20)}),
+    ],
+)
+def test_each_key_that_a_question_names_settles_it(keys, columns):
+    (question,) = remarks(keys, **columns).values()
+    answers = re.findall(r"data\.(\w+)=('[^']*'|\S*[^\s.;])", question.advice)
+    assert question.outcome == "question" and answers
+    for key, text in answers:
+        answer, changed = {key: text.strip("'")}, dict(columns)
+        if key == "label_map":
+            answer = {key: tuple(answer[key].split(","))}
+            rows = pd.DataFrame(columns)
+            changed = {"label": mapped(rows, answer[key], "", rows["label"], Account())["label"].tolist()}
+        assert all(each.outcome != "question" for each in remarks(keys | answer, **changed).values())
 
 
 def test_sound_data_have_none():

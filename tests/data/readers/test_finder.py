@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from pdg_jax import UserError
@@ -7,7 +5,16 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.readers.unlabelled import unlabelled_files
 
-FILES = ("part 1/IMG_7.jpg", "IMG_8/deep/IMG_8.bmp", "a/x/1.jpg", "b/x/1.jpg", "a/x/2.jpg", "a/3.jpg", "a/3.png")
+FILES = (
+    "part 1/IMG_7.jpg",
+    "IMG_8/deep/IMG_8.bmp",
+    "a/x/1.jpg",
+    "b/x/1.jpg",
+    "a/x/2.jpg",
+    "a/3.jpg",
+    "a/3.png",
+    "masks/4.png",
+)
 
 
 @pytest.fixture
@@ -16,9 +23,9 @@ def read(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
 
-    def reader(*cells):
+    def reader(*cells, **keys):
         (tmp_path / "t.csv").write_text("path,label\n" + "".join(f"{cell},x\n" for cell in cells))
-        return read_manifest(DataConfig(path=str(tmp_path / "t.csv")))
+        return read_manifest(DataConfig(path=str(tmp_path / "t.csv"), **keys))
 
     return reader
 
@@ -52,7 +59,7 @@ def test_a_unique_file_is_found_below_the_folder(read, tmp_path, cell, file, gue
         (["b/x/2.jpg"], "is not there, though a/x/2.jpg is"),
         (["c/x/2.jpg"], "is not there, though a/x/2.jpg is"),
         (["IMG_7.png"], "though part 1/IMG_7.jpg is"),
-        (["/gone/a/x/2.jpg", "/gone/c/x/2.jpg"], "also another row's"),
+        (["/gone/a/x/2.jpg", "/gone/c/x/2.jpg"], "another row's image"),
         (["x" * 5000 + "/1"], "is not there"),
     ],
 )
@@ -66,14 +73,24 @@ def test_any_other_gets_its_cause(read, cells, message):
     [
         (["a/3.jpg", "a/2.jpg", "b/1.jpg"], ["a/2.jpg"]),
         (["a/x/1.jpg", "a/x/2.jpg", "b/1.jpg"], ["b/1.jpg"]),
+        (["IMG_7", "4"], ["4"]),
         (["a/3.jpg", "b/1.jpg", "IMG_7"], []),
     ],
 )
-def test_a_namesake_among_files_that_are_in_place_is_reported(read, tmp_path, caplog, cells, doubtful):
-    rows = [example[0].split()[2] for each in read(*cells).remarks for example in each.examples]
-    assert rows == doubtful
-    assert all(each.file for each in unlabelled_files(DataConfig(path=str(tmp_path / "t.csv"))))
-    assert re.findall(r"(\S+) is read as", caplog.text) == doubtful
+def test_a_namesake_never_stands_in_for_a_missing_file(read, tmp_path, cells, doubtful):
+    assert read(*cells, skip_unreadable=True).rows["path"].tolist() == [cell for cell in cells if cell not in doubtful]
+    listed = unlabelled_files(DataConfig(path=str(tmp_path / "t.csv")))
+    assert [each.name for each in listed if "may be a mask" in each.fault and not each.file] == doubtful
+    assert read(*cells, rules=2).rows["path"].tolist() == cells
+    if doubtful:
+        with pytest.raises(UserError, match=r"(?s)skip_unreadable.*may be a mask"):
+            read(*cells)
+
+
+def test_a_link_that_leads_to_itself_costs_one_row(read, tmp_path):
+    (tmp_path / "a/self.png").symlink_to("self.png")
+    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path))))) == len(FILES) + 1
+    assert len(read("a/3.jpg").rows) == 1
 
 
 def test_an_unlabelled_row_with_no_one_file_gets_its_cause(read, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data import manifest
-from pdg_jax.data.checks.findings import cheap_findings
+from pdg_jax.data.checks.findings import dataset_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers.sources import read_manifest
@@ -24,7 +24,7 @@ def test_labels_match_by_name_when_a_domain_lacks_a_class(tmp_path):
     (tmp_path / "b/cat").mkdir()
     dataset = Collection.load(config, 8).split(config, 0)
     assert dataset.labels.tolist() == [0, 1, 1]
-    assert any("b has no cat" in finding.message for finding in cheap_findings(dataset))
+    assert any("b has no cat" in finding.message for finding in dataset_findings(dataset))
 
 
 def test_litter_is_ignored(tmp_path):

@@ -62,13 +62,17 @@ def test_names_of_splits(name, expected):
         ("a/scan1/x a/scan1/y b/scan2/x", "a:x: a:y: b:x:", ["folders_passed_through"]),
         ("PACS/kfold/a/x PACS/kfold/a/y PACS/kfold/b/x", "a:x: a:y: b:x:", ["folders_passed_through"]),
         ("archive/a/x archive/a/y archive/b/x", "a:x: a:y: b:x:", []),
-        ("north/x/left north/x/right north/y/left", "x:left: x:right: y:left:", ["folders_passed_through"]),
+        (
+            "north/x/left north/x/right north/y/left",
+            "x:left: x:right: y:left:",
+            ["folders_passed_through", "levels_in_doubt"],
+        ),
         ("x/images y/images", "all:x: all:y:", []),
         ("x/x y/y", "all:x: all:y:", []),
         ("a/x a/y", "a:x: a:y:", []),
-        ("a/x/p1 a/x/p2 a/y/p3", "a:x: a:x: a:y:", ["folders_below_classes"]),
-        ("a/x/p1 a/y/p2 b/z/p3 c/x c/y", "a:x: a:y: b:z: c:x: c:y:", ["folders_below_classes"]),
-        ("test/x/p1 train/x/p2 train/y/p3", "all:x:test all:x:train all:y:train", ["folders_below_classes"]),
+        ("a/x/p1 a/x/p2 a/y/p3", "a:x: a:x: a:y:", []),
+        ("a/x/p1 a/y/p2 b/z/p3 c/x c/y", "a:x: a:y: b:z: c:x: c:y:", []),
+        ("test/x/p1 train/x/p2 train/y/p3", "all:x:test all:x:train all:y:train", []),
         ("x/p1 x/p2 y/p3", "x:p1: x:p2: y:p3:", ["no_class_in_common"]),
         ("x/images x/masks y/images", "x:images: x:masks: y:images:", ["unlikely_class"]),
     ],
@@ -149,7 +153,7 @@ def test_the_account_names_each_level(tmp_path):
         "The domain is folder level 1: a, b.",
         "The split is folder level 3: Val (validation), train.",
         "The class is folder level 4: x, y.",
-        "No folder level gives a group.",
+        "Nothing gives a group.",
     )
 
 
@@ -171,6 +175,7 @@ def test_a_file_that_may_be_an_image_is_not_dropped_in_silence(tmp_path, caplog)
         (tmp_path / name).touch()
     manifest = read(tmp_path, "")
     assert len(manifest.rows) == 3
-    assert [each.examples for each in manifest.remarks] == [[[str(tmp_path / "x/2.nii.gz")]]]
+    assert [each.examples for each in manifest.remarks if each.outcome == "question"] == [[[f"{tmp_path}/x/2.nii.gz"]]]
+    assert all(each.note for each in read(tmp_path, "", skip_unreadable=True).remarks)
     assert len(list(unlabelled_files(DataConfig(path=str(tmp_path))))) == 3
     assert "2.nii.gz" in caplog.text

@@ -128,6 +128,8 @@ def test_shards_of_several_splits_are_scored_apart(tmp_path):
         ("test-00000-of-00001", {"label": [0, -1]}, r"(?s)blank label.*row 2 of test-"),
         ("test-00000-of-00001", {"label": [0, 5]}, "the number 5"),
         ("test-00000-of-00001", {"domain": ["a", "b"]}, "lacks the column"),
+        ("test-00000-of-00001", {}, r"train-\S+ has bare numbers"),
+        ("valid-00000-of-00001", {"group": ["a", "b"]}, r"train-\S+ lacks the column"),
         ("test-00000-of-00001", None, "cannot be read as Parquet"),
     ],
 )

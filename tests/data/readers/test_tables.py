@@ -131,18 +131,45 @@ def test_a_column_of_ids_as_labels_is_refused(read):
 
 
 @pytest.mark.parametrize(
-    ("header", "keys", "warned"),
+    ("header", "keys", "asked"),
     [
-        ("domain,Patient ID", {}, ["data.group_column"]),
-        ("Site,lesion_id", {}, ["data.group_column", "data.domain_column"]),
-        ("site,patient", {"domain_column": "site", "group_column": ""}, []),
-        ("domain,patient", {"group_column": "patient"}, []),
+        ("Site,lesion_id", {}, ["unread_domain_column"]),
+        ("Site,lesion_id", {"domain_column": ""}, []),
+        ("Site,lesion_id", {"rules": 2}, []),
+        ("site,patient", {"domain_column": "site"}, []),
         ("anatom_site,patient_age", {}, []),
     ],
 )
-def test_an_unread_column_that_looks_like_patients_or_sites_is_remarked_on(read, header, keys, warned):
-    advice = " ".join(each.advice for each in read(CLEAN.replace("domain,group", header), **keys).remarks)
-    assert [word for word in advice.split() if word.startswith("data.")] == warned
+def test_an_unread_column_that_looks_like_sites_is_a_question(read, header, keys, asked):
+    assert [each.kind for each in read(CLEAN.replace("domain,group", header), **keys).remarks] == asked
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "NaN", "?", "NA", "#VALUE!"])
+def test_a_placeholder_is_a_blank_label_unless_the_config_names_it(read, cell):
+    with pytest.raises(UserError, match=r"(?s)placeholder.*data\.label_map==.*row 3"):
+        read(CLEAN.replace("None", cell))
+    assert read(None, label_map=("=",)).classes == read(None, label_map=(f"{cell}=",)).classes == ("benign",)
+    assert read(None, label_map=(f"{cell}={cell}",)).classes == read(None, rules=2).classes == (cell, "benign")
+
+
+def test_rows_with_no_image_are_skipped_and_counted_on_request(read):
+    found = read(CLEAN + "images/d.png,benign,east,\n", skip_unreadable=True)
+    assert_clean(found)
+    assert [each.note for each in found.remarks] == ["1 row(s) of the table have no image, and are skipped."]
+    with pytest.raises(UserError, match="image_folder"):
+        read("path,label\nd.png,x\n", skip_unreadable=True)
+
+
+def test_one_refusal_names_every_column_that_the_second_try_needs(read):
+    with pytest.raises(UserError, match=r"(?s)3 questions.*path_column=image_id.*label_column=dx.*domain_column=from"):
+        read("lesion_id,image_id,dx,from\nL1,a,nv,vienna\nL1,b,nv,vienna\nL2,c,mel,graz\n", target="graz")
+    found = read(None, target="graz", path_column="image_id", label_column="dx", domain_column="from")
+    assert (found.rows["group"].tolist(), found.remarks) == (["L1", "L1", "L2"], ())
+
+
+def test_one_refusal_names_every_fault_in_the_rows(read):
+    with pytest.raises(UserError, match=r"(?s)4 questions.*blank label.*map lacks.*no file.*case_id"):
+        read("path,label,case_id\na,,1\nb,y,1\nc,x,2\nz,x,2\n", label_map=("x=ill",))
 
 
 def test_a_label_maps_keys_are_read_as_cells_are(read):
@@ -234,18 +261,53 @@ def test_quotation_marks_that_lose_no_row_are_harmless(read):
 def test_the_account_names_each_column_and_what_was_left_out(read):
     found = read("Title\npath,dx,Site\na,x,n\nb,y,n\na,x,n\n", label_column="dx", domain_column="site")
     assert found.reading[0].startswith("The headings are in row 2 of ")
-    assert found.reading[1:6] == (
+    assert found.reading[1:4] == (
         "The image is named by the column 'path'.",
         "The class is the column 'dx'.",
-        "No column gives a group.",
         "The domain is the column 'Site'.",
-        "No column gives a split.",
     )
+    assert found.reading[-2:] == ("No column gives a split.", "Nothing gives a group.")
     assert [(each.kind, each.examples) for each in found.remarks] == [("rows_repeated", [["row 5: a"]])]
 
 
-def test_a_table_that_pools_split_folders_is_remarked_on(read, tmp_path):
+@pytest.mark.parametrize(
+    ("heading", "cells", "expected"),
+    [
+        ("fold", "Train val TEST", "train validation test"),
+        ("anything", "training_set holdout holdout", "train test test"),
+        ("is_test", "False True False", "train test train"),
+        ("is_training_image", "1 0 1", "train test train"),
+        ("quality", "valid invalid valid", ""),
+        ("object", "train car car", ""),
+        ("fold", "0 1 2", ""),
+    ],
+)
+def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cells, expected):
+    found = read(f"path,label,{heading}\n" + "".join(map("{},x,{}\n".format, "abc", cells.split())))
+    assert (" ".join(found.rows["split"]).strip(), found.remarks) == (expected, ())
+    assert set(read(None, split_column="").rows["split"]) == set(read(None, rules=2).rows["split"]) == {""}
+
+
+@pytest.mark.parametrize(
+    ("content", "heading", "expected"),
+    [
+        ("path,label,one,two\na,x,train,test\nb,x,test,train\n", "two", ["test", "train"]),
+        ("path,label,is_valid\na,x,True\nb,x,False\n", "is_valid", ["validation", "train"]),
+    ],
+)
+def test_a_split_in_doubt_is_a_question(read, content, heading, expected):
+    (question,) = read(content).remarks
+    assert question.outcome == "question" and f"data.split_column={heading}" in question.advice
+    assert read(None, split_column=heading).rows["split"].tolist() == expected
+
+
+def test_a_list_with_no_heading_keeps_its_split(read):
+    assert read("TRAIN,a.png,0\nTEST,b.png,1\n", label_column="column 3").rows["split"].tolist() == ["train", "test"]
+
+
+def test_split_folders_that_a_table_points_into_are_followed(read, tmp_path):
     for split in ("train", "test"):
         (tmp_path / split).symlink_to("images")
-    assert [each.kind for each in read("path,label\ntrain/a,x\ntest/b,y\n").remarks] == ["split_folders_unread"]
-    assert not read(None, split_column="").remarks
+    assert read("path,label\ntrain/a,x\ntest/b,y\nimages/c,y\n").rows["split"].tolist() == ["train", "test", ""]
+    assert set(read(None, split_column="").rows["split"]) == {""}
+    assert set(read("path,label\ntrain/a,train\ntest/b,test\n").rows["split"]) == {""}

@@ -54,7 +54,7 @@ def domainbed_tree(root: Path, config: DataConfig) -> Manifest:
     while inner := subfolder(root, *published.folders):
         root = inner
     account = Account()
-    return _compared(Manifest.create(tree_rows(Contents.of(root), config.levels, account), account=account), published)
+    return _compared(Manifest.create(tree_rows(Contents.of(root), config, account), account=account), published)
 
 
 def domainbed_parquet(path: Path, shards: Sequence[str], config: DataConfig) -> Manifest:

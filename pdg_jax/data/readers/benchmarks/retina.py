@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks import messidor_errata
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
@@ -36,6 +37,7 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
         [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
         f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
         "To train on other sets too, list them all in data.sources.",
+        Outcome.MENDED,
     )
     rows = pd.concat(parts, ignore_index=True)
     require(
@@ -62,7 +64,7 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
 def _source(name: str, folder: Path, account: Account) -> pd.DataFrame:
     if any((folder / grade).is_dir() for grade in GRADES):
         own = Account()
-        rows = tree_rows(Contents.of(folder), "class", own)
+        rows = tree_rows(Contents.of(folder), DataConfig(benchmark="retinopathy", levels="class"), own)
         account.extend(own, f"{name}: ")
         return rows
     files = Files(folder)

@@ -1,0 +1,79 @@
+"""Which column of a table has which role, and which of the others may hold patients, sites or a split."""
+
+import re
+from collections.abc import Iterable
+
+import pandas as pd
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.manifest import Account, folded, plain_domain
+from pdg_jax.data.readers.id_names import id_kind
+from pdg_jax.data.readers.levels import SITE
+from pdg_jax.data.readers.patients import Ids, column_ids
+from pdg_jax.data.readers.sheets import Table, keys_for, whole_numbers
+from pdg_jax.data.readers.supplied_split import may_be_split
+from pdg_jax.errors import UserError, listing
+
+ROLES = ("path", "label", "domain", "group", "split")
+SITE_HEADING = re.compile(rf"({SITE}|facility)[ _-]?(id|name|code|no)?")
+LABEL_HEADING = re.compile(r".*label.*|dx|diagnosis|class([ _-]?(name|id))?|target|category|finding|grade|level")
+
+
+def named_columns(table: Table, config: DataConfig, needed: Iterable[str], account: Account) -> dict[str, int]:
+    """By role. Any but the `needed` may be absent under its default name. One that the user named must be there."""
+    columns = {}
+    for role in ROLES:
+        name = getattr(config, f"{role}_column")
+        if role in needed or table.has(name) or (name not in (role, "") and role not in ("path", "label")):
+            try:
+                columns[role] = table.position(name, f"data.{role}_column")
+            except UserError as error:
+                usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(folded(each))]
+                account.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
+    return columns
+
+
+class SpareColumns:
+    """The columns that have no role by the config, and yet may matter. Their first cells decide which are read."""
+
+    def __init__(self, table: Table, columns: dict[str, int], every: bool, sites: re.Pattern[str] = SITE_HEADING):
+        unread = [at for at, name in enumerate(table.header) if name.strip() and at not in columns.values()]
+        self.first = {table.header[at].strip(): (at, cells) for at, cells in table.first_cells(unread).items()}
+        self.kinds = {name: kind for name, (_, cells) in self.first.items() if (kind := id_kind(name, cells))}
+        self.splits = [name for name, (_, cells) in self.first.items() if may_be_split(name, cells)]
+        self.sites = [name for name in self.first if sites.fullmatch(folded(name))]
+        self.headings = list(self.first if every else dict.fromkeys([*self.kinds, *self.splits, *self.sites]))
+
+    @property
+    def positions(self) -> dict[str, int]:
+        """For `Table.read`."""
+        return {f"spare {name}": self.first[name][0] for name in self.headings}
+
+    def cells(self, rows: pd.DataFrame, headings: Iterable[str]) -> dict[str, pd.Series]:
+        return {name: whole_numbers(rows[f"spare {name}"]) for name in headings}
+
+    def ids(self, rows: pd.DataFrame) -> list[Ids]:
+        return [column_ids(self.kinds[name], name, cells) for name, cells in self.cells(rows, self.kinds).items()]
+
+
+def held_out_names(config: DataConfig) -> set[str]:
+    lists = (config.target, config.validation_domains)
+    return {plain_domain(name) for each in lists for name in (each, *each.split(","))} - {""}
+
+
+def ask_for_domain(spare: SpareColumns, rows: pd.DataFrame, split: str, config: DataConfig, account: Account) -> None:
+    """For a table with no domain. `split` is the heading of its split, whose `test` needs no `data.target`."""
+    wanted = held_out_names(config)
+    columns = spare.cells(rows, [name for name in spare.headings if name != split])
+    if holding := [name for name, cells in columns.items() if wanted & set(map(plain_domain, cells.unique()))]:
+        account.refuse(
+            f"The held-out domain, {config.target or config.validation_domains}, is a value of the column "
+            f"{listing(map(repr, holding), separator=' or ')}, which is not read as the domain.",
+            f"Set {keys_for('domain', holding)}.",
+        )
+    elif sites := [name for name in spare.sites if name in columns and columns[name].nunique() > 1]:
+        account.ask(
+            "unread_domain_column",
+            f"The column {listing(map(repr, sites), separator=' or ')} may say which site each image is from.",
+            f"If so, set {keys_for('domain', sites)}; to pool all images as one domain, data.domain_column=''.",
+        )

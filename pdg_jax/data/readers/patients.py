@@ -1,0 +1,258 @@
+"""Each image's group, from wherever the data keep their patients: columns, DICOM headers, folders or file names."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import Outcome
+from pdg_jax.data.identity import linked_rows, numbered
+from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.readers import embedded, id_names
+from pdg_jax.data.readers.dicom_ids import dicom_ids
+from pdg_jax.data.readers.id_names import IdKind
+from pdg_jax.data.readers.placeholders import NO_ID, are_placeholders
+from pdg_jax.data.readers.sheets import keys_for
+from pdg_jax.errors import UserError, listing
+
+NO_PATTERN = "none"
+# With fewer folders than these in a class, validation would be one or two of them, which may be subtypes or batches.
+FEWEST_NUMBERED_FOLDERS, FEWEST_NAMED_FOLDERS = 4, 10
+# Numbers in file or folder names may be patients if there are at least so many, with at most so many images each.
+FEWEST_IDS, MOST_IMAGES_OF_ID = 10, 30
+
+
+class Ids(NamedTuple):
+    """The ids that one place gives."""
+
+    kind: IdKind
+    # A heading or a tag, which tells these ids from those of another place.
+    name: str
+    # The place, in words.
+    where: str
+    # Blank for an image that has none there.
+    cells: pd.Series
+
+
+def column_ids(kind: IdKind, heading: str, cells: pd.Series) -> Ids:
+    return Ids(kind, heading, f"the column {heading!r}", cells)
+
+
+def find_groups(
+    rows: pd.DataFrame, root: Path, config: DataConfig, account: Account, columns: Sequence[Ids] = ()
+) -> pd.Series:
+    """The widest group of each row, so that no two images of one patient are parted. Blank for a row with none.
+
+    `rows` have a `file`, and perhaps a `path`, `label`, `domain`, the `group` that the config leads to, and the
+    `folder` below their class's. `columns` are a table's unread columns of ids.
+    """
+    paths = relative_paths(rows, root)
+    stated = [column_ids(IdKind.PATIENT, config.group_column, rows["group"])] if "group" in rows else []
+    stated, columns = ([_without_placeholders(each, paths, account) for each in ids] for ids in (stated, columns))
+    has_pattern = config.group_pattern not in ("", NO_PATTERN)
+    places = stated + ([_matched(rows, paths, config.group_pattern)] if has_pattern else [])
+    # A column that the user chose by name is the group, even if the patient is known too.
+    chosen = bool(stated) and config.group_column != DataConfig.group_column
+    seeks = bool(config.group_column) and not chosen
+    for each in columns if config.group_column else ():
+        if each.kind == IdKind.PART or (each.kind == IdKind.PATIENT and seeks):
+            # A column called `group` may be of lesions, and the patient's id is then the better name.
+            is_wider = each.kind == IdKind.PATIENT and stated and _spans(each.cells, stated[0].cells)
+            places.insert(0 if is_wider else len(places), each)
+    if seeks and (_patients(places, rows.index) == "").any():
+        places += _in_files(rows, paths, config, account)
+    if seeks and not config.group_pattern and "folder" in rows:
+        places += _folders_below_classes(rows[_patients(places, rows.index) == ""], paths, config, account)
+    places = sorted((each for each in places if (each.cells != "").any()), key=lambda each: each.kind != IdKind.PATIENT)
+    groups = _merged(places, rows.index)
+
+    if found := [each.where for each in places if not stated or each is not stated[0]]:
+        where = listing(found, separator=" and ")
+        account.say(f"Images of one group are also tied by {where}." if stated else f"The group is {where}.")
+    elif not stated:
+        account.say("Nothing gives a group.")
+    units = groups.where(groups != "", "/" + rows["file"] + paths)
+    wider = [each for each in columns if each.cells.nunique() > 1 and _spans(each.cells, units)]
+    likely = [each.name for each in wider if each.kind == IdKind.LIKELY]
+    if has_pattern and not places:
+        account.ask(
+            "pattern_matches_nothing",
+            f"data.group_pattern, {config.group_pattern}, matches none of the paths, such as {paths.min()}.",
+            f"Correct it or, if these paths hold no id, set data.group_pattern={NO_PATTERN}.",
+        )
+    elif chosen and (patients := [each.name for each in wider if each.kind == IdKind.PATIENT]):
+        note = "A patient's images are in several groups, and so may be on two sides of the split."
+        account.add("groups_part_patients", note, f"To tie them, set {keys_for('group', patients)}.", note=note)
+    elif seeks and likely and all(each.kind != IdKind.PATIENT for each in places):
+        otherwise = next((each.name for each in columns if each.kind == IdKind.PART), "")
+        account.ask(
+            "unread_group_column",
+            f"Several images share a value in the column {listing(map(repr, likely), separator=' or ')}.",
+            f"If those are of one patient, set {keys_for('group', likely)}; if not, {keys_for('group', [otherwise])}.",
+        )
+    elif seeks and not config.group_pattern and all(each.kind != "folders_below_classes" for each in account.remarks):
+        _ask_about_names(rows[groups == ""], paths[groups == ""], account)
+    return groups
+
+
+def relative_paths(rows: pd.DataFrame, root: Path) -> pd.Series:
+    """Each file's path from `root`, or from the top of those outside it. Inside Parquet, the name stored with it."""
+    prefix, files = os.path.join(root, ""), rows["file"].tolist()  # noqa: PTH118 - to end with one separator
+    outside = {file.rpartition(os.sep)[0] for file in files if file.startswith(os.sep) and not file.startswith(prefix)}
+    top = os.path.commonpath(outside) + os.sep if outside else ""
+    paths = [
+        file.removeprefix(prefix if file.startswith(prefix) else top)
+        if file and embedded.file_on_disk(file) == file
+        else re.sub(r"(?i)^.*\.(parquet|pq)#\d+ ?", "", name)
+        for file, name in zip(files, rows.get("path", rows["file"]).tolist(), strict=True)
+    ]
+    return pd.Series([path.replace("\\", "/") for path in paths], rows.index, dtype=object)
+
+
+def ids_in(paths: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
+    found = map(pattern.search, paths.tolist())
+    return pd.Series([(each and each[min(pattern.groups, 1)]) or "" for each in found], paths.index, dtype=object)
+
+
+def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
+    try:
+        pattern = re.compile(text)
+    except re.error as error:
+        raise UserError(f"data.group_pattern, {text}, is no regular expression: {error}.") from error
+    ids = ids_in(paths, pattern)
+    if (ids == "").all():
+        # A pattern may also have been written for a table's cells, or for whole paths.
+        ids = ids_in(rows.get("path", rows["file"]), pattern)
+    where = f"what data.group_pattern matches in {(ids != '').sum():,} of the {len(ids):,} paths"
+    return Ids(IdKind.PATIENT, "path", where, ids)
+
+
+def _without_placeholders(ids: Ids, paths: pd.Series, account: Account) -> Ids:
+    missing = are_placeholders(ids.cells, NO_ID)
+    account.remark(
+        "placeholder_ids",
+        paths[missing] if ids.kind != IdKind.LIKELY else [],
+        f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, which is read as a blank.",
+        "",
+        Outcome.MENDED,
+        "image(s) have a placeholder for an id, which ties them to no other image.",
+    )
+    return ids._replace(cells=ids.cells.mask(missing, ""))
+
+
+def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account: Account) -> list[Ids]:
+    tags = dicom_ids(rows["file"], paths, rows.get("domain", pd.Series("", rows.index)))
+    patients, studies = (tags[tag].reindex(rows.index, fill_value="") for tag in tags)
+    places = [Ids(IdKind.PATIENT, "PatientID", "DICOM's PatientID", patients)]
+    if not config.group_pattern:
+        for kind, pattern in ((IdKind.PATIENT, id_names.PATIENT_IN_PATH), (IdKind.PART, id_names.PART_IN_PATH)):
+            ids = _unlike_classes(ids_in(paths, pattern), rows)
+            if kind == IdKind.PATIENT or FEWEST_IDS <= ids.nunique() < (ids != "").sum():
+                places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
+    unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
+    account.remark(
+        "anonymous_dicom",
+        unknown if "folder" not in rows and "group" not in rows and not config.group_pattern else [],
+        "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together.",
+        "If you know their patients, give a table with a patient_id column, or set data.group_pattern.",
+        note="DICOM image(s) name no patient, so one patient's studies may be on two sides of the split.",
+    )
+    if (patients[tags.index] == "").any():
+        places.append(Ids(IdKind.PART, "study", "DICOM's StudyInstanceUID", studies))
+    return places
+
+
+def _unlike_classes(ids: pd.Series, rows: pd.DataFrame) -> pd.Series:
+    """Without ids that only count a class's images or name a class, as in `person/person_12.jpg`."""
+    names = {folded(name) for name in rows["label"].unique()} if "label" in rows else set()
+    counting = [each for each in ids.unique() if {folded(each), folded(each).rstrip("0123456789 _-")} & names - {""}]
+    return ids.mask(ids.isin(counting) & ~ids.str.match("(?i)patient|subject"), "")
+
+
+def _spans(ids: pd.Series, groups: pd.Series) -> float:
+    """The share of rows whose id occurs in several groups."""
+    both = (ids != "") & (groups != "")
+    return float((groups[both].groupby(ids[both]).transform("nunique") > 1).mean()) if both.any() else 0.0
+
+
+def _patients(places: Sequence[Ids], index: pd.Index) -> pd.Series:
+    return _merged([each for each in places if each.kind == IdKind.PATIENT], index)
+
+
+def _merged(places: Sequence[Ids], index: pd.Index) -> pd.Series:
+    """Rows that share an id in any place are one group, named by the first place that has an id for it."""
+    groups = pd.Series("", index, dtype=object)
+    for place in places:
+        ids = place.cells.astype(object)
+        if not (groups != "").any():
+            groups = ids
+            continue
+        groups, ids = (_one_spelling(each) for each in (groups, ids))
+        if place.kind == IdKind.PART and _spans(ids, patients := _patients(places, index)) > 0.25:
+            # Each patient's lesions are numbered from 1, so a number says nothing across patients.
+            ids = ids.where(patients == "", "")
+        sets = linked_rows(numbered(groups, ""), numbered(ids, ""))
+        names = groups.where(groups != "", (f"{place.name} " + ids).where(ids != "", ""))
+        ranked = pd.DataFrame({"later": groups == "", "name": names, "set": sets}).sort_values(["later", "name"])
+        groups = pd.Series(ranked.groupby("set")["name"].first().to_numpy()[sets], index, dtype=object)
+    return groups
+
+
+def _one_spelling(ids: pd.Series) -> pd.Series:
+    spellings: dict[str, str] = {}
+    return ids.map({name: spellings.setdefault(folded(name), name) for name in sorted(ids.unique())})
+
+
+def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account: Account) -> list[Ids]:
+    """Folders of one name are tied across classes, since that may be one patient with two diagnoses."""
+    used = rows["folder"][(rows["folder"] != "") & ~are_placeholders(rows["folder"], NO_ID)]
+    if not used.duplicated().any():
+        return []
+    names = sorted(used.unique())
+    fewest = FEWEST_NUMBERED_FOLDERS if all(re.search(r"\d", name) for name in names) else FEWEST_NAMED_FOLDERS
+    # A few names that every class has, such as 40X and 100X, are no patients either.
+    if used.groupby(rows["label"][used.index]).nunique().median() >= fewest and len(names) > FEWEST_NUMBERED_FOLDERS:
+        where = f"the folder below the class, as in {names[0]}"
+        return [Ids(IdKind.PATIENT, "folder", where, used.reindex(paths.index, fill_value=""))]
+    if not config.levels:
+        layouts = rows["levels"].unique() if "levels" in rows else []
+        pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
+        yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
+        account.remark(
+            "folders_below_classes",
+            paths[used.index],
+            f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients.",
+            f"If each is a patient, set data.{yes}; if their images may be split freely, data.group_pattern="
+            f"{NO_PATTERN}. If they are the classes, or patients lie deeper, name each level in data.levels.",
+            Outcome.QUESTION,
+        )
+    return []
+
+
+def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, account: Account) -> None:
+    roles = [rows[role] for role in ("domain", "label") if role in rows]
+    cells = len(pd.concat(roles, axis=1).drop_duplicates()) if roles else 1
+    folders = pd.Series([path.rpartition("/")[0] for path in paths.tolist()], paths.index, dtype=object)
+    for pattern in (id_names.SIDE_IN_NAME, id_names.LIKELY_IN_PATH, id_names.NUMBER_IN_NAME, id_names.OWN_FOLDER):
+        ids = _unlike_classes(ids_in(paths, pattern), rows)
+        ids = ids[(ids != "") & ~are_placeholders(ids, id_names.NO_PATIENT)]
+        # A bare number says little, since every folder may count its files from 1.
+        is_bare = pattern in (id_names.NUMBER_IN_NAME, id_names.OWN_FOLDER)
+        scope = folders if is_bare else rows.get("domain", pd.Series("", rows.index))
+        keys = scope[ids.index].astype(object) + "/" + ids
+        shared, count = keys[keys.duplicated(keep=False)], ids.nunique()
+        plenty = count >= max(FEWEST_IDS, 2 * cells) and len(ids) <= MOST_IMAGES_OF_ID * count
+        if len(shared) > len(paths) / 4 and (plenty if is_bare else count > 2):
+            example = listing(paths[shared.index[shared == shared.iloc[0]]], 2, " and ")
+            yes = shlex.quote(pattern.pattern)
+            account.ask(
+                "ids_in_names",
+                f"Paths such as {example} may be of one patient.",
+                f"If so, set data.group_pattern={yes}; if not, data.group_pattern={NO_PATTERN}.",
+            )
+            return
