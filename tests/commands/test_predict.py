@@ -63,13 +63,13 @@ def test_out_never_replaces_the_data_or_the_runs_own_files(clinic):
             pdg_jax.evaluate(run, out=out)
 
 
-def test_groups_that_may_be_several_patients_get_a_warning(clinic, tmp_path, caplog):
+def test_groups_that_may_be_several_patients_are_never_pooled(clinic, tmp_path):
     rows = pd.read_csv(clinic[1])[:4]
     rows = rows.assign(path=[clinic[1].parent / path for path in rows["path"]], group=["1", "1", "NA", "NA"])
     rows.drop(columns="domain").assign(Hospital_name=list("abaa"), cohort="one").to_csv(tmp_path / "new.csv")
-    pdg_jax.predict(clinic[0], tmp_path / "new.csv", tmp_path / "out.csv", groups=tmp_path / "groups.csv")
-    assert "may give the site ('Hospital_name')" in caplog.text
-    assert "tie unrelated images: 'NA'" in caplog.text
-    caplog.clear()
-    pdg_jax.evaluate(clinic[0], tmp_path / "new.csv")
-    assert "tie unrelated images: 'NA'" in caplog.text
+    arguments, groups = (clinic[0], tmp_path / "new.csv", tmp_path / "out.csv"), tmp_path / "groups.csv"
+    with pytest.raises(pdg_jax.UserError, match=r"data\.domain_column=Hospital_name"):
+        pdg_jax.predict(*arguments, groups=groups)
+    for heading, images in (("Hospital_name", [1, 1, 1, 1]), ("", [2, 1, 1])):
+        pdg_jax.predict(*arguments, groups=groups, overrides={"data.domain_column": heading})
+        assert pd.read_csv(groups)["images"].tolist() == images

@@ -146,9 +146,9 @@ def test_melanoma_domains_and_labels(tmp_path):
 
 def test_the_melanoma_split_by_lesion_has_no_leak(tmp_path):
     skin(tmp_path)
-    for split, leaks in (("auto", {"group_in_validation", "group_in_target"}), ("stratified", set())):
+    for split, leaks in (("auto", {"leak_in_validation", "leak_in_target"}), ("stratified", set())):
         found = pdg_jax.audit(pdg_jax.load_config("melanoma", {"data.path": tmp_path, "data.split": split}))
-        assert {each["kind"] for each in found["findings"] if each["kind"].startswith("group_in")} == leaks
+        assert {each["kind"] for each in found["findings"] if each["kind"].startswith("leak_in")} == leaks
 
 
 @pytest.mark.parametrize(("target", "counts"), [("APTOS", [7, 9]), ("Messidor-1", [10, 6]), ("Messidor-2", [7, 9])])

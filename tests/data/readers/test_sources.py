@@ -11,7 +11,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
-from pdg_jax.evaluation.seen import notes_on_seen, write_seen
+from pdg_jax.evaluation.seen import Seen
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_keys
@@ -87,13 +87,12 @@ def test_a_sources_name_holds_out_all_its_entries(config, name, later, domain):
 
 def test_a_patient_of_a_source_is_recognised_in_a_plain_table(config, tmp_path):
     data = data_of(config)
-    write_seen(tmp_path, Collection.load(data, 8).split(data, 0))
+    seen = Seen.of(Collection.load(data, 8).split(data, 0))
     for number in (1, 2):
         picture(tmp_path / f"later/{number}.png", 90 + number)
     (tmp_path / "later/t.csv").write_text("path,label,group\n1.png,ill,17\n2.png,ill,71\n")
     later = Collection.load(DataConfig(path=str(tmp_path / "later/t.csv")), 8)
-    (note,) = notes_on_seen(tmp_path, later, {"all": np.arange(2)})
-    assert note.startswith("1 new image(s) of all are in 1 group(s)")
+    assert [bool(reason) for reason in seen.reasons(later.keys)[0]] == [True, False]
 
 
 def test_two_tables_of_one_source_may_use_the_same_ids(config):
