@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.devices.hardware import enable_compilation_cache
@@ -20,6 +19,7 @@ from pdg_jax.evaluation.loading import load_model
 from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
+from pdg_jax.files.progress import Progress
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.explanations import Explained
 
@@ -62,14 +62,14 @@ def explain(
     files = images.files()
     enable_compilation_cache()
     runtime = {key: value for key, value in overrides.items() if key.startswith("runtime.")}
-    trained = load_model(images.model, overrides=runtime)
+    trained = load_model(images.model, overrides=runtime).with_decoding(images.config)
     chosen = None if for_class is None else class_number(for_class, trained.classes)
     kind = choose_map(trained, kind)
 
-    with explanations.writing(folder, kind) as written, tqdm(unit="image", leave=False, disable=None) as bar:
+    with explanations.writing(folder, kind) as written, Progress("Explaining") as progress:
         for table, explained in _explained(trained, files, kind, chosen):
             written.add(table, explained)
-            bar.update(len(table))
+            progress.advance(len(table))
     if written.unreadable:
         log.warning(
             "%s image(s) cannot be read, and have no heat map. %s lists them all:%s",

@@ -7,28 +7,29 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import PIL
-from tqdm import tqdm
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data import handover
 from pdg_jax.data.images import decoding
 from pdg_jax.data.images.decoding import Trait
 from pdg_jax.data.images.first_decoder import Change, change_in
+from pdg_jax.data.images.recipes import recipe_of
 from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
 from pdg_jax.errors import UserError, as_urls, brief, bullets, require
 from pdg_jax.files.copies import url_of, version_of
+from pdg_jax.files.progress import with_progress
 from pdg_jax.files.storage import building, cache_bucket, cache_folder, fingerprint, read_json, write_json
 from pdg_jax.files.threads import threaded
 
 # Part of the cache's key. Raise it when `decoding.compact` changes its output.
-REVISION = 2
+REVISION = 3
 DICOM_DECODERS = ("pydicom", "imagecodecs", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
 SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
 
@@ -44,7 +45,9 @@ class Prepared:
     # The rows that have each trait.
     traits: dict[Trait, list[int]]
     # The value of `data.grey_range` that they were prepared with.
-    grey_range: str = "each_image"
+    grey_range: str
+    # (rows, 2): the darkest and brightest value of each image that a range applies to. NaN for the others.
+    levels: np.ndarray
 
     @property
     def revised(self) -> list[int]:
@@ -68,7 +71,8 @@ def shared_cache() -> str | None:
 def cache_key(files: list[str], config: DataConfig, image_size: int) -> str:
     # Installing a decoder can make a file readable.
     decoders = [PIL.__version__, [name for name in DICOM_DECODERS if importlib.util.find_spec(name)]]
-    return fingerprint([REVISION, decoders, decoding.stored_side(image_size), config.preprocess, _state_of(files)])
+    recipe = str(recipe_of(config))
+    return fingerprint([REVISION, decoders, decoding.stored_side(image_size), recipe, _state_of(files)])
 
 
 def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, store: str | None) -> Prepared:
@@ -82,7 +86,7 @@ def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, 
                     _refuse_missing(files)
                 if not config.skip_unreadable:
                     _refuse_oversized(files)
-                _write(files, scratch, image_size, config.preprocess)
+                _write(files, scratch, image_size, recipe_of(config))
         if store and (made or not handover.is_there(f"{store}/{key}")):
             handover.send(folder, f"{store}/{key}")
     return _opened(folder)
@@ -126,7 +130,10 @@ def _explaining_cache() -> Iterator[None]:
 def _opened(folder: Path) -> Prepared:
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
     traits = {Trait(name): rows for name, rows in read_json(folder / "traits.json").items()}
-    return Prepared(Records.open(folder), np.load(folder / "digests.npy"), faults, traits)
+    digests, levels = np.load(folder / "digests.npy"), np.load(folder / "levels.npy")
+    return Prepared(
+        Records.open(folder), digests, faults, traits, read_json(folder / "recipe.json")["grey_range"], levels
+    )
 
 
 def changes_since_first_release(files: list[str], prepared: Prepared) -> dict[int, Change]:
@@ -142,9 +149,7 @@ def changes_since_first_release(files: list[str], prepared: Prepared) -> dict[in
             return Change.NONE
 
     rows = sorted([*prepared.revised, *prepared.faults])
-    found = zip(
-        rows, threaded(change_of, tqdm(rows, "Comparing", unit="image", leave=False, disable=None)), strict=True
-    )
+    found = zip(rows, threaded(change_of, with_progress(rows, "Comparing")), strict=True)
     changes: dict[int, Change] = {row: change for row, change in found if change != Change.NONE}
     write_json(cached, changes)
     return changes
@@ -192,15 +197,28 @@ def _refuse_oversized(files: list[str]) -> None:
     require(not faults, f"{len(faults)} image(s) are too large. {SKIP_HINT}:{bullets(faults)}")
 
 
-def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> None:
-    digests = np.zeros(len(files), "S16")
+@dataclass(frozen=True)
+class _Measuring(decoding.Recipe):
+    """Also notes the levels of the image that it decodes."""
+
+    levels: np.ndarray = field(kw_only=True)
+
+    def black_and_white(self, values: np.ndarray) -> tuple[float, float]:
+        self.levels[:] = decoding.levels_of(values)
+        if values.ndim == 3 and self.levels[1] >= decoding.SENSOR_RANGE:
+            self.levels[:] = 0, 2**16 - 1
+        return super().black_and_white(values)
+
+
+def _write(files: list[str], folder: Path, image_size: int, recipe: decoding.Recipe) -> None:
+    digests, levels = np.zeros(len(files), "S16"), np.full((len(files), 2), np.nan)
     faults, traits = {}, {}
 
     def compacted(row: int) -> bytes:
         try:
             raw = embedded.read_bytes(files[row])
             digests[row] = hashlib.sha256(raw).digest()[:16]
-            image, found = decoding.compact_with_traits(raw, image_size, preprocess)
+            image, found = decoding.compact_with_traits(raw, image_size, _Measuring(**vars(recipe), levels=levels[row]))
         except decoding.UnreadableImage as error:
             faults[row] = str(error)
             return b"unreadable"
@@ -208,9 +226,11 @@ def _write(files: list[str], folder: Path, image_size: int, preprocess: str) -> 
             traits[row] = found
         return image
 
-    progress = tqdm(range(len(files)), "Preparing", unit="image", leave=False, disable=None)
+    progress = with_progress(range(len(files)), "Preparing")
     write_records(folder, threaded(compacted, progress, threads=embedded.reading_threads(files[0])), len(files))
     np.save(folder / "digests.npy", digests)
+    np.save(folder / "levels.npy", levels)
+    write_json(folder / "recipe.json", vars(recipe))
     write_json(folder / "faults.json", dict(sorted(faults.items())))
     rows_with = collections.defaultdict(list)
     for row in sorted(traits):

@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, UInt8
 
-from pdg_jax.config import parse_section
+from pdg_jax.config import AUTO, READING_RULES, DataConfig, parse_section
+from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe
+from pdg_jax.data.images.recipes import SAME_AS_ARRAYS, recipe_of
 from pdg_jax.data.manifest import all_numbers
 from pdg_jax.errors import require
 from pdg_jax.methods import METHODS
@@ -51,11 +53,15 @@ class Predictor:
     kernels: Kernels = FULL_PRECISION
     # Whether `data.classes` gave the classes, as grades from the lowest.
     grades: bool = False
-    # How a group's images make one answer: "mean" or "worst".
+    # How a group's images make one answer: "mean" or "worst". With "none", they make none.
     group_rule: str = "mean"
     # Whether a user's Dropout and BatchNorm predict in evaluation mode. The first release left them in training mode,
     # and never updated BatchNorm's statistics, so its models must stay in it.
     evaluation_mode: bool = False
+    # As the `data` keys of these names. `recipe` has them for the decoder.
+    grey_range: str = EACH_IMAGE
+    frame: int = AUTO
+    earlier_decoder: bool = True
     # False for a bundle, which may come from anyone.
     may_import: bool = True
 
@@ -66,9 +72,35 @@ class Predictor:
         finished, settings = finished_method(experiment.method), experiment.settings
         method = None if type(finished) is Method else {"name": experiment.method_name, **dataclasses.asdict(finished)}
         data, flips = settings.data, settings.model.test_flips
-        grades, rule = bool(data.classes), data.group_rule
-        predictor = cls(architecture, method, classes, domains, flips, data.preprocess, grades=grades, group_rule=rule)
+        recipe = recipe_of(data)
+        predictor = cls(
+            *(architecture, method, classes, domains, flips, recipe.preprocess),
+            grades=bool(data.classes),
+            group_rule=data.group_rule,
+            grey_range=recipe.grey_range,
+            # An earlier release took the first frame unasked, which is no choice for new images.
+            frame=AUTO if recipe.earlier_decoder and data.frame == 0 else data.frame,
+            earlier_decoder=recipe.earlier_decoder,
+        )
         return dataclasses.replace(predictor, evaluation_mode=predictor.has_own_code)
+
+    def data_keys(self) -> dict[str, Any]:
+        """The fields of a `DataConfig` with which `Collection.of` gives the pixels that this model takes.
+
+        `rules` selects the decoder. It is not for reading new data, nor for a new run to inherit.
+        """
+        rules = SAME_AS_ARRAYS - 1 if self.earlier_decoder else READING_RULES
+        return {"preprocess": self.preprocess, "grey_range": self.grey_range, "frame": self.frame, "rules": rules}
+
+    def with_decoding(self, config: DataConfig) -> "Predictor":
+        """With the `data.frame` and `data.grey_range` that were given for new images. "auto" keeps the model's."""
+        grey_range = self.grey_range if config.grey_range == "auto" else recipe_of(config).grey_range
+        frame = self.frame if config.frame == AUTO else config.frame
+        return dataclasses.replace(self, grey_range=grey_range, frame=frame)
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return recipe_of(DataConfig(**self.data_keys()))
 
     @property
     def ordered(self) -> bool:
@@ -96,7 +128,7 @@ class Predictor:
             "classes": list(self.classes),
             "domains": list(self.domains),
             "image_size": self.architecture.image_size,
-            "preprocess": self.preprocess,
+            "preprocess": str(self.recipe),
             "group_rule": self.group_rule,
         }
 

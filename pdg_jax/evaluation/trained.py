@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pdg_jax.config import RuntimeConfig
+from pdg_jax.config import DataConfig, RuntimeConfig
 from pdg_jax.data.images import decoding
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.records import Records
@@ -55,8 +55,10 @@ class TrainedModel:
 
     Its public members are `classes`, `predict`, `features`, `heat_maps`, `pixels` and `module`.
 
-    Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 arrays, Pillow images,
-    files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
+    Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 or uint16 arrays, Pillow
+    images, files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
+    A picture gives one answer in all these forms, except that to a model of an earlier release a large JPEG looks
+    a little unlike its array.
 
     Example:
         >>> import jax, numpy as np, pdg_jax
@@ -160,7 +162,7 @@ class TrainedModel:
         def decode(numbered: tuple[int, Any]) -> np.ndarray:
             index, image = numbered
             try:
-                return decoding.load(image, self.predictor.architecture.image_size, self.predictor.preprocess)
+                return decoding.load(image, self.predictor.architecture.image_size, self.predictor.recipe)
             except decoding.UnreadableImage as error:
                 name = f" ({image})" if isinstance(image, str | os.PathLike) else ""
                 raise UserError(f"Image {index}{name} {error}.") from error
@@ -198,6 +200,9 @@ class TrainedModel:
 
     def with_group_rule(self, rule: str) -> "TrainedModel":
         return dataclasses.replace(self, predictor=dataclasses.replace(self.predictor, group_rule=rule))
+
+    def with_decoding(self, config: DataConfig) -> "TrainedModel":
+        return dataclasses.replace(self, predictor=self.predictor.with_decoding(config))
 
     @functools.cached_property
     def placed(self) -> Params:
@@ -248,7 +253,10 @@ def _from_bundle(folder: Path, layout: Layout) -> TrainedModel:
     weights = bundle.whole_file(folder, bundle.WEIGHTS, stored)
     params = read_tensors(weights)
     calibration = Calibration.read(bundle.whole_file(folder, run_folder.CALIBRATION, stored), len(predictor.classes))
-    bundle.warn_of_edits(folder, stored, predictor.summary() | calibration.fitted_numbers())
+    in_use = predictor.summary() | calibration.fitted_numbers()
+    if predictor.earlier_decoder and stored.get("preprocess") == predictor.preprocess:
+        del in_use["preprocess"]  # Such a bundle's own preprocess.py is the earlier decoder, and needs no telling.
+    bundle.warn_of_edits(folder, stored, in_use)
     if predictor.has_own_code:
         log.info("The bundle's method is not one of pdg_jax's, so its %s answers.", bundle.STABLEHLO)
         graph = bundle.stored_graph(folder, stored, calibration.temperature)
@@ -275,8 +283,14 @@ def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> Tra
         log.warning("%s has not finished. Using its model of step %d, without calibration.", run, step)
     if predictor.method:
         run_folder.announce_import(run, predictor.method["name"])
-    if predictor.has_own_code and record.get("method_digest") not in (None, method_digest(predictor.spec.method)):
-        log.warning("The method's file was edited after %s began, so its answers may differ from the run's.", run)
+    if predictor.method and predictor.has_own_code:
+        require(
+            record.get("method_digest") in (None, method_digest(predictor.spec.method)),
+            f"The file of the method {predictor.method['name']} was edited after the run in {run} began. Its code "
+            "makes the answers, so the run's scores and calibration may no longer hold. Undo the edit, and keep "
+            "your changes in a copy of the file; or use a bundle that was exported before it; or train again in "
+            "another --workdir.",
+        )
     _check_weights(predictor, params, checkpoints.folder, run / run_folder.RECORD, run_folder.RESTORE)
     return TrainedModel(predictor, params, calibration or Calibration(), step, layout)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from pdg_jax.data.checks.decoded import DESCRIPTIONS
+from pdg_jax.data.checks.decoded import descriptions
 from pdg_jax.data.checks.findings import roles
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.images.decoding import resize
@@ -81,9 +81,8 @@ def write_audit_page(
         copies=[strip(*each) for each in _copy_sets(rows, copies, dataset.prepared.digests)],
         copy_sets=copies.nunique(),
         decoded=[
-            strip(f"{len(traits[trait]):,} {words}.", sample(np.array(traits[trait]), SAMPLES))
-            for trait, words in DESCRIPTIONS.items()
-            if trait in traits
+            strip(sentence, sample(np.array(traits[trait]), SAMPLES))
+            for trait, sentence in descriptions(dataset.prepared).items()
         ],
         sheets=sheets,
         sheets_left_out=len(cells) - len(shown),

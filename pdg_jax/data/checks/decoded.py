@@ -1,35 +1,81 @@
 """What decoding did to the images, and what it had to guess or drop."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
 
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.findings import Finding
-from pdg_jax.data.images.decoding import Trait
+from pdg_jax.data.findings import Finding, Outcome
+from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED, Trait, parse_range
+from pdg_jax.data.prepare import Prepared
 
 # Each follows a number of images.
 DESCRIPTIONS = {
     Trait.WINDOWED: "DICOM image(s) are shown through their own window or table",
     Trait.STRETCHED: "image(s) are stretched from their darkest to their brightest value",
     Trait.INVERTED: "DICOM image(s) are inverted, as their tags say",
-    Trait.SEVERAL_FRAMES: "file(s) hold several frames, of which only the first is used",
+    Trait.SEVERAL_FRAMES: "file(s) hold several frames, of which only the one that data.frame names is used",
     Trait.FAULTY_TAGS: "DICOM file(s) have an invalid window or slope, which is ignored, or disagree about inversion",
     Trait.BLANK: "image(s) are of one colour all over",
 }
 ADVICE = {
-    Trait.SEVERAL_FRAMES: "If the first frame is not the one that was labelled, save that one as a file of its own.",
-    Trait.FAULTY_TAGS: "Look at them on audit's page. Correct the tags of any that look wrong.",
-    Trait.BLANK: "They show the model nothing. Remove them or, for DICOM, correct their window.",
+    Trait.SEVERAL_FRAMES: (Outcome.MENDED, ""),
+    Trait.FAULTY_TAGS: (Outcome.MENDED, "Look at them on audit's page. Correct the tags of any that look wrong."),
+    Trait.BLANK: (Outcome.FACT, "They show the model nothing. Remove them or, for DICOM, correct their window."),
 }
+# Two bits more make values four times as large.
+OTHER_DEPTH = 3.5
+
+
+def sentences(counts: Mapping[Trait, int], grey_range: str) -> dict[Trait, str]:
+    """One for each trait that some image has."""
+    words = dict(DESCRIPTIONS)
+    if grey_range != EACH_IMAGE:
+        low, high = parse_range(grey_range)
+        words[Trait.STRETCHED] = f"image(s) are stretched over one range, in which {low:g} is black and {high:g} white"
+    return {trait: f"{counts[trait]:,} {words[trait]}." for trait in words if trait in counts}
+
+
+def descriptions(prepared: Prepared) -> dict[Trait, str]:
+    return sentences({trait: len(rows) for trait, rows in prepared.traits.items()}, prepared.grey_range)
 
 
 def decoding_account(collection: Collection) -> list[str]:
     """Sentences on the documented rules that applied."""
-    traits = collection.prepared.traits
-    return [f"{len(traits[each]):,} {DESCRIPTIONS[each]}." for each in DESCRIPTIONS if each in traits.keys() - ADVICE]
+    return [sentence for trait, sentence in descriptions(collection.prepared).items() if trait not in ADVICE]
 
 
 def decoding_remarks(collection: Collection) -> Iterator[Finding]:
-    for trait, advice in ADVICE.items():
-        if rows := collection.prepared.traits.get(trait):
-            examples = [[path] for path in collection.manifest.rows["path"][rows]]
-            yield Finding(trait.value, len(rows), f"{len(rows):,} {DESCRIPTIONS[trait]}.", advice, examples)
+    prepared = collection.prepared
+    for trait, sentence in descriptions(prepared).items():
+        rows = prepared.traits[trait]
+        examples = [[path] for path in collection.manifest.rows["path"][rows]]
+        if trait in ADVICE:
+            outcome, advice = ADVICE[trait]
+            yield Finding(trait.value, len(rows), sentence, advice, examples, outcome, note=sentence)
+        elif trait == Trait.STRETCHED and prepared.grey_range == EACH_IMAGE:
+            advice = "If their levels matter, give one range for all, as in --config.data.grey_range=0,4095"
+            note = f"{sentence} The model cannot compare their levels."
+            yield Finding(trait.value, len(rows), sentence, advice, examples, Outcome.MENDED, note)
+    if prepared.grey_range.startswith(FITTED):
+        yield from _other_depths(collection)
+
+
+def _other_depths(collection: Collection) -> Iterator[Finding]:
+    """A site whose brightest image is far darker than another's usual one may store fewer bits."""
+    low, high = parse_range(collection.prepared.grey_range)
+    brightest = pd.Series(collection.prepared.levels[:, 1] - low).dropna()
+    sites = brightest.groupby(collection.manifest.rows["domain"]).agg(["max", "median"])
+    if len(sites) < 2:
+        return
+    dark, bright = sites["max"].idxmin(), sites["median"].idxmax()
+    if OTHER_DEPTH * sites.at[dark, "max"] < sites.at[bright, "median"]:
+        yield Finding(
+            "bit_depths",
+            len(sites),
+            f"The sites may differ in bit depth: the values of {dark} end at {sites.at[dark, 'max'] + low:g}, and "
+            f"those of {bright} usually reach {sites.at[bright, 'median'] + low:g}.",
+            f"If so, stretch each image alone with --config.data.grey_range={EACH_IMAGE}. If a value means the same "
+            f"at every site, give --config.data.grey_range={low:g},{high:g}",
+            outcome=Outcome.QUESTION,
+        )

@@ -1,8 +1,8 @@
 """An image file to upright RGB pixels: the one route for training, scoring and prediction.
 
 Exported bundles carry a copy of this file, so it imports nothing of its package. It needs NumPy and Pillow, pydicom for
-DICOM, and imagecodecs for the compressions that Pillow lacks. Its parts: sources, ordinary images, more than 8 bits,
-DICOM, and the optional preprocessing.
+DICOM, and imagecodecs for the compressions that Pillow lacks. Its parts: the recipe, sources, ordinary images, more
+than 8 bits, DICOM, and the optional preprocessing.
 """
 
 import contextlib
@@ -16,8 +16,9 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -27,7 +28,11 @@ MAX_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000")
 # Sensors put 10, 12 or 14 bits in 16. A 16-bit colour file that goes beyond this uses the whole range, as photos do.
 SENSOR_RANGE = 2**14
-ORIENTATION_TAG, BITS_TAG, PLANAR_TAG = 0x0112, 0x0102, 0x011C
+ORIENTATION_TAG, BITS_TAG, PLANAR_TAG, SUBFILE_TAG, MPO_ENTRIES_TAG = 0x0112, 0x0102, 0x011C, 0x00FE, 0xB002
+# `data.grey_range` is this, or LOW,HIGH. That has the prefix if it was fitted on the training images.
+EACH_IMAGE, FITTED = "each_image", "fitted:"
+# Below this share of the range an image looks black. 12 bits reach a sixteenth of 16.
+NEARLY_BLACK = 1 / 12
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
@@ -57,21 +62,106 @@ class Trait(enum.StrEnum):
     BLANK = "blank"
 
 
-def load(path: Source, size: int, preprocess: str = "none") -> np.ndarray:
+@dataclass(frozen=True)
+class Recipe:
+    """How a model's images are decoded. As text, it is `preprocess` in bundle.json: `none`, or `fundus;frame=0`."""
+
+    preprocess: str = "none"
+    # The values of an image with more than 8 bits that become black and white.
+    grey_range: str = EACH_IMAGE
+    # Which of a file's several frames is the picture. With None, such a file is unreadable.
+    frame: int | None = None
+    # Models of earlier releases saw large JPEGs decoded at 1/2 to 1/8 of their size, which no array can match.
+    earlier_decoder: bool = False
+
+    def __str__(self) -> str:
+        parts = [self.preprocess]
+        parts += [f"grey_range={self.grey_range}"] if self.grey_range != EACH_IMAGE else []
+        parts += [f"frame={self.frame}"] if self.frame is not None else []
+        return ";".join([*parts, "earlier_decoder"] if self.earlier_decoder else parts)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        preprocess, *parts = text.split(";")
+        options = dict(part.partition("=")[::2] for part in parts)
+        frame = int(options["frame"]) if "frame" in options else None
+        return cls(preprocess, options.get("grey_range", EACH_IMAGE), frame, "earlier_decoder" in options)
+
+    def frame_among(self, count: int, traits: set[Trait]) -> int:
+        if count <= 1:
+            return 0
+        if self.frame is None or self.frame >= count:
+            raise UnreadableImage(
+                f"has {count} frames; choose one with --config.data.frame=N, where N is from 0 to {count - 1}"
+            )
+        traits.add(Trait.SEVERAL_FRAMES)
+        return self.frame
+
+    def black_and_white(self, values: np.ndarray) -> tuple[float, float]:
+        """What becomes 0 and 255 in an image of these values. Refuses one that `grey_range` would blank."""
+        if self.grey_range == EACH_IMAGE:
+            content = np.nan_to_num(values.astype(np.float32))
+            return (0, 2**16 - 1) if fills_16_bits(values) else (content.min(), content.max())
+        low, high = parse_range(self.grey_range)
+        darkest, brightest = levels_of(values)
+        # Whoever gives a range may mean to hide much. A fitted one holds all of the images that the model knows.
+        fitted, black = self.grey_range.startswith(FITTED), low + NEARLY_BLACK * (high - low)
+        white = np.count_nonzero(values > high) > (0.5 if fitted else 0.9) * np.count_nonzero(values > black)
+        if white or brightest < (black if fitted and darkest < brightest else low):
+            raise UnreadableImage(
+                f"has values from {darkest:g} to {brightest:g}, and would be nearly {'white' if white else 'black'} "
+                f"in the range {low:g} to {high:g}. To train, keep one scale for all images with "
+                f"--config.data.grey_range={min(low, darkest):.8g},{max(high, brightest):.8g} or, for mixed bit "
+                f"depths, stretch each alone with --config.data.grey_range={EACH_IMAGE}. For a trained model, give "
+                "that key the range that means the same in this file's units"
+            )
+        return low, high
+
+
+# The first frame, as earlier releases decoded it.
+EARLIER_RECIPE = Recipe(frame=0, earlier_decoder=True)
+
+
+def parse_range(grey_range: str) -> tuple[float, float]:
+    """Raises `ValueError` unless it is LOW,HIGH."""
+    low, high = map(float, grey_range.removeprefix(FITTED).split(","))
+    if not -math.inf < low < high < math.inf:
+        raise ValueError(f"{grey_range} is not a range")
+    return low, high
+
+
+def levels_of(values: np.ndarray) -> tuple[float, float]:
+    """The darkest and brightest value, but for a few dead or hot pixels and for marks of missing data."""
+    valid = values[np.abs(values) < 1e30] if values.dtype.kind == "f" else values.ravel()
+    if not valid.size:
+        return 0, 0
+    spared = min(8 + valid.size // 5000, valid.size // 100)
+    ordered = np.partition(valid, (spared, valid.size - 1 - spared))
+    return float(ordered[spared]), float(ordered[-1 - spared])
+
+
+def fills_16_bits(values: np.ndarray) -> bool:
+    """Whether these are the colours of a photo, which need no stretching."""
+    return values.ndim == 3 and values.max() >= SENSOR_RANGE
+
+
+def load(path: Source, size: int, preprocess: str | Recipe = "none") -> np.ndarray:
     """Returns the uint8 array of (size, size, 3) that the model is given for an image.
 
-    `path` may also be a file's bytes, a Pillow image, or a uint8 array of (height, width) or (height, width, channels)
-    whose channels are grey, RGB or RGBA. Raises `UnreadableImage` with the cause.
+    `path` may also be a file's bytes, a Pillow image, or a uint8 or uint16 array of (height, width) or (height, width,
+    channels) whose channels are grey, RGB or RGBA. `size` and `preprocess` are `image_size` and `preprocess` of
+    bundle.json. Raises `UnreadableImage` with the cause.
     """
-    return resize(decode(compact(_as_file(path), size, preprocess)), size)
+    recipe = Recipe.parse(preprocess) if isinstance(preprocess, str) else preprocess
+    return resize(decode(compact(_as_file(path, recipe), size, recipe)), size)
 
 
-def _as_file(source: Source) -> bytes:
+def _as_file(source: Source, recipe: Recipe) -> bytes:
     """The bytes of a file that holds the picture, so that every kind of source takes the same route."""
     if isinstance(source, np.ndarray):
-        source = _from_array(source)
+        source = _from_array(source, recipe)
     if isinstance(source, Image.Image):
-        return _from_pillow(source)
+        return _from_pillow(source, recipe)
     if isinstance(source, bytes | bytearray | memoryview):
         check_size(bytes(source))
         return bytes(source)
@@ -80,19 +170,26 @@ def _as_file(source: Source) -> bytes:
     raise UnreadableImage(f"is a {type(source).__name__}, and not a path, bytes, a Pillow image or a NumPy array")
 
 
-def _from_array(pixels: np.ndarray) -> Image.Image:
-    if pixels.dtype != np.uint8:
-        raise UnreadableImage(f"is an array of {pixels.dtype}; give uint8 values from 0 to 255")
+def _from_array(pixels: np.ndarray, recipe: Recipe) -> Image.Image:
     if not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,), (4,)):
         raise UnreadableImage(f"has the shape {pixels.shape}; give (height, width) or (height, width, 1, 3 or 4)")
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    if pixels.dtype == np.uint8:
+        return Image.fromarray(pixels)
+    # Only a range tells what other numbers mean: they might be an 8-bit picture's, divided by 255.
+    measured = pixels.ndim == 2 and pixels.dtype.kind in "iuf" and recipe.grey_range != EACH_IMAGE
+    if pixels.dtype.name != "uint16" and not measured:
+        raise UnreadableImage(f"is an array of {pixels.dtype}; give uint8 values from 0 to 255, or uint16 values")
+    if pixels.ndim == 3:
+        return _stretch_colour(pixels, None, set(), recipe)
+    return Image.fromarray(stretch(pixels, recipe.black_and_white(pixels)))
 
 
-def _from_pillow(image: Image.Image) -> bytes:
+def _from_pillow(image: Image.Image, recipe: Recipe) -> bytes:
     if image.width * image.height > MAX_PIXELS:
         raise TooManyPixels
     # Until Pillow has decoded an opened file, nothing can have edited it. The file itself is then the better source:
-    # it has all the bits of 16-bit colour, and a large JPEG is shrunk as it was in training.
+    # it has all the bits of 16-bit colour, and tells whether there are further frames.
     if getattr(image, "tile", None) and image.format in (*FORMATS, "MPO") and not image.tell():
         file = getattr(image, "fp", None)
         if isinstance(file, io.BytesIO) and not file.closed:
@@ -101,7 +198,7 @@ def _from_pillow(image: Image.Image) -> bytes:
             return read(name)
     buffer = io.BytesIO()
     with _naming_faults():
-        upright = to_rgb(ImageOps.exif_transpose(image))
+        upright = to_rgb(ImageOps.exif_transpose(image), recipe)
         upright.info.clear()
         upright.save(buffer, "PPM")
     return buffer.getvalue()
@@ -159,23 +256,26 @@ def stored_side(size: int) -> int:
     return max(256, size * 3 // 2)
 
 
-def compact(raw: bytes, size: int, preprocess: str = "none") -> bytes:
+def compact(raw: bytes, size: int, preprocess: str | Recipe = "none") -> bytes:
     """A file's bytes as a plain RGB image that is quick to decode, after decoding all of it to find any fault."""
-    return compact_with_traits(raw, size, preprocess)[0]
+    return compact_with_traits(raw, size, Recipe.parse(preprocess) if isinstance(preprocess, str) else preprocess)[0]
 
 
-def compact_with_traits(raw: bytes, size: int, preprocess: str = "none") -> tuple[bytes, set[Trait]]:
-    side = stored_side(size)
+def compact_with_traits(raw: bytes, size: int, recipe: Recipe) -> tuple[bytes, set[Trait]]:
+    side, preprocess = stored_side(size), recipe.preprocess
     traits: set[Trait] = set()
-    image, plain = open_rgb(raw, side, traits)
-    if all(low == high for low, high in image.getextrema()):  # type: ignore[misc]
-        traits.add(Trait.BLANK)
+    image, plain = open_rgb(raw, side, traits, recipe)
+    # Averaging whole blocks first is several times quicker than filtering all of a large photo.
+    gap = None if recipe.earlier_decoder else 1.5
     if preprocess == "fundus":
-        image = crop_fundus(image)
+        image = crop_fundus(image.reduce(max(min(image.size) // (2 * side), 1)) if gap else image)
     large = min(image.size) > side
     if large:
         scale = side / min(image.size)
-        image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BILINEAR)
+        shape = (round(image.width * scale), round(image.height * scale))
+        image = image.resize(shape, Image.Resampling.BILINEAR, reducing_gap=gap)
+    if all(low == high for low, high in image.getextrema()):  # type: ignore[misc]
+        traits.add(Trait.BLANK)
     if preprocess == "shades_of_grey":
         image = shades_of_grey(image)
     if plain and not large and preprocess == "none":
@@ -198,42 +298,82 @@ def resize(image: Image.Image, size: int) -> np.ndarray:
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
-def open_rgb(raw: bytes, side: int, traits: set[Trait]) -> tuple[Image.Image, bool]:
+def open_rgb(raw: bytes, side: int, traits: set[Trait], recipe: Recipe = EARLIER_RECIPE) -> tuple[Image.Image, bool]:
     """Returns the upright RGB image, and whether `decode(raw)` gives the same one. Adds to `traits`.
 
-    A large JPEG may come back smaller, though never with a side below `side`.
+    From the earlier decoder, a large JPEG may come back smaller, though never with a side below `side`.
     """
     if not raw:
         raise UnreadableImage("is empty")
     with _naming_faults():
-        return (_dicom(raw, traits), False) if is_dicom(raw) else _ordinary(raw, side, traits)
+        return (_dicom(raw, traits, recipe), False) if is_dicom(raw) else _ordinary(raw, side, traits, recipe)
 
 
-def _ordinary(raw: bytes, side: int, traits: set[Trait]) -> tuple[Image.Image, bool]:
-    image = Image.open(io.BytesIO(raw), formats=FORMATS)
+def _ordinary(raw: bytes, side: int, traits: set[Trait], recipe: Recipe) -> tuple[Image.Image, bool]:
+    image = _at_frame(raw, traits, recipe)
     if image.width * image.height > MAX_PIXELS:
         raise TooManyPixels
-    # A camera's JPEG (MPO) has further frames too, but they are previews of the first.
-    if image.format != "MPO" and getattr(image, "is_animated", False):
-        traits.add(Trait.SEVERAL_FRAMES)
-    if (samples := _deep_colour(image, raw)) is not None:
+    if (samples := _deep_colour(image, raw, recipe)) is not None:
         traits.add(Trait.DEEP_COLOUR)
-        return to_rgb(_stretch_colour(samples, image.info.get("transparency"), traits)), False
+        return to_rgb(_stretch_colour(samples, image.info.get("transparency"), traits, recipe)), False
     if image.mode.startswith(("I", "F")):
         traits.add(Trait.STRETCHED)
     stored = image.size
-    # A JPEG decodes several times faster at 1/2, 1/4 or 1/8 of its size.
-    image.draft(None, (side, side))
+    if recipe.earlier_decoder:
+        image.draft(None, (side, side))
     if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
         image.info["transparency"] = _in_eight_bits(image.info["transparency"], bits=raw[24])
     image.load()
     plain = (
         image.format in ("JPEG", "PNG")
         and (image.mode, image.size) == ("RGB", stored)
+        and not image.tell()
         and not image.has_transparency_data
         and image.getexif().get(ORIENTATION_TAG, 1) not in range(2, 9)
     )
-    return (image, True) if plain else (to_rgb(ImageOps.exif_transpose(image)), False)
+    return (image, True) if plain else (to_rgb(ImageOps.exif_transpose(image), recipe), False)
+
+
+def _at_frame(raw: bytes, traits: set[Trait], recipe: Recipe) -> Image.Image:
+    image = _opened(raw)
+    if not getattr(image, "is_animated", False):
+        return image
+    # The earlier decoder took the first page, whatever it and the others held.
+    if recipe.earlier_decoder and recipe.frame == 0:
+        traits.update([] if image.format == "MPO" else [Trait.SEVERAL_FRAMES])
+        return image
+    frames = _frames(image)
+    page = frames[recipe.frame_among(len(frames), traits)]
+    return _opened(raw, 0 if recipe.earlier_decoder and len(frames) == 1 else page)
+
+
+def _opened(raw: bytes, page: int = 0) -> Any:
+    image = Image.open(io.BytesIO(raw), formats=FORMATS)
+    if page:
+        image.seek(page)
+    return image
+
+
+def _frames(image: Any) -> list[int]:
+    """The pages that are pictures of their own, and not previews, masks or the levels of a pyramid."""
+    if image.format == "MPO":
+        kinds = [entry["Attribute"]["MPType"] for entry in image.mpinfo[MPO_ENTRIES_TAG]]
+        return [page for page, kind in enumerate(kinds) if not page or kind.startswith("Multi-Frame")]
+    if image.format != "TIFF":
+        return list(range(image.n_frames))
+    sizes = {}
+    for page in range(image.n_frames):
+        image.seek(page)
+        # Bit 0 marks a reduced copy, and bit 2 a mask.
+        if not image.tag_v2.get(SUBFILE_TAG, 0) & 0b101:
+            sizes[page] = image.size
+    width, height = max(sizes.values(), key=math.prod, default=(0, 0))
+
+    def is_reduced(across: int, down: int) -> bool:
+        """Many writers mark nothing. A copy has at most half the size, and the same shape to within a pixel."""
+        return across < width and across <= (width + 1) // 2 and abs(across * height - down * width) <= width + height
+
+    return [page for page, size in sizes.items() if not is_reduced(*size)] or [0]
 
 
 def _in_eight_bits(colour: int | tuple[int, ...], bits: int) -> int | tuple[int, ...]:
@@ -241,10 +381,10 @@ def _in_eight_bits(colour: int | tuple[int, ...], bits: int) -> int | tuple[int,
     return tuple(each >> (bits - 8) for each in colour) if isinstance(colour, tuple) else colour * 255 // (2**bits - 1)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, recipe: Recipe = EARLIER_RECIPE) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        grey = stretch(values)
+        grey = stretch(values, recipe.black_and_white(values))
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey).convert("RGB")
@@ -257,21 +397,25 @@ def stretch(values: np.ndarray, bounds: tuple[float, float] | None = None) -> np
     """Maps `bounds`, by default the darkest and brightest value, to 0 and 255. A flat image becomes mid-grey."""
     values = np.nan_to_num(values.astype(np.float32))
     low, high = bounds or (values.min(), values.max())
-    scaled = (values - low) * (255 / (high - low)) if high > low else np.full_like(values, 128)
+    scaled = (values.clip(low, high) - low) * (255 / (high - low)) if high > low else np.full_like(values, 128)
     return scaled.clip(0, 255).round().astype(np.uint8)
 
 
-def _deep_colour(image: Any, raw: bytes) -> np.ndarray | None:
+def _deep_colour(image: Any, raw: bytes, recipe: Recipe) -> np.ndarray | None:
     """The upright 16-bit RGB or RGBA samples of a file that Pillow would spoil; None for any other file.
 
     Pillow keeps only the top 8 bits of colour, which leaves 12-bit values nearly black. It also garbles 16-bit planes.
     """
     if colour_depth(image, raw) <= 8:
         return None
+    page = image.tell()
+    if page and image.format != "TIFF":
+        raise UnreadableImage("is an animation in 16-bit colour; save the frame that you want as a file of its own")
     if image.format == "TIFF" and image.tag_v2.get(PLANAR_TAG) == 2:
-        planes = _extra("imagecodecs", "has 16-bit colour planes").tiff_decode(raw)
+        planes = _extra("imagecodecs", "has 16-bit colour planes").tiff_decode(raw, index=page)
         return _turned(np.moveaxis(planes[: len(image.mode)], 0, -1), image.tag_v2.get(ORIENTATION_TAG))
-    if np.asarray(Image.open(io.BytesIO(raw), formats=FORMATS))[..., :3].max() >= SENSOR_RANGE >> 8:
+    top_bytes_serve = recipe.earlier_decoder and recipe.grey_range == EACH_IMAGE
+    if top_bytes_serve and np.asarray(_opened(raw, page))[..., :3].max() >= SENSOR_RANGE >> 8:
         return None
     if image.format == "JPEG2000":
         return _extra("imagecodecs", "is JPEG 2000 of more than 8 bits a colour").jpeg2k_decode(raw)
@@ -280,7 +424,7 @@ def _deep_colour(image: Any, raw: bytes) -> np.ndarray | None:
         return np.frombuffer(raw, ">u2", count, start).reshape(image.height, image.width, 3)
     if image.format == "TIFF":
         channels, order = image.tile[0].args[0].split(";16")
-        return _both_bytes(raw, channels, order.replace("N", sys.byteorder[0].upper()))
+        return _both_bytes(raw, channels, order.replace("N", sys.byteorder[0].upper()), page)
     if image.tile[0].args == "LA;16B":
         # Read as RGBA, a pixel's four bytes arrive untouched.
         return _unpacked_as(raw, "RGBA").view(">u2")[..., [0, 0, 0, 1]]
@@ -303,15 +447,15 @@ def colour_depth(image: Any, raw: bytes) -> int:
     return 8
 
 
-def _both_bytes(raw: bytes, channels: str, order: str) -> np.ndarray:
+def _both_bytes(raw: bytes, channels: str, order: str, page: int = 0) -> np.ndarray:
     """Told the wrong byte order, Pillow keeps the low bytes instead. `order` is the true one: B or L."""
     wrong = "L" if order == "B" else "B"
-    high, low = (_unpacked_as(raw, f"{channels.upper()};16{each}") for each in (order, wrong))
+    high, low = (_unpacked_as(raw, f"{channels.upper()};16{each}", page) for each in (order, wrong))
     return high.astype(np.uint16) << 8 | low
 
 
-def _unpacked_as(raw: bytes, rawmode: str) -> np.ndarray:
-    image: Any = Image.open(io.BytesIO(raw), formats=("PNG", "TIFF"))
+def _unpacked_as(raw: bytes, rawmode: str, page: int = 0) -> np.ndarray:
+    image = _opened(raw, page)
     image.tile = [
         tile._replace(args=rawmode if image.format == "PNG" else (rawmode, *tile.args[1:])) for tile in image.tile
     ]
@@ -325,11 +469,13 @@ def _turned(samples: np.ndarray, orientation: int | None) -> np.ndarray:
     return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def _stretch_colour(samples: np.ndarray, clear_colour: tuple[int, ...] | None, traits: set[Trait]) -> Image.Image:
+def _stretch_colour(
+    samples: np.ndarray, clear_colour: tuple[int, ...] | None, traits: set[Trait], recipe: Recipe
+) -> Image.Image:
     """One stretch serves all three channels, so that hues are kept."""
-    if samples[..., :3].max() < SENSOR_RANGE:
+    if recipe.grey_range != EACH_IMAGE or not fills_16_bits(samples[..., :3]):
         traits.add(Trait.STRETCHED)
-    colour = stretch(samples[..., :3], None if Trait.STRETCHED in traits else (0, 2**16 - 1))
+    colour = stretch(samples[..., :3], recipe.black_and_white(samples[..., :3]))
     if clear_colour is not None:
         colour[(samples == clear_colour).all(-1)] = 255
     if samples.shape[2] == 3:
@@ -349,8 +495,8 @@ def is_dicom(start: bytes) -> bool:
     return start[128:132] == b"DICM" or bool(re.match(bare, start[:8], re.DOTALL))
 
 
-def _dicom(raw: bytes, traits: set[Trait]) -> Image.Image:
-    """The first frame, as a viewer shows it."""
+def _dicom(raw: bytes, traits: set[Trait], recipe: Recipe) -> Image.Image:
+    """One frame, as a viewer shows it."""
     pydicom = _extra("pydicom", "is DICOM")
     dataset = pydicom.dcmread(io.BytesIO(raw), force=True)
     if not any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
@@ -367,24 +513,27 @@ def _dicom(raw: bytes, traits: set[Trait]) -> Image.Image:
     frames = str(dataset.get("NumberOfFrames") or 1).strip()
     if not frames.isdigit():
         raise UnreadableImage(f"is DICOM whose NumberOfFrames is {frames!r}, which is not a count")
-    if int(frames) > 1:
-        traits.add(Trait.SEVERAL_FRAMES)
+    video = dataset.file_meta.get("TransferSyntaxUID") in pydicom.uid.MPEGTransferSyntaxes
+    frame = 0 if video else recipe.frame_among(int(frames), traits)
+    if frame and dataset.get("PerFrameFunctionalGroupsSequence"):
+        # `_frame_tags` reads the first.
+        del dataset.PerFrameFunctionalGroupsSequence[:frame]
     if not dataset.file_meta.get("TransferSyntaxUID"):
         implicit, little = dataset.original_encoding
         explicit = pydicom.uid.ExplicitVRLittleEndian if little else pydicom.uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian if implicit else explicit
-    stored = _first_frame(dataset)
+    stored = _stored_frame(dataset, frame)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         return Image.fromarray(_through_palette(stored, dataset))
     if stored.ndim == 2:
-        return Image.fromarray(_grey_pipeline(stored, dataset, traits)).convert("RGB")
+        return Image.fromarray(_grey_pipeline(stored, dataset, traits, recipe)).convert("RGB")
     if stored.dtype == np.uint8:
         return Image.fromarray(stored)
     traits.add(Trait.STRETCHED)
-    return Image.fromarray(stretch(stored))
+    return Image.fromarray(stretch(stored, recipe.black_and_white(stored.ravel())))
 
 
-def _first_frame(dataset: Any) -> np.ndarray:
+def _stored_frame(dataset: Any, index: int) -> np.ndarray:
     """The stored values, or RGB. pydicom leaves decompression to Pillow, which lacks what `_missing_codec` names.
 
     imagecodecs fills that gap. Of pydicom's own plug-ins for it, pylibjpeg-libjpeg is under the GPL, and GDCM aborts
@@ -397,10 +546,10 @@ def _first_frame(dataset: Any) -> np.ndarray:
         raise UnreadableImage(f"is a DICOM video ({syntax.name}); save the frames that you want as images")
     if codec and not importlib.util.find_spec("imagecodecs"):
         with contextlib.suppress(RuntimeError):
-            return pixels.pixel_array(dataset, index=0)
+            return pixels.pixel_array(dataset, index=index)
     if codec:
-        _decompress(dataset, codec)
-    return pixels.pixel_array(dataset, index=0)
+        _decompress(dataset, codec, index)
+    return pixels.pixel_array(dataset, index=0 if codec else index)
 
 
 def _missing_codec(dataset: Any) -> str:
@@ -418,12 +567,12 @@ def _missing_codec(dataset: Any) -> str:
     return "jpeg2k" if syntax in uid.JPEG2000TransferSyntaxes and dataset.SamplesPerPixel > 1 else ""
 
 
-def _decompress(dataset: Any, codec: str) -> None:
-    """Replaces the pixel data by the plain first frame. Signs and colour spaces are left for pydicom to interpret."""
+def _decompress(dataset: Any, codec: str, index: int) -> None:
+    """Replaces the pixel data by one plain frame. Signs and colour spaces are left for pydicom to interpret."""
     from pydicom import encaps, uid
 
     imagecodecs = _extra("imagecodecs", f"is DICOM compressed as {dataset.file_meta.TransferSyntaxUID.name}")
-    frame = encaps.get_frame(dataset.PixelData, 0, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
+    frame = encaps.get_frame(dataset.PixelData, index, number_of_frames=int(dataset.get("NumberOfFrames") or 1))
     # libjpeg would fill a missing end with grey. Entropy-coded data never hold the end marker.
     if b"\xff\xd9" not in frame:
         raise UnreadableImage("is DICOM whose compressed pixels are truncated")
@@ -445,7 +594,7 @@ def _decompress(dataset: Any, codec: str) -> None:
     dataset.PhotometricInterpretation = decoded_as.get(name := dataset.PhotometricInterpretation, name)
 
 
-def _grey_pipeline(stored: np.ndarray, dataset: Any, traits: set[Trait]) -> np.ndarray:
+def _grey_pipeline(stored: np.ndarray, dataset: Any, traits: set[Trait], recipe: Recipe) -> np.ndarray:
     """Stored values to 8 bits through the modality, VOI and presentation transforms of DICOM PS3.3 C.11.
 
     pydicom's functions for these miss functional groups and padding, wrap round in 8-bit tables, and give a range that
@@ -456,8 +605,7 @@ def _grey_pipeline(stored: np.ndarray, dataset: Any, traits: set[Trait]) -> np.n
     brightness = _voi(values, signed, dataset, traits)
     if brightness is None:
         traits.add(Trait.STRETCHED)
-        content = np.nan_to_num(values[~padding]).astype(np.float32)
-        grey = stretch(values, (content.min(), content.max()))
+        grey = stretch(values, recipe.black_and_white(values[~padding]))
     else:
         traits.add(Trait.WINDOWED)
         grey = stretch(brightness, (0, 1))

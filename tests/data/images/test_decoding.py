@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from pdg_jax.data.images import decoding
-from tests.scans import deep_png
+from tests.scans import deep_png, item, scan
 
 RED, BLUE = (200, 30, 30), (30, 30, 200)
 
@@ -180,6 +180,71 @@ def test_bytes_pillow_images_and_arrays_give_the_pixels_of_the_file(tmp_path, sh
         np.testing.assert_array_equal(decoding.load(source, 32, preprocess), expected)
 
 
+@pytest.mark.parametrize("preprocess", ["none", "fundus"])
+def test_a_large_jpeg_gives_the_pixels_of_its_array(preprocess):
+    raw = saved(Image.effect_mandelbrot((1600, 1100), (-2, -1, 1, 1), 40).convert("RGB"), "JPEG")
+    array = np.asarray(Image.open(io.BytesIO(raw)))
+    np.testing.assert_array_equal(decoding.load(raw, 32, preprocess), decoding.load(array, 32, preprocess))
+
+
+def test_the_earlier_decoder_shrinks_a_jpeg_as_it_decodes():
+    raw = saved(Image.effect_noise((1024, 1024), 60).convert("RGB"), "JPEG")
+    quarter = Image.open(io.BytesIO(raw))
+    quarter.draft(None, (256, 256))
+    np.testing.assert_array_equal(decoded(raw, "none;earlier_decoder"), quarter)
+
+
+@pytest.mark.parametrize("recipe", ["none", "none;grey_range=0,40000"])
+@pytest.mark.parametrize("scale", [1, 9])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_uint16_array_gives_the_pixels_of_its_file(recipe, scale, channels):
+    samples = scale * TWELVE_BITS[..., :channels]
+    raw = deep_png(samples)
+    for source in (samples, samples.astype(">u2"), Image.open(io.BytesIO(raw))):
+        np.testing.assert_array_equal(decoding.load(source, 8, recipe), decoding.load(raw, 8, recipe))
+
+
+def stack(kind, *images, **options):
+    return saved(images[0], kind, save_all=True, append_images=images[1:], **options)
+
+
+GREYS = [Image.new("RGB", (8, 8), (level,) * 3) for level in (10, 120, 240)]
+LEVELS = np.array([10, 120, 240], np.uint16)[:, None, None] * np.ones((8, 8), np.uint16)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        *(stack(kind, *GREYS, lossless=True) for kind in ("TIFF", "GIF", "PNG", "WEBP")),
+        stack("TIFF", GREYS[0], GREYS[2].resize((4, 4)), *GREYS[1:]),
+        stack("TIFF", *map(Image.fromarray, LEVELS)),
+        imagecodecs.tiff_encode(np.stack([LEVELS] * 3, -1), photometric="rgb"),
+        scan(LEVELS, NumberOfFrames=3),
+    ],
+    ids=["tiff", "gif", "png", "webp", "with a thumbnail", "deep grey", "deep colour", "dicom"],
+)
+def test_a_frame_must_be_chosen(raw):
+    for recipe in ("none", "none;earlier_decoder", "none;frame=3"):
+        with pytest.raises(decoding.UnreadableImage, match=r"has 3 frames.*--config.data.frame=N"):
+            decoded(raw, recipe)
+    assert [decoded(raw, f"none;grey_range=0,255;frame={frame}").mean() for frame in range(3)] == [10, 120, 240]
+
+
+def test_a_dicom_frame_has_its_own_window():
+    windows = [item(WindowCenter=centre, WindowWidth=255, VOILUTFunction="LINEAR_EXACT") for centre in (0, 147.5)]
+    groups = [item(FrameVOILUTSequence=[window]) for window in windows]
+    assert (
+        decoded(scan(LEVELS[:2], NumberOfFrames=2, PerFrameFunctionalGroupsSequence=groups), "none;frame=1") == 100
+    ).all()
+
+
+def test_previews_and_pyramid_levels_are_not_frames():
+    small = [Image.new("RGB", size) for size in ((24, 16), (7, 4))]
+    for raw in (stack("TIFF", flag(), *small), stack("TIFF", *small, flag()), stack("MPO", flag(), *small)):
+        assert_is_flag(decoded(raw))
+        assert_is_flag(decoded(raw, "none;frame=1"))
+
+
 def test_an_opened_photo_is_read_as_its_file_unless_it_was_edited(tmp_path):
     exif, file = Image.Exif(), tmp_path / "a.jpg"
     exif[decoding.ORIENTATION_TAG] = 6
@@ -187,7 +252,7 @@ def test_an_opened_photo_is_read_as_its_file_unless_it_was_edited(tmp_path):
     expected = decoding.load(file, 32)
     for opened in (Image.open(file), Image.open(io.BytesIO(file.read_bytes()))):
         np.testing.assert_array_equal(decoding.load(opened, 32), expected)
-    np.testing.assert_allclose(decoding.load(opened.copy(), 32), expected.astype(int), atol=4)
+    np.testing.assert_array_equal(decoding.load(opened.copy(), 32), expected)
     opened.paste((0, 0, 0), (0, 0, 1200, 800))
     assert not decoding.load(opened, 32).any()
 
