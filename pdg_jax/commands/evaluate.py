@@ -15,6 +15,7 @@ from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
 from pdg_jax.data.manifest import folded
+from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import joined, scored_parts
 from pdg_jax.devices.cluster import join_cluster
@@ -75,6 +76,8 @@ def evaluate(
     join_cluster(runtime)
     enable_compilation_cache()
     trained = open_model(run, runtime)
+    if data:
+        trained = trained.with_decoding(config)
     if config.group_rule != "auto":
         trained = trained.with_group_rule(config.group_rule)
     results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
@@ -99,7 +102,9 @@ def _on_own_data(run: Path, record: dict[str, Any], trained: TrainedModel, confi
 
 def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
     """Labels match the model's classes by name. The validation scores are the run's own."""
-    manifest, classes = read_manifest(config), trained.predictor.classes
+    task, classes = task_of_run(record), trained.predictor.classes
+    config = with_task(config, classes, task)
+    manifest = read_manifest(config)
     findings = [*manifest.remarks, *group_remarks(manifest.rows["group"].unique())]
     known = {folded(name): name for name in classes}
     foreign = [name for name in manifest.rows["label"].unique() if folded(name) not in known]
@@ -109,13 +114,12 @@ def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, con
         require_answers([*findings, Finding("unknown_labels", len(foreign), message, advice, outcome=Outcome.QUESTION)])
     rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[folded(name)]))
     manifest = dataclasses.replace(manifest, rows=rows, classes=classes)
-    collection = Collection.unchecked(manifest, config, record["model"]["image_size"])
+    decoding = trained.predictor.data_keys()
+    collection = Collection.unchecked(manifest, dataclasses.replace(config, **decoding), record["model"]["image_size"])
     if config.group_rule == "auto" and trained.predictor.group_rule != "worst":
-        config = dataclasses.replace(config, positive=task_of_run(record)["positive"])
-        trained, findings = (
-            trained.with_group_rule(group_rule(config, manifest)),
-            [*findings, *rule_findings(config, manifest)],
-        )
+        config = dataclasses.replace(config, positive=task["positive"], classes=task.get("classes", ""))
+        trained = trained.with_group_rule(group_rule(config, manifest))
+        findings += rule_findings(config, manifest)
     parts = {name: members[collection.readable[members]] for name, members in scored_parts(manifest).items()}
     new, not_new, on_leaks = _apart_from_seen(Seen.read(run), collection, parts)
     findings += [*collection.unreadable_findings(), *decoding_remarks(collection), *on_leaks]

@@ -13,7 +13,7 @@ from pdg_jax.data.copies import Copies, find_copies
 from pdg_jax.data.findings import Finding, Outcome, require_answers
 from pdg_jax.data.identity import ImageKeys, linked_rows, numbered, patient_ids
 from pdg_jax.data.images.first_decoder import Change
-from pdg_jax.data.images.grey_range import with_grey_range
+from pdg_jax.data.images.grey_range import prepare_in_one_range
 from pdg_jax.data.leaks import Side
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, changes_since_first_release, prepare
@@ -53,8 +53,11 @@ class Collection:
     ) -> "Collection":
         rows, targets = manifest.rows, named_domains(config.target, manifest, "data.target")
         held_out = rows["domain"].isin(targets) | (rows["split"] == "test")
-        config = with_grey_range(config, rows["file"][~held_out].tolist())
-        return cls(manifest, preparing(rows["file"].tolist(), config, image_size), config=config)
+        return cls(
+            manifest,
+            prepare_in_one_range(rows["file"].tolist(), held_out.to_numpy(), config, image_size, preparing),
+            config=config,
+        )
 
     def unreadable_findings(self) -> list[Finding]:
         faults = [list(each) for each in self.unreadable.items()]

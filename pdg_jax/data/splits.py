@@ -46,7 +46,6 @@ class Split:
     leaks_kept: int = 0
     # What the gate found, if the split has just been drawn.
     findings: tuple[Finding, ...] = ()
-    parted: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, manifest: Manifest, uses: np.ndarray, order: np.ndarray, **fields: Any) -> "Split":

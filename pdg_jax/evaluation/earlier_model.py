@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdg_jax.config import AUTO, IMAGE_SIZE, DataConfig, ModelConfig
+from pdg_jax.data.images.decoding import EACH_IMAGE
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.positive import positive_indices
+from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.evaluation.seen import Seen
 from pdg_jax.evaluation.trained import is_bundle, read_weights
-from pdg_jax.files.arguments import fetched
+from pdg_jax.files.arguments import fetched, model_folder
 from pdg_jax.files.paths import json_with
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.models.architecture import AnyArchitecture
@@ -70,8 +72,10 @@ def with_inherited(experiment: Experiment) -> Experiment:
     """Fills in the keys about the input and the task that the config leaves open: from the model that it continues, or
     else with their usual values."""
     data, model, earlier = experiment.settings.data, experiment.settings.model, earlier_model(experiment.settings.model)
-    pixels: dict[str, Any] = {"preprocess": earlier.predictor.preprocess if earlier else "none"}
-    data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data) - {"rules"}})
+    pixels = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
+    # A model that has no range of its own must not keep these data from getting one.
+    pixels = {key: value for key, value in pixels.items() if key != "rules" and value != EACH_IMAGE}
+    data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data)})
     if model.image_size == AUTO:
         model = dataclasses.replace(
             model, image_size=earlier.predictor.architecture.image_size if earlier else IMAGE_SIZE
@@ -89,6 +93,7 @@ def _left_open(data: DataConfig) -> set[str]:
 def _with_task(data: DataConfig, earlier: EarlierModel) -> DataConfig:
     """Data that share no class with the earlier model are another task, and take only its way of reading tables."""
     task, classes = earlier.task, earlier.predictor.classes
+    data = with_task(data, classes, task)
     labels = set(map(folded, read_manifest(data).classes))
     if labels.isdisjoint(map(folded, classes)):
         return data
@@ -105,12 +110,12 @@ def _with_task(data: DataConfig, earlier: EarlierModel) -> DataConfig:
 
 def _local(source: str) -> str:
     url = bucket_url(source)
-    return str(fetched(url)) if url else source
+    return model_folder(fetched(url) if url else source)
 
 
 def holds_a_model(source: str) -> bool:
     """Whether this is the folder of a run, a sweep or a bundle. A hub model's has a config.json too."""
-    folder = Path(source).expanduser()
+    folder = Path(model_folder(source)).expanduser()
     if not source or not folder.is_dir() or (folder / DESCRIPTION).exists():
         return False
     record = folder / run_folder.RECORD
@@ -120,7 +125,7 @@ def holds_a_model(source: str) -> bool:
 
 def read_model(source: str) -> tuple[Weights, EarlierModel]:
     """The backbone at the size that it trained at, and the rest."""
-    folder = Path(source).expanduser()
+    folder = Path(model_folder(source)).expanduser()
     require(not (folder / run_folder.LISTING).exists(), f"{source} is a sweep. Give the folder of one of its runs.")
     record = None if is_bundle(folder) else run_folder.read_record(folder)
     require(

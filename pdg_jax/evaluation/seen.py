@@ -141,18 +141,3 @@ class Seen:
         groups = rows[rows["id"] != NO_KEY].groupby(["domain", "id"]).any().groupby("domain").mean()
         doubtful = groups.index[(groups["known"] > 0.5) & (groups["sure"] == 0)].tolist()
         return [scope_question(doubtful, "the data that the model learnt from")] if doubtful else []
-
-
-def stored_seen(run: Path) -> dict[str, np.ndarray]:
-    return Seen.read(run).tensors
-
-
-def seen_keys(dataset: Dataset) -> dict[str, np.ndarray]:
-    return Seen.of(dataset).tensors
-
-
-def in_seen_group(seen: dict[str, np.ndarray], groups: pd.Series, sources: tuple[str, ...]) -> np.ndarray:
-    return np.zeros(len(groups), bool)
-
-
-from pdg_jax.data.identity import file_keys  # noqa: E402, F401

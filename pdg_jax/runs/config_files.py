@@ -43,7 +43,7 @@ RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
     *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
     *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable", "group_rule"),
-    *("group_pattern", "group_scope", "near_copies", "frame"),
+    *("group_pattern", "group_scope", "near_copies", "frame", "grey_range"),
 )
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 RECIPES = ("papers", "recommended")

@@ -14,7 +14,7 @@ from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
 from pdg_jax.data.manifest import ONLY_DOMAIN
 from pdg_jax.data.prepare import Preparing, prepare
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.sources import SCHEMES, TABLES, read_manifest
+from pdg_jax.data.readers.sources import SCHEMES, read_manifest
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.data.splits import Split
 from pdg_jax.errors import UserError, bucket_url, listing, require
@@ -77,23 +77,13 @@ def own_collection(run: Path, record: dict[str, Any], config: DataConfig, prepar
 
 
 def reading_of(path: str, record: dict[str, Any]) -> dict[str, Any]:
-    """The `data` section for other data at `path`: the run's own headings, without what belongs to its own files.
-
-    A table's label map is about its codes, so a folder, whose names may be classes already, does not inherit it.
-    """
-    data = record["data"] | {
-        "path": path,
-        "benchmark": "",
-        "target": "",
-        "validation_domains": "",
-        "image_folder": "",
-        "sources": (),
-        "levels": "",
-        "group_rule": task_of_run(record)["group_rule"],
-        "rules": DataConfig().rules,
+    """The `data` keys for other data at `path`, before `with_task` adds the headings and the label map that fit."""
+    kept = {
+        key: record["data"][key]
+        for key in ("sheet", "encoding", "skip_unreadable", "near_copies")
+        if key in record["data"]
     }
-    own_map_was_for_folders = not is_of_first_release(record) and not record["data"]["path"].lower().endswith(TABLES)
-    return data if path.lower().endswith(TABLES) or own_map_was_for_folders else data | {"label_map": ()}
+    return kept | {"path": path, "group_rule": task_of_run(record)["group_rule"]}
 
 
 def is_of_first_release(record: dict[str, Any]) -> bool:

@@ -112,8 +112,9 @@ def test_what_decoding_guessed_or_dropped_is_a_finding(tree, tmp_path):
     (folder / "tags.dcm").write_bytes(scan(ramp.T, WindowCenter=3, WindowWidth=0))
     (folder / "blank.dcm").write_bytes(scan(ramp, WindowCenter=900, WindowWidth=9))
     (folder / "IM0001").write_bytes(scan(ramp[::-1], syntax=uid.ImplicitVRLittleEndian, preamble=False))
-    found = audited(tmp_path / "tree")
+    found = audited(tmp_path / "tree", keys={"data.frame": 1})
     assert {each["kind"]: [Path(name).stem for [name] in each["examples"]] for each in found["findings"]} == {
+        "stretched": ["IM0001", "frames", "tags"],
         "several_frames": ["frames"],
         "faulty_tags": ["tags"],
         "blank": ["blank"],

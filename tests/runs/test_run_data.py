@@ -14,7 +14,7 @@ from pdg_jax.commands.train import _default_folder
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_data import own_collection, reading_of
+from pdg_jax.runs.run_data import own_collection
 from pdg_jax.runs.run_folder import READING_RULES
 from tests.support import ROOT, picture
 
@@ -65,20 +65,6 @@ def test_data_that_did_change_are_blamed(tmp_path, folders, later):
     picture(tmp_path / folders.split()[0] / "1.png", 9)
     with pytest.raises(UserError, match="have changed"):
         own_collection(Path("run"), record, DataConfig(path=str(tmp_path)))
-
-
-@pytest.mark.parametrize(
-    ("own", "other", "later", "inherited"),
-    [
-        ("a.csv", "b.parquet", {}, True),
-        ("a.csv", "b", {READING_RULES: 2}, False),
-        ("a", "b", {}, False),
-        ("a", "b", {READING_RULES: 2}, True),
-    ],
-)
-def test_other_data_inherit_a_label_map_that_was_made_for_their_kind(own, other, later, inherited):
-    record = {"data": {"path": own, "label_map": ["0=0", "1=0", "2=1"]}} | later
-    assert bool(reading_of(other, record)["label_map"]) == inherited
 
 
 @pytest.fixture

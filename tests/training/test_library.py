@@ -157,7 +157,7 @@ def test_a_model_that_cannot_work_is_refused():
         model(np.zeros((1, 12, 12, 3), np.uint8))
 
 
-def test_the_manuals_method_with_batchnorm_dropout_and_state_resumes_averages_and_exports(tmp_path, caplog):
+def test_the_manuals_method_with_batchnorm_dropout_and_state_resumes_averages_and_exports(tmp_path):
     source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-method.md").read_text(), re.DOTALL)[1]
     source = source.replace('{"risk": risk}', '{"dropped": (features == 0).ravel() @ jnp.arange(features.size)}')
     (tmp_path / "centres.py").write_text(source)
@@ -174,8 +174,8 @@ def test_the_manuals_method_with_batchnorm_dropout_and_state_resumes_averages_an
     (tmp_path / "centres.py").write_text(source.replace("momentum=0.9", "momentum=0.5"))
     with pytest.raises(UserError, match="was edited after the run"):
         pdg_jax.train(config, parts)
-    pdg_jax.load_model(whole)
-    assert "The method's file was edited" in caplog.text
+    with pytest.raises(UserError, match="was edited after the run"):
+        pdg_jax.load_model(whole)
     (tmp_path / "centres.py").write_text(source)
     assert pdg_jax.train(config, parts) == results
     assert weights_of(parts) == weights_of(whole)

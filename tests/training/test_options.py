@@ -56,7 +56,7 @@ def test_resumes_and_exports(method, tmp_path):
     train_until(7, config, tmp_path / "parts")
     assert pdg_jax.train(config, tmp_path / "parts") == results
     assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
-    flips = {"gentle": "both", "trivial": "horizontal", "none": "none"}[config.data.augmentation]
+    flips = {"gentle": "both", "trivial": "none", "none": "none"}[config.data.augmentation]
     assert TrainedModel.open(tmp_path / "whole", RuntimeConfig()).predictor.flips == flips
 
     bundle, table = (
