@@ -58,6 +58,7 @@ def convert(
         weights = _backbone_of(os.fspath(source), folder, [name for name, value in given.items() if value is not None])
     else:
         weights = Weights.load(os.fspath(source), **given)
+    require(not weights.question, weights.question)
     _require_room(folder, weights)
     weights.save(folder)
     log.info("Wrote a %s. Train with --config.model.pretrained=%s", weights.architecture.in_words(), folder)

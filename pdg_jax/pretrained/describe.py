@@ -2,7 +2,10 @@
 
 import dataclasses
 import logging
+import shlex
 from typing import Any
+
+import numpy as np
 
 from pdg_jax.errors import listing, require
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, AnyArchitecture, Architecture
@@ -28,8 +31,11 @@ ACTIVATIONS = {
 VIRCHOW = (1280, 3416)
 
 
-def describe(foreign: Foreign, source: Source, given: Fields) -> Architecture:
-    """What the user gave comes first, then the files beside the weights, then the family's habit, with a warning."""
+def describe(foreign: Foreign, source: Source, given: Fields) -> tuple[Architecture, list[str]]:
+    """What the user gave comes first, then the files beside the weights, then the family's habit.
+
+    Also returns the fields that are only guessed, because weights with such tensors differ in them.
+    """
     structure = foreign.structure()
     stated = stated_vit(source, structure) | given
     usual = _usual(foreign, structure, stated)
@@ -45,20 +51,53 @@ def describe(foreign: Foreign, source: Source, given: Fields) -> Architecture:
     if "pooling" not in given and fields["pooling"] in ("class", "class_and_mean"):
         fields["class_token"] = True
     require(
-        fields["heads"],
-        f"Nothing says how many heads this ViT of width {structure['width']} has. Run `convert --heads N`.",
-    )
-    require(
         fields["activation"] in ACTIVATIONS,
         f"The activation {fields['activation']!r} is neither a GELU nor SiLU, which we need.",
     )
     check_pixels(fields)
-    if "mean" not in stated and foreign.naming.library != "torchvision":
+    guessed = [name for name in _in_doubt(foreign, source, fields) if name not in stated]
+    if not fields["heads"]:
+        guessed, fields["heads"] = list(dict.fromkeys(["heads", *guessed])), 1
+    if "mean" not in stated and not guessed:
         open_fields = ["heads", "activation", "mean", "std"]
         open_fields += [name for name in ("pooling", "rotary") if fields[name] not in ("class", "none")]
-        assumed = [f"{name} {fields[name]}" for name in open_fields if name not in stated]
-        log.warning("No config came with these weights. Assuming %s; `convert` takes other values.", listing(assumed))
-    return Architecture.from_json(fields | {"activation": ACTIVATIONS[fields["activation"]]})
+        taken = [f"{name} {fields[name]}" for name in open_fields if name not in stated]
+        log.info("The tensors show these weights' family, which has %s. `convert` takes other values.", listing(taken))
+    return Architecture.from_json(fields | {"activation": ACTIVATIONS[fields["activation"]]}), guessed
+
+
+def _in_doubt(foreign: Foreign, source: Source, fields: Fields) -> list[str]:
+    """The fields in which published weights with such tensors differ. DeiT and AugReg differ only in their pixels."""
+    library, has_config = foreign.naming.library, any(map(source.documents.get, ("config", "open_clip_config")))
+    if fields["pre_norm"]:
+        # CLIP was trained with GELU and with QuickGELU.
+        return [] if has_config else ["activation"]
+    families = {
+        "torchvision's": library == "torchvision",
+        "DINOv2": fields["layer_scale"] and (library == "transformers" or foreign.has("mask_token")),
+        "DINOv3 or EVA-02": fields["rotary"] != "none",
+        "SigLIP": foreign.has_attention_pool or (library == "transformers" and not fields["class_token"]),
+        "MAE": any(name.endswith("decoder_pos_embed") for name in foreign.tensors),
+        "Virchow": (fields["width"], fields["mlp_width"]) == VIRCHOW,
+    }
+    if any(families.values()):
+        return []
+    return ["mean", "std"] if has_config else ["heads", "activation", "mean", "std"]
+
+
+def question_on(source: str, model: Architecture, guessed: list[str], given: Fields) -> str:
+    """The refusal, with the command that settles it."""
+    values = {name: getattr(model, name) for name in guessed} | given
+    if "heads" in guessed and model.heads == 1:
+        values["heads"] = "N"
+    flags = [f"--{name} {' '.join(map(str, np.atleast_1d(value)))}" for name, value in values.items()]
+    pixels = " (0.5 for both is also common)" if "mean" in guessed and model.mean == IMAGENET_MEAN else ""
+    return (
+        f"No config beside {source} gives its {listing(guessed)}, and the tensors cannot show that. A wrong guess "
+        f"would give wrong features. Check these usual values against the weights' documentation{pixels}, and run:\n"
+        f"  pdg-jax convert {shlex.quote(source)} --out DIR {' '.join(flags)}\n"
+        "Then give DIR as model.pretrained."
+    )
 
 
 def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
@@ -194,8 +233,6 @@ def _plain_arguments(model: Architecture) -> Fields:
 
 
 def _rotary_arguments(model: Architecture) -> Fields:
-    if model.activation != ("silu" if model.gated_mlp else "gelu"):
-        log.warning("timm has no rotary ViT with this MLP and %s, so its features will differ.", model.activation)
     arguments: Fields = {
         "num_reg_tokens": model.registers,
         "use_abs_pos_emb": model.learned_positions,
@@ -207,6 +244,10 @@ def _rotary_arguments(model: Architecture) -> Fields:
         "scale_mlp": model.mlp_norm,
         "swiglu_mlp": model.gated_mlp,
     }
+    if model.activation != ("silu" if model.gated_mlp else "gelu"):
+        log.warning("timm has no rotary ViT with this MLP and %s, so timm cannot run this one.", model.activation)
+        # timm refuses this argument. Without it, timm would give other features and say nothing.
+        arguments["act_layer"] = model.activation
     if model.rotary == "dinov3":
         # Any alignment makes timm keep the gate apart.
         return arguments | {"swiglu_align_to": 1}

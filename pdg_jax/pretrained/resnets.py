@@ -91,7 +91,7 @@ def read(source: Source, naming: Naming, prefix: str, given: Fields) -> tuple[Re
     negative = [name for name in entries if name.endswith("running_var") and source.tensors[name].min() < 0]
     require(not negative, f"These weights are damaged: there are negative variances in {listing(negative, 3)}.")
     if "mean" not in stated:
-        log.warning("No config came with these weights. Assuming ImageNet's mean and std; `convert` takes others.")
+        log.info("The ResNets of %s have ImageNet's mean and std. `convert` takes others.", naming.library)
     return model, params
 
 

@@ -13,7 +13,7 @@ from pdg_jax.errors import UserError, brief, require
 from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, require_keys, write_json, write_tensors
 from pdg_jax.models.architecture import AnyArchitecture, Architecture, architecture_from_json
 from pdg_jax.pretrained import resnets
-from pdg_jax.pretrained.describe import as_misread, describe
+from pdg_jax.pretrained.describe import as_misread, describe, question_on
 from pdg_jax.pretrained.entries import Tensors, check_supported
 from pdg_jax.pretrained.sources import read_source
 from pdg_jax.pretrained.translate import Foreign
@@ -30,6 +30,8 @@ class Weights:
     params: Tensors
     # What the first releases took these weights for, where that was something else.
     misread_as: Architecture | None = None
+    # If part of the architecture is a guess: the refusal for whatever would begin with it.
+    question: str = ""
 
     @classmethod
     def load(cls, source: str, **given: Any) -> "Weights":
@@ -47,9 +49,12 @@ class Weights:
         if resnet := resnets.recognise(found.tensors):
             return cls(*resnets.read(found, *resnet, given))
         foreign = Foreign.recognise(found.tensors)
-        architecture = describe(foreign, found, given)
+        architecture, guessed = describe(foreign, found, given)
         misread = as_misread(architecture, foreign, found)
-        return cls(architecture, foreign.parameters(architecture), misread if misread != architecture else None)
+        question = question_on(source, architecture, guessed, given) if guessed else ""
+        return cls(
+            architecture, foreign.parameters(architecture), misread if misread != architecture else None, question
+        )
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / TENSORS, self.params)
@@ -98,11 +103,13 @@ def _stored_architecture(stored: dict[str, Any], given: dict[str, Any], folder: 
 def load_backbone(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> tuple[Weights, str]:
     """The weights, which from scratch have no parameters yet, and their fingerprint.
 
-    `begun_as` is the architecture of a run that goes on. If its release misread these weights, they are read so again.
+    `begun_as` is the architecture of a run that goes on. If its release misread these weights, they are read so again,
+    and if it guessed at them, the guess stands.
     """
     if not config.pretrained:
         return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
     weights = Weights.load(config.pretrained)
+    require(begun_as or not weights.question, weights.question)
     misread = weights.misread_as
     if begun_as and misread and dataclasses.replace(misread, image_size=config.image_size) == begun_as:
         log.warning(

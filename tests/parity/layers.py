@@ -65,6 +65,10 @@ def assert_same_layers(weights, size, blocks, features):
         np.testing.assert_allclose(found, expected, rtol=0, atol=margin, equal_nan=False, err_msg=f"layer {index}")
 
 
+# What `convert` asks about a plain ViT that has no config.
+PLAIN = {"activation": "gelu", "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
 def converted(source, tmp_path, **given):
     return Weights.load(str(pdg_jax.convert(source, tmp_path / "converted", **given)))
 

@@ -16,7 +16,7 @@ from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
 from tests import timm_values
-from tests.parity.layers import assert_same_layers, converted, perturbed, transformers_blocks
+from tests.parity.layers import PLAIN, assert_same_layers, converted, perturbed, transformers_blocks
 
 TIMM_FAMILIES = [
     "vit_tiny_patch16_224",
@@ -72,7 +72,10 @@ def test_bare_timm_files(file, tmp_path):
         {"model": {f"module.{k}": v for k, v in model.state_dict().items()}, "epoch": 3}, tmp_path / "wrapped.pth"
     )
     assert_same_layers(
-        converted(tmp_path / file, tmp_path), 224, model.blocks, lambda x: model.forward_features(x)[:, 0]
+        converted(tmp_path / file, tmp_path, heads=3, **PLAIN),
+        224,
+        model.blocks,
+        lambda x: model.forward_features(x)[:, 0],
     )
 
 
@@ -101,7 +104,8 @@ def test_transformers_families(family, size, tmp_path):
         out = model(images, **({} if "Dino" in family else {"interpolate_pos_encoding": True}))
         return out.pooler_output if "CLIP" in family else out.last_hidden_state[:, 0]
 
-    assert_same_layers(converted(tmp_path, tmp_path), size, transformers_blocks(model), features)
+    weights = converted(tmp_path, tmp_path, **PLAIN if family == "ViT" else {})
+    assert_same_layers(weights, size, transformers_blocks(model), features)
 
 
 def test_open_clip_names(tmp_path):

@@ -20,6 +20,7 @@ from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.pretrained.weights import Weights
 from tests import families
 from tests.parity.layers import (
+    PLAIN,
     assert_same_layers,
     assert_timm_takes_it_back,
     converted,
@@ -278,7 +279,12 @@ def test_a_checkpoint_of_maes_scripts_as_retfound_is(fine_tuned, tmp_path):
         tensors |= {f"decoder_{name}": each for name, each in tensors.items() if name.startswith(("blocks", "norm"))}
         tensors |= {"mask_token": torch.zeros(1, 1, 8), "decoder_pos_embed": torch.zeros(1, 17, 8)}
     torch.save({"model": tensors, "epoch": 799, "args": argparse.Namespace(lr=1e-3)}, tmp_path / "RETFound.pth")
-    assert_same_layers(converted(tmp_path / "RETFound.pth", tmp_path, heads=3), 32, model.blocks, timm_features(model))
+    assert_same_layers(
+        converted(tmp_path / "RETFound.pth", tmp_path, heads=3, **PLAIN if fine_tuned else {}),
+        32,
+        model.blocks,
+        timm_features(model),
+    )
 
 
 def test_biomedclips_timm_trunk(tmp_path):
@@ -301,7 +307,7 @@ def test_panderm_which_is_beit_with_absolute_positions(tmp_path):
     torch.save(
         tensors | {f"encoder.{name}": each for name, each in model.state_dict().items()}, tmp_path / "panderm.pth"
     )
-    weights = converted(tmp_path / "panderm.pth", tmp_path, heads=3)
+    weights = converted(tmp_path / "panderm.pth", tmp_path, heads=3, **PLAIN)
     assert_same_layers(weights, 32, model.blocks, timm_features(model))
     assert_timm_takes_it_back(weights, 32, tmp_path)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -162,15 +163,35 @@ def test_a_refusal_gives_its_true_cause(tmp_path, family, lost, added, config, m
         Weights.load(str(tmp_path))
 
 
-@pytest.mark.parametrize(
-    ("family", "given"), [("dinov3", {}), ("eva02", {}), ("virchow", {"pooling": "class_and_mean"})]
-)
-def test_a_bare_file_is_known_by_its_tensors(tmp_path, family, given, caplog):
+@pytest.mark.parametrize("family", ["dinov3", "eva02"])
+def test_a_bare_file_is_known_by_its_tensors(tmp_path, family, caplog):
+    caplog.set_level("INFO", "pdg_jax")
     (write_timm_folder(family, tmp_path) / "config.json").unlink()
     expected = weights_of_family(family).architecture
-    read = Weights.load(str(pdg_jax.convert(tmp_path, tmp_path / "converted", heads=2, **given))).resized(12)
+    read = Weights.load(str(pdg_jax.convert(tmp_path, tmp_path / "converted", heads=2))).resized(12)
     assert dataclasses.replace(read.architecture, mean=expected.mean, std=expected.std) == expected
-    assert "Assuming" in caplog.text
+    assert "show these weights' family" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags"),
+    [
+        ({"width": 192, "heads": 12}, "--heads 3 --activation gelu --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225"),
+        ({"pre_norm": True}, "--heads N --activation gelu"),
+    ],
+)
+def test_what_a_bare_file_cannot_show_is_asked_and_a_run_that_began_on_a_guess_goes_on(tmp_path, shape, flags):
+    true, file = dataclasses.replace(TINY, mean=(0.5,) * 3, std=(0.5,) * 3, **shape), tmp_path / "bare.safetensors"
+    write_tensors(file, to_timm(random_weights(true).params, true))
+    config = ModelConfig(pretrained=str(file), image_size=12)
+    for begin in (lambda: load_backbone(config), lambda: pdg_jax.convert(file, tmp_path / "out")):
+        with pytest.raises(pdg_jax.UserError, match=re.escape(f"pdg-jax convert {file} --out DIR {flags}\n")):
+            begin()
+    guess = Weights.load(str(file)).architecture
+    assert load_backbone(config, begun_as=guess)[0].architecture == guess
+    given = {name: getattr(true, name) for name in ("heads", "activation", "mean", "std")}
+    read = Weights.load(str(pdg_jax.convert(file, tmp_path / "out", **given))).architecture
+    assert {name: getattr(read, name) for name in given} == given
 
 
 def test_a_resnet_takes_no_argument_that_is_about_a_vit(tmp_path):
