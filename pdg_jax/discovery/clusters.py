@@ -69,6 +69,13 @@ def agreements(
     return scores | ({} if previous is None else {"nmi_previous": nmi(labels, previous, "arithmetic")})
 
 
+def notes_on_clusters(labels: np.ndarray | None, classes: np.ndarray) -> list[str]:
+    """For a run's results. Clustering otherwise would be another method than the one asked for, so it is only told."""
+    if labels is None or (agreement := nmi(labels, classes)) <= CLASS_LIKE:
+        return []
+    return [f"The clusters follow the classes (NMI {agreement:.2f}), so they do not stand for domains."]
+
+
 def nmi(first: np.ndarray, second: np.ndarray, normaliser: str = "geometric") -> float:
     """Normalised mutual information: 0 if exactly one labelling is constant, and 1 if both are."""
     from sklearn.metrics import normalized_mutual_info_score

@@ -7,7 +7,7 @@ import numpy as np
 
 from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
-from pdg_jax.discovery.clusters import CLASS_LIKE, agreements, cluster, without_class_means
+from pdg_jax.discovery.clusters import agreements, cluster, notes_on_clusters, without_class_means
 from pdg_jax.discovery.features import Embedder, rescale_blocks, views_of
 from pdg_jax.training.budget import clustering_steps
 from pdg_jax.training.run_step import RunState, RunStep
@@ -68,12 +68,8 @@ class Reclustering:
         scores = agreements(labels, dataset.train_labels, dataset.train_domains, previous)
         described = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
         log.info("Clustered before step %d: sizes %s, %s", done + 1, sizes.tolist(), described)
-        if scores["nmi_class"] > CLASS_LIKE:
-            log.warning(
-                "The clusters follow the classes (NMI %.2f), so the prompts will not stand for domains. "
-                "Set method.centre_classes=True, and method.cluster_block=auto.",
-                scores["nmi_class"],
-            )
+        for note in notes_on_clusters(labels, dataset.train_labels):
+            log.warning("%s%s", note, "" if self.plan.centre_classes else " method.centre_classes=True counters that.")
         self.history[str(done)] = labels.astype(np.min_scalar_type(self.plan.clusters))
         state = state.replace(clusters=layout.put_state(labels))
         if self.plan.sizes_in_state:
