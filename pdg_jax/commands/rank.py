@@ -11,6 +11,8 @@ from ml_collections import ConfigDict
 
 from pdg_jax.devices.hardware import choose_layout, enable_compilation_cache
 from pdg_jax.errors import UserError, brief, bullets, listing, require
+from pdg_jax.evaluation.earlier_model import with_inherited
+from pdg_jax.evaluation.intervals import interval_of_score
 from pdg_jax.evaluation.score_tables import SCORES, percent
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
@@ -45,7 +47,7 @@ def rank(
         >>> list(pdg_jax.rank(config, ["runs/demo"])["ranking"][0]["sites"])
         ['chalk', 'grain', 'ink']
     """
-    settings = Experiment.parse(config).settings
+    settings = with_inherited(Experiment.parse(config)).settings
     given = [backbones] if isinstance(backbones, str | os.PathLike) else backbones
     names = list(dict.fromkeys(os.fspath(name) for name in given))
     require(names and all(names), "Name each candidate, as in --backbones facebook/dinov2-small,facebook/dinov2-base")
@@ -65,8 +67,8 @@ def rank(
             continue
         scores = probe.scores(features)
         sites = {site: each.block()[metric] for site, each in scores.items()}
-        resampled.append(probe.resampled_means(scores))
-        mean, interval = float(np.mean(list(sites.values()))), np.percentile(resampled[-1], (2.5, 97.5)).tolist()
+        resampled.append(probe.resampled(scores))
+        mean, interval = float(np.mean(list(sites.values()))), interval_of_score(metric, resampled[-1])
         entries.append({"backbone": name, "mean": mean, "interval": interval, "sites": sites})
         log.info("%s scores %s.", name, percent(mean))
     require(entries, f"No candidate could be probed:{_causes(failed)}")

@@ -71,6 +71,8 @@ class Table:
 def percent(value: float | None, interval: list[float] | None = None) -> str:
     if value is None or pd.isna(value):
         return UNDEFINED
+    # An earlier release stored intervals for the calibration error that can miss it.
+    interval = interval if interval and interval[0] - 1e-9 <= value <= interval[1] + 1e-9 else None
     return f"{100 * value:.1f}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
 
 
@@ -90,5 +92,5 @@ def score_table(results: dict[str, Any]) -> Table:
         for name, title in SCORES.items()
         if any(block.get(name) is not None for block, _ in sets.values())
     ]
-    caption = "Scores in percent. The 95% intervals resample whole groups, or images where there are no groups."
+    caption = "Scores in percent. The 95% intervals take each group as one case, or each image if there are no groups."
     return Table("scores", caption, ["score", *sets], rows)

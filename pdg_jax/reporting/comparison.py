@@ -118,6 +118,19 @@ class Comparison:
         fixed = self.rule == "validation" and not any(job.settings for job in self.jobs)
         return fixed and all(choice.candidate.run.keeps_last for choice in self.choices.values())
 
+    @functools.cached_property
+    def follows_domainbed(self) -> bool:
+        """Whether its table is for comparing with DomainBed's published ones: one of its data sets, by its split."""
+        data = [choice.candidate.run.record["data"] for choice in list(self.choices.values())[:1]]
+        return any(each["benchmark"] and each["split"] == "domainbed" for each in data)
+
+    @property
+    def error_name(self) -> str:
+        return "standard error by DomainBed's formula" if self.follows_domainbed else "standard error"
+
+    def error(self, by_seed: Sequence[float]) -> float:
+        return standard_error(by_seed, self.follows_domainbed)
+
     def finished(self, variant: str) -> list[Run]:
         runs = (Run(self.folder / job.folder) for job in self.jobs if job.variant == variant and not job.also_held_out)
         return [run for run in runs if run.finished]
@@ -160,7 +173,7 @@ class Comparison:
         if not values or np.isnan(values).any():
             return UNDEFINED if values else MISSING
         partial = any((variant, name) in self.incomplete for name in (self.targets if column == MEAN else [column]))
-        error = f" ± {percent(standard_error(values))}" if len(values) > 1 else ""
+        error = f" ± {percent(self.error(values))}" if len(values) > 1 else ""
         return percent(float(np.mean(values))) + error + (" *" if partial else "")
 
 

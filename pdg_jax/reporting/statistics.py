@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from pdg_jax.evaluation.intervals import Resampled, interval_of_mean
 from pdg_jax.evaluation.metrics import resamples_for
 from pdg_jax.reporting.runs import Answered
 
 
-def standard_error(values: Sequence[float] | np.ndarray) -> float:
-    """DomainBed's, from the population's deviation. For three seeds it is 18% below the usual one."""
-    return float(np.std(values) / np.sqrt(len(values)))
+def standard_error(values: Sequence[float] | np.ndarray, domainbed: bool = False) -> float:
+    """From the sample's deviation. DomainBed's is from the population's, and is 18% smaller for three seeds."""
+    return float(np.std(values, ddof=0 if domainbed or len(values) < 2 else 1) / np.sqrt(len(values)))
 
 
 def t_interval(values: Sequence[float] | np.ndarray) -> list[float] | None:
@@ -27,16 +28,13 @@ def paired_interval(targets: Sequence[Sequence[tuple[Answered, Answered]]], metr
 
     All runs of a target are scored on the same resample of its groups. The spread between seeds is not included.
     """
-    rng, means = np.random.default_rng(0), []
-    count = resamples_for(max(len(pairs[0][0].units) for pairs in targets))
-    for pairs in targets:
+    count, differences = resamples_for(max(len(pairs[0][0].units) for pairs in targets)), []
+    for seed, pairs in enumerate(targets):
         runs = [run for pair in pairs for run in pair]
         units = pd.Index(np.unique(np.concatenate([run.units for run in runs])))
-        draws = rng.multinomial(len(units), np.full(len(units), 1 / len(units)), count)
-        scores = np.array([run.scores.resampled(metric, draws, units.get_indexer(run.units)) for run in runs])
-        means.append((scores[::2] - scores[1::2]).mean(0))
-    differences = np.mean(means, axis=0)
-    return np.nanpercentile(differences, (2.5, 97.5)).tolist() if np.isnan(differences).mean() < 0.5 else None
+        each = [run.scores.resampled(metric, units.get_indexer(run.units), len(units), count, seed) for run in runs]
+        differences.append(Resampled.mean(each[::2]).minus(Resampled.mean(each[1::2])))
+    return interval_of_mean(differences)
 
 
 def _cosine_distance(rows: np.ndarray, other: np.ndarray) -> np.ndarray:

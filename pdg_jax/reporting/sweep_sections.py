@@ -14,14 +14,16 @@ from pdg_jax.reporting.drawing import chart, legend, short
 from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
-from pdg_jax.reporting.statistics import standard_error
+from pdg_jax.reporting.sweep_summary import MOST_NOTES, earlier_notes_of
 from pdg_jax.sweeps.logs import failure_of
 
 
 def sweep_sections(sweep: Comparison) -> list[Section]:
     unfinished = sweep.unfinished
     items: list[Item] = [f"{len(sweep.jobs) - len(unfinished)} of {len(sweep.jobs)} runs have finished."]
-    items += dict.fromkeys(note for choice in sweep.choices.values() for note in choice.candidate.run.results["notes"])
+    runs = [run for variant in sweep.variants for run in sweep.finished(variant)]
+    in_summary = set(earlier_notes_of(sweep)[:MOST_NOTES])
+    items += [*dict.fromkeys(note for run in runs for note in run.results["notes"] if note not in in_summary)]
     if sweep.choices:
         items += [
             *_targets(sweep),
@@ -50,7 +52,7 @@ def _title(column: Column) -> str:
 
 def _targets(sweep: Comparison) -> Iterator[Item]:
     seeds, metric = len({job.seed for job in sweep.jobs}), SCORES[sweep.metric]
-    spread = f"Mean ± standard error over {seeds} seeds, by DomainBed's formula." if seeds > 1 else "One seed."
+    spread = f"Mean ± {sweep.error_name}, over {seeds} seeds." if seeds > 1 else "One seed."
     how = "at each run's last step" if sweep.unselected else TITLES[sweep.rule]
     caption = f"Target {metric} in percent, {how}. {spread}"
     if sweep.incomplete:
@@ -66,7 +68,7 @@ def _targets(sweep: Comparison) -> Iterator[Item]:
             if not values:
                 axes.text(0.5, place, MISSING, transform=axes.get_yaxis_transform(), ha="center", va="center")
                 continue
-            mean, error = 100 * np.mean(list(values.values())), 100 * standard_error(list(values.values()))
+            mean, error = 100 * np.mean(list(values.values())), 100 * sweep.error(list(values.values()))
             bounds = [mean - error, mean + error]
             if single and column != MEAN:
                 results = sweep.choices[variant, column, next(iter(values))].candidate.run.results
@@ -77,7 +79,7 @@ def _targets(sweep: Comparison) -> Iterator[Item]:
         axes.set(ylim=(len(sweep.variants) - 0.5, -0.7), title=short(_title(column)), xlabel=f"target {metric}, %")
         axes.margins(x=0.15)
 
-    bars = "Bars are 95% intervals over the target's images." if single else "Bars are standard errors over seeds."
+    bars = "Bars are 95% intervals over the target's images." if single else f"A bar is the {sweep.error_name}."
     yield chart("targets", f"The same scores. {bars}", sweep.columns, draw, (3.3, 1.1 + 0.4 * len(sweep.variants)))
 
 
@@ -112,13 +114,13 @@ def _curves(sweep: Comparison) -> Iterator[Item]:
 def _along(sweep: Comparison, axis: str, curves: dict[str, dict[float, list[float]]], suffix: str) -> Iterator[Item]:
     def draw(axes: Axes, _: None) -> None:
         for name, points in curves.items():
-            means, errors = ([100 * f(values) for values in points.values()] for f in (np.mean, standard_error))
+            means, errors = ([100 * f(values) for values in points.values()] for f in (np.mean, sweep.error))
             axes.errorbar(list(points), means, errors, marker="o", capsize=3, label=short(name))
         axes.set(xlabel=axis, ylabel=f"target {SCORES[sweep.metric]}, %")
         legend(axes)
 
     yield chart(
-        f"curve{suffix}", f"The mean over targets against {axis}, with standard errors.", [None], draw, (5, 3.6)
+        f"curve{suffix}", f"The mean over targets against {axis}, with its {sweep.error_name}.", [None], draw, (5, 3.6)
     )
     drops = {name: np.mean(points[min(points)]) - np.mean(points[max(points)]) for name, points in curves.items()}
     rows = [[name, MISSING if np.isnan(drop) else percent(float(drop))] for name, drop in drops.items()]
@@ -149,7 +151,9 @@ def _other_scores(sweep: Comparison) -> Iterator[Item]:
     rows.append(
         [f"source validation {SCORES[sweep.metric]}" + ("" if sweep.unselected else " (used to select)"), *validation]
     )
-    yield Table("scores", "Other scores in percent, on average over the targets.", ["score", *sweep.variants], rows)
+    caption = "Other scores in percent, on average over the targets."
+    caption += f" After ± is the {sweep.error_name}." if len({job.seed for job in sweep.jobs}) > 1 else ""
+    yield Table("scores", caption, ["score", *sweep.variants], rows)
 
 
 def _chosen(sweep: Comparison) -> Iterator[Item]:

@@ -23,7 +23,7 @@ MOST_NOTES = 8
 
 def sweep_summary(sweep: Comparison) -> list[str]:
     """Each string is a short paragraph."""
-    told = [*_earlier_notes(sweep), *_progress(sweep)]
+    told = [*_earlier_notes(sweep), *_progress(sweep), *_unequal_budgets(sweep)]
     if sweep.choices:
         told += _compared(sweep)
     elif not any(job.targets for job in sweep.jobs):
@@ -31,9 +31,13 @@ def sweep_summary(sweep: Comparison) -> list[str]:
     return told
 
 
-def _earlier_notes(sweep: Comparison) -> Iterator[str]:
+def earlier_notes_of(sweep: Comparison) -> list[str]:
     runs = (run for variant in sweep.variants for run in sweep.finished(variant))
-    notes = list(dict.fromkeys(note for run in runs for note in earlier_notes(run.record)))
+    return list(dict.fromkeys(note for run in runs for note in earlier_notes(run.record)))
+
+
+def _earlier_notes(sweep: Comparison) -> Iterator[str]:
+    notes = earlier_notes_of(sweep)
     yield from notes[:MOST_NOTES]
     if rest := notes[MOST_NOTES:]:
         yield f"The runs' results.json files have {counted(len(rest), 'more such note')}."
@@ -52,6 +56,17 @@ def _progress(sweep: Comparison) -> Iterator[str]:
     if not states[RUNNING] and not states[WAITING]:
         sentences.append("The command that started the sweep runs the rest.")
     yield " ".join(sentences)
+
+
+def _unequal_budgets(sweep: Comparison) -> Iterator[str]:
+    """As in the sweeps of earlier releases, and with `train.budget=auto`."""
+    budgets = collections.defaultdict[str, dict[str, str]](dict)
+    for job in sweep.jobs:
+        if (run := Run(sweep.folder / job.folder)).finished and (train := run.record["train"])["steps"] > 1:
+            budgets[job.comparison][job.variant] = f"{train['steps']:,} steps of {train['batch_size']} images"
+    if unequal := next((each for each in budgets.values() if len(set(each.values())) > 1), None):
+        told = in_words([f"{budget} for {variant}" for variant, budget in unequal.items()])
+        yield f"The methods had unequal budgets, such as {told}. That alone may explain a difference between them."
 
 
 def _on_validation(sweep: Comparison) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scipy import special
+from pdg_jax.evaluation.intervals import clopper_pearson
 
 # A coin gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
 FEWEST_UNITS = 6
@@ -48,22 +48,24 @@ class Measured:
         return self.block.get("majority_rate") == 1
 
     def interval(self, score: str) -> list[float] | None:
-        """None where resampling says nothing: there were too few units, or every resample gave the same score.
+        """None where too little stands behind it: too few units, or a single image of the rarer class.
 
-        An accuracy of 0 or 1 is always such a case, and gets the exact interval in its place.
+        An earlier release's interval has no width if every resample gave the same score. It is dropped, but an accuracy
+        of 0 or 1 gets the exact interval in its place.
         """
         interval = self.intervals.get(score)
-        if self.too_few or not interval:
+        one_rare_image = round(self.block["n"] * (1 - (self.block.get("majority_rate") or 0))) == 1
+        if self.too_few or not interval or (one_rare_image and score != "accuracy"):
             return None
         if interval[0] < interval[1]:
             return interval
         exact = score == "accuracy" and self.block[score] in (0, 1)
-        return _clopper_pearson(self.block[score], self.units) if exact else None
+        return clopper_pearson(self.block[score], self.units) if exact else None
 
     def margins(self, score: str) -> tuple[float, float]:
         """Below and above the score. An accuracy with no interval has those of a proportion of the units."""
         value = self.block[score]
-        interval = self.interval(score) or _clopper_pearson(value, self.units)
+        interval = self.interval(score) or clopper_pearson(value, self.units)
         return max(value - interval[0], 0), max(interval[1] - value, 0)
 
     def has_margins(self, score: str) -> bool:
@@ -90,8 +92,8 @@ class Measured:
     def against_chance(self, score: str) -> int:
         """1 if the score is shown to be above chance, -1 if below, and otherwise 0.
 
-        The interval must exclude chance. With few images of some class a bootstrap's interval is too narrow, so the
-        score must also be further from chance than guessing would often take it.
+        The interval must exclude chance. Some scores have none, and an earlier release's are too narrow for a rare
+        class, so the score must also be further from chance than guessing would often take it.
         """
         interval, chance, commonest = self.interval(score), self.chance(score), self.block["majority_rate"]
         count, variance = self.block["n"] if interval else self.units, commonest * (1 - commonest)
@@ -127,10 +129,3 @@ class Measured:
     def _shows_no_skill(self, with_kappa: bool) -> bool:
         verdicts = self.verdicts(with_kappa)
         return bool(verdicts) and not self.too_few and max(verdicts.values()) < 1
-
-
-def _clopper_pearson(share: float, count: int) -> list[float]:
-    hits, misses = share * count, (1 - share) * count
-    low = special.betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
-    high = special.betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1
-    return [float(low), float(high)]

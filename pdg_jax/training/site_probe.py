@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,15 +11,20 @@ import pandas as pd
 from scipy import special
 
 from pdg_jax.config import Settings
+from pdg_jax.data.checks.findings import dataset_findings
 from pdg_jax.data.dataset import Collection, sample
+from pdg_jax.data.findings import Finding, notes_of, settle
+from pdg_jax.data.identity import numbered_alike, patient_ids
+from pdg_jax.data.leaks import Side, scope_question
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.data.splits import named_domains, tied_rows
+from pdg_jax.data.splits import named_domains
 from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.earlier_model import load_start
+from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
+from pdg_jax.evaluation.intervals import Resampled, interval_of_mean
 from pdg_jax.evaluation.metrics import Scores, resamples_for
 from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.files.progress import with_progress
@@ -30,10 +34,9 @@ from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
 from pdg_jax.training.head_fit import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
 
-log = logging.getLogger(__name__)
-
-# Resampling fewer groups than this gives intervals that are much too narrow.
+# Resampling fewer groups than this says little about other groups.
 FEWEST_GROUPS = 5
+NOT_FOR_RANKING = ("no_positive_class", "ids_recur")
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,17 @@ class SiteProbe:
     sites: dict[str, np.ndarray]
     # Each fit's rows, and the rows that it then predicts.
     folds: list[tuple[np.ndarray, np.ndarray]]
-    # Rows share a number if a group or identical bytes tie them together.
+    # Rows share a number if they are of one patient or picture.
     units: np.ndarray
     notes: list[str]
 
     @classmethod
     def create(cls, settings: Settings) -> "SiteProbe":
+        """`settings` have been through `with_inherited`. Refuses with the data's open questions."""
         collection, notes = _sources(settings)
+        findings = _findings(collection, settings.seed)
+        settle(findings)
+        notes += notes_of(findings)
         rows, labels, metric = collection.manifest.rows, collection.labels, settings.train.metric
         require(
             metric != "kappa" or have_order(collection.manifest.classes, collection.manifest.ordered),
@@ -60,9 +67,7 @@ class SiteProbe:
         )
         usable = np.flatnonzero(collection.readable)
         require(len(set(labels[usable])) > 1, "The source images are all of one class, so there is nothing to probe.")
-        units = tied_rows(
-            rows.assign(digest=np.where(collection.readable, pd.factorize(collection.prepared.digests)[0], -1))
-        )
+        units = collection.ties
         sites = {str(name): each.index.to_numpy() for name, each in rows.loc[usable].groupby("domain")}
         one_site = len(sites) == 1
         if one_site:
@@ -90,16 +95,14 @@ class SiteProbe:
             names = listing(collection.manifest.classes[label] for label in unseen)
             notes.append(f"No probe can find a class that only the left-out images have: {names}.")
         if few := [name for name, own in sites.items() if len(set(units[own])) < FEWEST_GROUPS]:
-            notes.append(
-                f"These sites have under {FEWEST_GROUPS} groups, so the intervals are too narrow: {listing(few)}."
-            )
+            notes.append(f"These sites have under {FEWEST_GROUPS} groups, so the intervals are rough: {listing(few)}.")
         return cls(settings, collection, sites, folds, units, notes)
 
     def embed(self, backbone: str, layout: Layout) -> np.ndarray:
         """The features of the readable images, from one pass. The other rows are 0."""
         weights, _, earlier = load_start(dataclasses.replace(self.settings.model, pretrained=backbone))
         if earlier:
-            log.warning("%s is a trained model. Its scores are optimistic at any site that it trained on.", backbone)
+            self.notes.append(self._note_on(backbone, earlier))
         architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
         task = Task(len(self.collection.manifest.classes), 1, architecture.feature_width)
         kernels = choose_kernels(self.settings.runtime, layout, architecture)
@@ -115,6 +118,13 @@ class SiteProbe:
         require(np.isfinite(features).all(), "Its features are not finite.")
         return features
 
+    def _note_on(self, backbone: str, earlier: EarlierModel) -> str:
+        """All candidates must be scored on the same images, so those that one has seen cannot be left out."""
+        met = earlier.seen.recognise(self.collection.keys).sides == Side.TRAINING
+        if met.any():
+            return f"{backbone} trained on {met.sum():,} of these images or their patients, so its score is optimistic."
+        return f"{backbone} is a trained model. Its score is optimistic at any site that it trained on."
+
     def scores(self, features: np.ndarray) -> dict[str, Scores]:
         """By site, from probes that saw neither the site nor its groups."""
         labels, classes = self.collection.labels, len(self.collection.manifest.classes)
@@ -127,25 +137,21 @@ class SiteProbe:
             probabilities[part] = special.softmax(logits, axis=1)
         return {name: Scores(labels[own], probabilities[own]) for name, own in self.sites.items()}
 
-    def resampled_means(self, scores: dict[str, Scores]) -> np.ndarray:
-        """The mean over sites for each resample of every site's groups. Each call draws the same resamples."""
-        rng, by_site = np.random.default_rng(0), []
-        count = resamples_for(sum(map(len, self.sites.values())))
-        for name, own in self.sites.items():
+    def resampled(self, scores: dict[str, Scores]) -> list[Resampled]:
+        """For each site. Every call draws the same resamples of its groups."""
+        count, by_site = resamples_for(sum(map(len, self.sites.values()))), []
+        for seed, (name, own) in enumerate(self.sites.items()):
             groups, distinct = pd.factorize(self.units[own])
-            draws = rng.multinomial(len(distinct), np.full(len(distinct), 1 / len(distinct)), count)
-            values = np.array(scores[name].resampled(self.settings.train.metric, draws, groups))
-            # A resample that lacks a class has no AUC. It takes the site's own, so that the other sites still count.
-            by_site.append(np.where(np.isnan(values), scores[name].block()[self.settings.train.metric], values))
-        return np.mean(by_site, axis=0)
+            by_site.append(scores[name].resampled(self.settings.train.metric, groups, len(distinct), count, seed))
+        return by_site
 
 
-def undecided_pairs(resampled: Sequence[np.ndarray]) -> set[tuple[int, int]]:
+def undecided_pairs(resampled: Sequence[list[Resampled]]) -> set[tuple[int, int]]:
     """The positions, in both orders, of the candidates whose paired difference has 0 in its 95% interval."""
     pairs = set()
     for first, second in itertools.combinations(range(len(resampled)), 2):
-        low, high = np.percentile(resampled[first] - resampled[second], (2.5, 97.5)).round(12)
-        if low <= 0 <= high:
+        interval = interval_of_mean(list(map(Resampled.minus, resampled[first], resampled[second])))
+        if not interval or interval[0] <= 0 <= interval[1]:
             pairs |= {(first, second), (second, first)}
     return pairs
 
@@ -163,10 +169,19 @@ def _sources(settings: Settings) -> tuple[Collection, list[str]]:
         each = max(most // len(by_site), 1)
         rows = rows.iloc[np.sort(np.concatenate([sample(own, each, settings.seed) for own in by_site]))]
         notes.append(f"The probe uses a sample of up to {each:,} images from each site.")
-    sources = dataclasses.replace(
-        manifest, rows=rows.reset_index(drop=True), domains=tuple(sorted(rows["domain"].unique()))
-    )
-    return Collection.of(sources, dataclasses.replace(settings.data, target=""), settings.model.image_size), notes
+    sources = dataclasses.replace(manifest, rows=rows.reset_index(drop=True))
+    return Collection.unchecked(sources, settings.data, settings.model.image_size), notes
+
+
+def _findings(collection: Collection, seed: int) -> list[Finding]:
+    """A run's, but for those about validation and the threshold, which a ranking does not have."""
+    manifest, data = collection.manifest, collection.config
+    found = dataset_findings(collection.split(data, seed))
+    found = [each for each in found if "validat" not in each.kind and each.kind not in NOT_FOR_RANKING]
+    # Every site is scored in its turn.
+    open_scope = data.group_scope == "auto" and not data.benchmark
+    alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"]) if open_scope else []
+    return [*found, scope_question(alike, "another domain")] if alike else found
 
 
 def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, units: np.ndarray, seed: int) -> list[np.ndarray]:

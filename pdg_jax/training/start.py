@@ -4,11 +4,9 @@ import dataclasses
 
 import jax
 import numpy as np
-import pandas as pd
 
-from pdg_jax.data.dataset import Collection, Dataset, sample
+from pdg_jax.data.dataset import Dataset, sample
 from pdg_jax.data.loader import PlainImages
-from pdg_jax.data.splits import tied_rows
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.choosing import candidate_views, choose, is_open
@@ -64,13 +62,8 @@ def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dat
         state.params | state.variables, PlainImages(dataset.prepared.records, rows), "Embedding"
     )
     examples = Examples(
-        features, dataset.labels[rows], dataset.manifest.rows["domain"].to_numpy()[rows], ties_of(dataset)[rows]
+        features, dataset.labels[rows], dataset.manifest.rows["domain"].to_numpy()[rows], dataset.ties[rows]
     )
     earlier = inherited if "head.kernel" in inherited else None
     head = fit_probe(examples, step.task.classes, settings.train.probe_c, settings.data.balance != "none", earlier)
     return state.replace(params=state.params | step.layout.put_state(head))
-
-
-def ties_of(collection: Collection) -> np.ndarray:
-    digests = np.where(collection.readable, pd.factorize(collection.prepared.digests)[0], -1)
-    return tied_rows(collection.manifest.rows.assign(digest=digests))

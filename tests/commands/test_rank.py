@@ -13,6 +13,7 @@ import pdg_jax
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.records import Records
+from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.main import main
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import site_probe
@@ -36,7 +37,7 @@ def table_of(folder, **columns):
 
 def probe_of(path, **keys):
     keys = {key.replace("__", "."): value for key, value in keys.items()}
-    return SiteProbe.create(Experiment.parse(tiny_config("erm", {"data.path": path, **keys})).settings)
+    return SiteProbe.create(with_inherited(Experiment.parse(tiny_config("erm", {"data.path": path, **keys}))).settings)
 
 
 def test_it_ranks_ties_survives_a_bad_candidate_and_reads_each_source_once(tmp_path, monkeypatch, capsys):
@@ -58,7 +59,8 @@ def test_it_ranks_ties_survives_a_bad_candidate_and_reads_each_source_once(tmp_p
     assert main(["rank", "--config=demo", *keys, f"--backbones={','.join(map(str, names))}", f"--out={out}"]) == 1
 
     assert len(opened) == 120 and not [file for file in opened if "/poster/" in file]
-    assert np.bincount(decoded).tolist() == [3] * 120
+    # Once in the search for near copies, and once for each candidate.
+    assert np.bincount(decoded).tolist() == [4] * 120
     outcome, printed = json.loads(out.read_text()), capsys.readouterr()
     assert [(each["backbone"], each["tied_with"]) for each in outcome["ranking"]] == [
         (seeing, [copy]),
@@ -104,7 +106,7 @@ def test_a_test_split_is_left_alone_large_data_are_sampled_and_a_site_of_one_cla
     probe = probe_of(table_of(tmp_path, split=["test"] * 10 + ["train"] * 70), train__metric="auc")
     assert probe.collection.manifest.rows["domain"].value_counts().to_dict() == {"chalk": 10, "grain": 15, "ink": 15}
     assert list(probe.sites) == ["grain", "ink"] and [len(fitted) for fitted, _ in probe.folds] == [25, 25]
-    assert "up to 15 images" in probe.notes[0] and "only fit the probe: chalk" in probe.notes[1]
+    assert "up to 15 images" in probe.notes[0] and "only fit the probe: chalk" in probe.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,8 @@ def test_a_test_split_is_left_alone_large_data_are_sampled_and_a_site_of_one_cla
     [
         ({}, {"data.target": "chalk,grain,ink,poster"}, "No source images are left"),
         ({"label": "same"}, {}, "all of one class"),
-        ({"group": "one"}, {}, "no image is left to fit"),
+        ({"group": np.arange(80) % 20}, {}, "data.group_scope=domain"),
+        ({"group": "one"}, {"data.group_scope": "all"}, "no image is left to fit"),
         ({"domain": "here", "group": np.arange(80) // 20}, {"data.target": ""}, "one source site with 4"),
         ({}, {}, r"(?s)No candidate could be probed.*absent\.pth"),
     ],

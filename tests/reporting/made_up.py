@@ -37,7 +37,7 @@ def fake(
         "method": variant,
         "validation_intervals": None,
         "targets_by_group": {},
-        "calibration": {},
+        "calibration": {"positive": None},
         "metric": "accuracy",
         "selected_step": 1,
         "validation": block,

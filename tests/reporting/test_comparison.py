@@ -1,5 +1,7 @@
 """The selection rules and the tables, on runs whose numbers the tests make up."""
 
+import json
+
 import pytest
 
 from pdg_jax.evaluation.score_tables import Table
@@ -26,8 +28,8 @@ def test_means_errors_differences_and_missing_runs(tmp_path):
     ]
     found = tables(tmp_path, "validation", jobs)
     assert found["targets"].rows == [
-        ["erm", "70.0 ± 7.1", "50.0 ± 0.0", "60.0 ± 3.5"],
-        ["new", "80.0 ± 7.1", "60.0 ± 7.1", "70.0 ± 7.1"],
+        ["erm", "70.0 ± 10.0", "50.0 ± 0.0", "60.0 ± 5.0"],
+        ["new", "80.0 ± 7.1", "60.0 ± 7.1", "70.0 ± 10.0"],
         ["late", "40.0 *", "missing", "missing"],
     ]
     assert found["differences"].rows[0][:3] == ["new", "10.0", "-53.5 to 73.5"]
@@ -106,3 +108,12 @@ def test_each_setting_has_its_validation_score_and_each_axis_its_curve(tmp_path)
 def test_a_caption_claims_selection_only_if_there_was_a_choice(tmp_path, options, selected):
     caption = tables(tmp_path, "validation", [fake(tmp_path, **options)])["targets"].caption
     assert ("selected on source validation" if selected else "at each run's last step") in caption
+
+
+def test_a_benchmark_of_domainbeds_has_its_standard_error_and_says_so(tmp_path):
+    jobs = [fake(tmp_path, seed=seed, score=score) for seed, score in enumerate((0.6, 0.8))]
+    for file in tmp_path.glob("*/config.json"):
+        record = json.loads(file.read_text())
+        file.write_text(json.dumps(record | {"data": record["data"] | {"benchmark": "pacs", "split": "domainbed"}}))
+    table = tables(tmp_path, "validation", jobs)["targets"]
+    assert table.rows == [["erm", "70.0 ± 7.1"]] and "DomainBed's formula" in table.caption

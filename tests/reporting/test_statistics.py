@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
-from scipy import linalg
+from scipy import linalg, stats
 
 from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.reporting import statistics
 from pdg_jax.reporting.runs import Answered
 
 
-def test_domainbeds_standard_error_and_students_interval():
-    assert statistics.standard_error([1, 2, 3]) == pytest.approx(np.sqrt(2) / 3)
+def test_standard_errors_and_students_interval():
+    assert statistics.standard_error([1, 2, 3]) == pytest.approx(1 / np.sqrt(3))
+    assert statistics.standard_error([1, 2, 3], domainbed=True) == pytest.approx(np.sqrt(2) / 3)
     assert statistics.t_interval([1, 2, 3]) == pytest.approx(
         [2 - 4.3027 / np.sqrt(3), 2 + 4.3027 / np.sqrt(3)], abs=1e-3
     )
@@ -19,11 +20,12 @@ def test_pairing_removes_what_two_runs_share():
         return Answered(None, np.arange(1000), Scores(np.ones(1000, int), np.eye(2)[right * 1]))
 
     first, second = answered(np.arange(1000) < 550), answered(np.arange(1000) < 500)
-    half = 1.96 * np.sqrt(0.05 * 0.95 / 1000)
-    assert statistics.paired_interval([[(first, second)]], "accuracy") == pytest.approx(
-        [0.05 - half, 0.05 + half], abs=2e-3
-    )
-    assert statistics.paired_interval([[(first, first)]], "accuracy") == [0, 0]
+    # They differ on 50 images, all one way, so the difference is as good as a share.
+    exact = stats.binomtest(50, 1000).proportion_ci()
+    assert statistics.paired_interval([[(first, second)]], "accuracy") == pytest.approx(list(exact), abs=2e-3)
+    # Agreeing on 1,000 images does not show that two runs agree on all.
+    most = stats.binomtest(0, 1000).proportion_ci().high
+    assert statistics.paired_interval([[(first, first)]], "accuracy") == pytest.approx([-most, most], abs=1e-3)
 
 
 def test_domain_and_class_distances():

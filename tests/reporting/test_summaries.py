@@ -344,6 +344,11 @@ def test_what_an_earlier_model_saw_comes_first_and_once(tmp_path):
     assert run_summary(Run(tmp_path / jobs[0].folder))[0] == note
 
 
+def test_unequal_budgets_are_told(tmp_path):
+    jobs = [fake(tmp_path, "erm", steps=600, batch_size=6), fake(tmp_path, "coral", steps=150, batch_size=24)]
+    assert "600 steps of 6 images for erm and 150 steps of 24 images for coral" in swept(tmp_path, jobs)
+
+
 def test_report_reads_a_sweep_once_and_prints_its_pages_sentences(tmp_path, monkeypatch, capsys):
     text, read, readings = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8])), Comparison.read, []
     monkeypatch.setattr(Comparison, "read", lambda folder: readings.append(folder) or read(folder))
