@@ -11,9 +11,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pdg_jax.config import AUTO, DataConfig, parse_section
+from pdg_jax.data.findings import settle
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import as_urls, bullets, listing, require, unknown
+from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files import copies
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
@@ -23,10 +25,12 @@ from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.workdir import holding, publish
 from pdg_jax.sweeps import arrays, launch, plan, resuming
+from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.logs import failure_of
 from pdg_jax.sweeps.slurm import launch_on_slurm
-from pdg_jax.sweeps.studies import STUDIES, Variant
+from pdg_jax.sweeps.studies import SHARED, STUDIES, Variant
 from pdg_jax.training.budget import may_shrink_batch
+from pdg_jax.training.new_data import new_dataset
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +53,8 @@ def sweep(
 ) -> list[Path] | list[str]:
     """Trains methods x targets x seeds x settings, one run a folder. Called again, it runs what has not finished.
 
-    A failed run does not stop the others. Once they have ended, a `UserError` lists the failures.
+    All methods get one batch size and one number of steps. A failed run does not stop the others. Once they have
+    ended, a `UserError` lists the failures.
 
     Args:
         config: A name, as `load_config` takes it.
@@ -110,11 +115,20 @@ def sweep(
             overrides |= resuming.backbone_of_earlier_runs(folder)
         if any(load(variant.method, {}).method.get("gate") for variant in variants):
             overrides |= resuming.gate_of_earlier_runs(folder)
-        held_out = _targets(data, targets, rule)
+        begun = Begun(folder)
+        fixed = {*overrides, *settings[0]}
+        given = {variant.name: fixed | set(variant.overrides) for variant in variants}
+        as_begun = begun.with_former_defaults(SHARED.name, Experiment.parse(base), fixed)
+        held_out = _targets(as_begun.settings.data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
+        budget = {} if "train.budget" in fixed or base.train.budget != "auto" else _shared_budget(planned, begun)
+
+        def settled(variant: str, experiment: Experiment) -> Experiment:
+            return begun.with_former_defaults(variant, experiment, given.get(variant, fixed)).with_keys(budget)
+
+        planned = begun.with_same_batches([(job, settled(job.variant, each)) for job, each in planned])
         experiments = {folder / job.folder: experiment for job, experiment in planned}
-        configs = resuming.configs_of(load, variants, overrides)
-        _warn_of_unequal_budgets(experiments.values())
+        configs = resuming.configs_of(load, variants, overrides, settled)
 
         # Before the runs are looked at, so that one that ends in between is not submitted again.
         queued = arrays.under_way(folder)
@@ -125,6 +139,7 @@ def sweep(
         )
         _catch_up(folder)
         waiting = resuming.unfinished(folder, experiments, configs)
+        _check_data(each for run, each in experiments.items() if not (run / run_folder.RECORD).exists())
         plan.write_listing(folder, rule, [job for job, _ in planned], configs)
         publish(folder)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
@@ -153,19 +168,36 @@ def _require_finished(runs: Iterable[Path]) -> None:
     require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
 
 
-def _warn_of_unequal_budgets(experiments: Iterable[Experiment]) -> None:
-    shrinking, fixed = set[str](), set[str]()
-    for each in experiments:
-        if each.method.takes_steps:
-            shrinks = may_shrink_batch(each.settings.train, each.method, bool(each.settings.model.pretrained))
-            (shrinking if shrinks else fixed).add(each.method_name)
-    if shrinking and fixed - shrinking:
+def _shared_budget(planned: Sequence[tuple[plan.Job, Experiment]], begun: Begun) -> dict[str, str]:
+    """The budget that the sweep began with, or else the recipe's small batch if all its methods allow that."""
+    stepping = [each for _, each in planned if each.method.takes_steps] or [each for _, each in planned]
+    full = {
+        each.method_name
+        for each in stepping
+        if not may_shrink_batch(each.settings.train, each.method, bool(each.settings.model.pretrained))
+    }
+    budget = begun.budget or ("full_batch" if full else "small_batch")
+    if budget == "auto":
+        log.warning("This sweep began with a budget for each method, and keeps them. Its report says if they differ.")
+    elif budget == "small_batch" and full:
         log.warning(
-            "On small data, %s will get a smaller batch and more steps than %s. To compare them on equal terms, set "
-            "train.batch_size.",
-            listing(sorted(shrinking)),
-            listing(sorted(fixed - shrinking)),
+            "This sweep began with the recipe's small batch, so %s gets it too, though alone it would get a larger "
+            "one. To give all methods the larger, use another --workdir.",
+            listing(sorted(full)),
         )
+    else:
+        log.info("All methods get one batch size and one number of steps: train.budget=%s.", budget)
+    return {"train.budget": budget}
+
+
+def _check_data(experiments: Iterable[Experiment]) -> None:
+    """Asks the open questions of all these runs' data at once. It also prepares their images."""
+    distinct = {
+        (each.settings.data, each.settings.model.pretrained, each.settings.model.image_size): each
+        for each in experiments
+    }
+    findings = (finding for each in distinct.values() for finding in new_dataset(with_inherited(each).settings)[1])
+    settle({finding.message: finding for finding in findings}.values())
 
 
 def _variants(methods: Sequence[str] | None, study: str | None, default: str) -> list[Variant]:

@@ -18,7 +18,7 @@ from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.files.storage import fingerprint, read_versioned, require_keys, write_json
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_folder import LISTING
+from pdg_jax.runs.run_folder import LISTING, RECORD
 from pdg_jax.sweeps.studies import Variant
 
 KIND, VERSION = "sweep", 2
@@ -47,6 +47,12 @@ class Job:
     @property
     def target(self) -> str:
         return ",".join(self.targets)
+
+    @property
+    def comparison(self) -> str:
+        """The same for the runs that differ only in their method and its keys."""
+        shared = {key: value for key, value in self.settings.items() if not key.startswith("method.")}
+        return fingerprint([self.targets, self.also_held_out, self.seed, shared])
 
     @property
     def folder(self) -> str:
@@ -139,6 +145,11 @@ def read_listing(folder: Path) -> tuple[str, list[Job]]:
     for each in stored["runs"]:
         require_keys(each, dict.fromkeys(STORED_NAMES.values(), object), folder / LISTING, cure)
     return stored["rule"], [Job(**{name: each[key] for name, key in STORED_NAMES.items()}) for each in stored["runs"]]
+
+
+def begun_jobs(folder: Path) -> list[Job]:
+    listed = read_listing(folder)[1] if (folder / LISTING).exists() else []
+    return [job for job in listed if (folder / job.folder / RECORD).exists()]
 
 
 def read_configs(folder: Path) -> Configs:

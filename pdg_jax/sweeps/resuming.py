@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
-from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import bullets, require
 from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.files.copies import url_of
@@ -20,19 +19,23 @@ from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_
 from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
-from pdg_jax.sweeps.studies import Variant
+from pdg_jax.sweeps.studies import SHARED, Variant
 
 log = logging.getLogger(__name__)
 
-# Stands for what all variants share, so that a method added later is checked too.
-SHARED = Variant("", "erm")
 
-
-def configs_of(load: plan.Loader, variants: Sequence[Variant], overrides: Mapping[str, Any]) -> plan.Configs:
+def configs_of(
+    load: plan.Loader,
+    variants: Sequence[Variant],
+    overrides: Mapping[str, Any],
+    settled: Callable[[str, Experiment], Experiment],
+) -> plan.Configs:
     def config_of(variant: Variant) -> dict[str, Any]:
         known = flatten(load(variant.method, {}).to_dict())
         given = {key: value for key, value in overrides.items() if key in known}
-        values = flatten(Experiment.parse(load(variant.method, given | variant.overrides)).plain())
+        values = flatten(
+            settled(variant.name, Experiment.parse(load(variant.method, given | variant.overrides))).plain()
+        )
         return {
             key: values[key] for key in values if not run_folder.is_free(key) and key not in ("seed", "data.target")
         }
@@ -42,8 +45,8 @@ def configs_of(load: plan.Loader, variants: Sequence[Variant], overrides: Mappin
 
 
 def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[PendingRun]:
-    """Refuses a folder of other settings or data, and prepares the images here, once, instead of in the runs."""
-    begun = _begun(folder)
+    """Refuses a folder of other settings or data."""
+    begun = plan.begun_jobs(folder)
     if begun:
         _check_configs(folder, configs, {SHARED.name, *(job.variant for job in begun)})
 
@@ -83,14 +86,9 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: pl
             stored = run_folder.read_record(folder / job.folder)
             check_data(folder / job.folder, stored, _moved(stored, now))
 
-    prepared = set()
     for run, experiment in experiments.items():
-        data, size = experiment.settings.data, experiment.settings.model.image_size
         if record := run_folder.earlier_record(run, experiment.plain()):
-            check_data(run, record, data)
-        elif (key := (data.path, data.benchmark, data.preprocess, size)) not in prepared:
-            prepared.add(key)
-            Collection.load(_deciding_the_images(data), size)
+            check_data(run, record, experiment.settings.data)
     if len(begun) < len({*experiments, *(folder / job.folder for job in begun)}):
         _warn_of_earlier_selection(folder, begun)
     return [
@@ -115,7 +113,7 @@ def _warn_of_earlier_selection(folder: Path, begun: Sequence[plan.Job]) -> None:
 
 def check_reading(folder: Path, data: DataConfig) -> None:
     """Refuses a sweep of the first release whose data are now read otherwise, before its targets are looked for."""
-    for job in _begun(folder)[:1]:
+    for job in plan.begun_jobs(folder)[:1]:
         record = run_folder.read_record(folder / job.folder)
         if is_of_first_release(record) and not any(map(run_folder.is_free, job.settings)):
             own_collection(folder / job.folder, record, _moved(record, data))
@@ -123,7 +121,7 @@ def check_reading(folder: Path, data: DataConfig) -> None:
 
 def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
     """The keys that give new runs the labels of the runs that an earlier release left in the folder."""
-    records = (run_folder.read_record(folder / job.folder) for job in _begun(folder))
+    records = (run_folder.read_record(folder / job.folder) for job in plan.begun_jobs(folder))
     if data.benchmark != "retinopathy" or not any(map(predates_errata, records)):
         return {}
     log.warning("An earlier release began %s, so its new runs too go without Messidor-1's errata.", folder)
@@ -132,7 +130,9 @@ def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
 
 def gate_of_earlier_runs(folder: Path) -> dict[str, Any]:
     """The key that gives new runs the ungated prompts of the runs that an earlier release left in the folder."""
-    if not any(run_folder.predates_gate(run_folder.read_record(folder / job.folder)) for job in _begun(folder)):
+    if not any(
+        run_folder.predates_gate(run_folder.read_record(folder / job.folder)) for job in plan.begun_jobs(folder)
+    ):
         return {}
     log.warning("An earlier release began %s, so its new runs too go without method.gate.", folder)
     return {"method.gate": False}
@@ -140,15 +140,10 @@ def gate_of_earlier_runs(folder: Path) -> dict[str, Any]:
 
 def backbone_of_earlier_runs(folder: Path) -> dict[str, Any]:
     """For `model.pretrained=auto`: the key that keeps a sweep on one backbone when it goes on with other devices."""
-    jobs = (job for job in _begun(folder) if "model.pretrained" not in job.settings)
+    jobs = (job for job in plan.begun_jobs(folder) if "model.pretrained" not in job.settings)
     names = (run_folder.read_record(folder / job.folder)["model"]["pretrained"] for job in jobs)
     name = next(names, "")
     return {"model.pretrained": name} if is_a_default(name) else {}
-
-
-def _begun(folder: Path) -> list[plan.Job]:
-    listed = plan.read_listing(folder)[1] if (folder / run_folder.LISTING).exists() else []
-    return [job for job in listed if (folder / job.folder / run_folder.RECORD).exists()]
 
 
 def _moved(record: dict[str, Any], now: DataConfig) -> DataConfig:

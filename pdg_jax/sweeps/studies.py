@@ -14,6 +14,10 @@ class Variant:
     axis: str = ""
 
 
+# Stands for what all variants share, so that a method added later is checked too.
+SHARED = Variant("", "erm")
+
+
 def _curve(method: str, key: str, values: tuple[float, ...]) -> list[Variant]:
     return [
         Variant(f"{method} {key.rpartition('.')[2]}={value}", method, {key: value}, method, key) for value in values

@@ -17,16 +17,29 @@ CPU_BATCH, ACCELERATOR_BATCH, FEWEST_PER_DEVICE = 24, 64, 4
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
 # From a warm start, many small steps did better than few large ones on the same images; see docs/results.md.
 WANTED_STEPS, SMALLEST_BATCH = 600, 6
+# A budget that all methods share has this many images of each domain in a batch, which is the most that ours need.
+SHARED_ROWS = 2
 
 
 def budget(
-    train: TrainConfig, method: Method, pretrained: bool, images: int, pools: int, layout: Layout
+    train: TrainConfig, method: Method, pretrained: bool, images: int, domains: int, layout: Layout
 ) -> tuple[int, int]:
-    """The batch size and the steps, for `images` that are drawn equally from `pools`."""
+    """The batch size and the steps. Unless `train.budget` is auto, they are the same for every method."""
+    shared = train.budget != "auto"
+    pools, rows = 1 if method.pooled else domains, method.min_rows
+    if shared and (train.batch_size == AUTO or train.batch_size >= domains):
+        pools = domains
+    if train.batch_size == AUTO:
+        require(
+            not shared or rows <= SHARED_ROWS,
+            f"This method needs {rows} images of each domain in a batch, and train.budget={train.budget} promises "
+            f"{SHARED_ROWS}. Set train.batch_size={rows * pools}, or more.",
+        )
+        rows = SHARED_ROWS if shared else rows
     unit = math.lcm(pools, layout.size)
     if train.batch_size == AUTO:
         usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
-        batch = unit * max(usual // unit, math.ceil(method.min_rows * pools / unit))
+        batch = unit * max(usual // unit, math.ceil(rows * pools / unit))
     else:
         batch = _given_batch(train.batch_size, method, pools, layout)
     epoch = steps_per_epoch(images, batch)
@@ -35,9 +48,11 @@ def budget(
     steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
     if may_shrink_batch(train, method, pretrained):
         seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
-        small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, method.min_rows * pools) / unit))
+        small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, rows * pools) / unit))
         if small < batch:
             batch, steps, epoch = small, seen // small, steps_per_epoch(images, small)
+    if shared:
+        return batch, steps
     # The budget is for the prompts, so any plain ERM before them comes on top.
     steps += erm_steps(method, epoch)
     # A clustering in the last epoch would leave next to nothing to average, so the run ends before it, unless it
@@ -49,7 +64,8 @@ def budget(
 def may_shrink_batch(train: TrainConfig, method: Method, pretrained: bool) -> bool:
     """Whether small data get a smaller batch. A loss that compares the rows of a batch needs all of them."""
     left_open = train.batch_size == train.steps == train.epochs == AUTO
-    return left_open and pretrained and train.warm_start and method.sliceable
+    wanted = train.warm_start and method.sliceable if train.budget == "auto" else train.budget == "small_batch"
+    return left_open and pretrained and wanted
 
 
 def steps_per_epoch(images: int, batch: int) -> int:

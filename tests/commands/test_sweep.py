@@ -8,10 +8,12 @@ import pytest
 
 import pdg_jax
 from pdg_jax.main import main
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_folder import read_metrics, read_record
 from pdg_jax.sweeps import launch, plan
+from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.studies import STUDIES
-from tests.support import command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
+from tests.support import ROOT, command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 
@@ -112,14 +114,46 @@ def launched(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("methods", "batch", "warned"),
-    [("erm coral", "auto", True), ("erm coral", 24, False), ("erm probe", "auto", False)],
+    ("methods", "budget"),
+    [("erm coral", "full_batch"), ("erm epvt pldg", "small_batch"), ("erm probe", "small_batch")],
 )
-def test_methods_with_unequal_budgets_get_a_warning(launched, tmp_path, caplog, methods, batch, warned):
-    keys = {"data.path": "synthetic:shapes:10", "train.batch_size": batch}
+def test_all_methods_get_the_small_batch_or_none_does(tmp_path, monkeypatch, methods, budget):
+    tasks = []
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: tasks.append(task))
     with pytest.raises(pdg_jax.UserError, match="did not finish"):
-        pdg_jax.sweep("custom", tmp_path, methods=methods.split(), overrides=keys)
-    assert ("erm will get a smaller batch and more steps than coral" in caplog.text) == warned
+        pdg_jax.sweep("custom", tmp_path, methods=methods.split(), overrides={"data.path": "synthetic:shapes:10"})
+    assert [task.config["train"]["budget"] for task in tasks] == [budget] * len(methods.split())
+
+
+def test_a_method_that_joins_later_gets_the_batch_and_steps_of_the_first_on_any_device(tmp_path, monkeypatch):
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
+    keys = tiny_keys({"train.batch_size": "auto", "train.steps": 2})
+    monkeypatch.setattr("pdg_jax.training.budget.CPU_BATCH", 6)
+    pdg_jax.sweep("demo:erm", tmp_path, overrides=keys)
+    monkeypatch.setattr("pdg_jax.training.budget.CPU_BATCH", 12)
+    for _ in range(2):
+        runs = pdg_jax.sweep("demo", tmp_path, methods=["erm", "coral"], overrides=keys)
+    assert [read_record(run)["train"]["batch_size"] for run in runs] == [6, 6]
+
+
+def test_the_questions_about_the_data_are_asked_before_any_run(tmp_path):
+    data = shapes_copy(tmp_path)
+    next(data.glob("ink/*/*")).write_bytes(b"cut short")
+    with pytest.raises(pdg_jax.UserError, match="cannot be read") as refusal:
+        pdg_jax.sweep("demo", tmp_path / "sweep", targets="all", overrides=tiny_keys({"data.path": data}))
+    assert str(refusal.value).count("cannot be read.") == 1
+    assert not (tmp_path / "sweep").exists()
+
+
+def test_a_sweep_of_an_earlier_release_is_extended_with_its_defaults(tmp_path):
+    begun = Begun(shutil.copytree(ROOT / "tests/stored/3/sweep", tmp_path / "sweep"))
+    keys = {"data.path": "images", "data.augmentation": "gentle"}
+    today = Experiment.parse(pdg_jax.load_config("custom:pldg", keys))
+    new = begun.with_former_defaults("pldg", today, keys)
+    data = new.settings.data
+    assert (begun.budget, new.method.cluster_epochs, new.settings.train.probe_c) == ("auto", (0, 5), 0.01)
+    assert (data.rules, data.flips, data.crop, data.preprocess) == (2, "both", "square", "none")
+    assert begun.with_former_defaults("pldg", today, ["method.cluster_epochs"]).method.cluster_epochs == (0,)
 
 
 def test_the_grid_on_two_gpus(launched, tmp_path, monkeypatch):
