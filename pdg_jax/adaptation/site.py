@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -111,7 +112,11 @@ def embed_site(
     two_labels = (labels.groupby(site.lots).transform("nunique") > 1).to_numpy()
     leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
     faults = [known.reasons != "", two_labels, leaked]
-    reasons = [known.reasons, "occurs twice, with different labels", "is a test image, tied to one that is not"]
+    reasons: list[Any] = [
+        known.reasons,
+        "occurs twice, with different labels",
+        "is a test image, tied to one that is not",
+    ]
     kinds = np.select(faults, [NOT_NEW, TWO_LABELS, LEAKED_TEST], "")
     unfit = site.rows[["path"]].assign(reason=np.select(faults, reasons, ""), kind=kinds)[kinds != ""]
     left_out = pd.concat([unreadable, unfit], ignore_index=True)

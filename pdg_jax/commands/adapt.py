@@ -37,6 +37,9 @@ from pdg_jax.runs.task import TASK, stored_task
 
 log = logging.getLogger(__name__)
 
+# The keys that the next command needs too, when it reads the table to label.
+STILL_APPLY = ("data.positive", "data.group_rule", "data.group_scope", "data.group_pattern", "data.near_copies")
+
 
 @in_buckets(workdir=read, out=written_folder)
 def adapt(
@@ -112,7 +115,8 @@ def adapt(
     renamed = renamed_classes(trained.classes, *map(parse_map, (config.label_map, task.get("label_map", ()))))
     adapted = adapt_model(trained, source, manifest, config, request, made_by_first_release(folder, record), renamed)
 
-    again = ["--workdir", os.fspath(workdir), *([f"--config.data.positive={positive}"] if positive else [])]
+    answers = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
+    again = ["--workdir", os.fspath(workdir), *answers]
     account = adapted.account
     account[VERDICT] = site_verdict(account, described.get(VERDICT))
     findings = site_summary(account)

@@ -203,7 +203,7 @@ def _size(images: int, groups: int, noun: str) -> str:
 
 
 def next_steps(account: Account, again: Sequence[str], out: Path) -> list[str]:
-    """`again` are the flags that name the model as it came, and its positive classes."""
+    """`again` are the flags that name the model as it came, and the keys that still apply."""
     model, table = shlex.quote(str(out)), shlex.quote(str(out / TO_LABEL))
     promise = account.get("threshold") or {}
     asked = f" --sensitivity {promise['sensitivity']:g}" if promise.get("sensitivity") else ""

@@ -448,6 +448,20 @@ def test_a_task_gives_new_data_only_the_keys_that_fit(tmp_path):
     assert second == DataConfig(second.path, group_column="lesion")
 
 
+def test_unlabelled_images_are_drawn_by_patient(tmp_path):
+    for index in range(24):
+        picture(tmp_path / f"folders/{'abcdefghijkl'[index // 2]}/{index}.png", index)
+        picture(tmp_path / f"names/{index // 2}_{index % 2}.png", index)
+    for name, task in (("folders", {}), ("names", {"group_pattern": r"^(\d+)_"})):
+        rows = read_partly_labelled(DataConfig(str(tmp_path / name)), CLASSES, task).rows
+        assert rows["group"].value_counts().tolist() == [2] * 12
+
+
+def test_a_column_of_classes_under_another_heading_is_asked_about(clinic, site, unwritten, tmp_path):
+    with pytest.raises(pdg_jax.UserError, match=r"If 'finding' has the labels, set data\.label_column"):
+        unwritten(clinic[0], edited(site, tmp_path, lambda table: table.rename(columns={"label": "finding"})))
+
+
 def test_ignoring_a_trees_labels_keeps_its_domains():
     config = DataConfig(str(shapes_folder("shapes:10")), label_column="")
     rows = read_partly_labelled(config, ("cross", "disc"), {}).rows

@@ -16,6 +16,7 @@ from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.folders import Contents
 from pdg_jax.data.readers.labels import parse_map
+from pdg_jax.data.readers.patients import NO_PATTERN
 from pdg_jax.data.readers.sheets import NoHeader, Table
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing, read_manifest
 from pdg_jax.data.readers.tables import one_hot_columns, open_table
@@ -39,10 +40,13 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
     unset = {key: task[key] for key in task if task[key] and getattr(config, key) == getattr(DataConfig, key)}
     table = None
     if located := table_at(config):
-        config, table = _with_headings(config, *located, unset)
+        try:
+            config, table = _with_headings(config, *located, unset)
+        except NoHeader:  # The reader says more about it.
+            return config
     if "group_scope" in unset:
         config = dataclasses.replace(config, group_scope=unset["group_scope"])
-    if "group_pattern" in unset and _pattern_fits(unset["group_pattern"], config, table):
+    if unset.get("group_pattern", NO_PATTERN) != NO_PATTERN and _pattern_fits(unset["group_pattern"], config, table):
         config = dataclasses.replace(config, group_pattern=unset["group_pattern"])
     if not config.label_column:
         return config
@@ -100,8 +104,9 @@ def _pattern_fits(pattern: str, config: DataConfig, table: Table | None) -> bool
     elif config.sources or config.path.startswith(SCHEMES):
         return bool(config.sources)
     else:
-        names = Contents.of(path).images if (path := existing(config.path)).is_dir() else []
-    return any(re.search(pattern, name) or re.search(pattern, Path(name).name) for name in names)
+        path = existing(config.path)
+        names = [Path(file).relative_to(path).as_posix() for file in Contents.of(path).images] if path.is_dir() else []
+    return any(re.search(pattern, name) for name in names)
 
 
 def _labels_found(config: DataConfig, label_map: dict[str, str], table: Table | None) -> set[str]:

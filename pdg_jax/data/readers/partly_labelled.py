@@ -13,6 +13,7 @@ from pdg_jax.data.manifest import Account, Manifest, folded
 from pdg_jax.data.readers.folders import Contents, require_utf8_names
 from pdg_jax.data.readers.inherited import cells_of, table_at, with_task
 from pdg_jax.data.readers.labels import parse_map
+from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing, read_manifest
 from pdg_jax.data.readers.tables import one_hot_columns, open_table, table_rows
 from pdg_jax.data.readers.unlabelled import unlabelled_files
@@ -53,18 +54,19 @@ def _read(config: DataConfig, classes: Sequence[str], codes: Iterable[str]) -> M
     if config.levels or {*map(folded, classes), *codes, *parse_map(config.label_map)} & set(map(folded, folders)):
         return read_manifest(config)
     files, account = pd.DataFrame(unlabelled_files(config)).rename(columns={"name": "path"}), Account()
-    # A folder that is not a patient's only ties more images than it need.
-    parents = files["path"].str.rpartition("/")[0]
-    grouped = parents.nunique() >= FEWEST_FOLDERS
+    groups, parents = find_groups(files, path, config, account), files["path"].str.rpartition("/")[0]
+    # If these folders are not patients, they only tie more images than they need.
+    seeks = config.group_column and not config.group_pattern and (groups == "").all()
+    if seeks and parents.nunique() >= FEWEST_FOLDERS:
+        account.say("Each folder is taken as a group, unless data.group_pattern=none.")
+        account.remarks, groups = [each for each in account.remarks if each.kind != "ids_in_names"], parents
     account.remark(
         "folders_unread",
         sorted(folders),
-        f"folder name(s) under {path} are none of the model's classes, so no image has a label"
-        + (". Each folder is taken as a group." if grouped else " or a group."),
+        f"folder name(s) under {path} are none of the model's classes, so no image has a label.",
         "If they are classes, rename them with data.label_map.",
-        Outcome.MENDED if grouped else Outcome.FACT,
     )
-    return Manifest.create(files.assign(label="", group=parents if grouped else ""), account=account)
+    return Manifest.create(files.assign(label="", group=groups), account=account)
 
 
 def _read_table(path: Path, shards: list[str], config: DataConfig, labels: set[str]) -> Manifest:
