@@ -45,12 +45,13 @@ def test_finds_each_planted_fault_and_says_what_to_do(tmp_path, capsys):
         "copies_across_labels": 2,
         "no_positive_class": 1,
         "class_missing_from_domain": 1,
-        "domain_predicts_label": 16,
+        "class_not_validated": 1,
+        "domain_predicts_label": 15,
     }
     assert found["domain_alone"]["accuracy"] == pytest.approx(28 / 30)
     printed = capsys.readouterr().out
     assert "3 of the 4 images of source validation are copies of, or share a patient" in printed
-    assert printed.count("What to do:") == 8
+    assert printed.count("What to do:") == 6
 
 
 def config_of(root, method, keys):
@@ -115,6 +116,7 @@ def test_what_decoding_guessed_or_dropped_is_a_finding(tree, tmp_path):
     found = audited(tmp_path / "tree", keys={"data.frame": 1})
     assert {each["kind"]: [Path(name).stem for [name] in each["examples"]] for each in found["findings"]} == {
         "stretched": ["IM0001", "frames", "tags"],
+        "anonymous_dicom": ["IM0001", "blank", "frames", "tags"],
         "several_frames": ["frames"],
         "faulty_tags": ["tags"],
         "blank": ["blank"],

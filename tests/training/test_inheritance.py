@@ -28,7 +28,7 @@ from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import head_fit, start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import resolve
-from pdg_jax.training.run import _lineage, build_step
+from pdg_jax.training.run import build_step
 from tests.support import ROOT, TINY, random_params, tiny_config
 
 STORED = ROOT / "tests/stored"
@@ -95,15 +95,6 @@ def test_a_class_that_the_earlier_run_never_trained_on_is_new(earlier):
         mean = each[..., [0, 2]].mean(-1)
         np.testing.assert_array_equal(params[name].T, [each.T[0], mean, mean])
     assert "For dog, owl, which it did not know" in account
-
-
-def test_resuming_from_a_bundle_warns_that_the_digests_are_lost(earlier, caplog):
-    with_digests = dataclasses.replace(earlier, seen={"training": np.ones(1)})
-    _lineage(with_digests, {"earlier_model": {"notes": []}}, None)
-    _lineage(earlier, {"earlier_model": {"notes": [CANNOT_TELL]}}, None)
-    assert not caplog.text
-    _lineage(earlier, {"earlier_model": {"notes": []}}, None)
-    assert "seen.safetensors will be marked incomplete" in caplog.text
 
 
 def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):

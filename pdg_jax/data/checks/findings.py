@@ -47,7 +47,7 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
         *decoding_remarks(dataset),
         # Until it is known whose ids they are, the gate's counts mean nothing.
         *(recurring or dataset.parts.findings),
-        *_copies_with_two_labels(rows, pd.Series(dataset.copies.sets)[rows.index]),
+        *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.sets)),
         *_missing_classes(rows, dataset.manifest.classes),
         *_shortcut(rows[rows["role"] == "training"]),
         *_unnamed_positive(dataset.manifest.classes, config),
