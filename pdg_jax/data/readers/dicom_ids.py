@@ -38,7 +38,7 @@ def dicom_ids(files: pd.Series, names: pd.Series, domains: pd.Series) -> pd.Data
         chosen = files[(named & (files != "")) | files.index.isin(unnamed.index)]
         threads = embedded.reading_threads(chosen.iloc[0]) if len(chosen) else 0
         found = list(with_progress(threaded(_tags, chosen, threads=threads), "Reading DICOM headers", len(chosen)))
-    tags = pd.DataFrame([each or [None, None] for each in found], chosen.index, TAGS, dtype=object).dropna().astype(str)
+    tags = pd.DataFrame(list(filter(None, found)), chosen.index[[bool(each) for each in found]], TAGS, dtype=str)
     for tag in TAGS:
         ids = tags[tag].mask(are_placeholders(tags[tag], NO_ID), "")
         in_domain = ids[ids != ""].groupby(domains[ids.index[ids != ""]])

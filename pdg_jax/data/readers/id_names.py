@@ -39,9 +39,9 @@ PATIENT_IN_PATH = re.compile(
 )
 PART_IN_PATH = re.compile(rf"{_START}((?:lesion|slide)[ _-]?\d+)")
 LIKELY_IN_PATH = re.compile(r"(?i)(?:^|[/_.-])((?:case|person|study|exam|pat|pt|pid|p)[_-]?\d+)(?![a-z\d])")
-SIDE_IN_NAME = re.compile(r"(?i)([^/]+?)[_-](?:left|right|l|r|od|os)(?:[_-][^/]*|\d*\.\w+)$")
+SIDE_IN_NAME = re.compile(r"(?i)(?:^|/)([^/]+?)[_-](?:left|right|l|r|od|os)(?:[_-][^/]*|\d*\.\w+)$")
 NUMBER_IN_NAME = re.compile(r"(?:^|/)([A-Za-z]*[_-]?\d+)[_-][^/]+$")
-OWN_FOLDER = re.compile(r"([^/]*\d[^/]*)/[^/]+$")
+OWN_FOLDER = re.compile(r"(?:^|/)([^/\d]*\d[^/]*)/[^/]+$")
 # WordNet's synsets, as in ImageNet and PACS, and the dates in cameras' file names.
 NO_PATIENT = re.compile(r"n\d{8}|\D*(19|20)\d\d[01]\d[0-3]\d")
 

@@ -169,9 +169,9 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account:
 
 def _unlike_classes(ids: pd.Series, rows: pd.DataFrame) -> pd.Series:
     """Without ids that only count a class's images or name a class, as in `person/person_12.jpg`."""
-    names = {folded(name) for name in rows["label"].unique()} if "label" in rows else set()
-    counting = [each for each in ids.unique() if {folded(each), folded(each).rstrip("0123456789 _-")} & names - {""}]
-    return ids.mask(ids.isin(counting) & ~ids.str.match("(?i)patient|subject"), "")
+    names = {folded(name) for name in rows.get("label", ids[:0]).unique()} - {"", "patient", "subject"}
+    counting = [each for each in ids.unique() if {folded(each), folded(each).rstrip("0123456789 _-")} & names]
+    return ids.mask(ids.isin(counting), "")
 
 
 def _spans(ids: pd.Series, groups: pd.Series) -> float:
@@ -193,9 +193,12 @@ def _merged(places: Sequence[Ids], index: pd.Index) -> pd.Series:
             groups = ids
             continue
         groups, ids = (_one_spelling(each) for each in (groups, ids))
-        if place.kind == IdKind.PART and _spans(ids, patients := _patients(places, index)) > 0.25:
-            # Each patient's lesions are numbered from 1, so a number says nothing across patients.
-            ids = ids.where(patients == "", "")
+        if place.kind == IdKind.PART:
+            patients = _patients(places, index)
+            # A lesion's id only places images whose patient is unknown. If each patient's lesions are numbered from 1,
+            # it cannot do even that.
+            is_local = _spans(ids, patients) > 0.25
+            ids = ids.where(patients == "" if is_local else ids.isin(ids[patients == ""]), "")
         sets = linked_rows(numbered(groups, ""), numbered(ids, ""))
         names = groups.where(groups != "", (f"{place.name} " + ids).where(ids != "", ""))
         ranked = pd.DataFrame({"later": groups == "", "name": names, "set": sets}).sort_values(["later", "name"])

@@ -35,7 +35,7 @@ def split_column(columns: dict[str, pd.Series], account: Account) -> str:
     sure, doubtful, coded = {}, [], []
     for heading, cells in columns.items():
         values = set(cells.unique())
-        named, is_usual = named_splits(heading, values), SPLIT_HEADING.fullmatch(folded(heading))
+        named, is_usual = named_splits(heading, values), bool(SPLIT_HEADING.fullmatch(folded(heading)))
         splits = set(named.values())
         if any(map(split_name, named)):
             # One such word alone may mean something else, as `valid` does beside `invalid`.
@@ -43,7 +43,7 @@ def split_column(columns: dict[str, pd.Series], account: Account) -> str:
             is_split = len(splits) > 1 or marks_tests or (is_usual and (len(values) > 1 or splits != {"train"}))
         else:
             # `is_valid` may mark sound images, and `test` a positive test.
-            is_split = len(splits) > 1 and re.match(r"i[sn][ _-]?(train|test)", folded(heading))
+            is_split = len(splits) > 1 and bool(re.match(r"i[sn][ _-]?(train|test)", folded(heading)))
         if is_split:
             sure[heading] = cells.map(named)
         elif len(splits) > 1:

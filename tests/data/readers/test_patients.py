@@ -64,6 +64,7 @@ def test_a_usual_heading_gives_the_group(tmp_path, name, heading):
         ({"lesion_id": "a b c d", "patient_id": "1 1 2 2"}, "1,1,2,2"),
         ({"lesion_id": "a a 1 1", "patient_id": "1 NA unknown -"}, "1,1,lesion_id 1,lesion_id 1"),
         ({"patient_id": "7 7 8 8", "lesion_no": "1 2 1 2"}, "7,7,8,8"),
+        ({"patient_id": "1 2 3 4 5 6 7 8 9 10 11 12", "lesion_id": "a a b c d e f g h i j k"}, "1,2,3,4"),
         ({"group": "a b c d", "patient_id": "1 1 2 2"}, "1,1,2,2"),
         ({"group": "f f f g", "patient_id": "1 1 2 3"}, "f,f,f,g"),
         ({"slide_id": "1 2 3 4", "lesion_id": "a a b b"}, "1,1,3,3"),
@@ -71,7 +72,7 @@ def test_a_usual_heading_gives_the_group(tmp_path, name, heading):
     ],
 )
 def test_the_widest_id_is_the_group(tmp_path, columns, expected):
-    path = table(tmp_path, **{heading: cells.split() * 6 for heading, cells in columns.items()})
+    path = table(tmp_path, **{heading: (cells.split() * 6)[:24] for heading, cells in columns.items()})
     assert ",".join(read(path).rows["group"][:4]) == expected
 
 

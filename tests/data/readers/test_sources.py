@@ -92,7 +92,7 @@ def test_a_patient_of_a_source_is_recognised_in_a_plain_table(config, tmp_path):
         picture(tmp_path / f"later/{number}.png", 90 + number)
     (tmp_path / "later/t.csv").write_text("path,label,group\n1.png,ill,17\n2.png,ill,71\n")
     later = Collection.load(DataConfig(path=str(tmp_path / "later/t.csv")), 8)
-    assert [bool(reason) for reason in seen.reasons(later.keys)[0]] == [True, False]
+    assert [bool(reason) for reason in seen.recognise(later.keys).reasons] == [True, False]
 
 
 def test_two_tables_of_one_source_may_use_the_same_ids(config):
