@@ -37,6 +37,8 @@ LEAST_NOISE, MOST_NOISE = 0.4, 1.5
 MOST_FAINT, MOST_STRONG = 0.09, 0.025
 # Where under half the windows have strong detail, as behind a cataract, copies' shading also correlates above this.
 LEAST_SHADING = 0.99
+# If both have a grain that is stronger than noise, copies' grains correlate above this.
+LEAST_GRAIN = 0.3
 # A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MOST values.
 HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 25
 MARGIN_BITS = 15
@@ -71,12 +73,9 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
                 continue
             one, other = image_at(later), image_at(earlier)
             side = min(DETAIL_SIDE, *one.size, *other.size)
-            details = detail_of(later, side), detail_of(earlier, side)
-            if (
-                _hues_agree(one, other)
-                and _details_agree(*details)
-                and (_has_detail(details[0]) or _shadings_agree(one, other))
-            ):
+            if not (_hues_agree(one, other) and _details_agree(detail_of(later, side), detail_of(earlier, side))):
+                continue
+            if (_has_detail(detail_of(later, side)) or _shadings_agree(one, other)) and _grains_agree(one, other, side):
                 sets.merge(later, earlier)
     numbers = np.array([sets[place] for place in range(len(rows))], int)
     doubtful = np.zeros(len(rows), bool)
@@ -180,6 +179,16 @@ def _shadings_agree(first: Image.Image, second: Image.Image) -> bool:
     small = [np.ravel(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
     one, other = (pixels - pixels.mean() for pixels in small)
     return bool(one @ other >= LEAST_SHADING * np.linalg.norm(one) * np.linalg.norm(other))
+
+
+def _grains_agree(first: Image.Image, second: Image.Image, side: int) -> bool:
+    """In a small picture an edge outweighs all else in its windows. What a median filter removes has only corners."""
+    pixels = (_pixels(image.convert("L"), side) for image in (first, second))
+    one, other = ((each - ndimage.median_filter(each, 3)).clip(-2 * MOST_NOISE, 2 * MOST_NOISE) for each in pixels)
+    energies, grainy = (np.sum(one**2), np.sum(other**2)), np.count_nonzero((one != 0) | (other != 0))
+    return bool(
+        min(energies) <= MOST_NOISE**2 * grainy or np.sum(one * other) > LEAST_GRAIN * np.sqrt(np.prod(energies))
+    )
 
 
 def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:

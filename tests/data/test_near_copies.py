@@ -85,3 +85,10 @@ def test_featureless_discs_with_other_shading_are_no_copies():
         for slope in (20, -20)
     ]
     assert sets_of([*discs, as_jpeg(discs[0], 90)]) == [[0, 2]]
+
+
+def test_one_small_shape_with_another_grain_is_another_picture():
+    rng = np.random.default_rng(0)
+    squares = [np.pad(level * rng.uniform(0.9, 1, (20, 20)), 6).astype(np.uint8) for level in [75, 225] * 10]
+    images = [Image.fromarray(each).convert("RGB") for each in squares]
+    assert sets_of([*images, as_jpeg(images[1], 95)]) == [[1, 20]]

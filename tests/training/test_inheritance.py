@@ -37,7 +37,7 @@ STORED = ROOT / "tests/stored"
 @pytest.fixture(scope="module")
 def earlier():
     predictor = Predictor(TINY, {"name": "doprompt"}, ("cat", "dog", "fox"), ("art", "ink", "photo"), "none", "none")
-    return EarlierModel(predictor, random_params(predictor.spec.shapes), {}, predictor.domains)
+    return EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, {})
 
 
 def inherited(earlier, method, classes=("cat", "dog", "fox"), domains=("art", "ink", "photo")):
@@ -100,7 +100,7 @@ def test_a_class_that_the_earlier_run_never_trained_on_is_new(earlier):
 def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
     method = {"name": "site_prompt", "prompt_width": TINY.width, "entry_block": 1}
     predictor = dataclasses.replace(earlier.predictor, method=method)
-    adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), {}, predictor.domains)
+    adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, {})
     params, account = inherited(adapted, FastPrompt(entry_block=1))
     np.testing.assert_array_equal(params["prompts.tokens"], adapted.params["site_prompt.tokens"].repeat(3, 0))
     assert "adapter starts afresh" in account

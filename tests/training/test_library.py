@@ -161,7 +161,8 @@ def test_the_manuals_method_with_batchnorm_dropout_and_state_resumes_averages_an
     source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adding-a-method.md").read_text(), re.DOTALL)[1]
     source = source.replace('{"risk": risk}', '{"dropped": (features == 0).ravel() @ jnp.arange(features.size)}')
     (tmp_path / "centres.py").write_text(source)
-    config = tiny_config(f"{tmp_path}/centres.py:Centres", {"train.average": "moving", "train.average_from": 3})
+    keys = {"train.average": "moving", "train.average_from": 3, "train.select": "last"}
+    config = tiny_config(f"{tmp_path}/centres.py:Centres", keys)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     results = pdg_jax.train(config, whole)
     assert len({line["dropped"] for line in read_metrics(whole)}) == 12

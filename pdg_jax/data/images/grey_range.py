@@ -1,7 +1,6 @@
 """The values of images with more than 8 bits that become black and white."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,8 +41,3 @@ def fitted_range(levels: np.ndarray) -> str:
     darkest, brightest = deep.min(), deep.max()
     low, high = darkest - MARGIN * np.ptp(deep), brightest + MARGIN * np.ptp(deep)
     return f"{FITTED}{low if darkest < 0 else max(low, 0):.8g},{high if brightest > TOP else min(high, TOP):.8g}"
-
-
-def with_grey_range(config: DataConfig, source_files: Sequence[str]) -> DataConfig:
-    """With a value in place of `data.grey_range=auto`, from the images that are not held out."""
-    return config
