@@ -70,6 +70,7 @@ def predict(
         log.info("%s", " ".join(account.reading))
     enable_compilation_cache()
     trained = load_model(folder, overrides={key: overrides[key] for key in overrides if key.startswith("runtime.")})
+    trained = trained.with_decoding(config)
     if "data.group_rule" in overrides:
         trained = trained.with_group_rule(config.group_rule)
 

@@ -176,3 +176,11 @@ def test_only_a_named_benchmark_keeps_its_leak_and_says_so(tmp_path):
     parts = collection.split(dataclasses.replace(config, benchmark="melanoma"), 0).parts
     assert (parts.leaks_removed, parts.leaks_kept) == (0, collection.split(config, 0).parts.leaks_removed)
     assert all("published split is kept" in note for note in notes_of(parts.findings))
+
+
+def test_ids_that_differ_by_a_leading_zero_stay_on_one_side(tmp_path):
+    truth = drawn_truth(0, supplied=False)
+    padded = truth["patient"].where(truth.index % 2 == 0, truth["patient"].str.replace("patient", "patient00"))
+    assert_apart(
+        truth, names_by_side(checked_dataset(laid_out(truth.assign(patient=padded), "table", tmp_path / "t"), 0, 8))
+    )

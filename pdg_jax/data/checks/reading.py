@@ -48,7 +48,7 @@ def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
     if sets := sorted(sorted(each) for each in alike.values() if len(each) > 1):
         examples = listing((" and ".join(map(repr, each)) for each in sets), 4, "; ")
         message = f"Some {role}s differ only by a leading zero, a full stop or a dash"
-        note = f"{message}, and count as different ones."
+        note = f"{message}, and count as different ones" + (" that stay on one side." if role == "group" else ".")
         advice = "If they are the same, spell them alike."
         yield Finding(f"near_same_{role}s", len(sets), f"{message}: {examples}.", advice, sets, note=note)
 
