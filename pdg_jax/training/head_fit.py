@@ -6,10 +6,11 @@ import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize, special
+from scipy import linalg, optimize, special
 
 from pdg_jax.config import AUTO
 from pdg_jax.data.dataset import sample
+from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
 from pdg_jax.models.arrays import Params
 from pdg_jax.training.inheritance import UNTRAINED_BIAS
@@ -44,6 +45,7 @@ class Examples:
 def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inherited: Params | None = None) -> Params:
     """The head for `train.probe_c`. With AUTO its answers do not depend on the features' scale or offset."""
     features, labels = examples.features, examples.labels
+    require(np.isfinite(features).all(), "The backbone's features are not finite. Check model.pretrained.")
     if c != AUTO and inherited:
         return refit_head(features, labels, inherited, c, balanced)
     if c != AUTO:
@@ -126,16 +128,25 @@ def _regress(
     """The matrix that minimises c * (the summed cross-entropy) + |matrix - first|^2 / 2, searching from `guess`."""
     weights, true = c * _image_weights(labels, balanced), (np.arange(len(labels)), labels)
 
+    # The search runs in coordinates where the curvature is about even, which takes far fewer iterations.
+    curvature = np.eye(len(first)) + (inputs.T * weights) @ inputs / (4 * first.shape[1])
+    root = linalg.cholesky(curvature, check_finite=False)
+
+    def change_at(flat: np.ndarray) -> np.ndarray:
+        return linalg.solve_triangular(root, flat.reshape(first.shape), check_finite=False)
+
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        change = flat.reshape(first.shape)
+        change = change_at(flat)
         logs = special.log_softmax(inputs @ (first + change), axis=1)
         errors = np.exp(logs)
         errors[true] -= 1
+        gradient = inputs.T @ (weights[:, None] * errors) + change
         progress.advance()
-        return flat @ flat / 2 - weights @ logs[true], (inputs.T @ (weights[:, None] * errors) + change).ravel()
+        loss = np.square(change).sum() / 2 - weights @ logs[true]
+        return loss, linalg.solve_triangular(root, gradient, "T", check_finite=False).ravel()
 
-    found = optimize.minimize(objective, (guess - first).ravel(), jac=True, method="L-BFGS-B", options=options)
-    return first + found.x.reshape(first.shape)
+    found = optimize.minimize(objective, (root @ (guess - first)).ravel(), jac=True, method="L-BFGS-B", options=options)
+    return first + change_at(found.x)
 
 
 def _chosen_c(examples: Examples, first: np.ndarray, balanced: bool, progress: Progress) -> float:

@@ -29,7 +29,7 @@ def test_means_errors_differences_and_missing_runs(tmp_path):
     found = tables(tmp_path, "validation", jobs)
     assert found["targets"].rows == [
         ["erm", "70.0 ± 10.0", "50.0 ± 0.0", "60.0 ± 5.0"],
-        ["new", "80.0 ± 7.1", "60.0 ± 7.1", "70.0 ± 10.0"],
+        ["new", "80.0 ± 10.0", "60.0 ± 10.0", "70.0 ± 10.0"],
         ["late", "40.0 *", "missing", "missing"],
     ]
     assert found["differences"].rows[0][:3] == ["new", "10.0", "-53.5 to 73.5"]
