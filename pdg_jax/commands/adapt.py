@@ -95,7 +95,7 @@ def adapt(
     config, runtime = reading_settings({"path": os.fspath(data)}, None, keys)
 
     enable_compilation_cache()
-    trained = open_model(folder, runtime)
+    trained = open_model(folder, runtime).with_decoding(config)
     require(
         not trained.graph,
         "This bundle's method has its own `predict`, and a bundle's code is never imported. "
