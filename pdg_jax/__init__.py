@@ -17,10 +17,10 @@ _HOMES = {
     **dict.fromkeys(("Batch", "Method", "Prediction", "forward"), "methods.base"),
     **dict.fromkeys(("TrainStep", "make_train_step"), "training.step"),
     "Model": "methods.model",
-    "TrainedModel": "evaluation.trained",
+    "TrainedModel": "inference.trained",
     "UserError": "errors",
     "create_model": "training.create",
-    "load_model": "evaluation.loading",
+    "load_model": "inference.loading",
 }
 __all__ = [
     "Batch",
@@ -65,8 +65,8 @@ if TYPE_CHECKING:
     from pdg_jax.commands.sweep import sweep
     from pdg_jax.commands.train import train
     from pdg_jax.errors import UserError
-    from pdg_jax.evaluation.loading import load_model
-    from pdg_jax.evaluation.trained import TrainedModel
+    from pdg_jax.inference.loading import load_model
+    from pdg_jax.inference.trained import TrainedModel
     from pdg_jax.methods.base import Batch, Method, Prediction, forward
     from pdg_jax.methods.model import Model
     from pdg_jax.runs.config_files import default_config, load_config

@@ -11,10 +11,10 @@ from scipy import stats
 
 import pdg_jax
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.evaluation.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour, outputs_of
-from pdg_jax.evaluation.image_files import NewImages, loaded_images
-from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.training.head_fit import fit_head
+from pdg_jax.inference.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour, outputs_of
+from pdg_jax.inference.image_files import NewImages, loaded_images
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.heads import fit_head
 
 MARK_COLOUR, REMOVED_SHARE = (0, 160, 255), 0.2
 

@@ -19,11 +19,11 @@ from pdg_jax.config import DataConfig, parse_section
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.evaluation.assessment import joined, own_dataset
-from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.inference.assessment import joined, own_dataset
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.prompts import adapt
-from pdg_jax.runs.run_folder import read_record
+from pdg_jax.scoring.metrics import Scores
+from pdg_jax.store.run_folder import read_record
 
 
 def measure(run: Path) -> None:

@@ -23,11 +23,11 @@ from pdg_jax.adaptation.site import Site, embed_site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.evaluation.metrics import Scores
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.runs.run_folder import read_record
-from pdg_jax.runs.task import task_of_run
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.metrics import Scores
+from pdg_jax.store.run_folder import read_record
+from pdg_jax.store.seen import Seen
+from pdg_jax.store.task import task_of_run
 
 
 def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

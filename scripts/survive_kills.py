@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pdg_jax.files.storage import digest_of
-from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import read_metrics
 
 SETTINGS = {
     "data.path": "synthetic:shapes:50",

@@ -25,8 +25,8 @@ from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.training.journal import Journal
 
 ROOT = Path(__file__).parent.parent

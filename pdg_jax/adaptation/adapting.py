@@ -18,9 +18,9 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.errors import require
-from pdg_jax.evaluation.results import describe_calibration
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.results import describe_calibration
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.store.seen import Seen
 
 ABOUT_POSITIVES = ("sensitivity", "specificity", "positive_auc")
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from pdg_jax.adaptation.folds import mean_and_error
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.metrics import Scores
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.metrics import Scores
 
 NOTHING = "nothing"
 # Between two classes, these leave the order of the images as it was.

@@ -17,9 +17,9 @@ from pdg_jax.adaptation.refits import Freedom, Refit, fit_refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.errors import require
-from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold
-from pdg_jax.evaluation.metrics import Decision, Scores
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold
+from pdg_jax.scoring.metrics import Decision, Scores
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
 from pdg_jax.data.manifest import folded
 from pdg_jax.errors import UserError, listing, require, unknown
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 
 # In place of shares: those of source validation.
 SAME = "same"

@@ -11,7 +11,7 @@ import numpy as np
 
 from pdg_jax.adaptation.refits import MOST_FITTED, Embedded
 from pdg_jax.data.dataset import sample
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 
 # Labels speak for a class if they have it in this many groups.
 FEWEST_OF_A_CLASS = 5

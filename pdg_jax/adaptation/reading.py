@@ -9,12 +9,12 @@ from pdg_jax.adaptation.source import Source
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.findings import Finding, Outcome, notes_of, settle
+from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.splits import named_domains
-from pdg_jax.evaluation.groups import group_rule
-from pdg_jax.evaluation.seen import CANNOT_TELL, NO_PATIENTS
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS
 
 log = logging.getLogger(__name__)
 

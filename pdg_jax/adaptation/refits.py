@@ -12,7 +12,7 @@ import numpy as np
 from scipy import optimize, special
 
 from pdg_jax.data.dataset import sample
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 
 Freedom = Literal["bias", "temperature", "head"]
 

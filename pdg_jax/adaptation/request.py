@@ -10,7 +10,7 @@ from pdg_jax.adaptation.prevalence import SAME, parse_prevalence
 from pdg_jax.adaptation.site_prompt import require_promptable
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.near_copies import HASH_BYTES, picture_hash
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.errors import bullets, require
-from pdg_jax.evaluation.answers import answers
-from pdg_jax.evaluation.image_files import Loaded, loaded_images
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.progress import with_progress
+from pdg_jax.inference.answers import answers
+from pdg_jax.inference.image_files import Loaded, loaded_images
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.run_data import warning_of_changed_decoding
+from pdg_jax.store.seen import Seen
 
 log = logging.getLogger(__name__)
 

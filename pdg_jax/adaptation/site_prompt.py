@@ -12,8 +12,8 @@ from pdg_jax.adaptation.refits import Embedded, fit_refit
 from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.config import AUTO
 from pdg_jax.errors import UserError, require
-from pdg_jax.evaluation.predictor import VIEWS
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.predictor import VIEWS
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.methods.prompts.site import SitePrompt

@@ -20,20 +20,20 @@ from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
 from pdg_jax.deploy.card import earlier_card, site_card
 from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
 from pdg_jax.errors import require
-from pdg_jax.evaluation.assessment import open_model
-from pdg_jax.evaluation.bundle import VERDICT, read_description
-from pdg_jax.evaluation.image_files import made_by_first_release
-from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.arguments import SITE_BUNDLE, in_buckets, read, written_folder
 from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import make_private, write_json
+from pdg_jax.inference.assessment import open_model
+from pdg_jax.inference.image_files import made_by_first_release
+from pdg_jax.inference.trained import TrainedModel, is_bundle
 from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.runs.task import TASK, stored_task
+from pdg_jax.store import run_folder
+from pdg_jax.store.bundle import VERDICT, read_description
+from pdg_jax.store.task import TASK, stored_task
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.prepare import Prepared, prepare
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import UserError, as_urls, listing, require
-from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import cache_folder, fingerprint, write_json
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.new_data import new_dataset

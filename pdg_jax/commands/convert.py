@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pdg_jax.errors import listing, require, unknown
-from pdg_jax.evaluation.earlier_model import holds_a_model, read_model
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import json_with, local_path
 from pdg_jax.files.storage import digest_of, read_tensors
+from pdg_jax.inference.earlier_model import holds_a_model, read_model
 from pdg_jax.pretrained.weights import DESCRIPTION, TENSORS, Weights
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from pdg_jax.data.checks.decoded import decoding_remarks
 from pdg_jax.data.checks.reading import group_remarks
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
+from pdg_jax.data.group_rule import group_rule, rule_findings
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import anchored, read_manifest
@@ -21,18 +22,17 @@ from pdg_jax.data.splits import joined, scored_parts
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.assessment import open_model, outputs_on, results_of, scored
-from pdg_jax.evaluation.groups import group_rule, rule_findings
-from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.seen import CANNOT_TELL, Seen
-from pdg_jax.evaluation.trained import TrainedModel, is_bundle
 from pdg_jax.files.arguments import in_buckets, read, written_file
 from pdg_jax.files.paths import check_path, json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
-from pdg_jax.runs import run_folder
+from pdg_jax.inference.assessment import open_model, outputs_on, results_of, scored
+from pdg_jax.inference.results import stored_results
+from pdg_jax.inference.trained import TrainedModel, is_bundle
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_data import own_dataset, reading_of
-from pdg_jax.runs.task import task_of_run
+from pdg_jax.store import run_folder
+from pdg_jax.store.seen import CANNOT_TELL, Seen
+from pdg_jax.store.task import task_of_run
 
 Parts = dict[str, np.ndarray]
 

@@ -12,14 +12,14 @@ import pandas as pd
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import bullets
-from pdg_jax.evaluation.answers import answer_table, answers, with_nullable_flags
-from pdg_jax.evaluation.heat_maps import MAPS, choose_map, class_number, heat_maps
-from pdg_jax.evaluation.image_files import NewImages, loaded_images
-from pdg_jax.evaluation.loading import load_model
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.files.progress import Progress
+from pdg_jax.inference.answers import answer_table, answers, with_nullable_flags
+from pdg_jax.inference.heat_maps import MAPS, choose_map, class_number, heat_maps
+from pdg_jax.inference.image_files import NewImages, loaded_images
+from pdg_jax.inference.loading import load_model
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.explanations import Explained
 

@@ -9,14 +9,14 @@ from pdg_jax.deploy.bundling import require_empty, write_bundle
 from pdg_jax.deploy.card import model_card
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
-from pdg_jax.evaluation.assessment import open_model
-from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.source_summary import source_summary
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.task import TASK, task_of_run
+from pdg_jax.inference.assessment import open_model
+from pdg_jax.inference.results import stored_results
+from pdg_jax.inference.source_summary import source_summary
+from pdg_jax.store import run_folder
+from pdg_jax.store.seen import Seen
+from pdg_jax.store.task import TASK, task_of_run
 
 log = logging.getLogger(__name__)
 

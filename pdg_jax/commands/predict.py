@@ -16,15 +16,15 @@ from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import require
-from pdg_jax.evaluation.answers import answer_table, answers, group_table, with_nullable_flags
-from pdg_jax.evaluation.image_files import NewImages, loaded_images
-from pdg_jax.evaluation.loading import load_model
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import in_buckets, read, written_file
 from pdg_jax.files.paths import csv_between, lies_in, output_file
 from pdg_jax.files.progress import Progress
 from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
+from pdg_jax.inference.answers import answer_table, answers, group_table, with_nullable_flags
+from pdg_jax.inference.image_files import NewImages, loaded_images
+from pdg_jax.inference.loading import load_model
+from pdg_jax.inference.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from pdg_jax.commands.train import default_workdir
-from pdg_jax.evaluation.results import summary
 from pdg_jax.files.arguments import readable
+from pdg_jax.inference.results import summary
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.run_summary import results_summary
 from pdg_jax.reporting.sweep_summary import sweep_summary
-from pdg_jax.runs import run_folder
+from pdg_jax.store import run_folder
 
 FOLDER_FLAGS = {"train": "workdir", "evaluate": "workdir", "sweep": "workdir", "soup": "out"}
 

@@ -11,13 +11,13 @@ from ml_collections import ConfigDict
 
 from pdg_jax.devices.hardware import choose_layout, enable_compilation_cache
 from pdg_jax.errors import UserError, brief, bullets, listing, require
-from pdg_jax.evaluation.earlier_model import with_inherited
-from pdg_jax.evaluation.intervals import interval_of_score
-from pdg_jax.evaluation.score_tables import SCORES, percent
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import write_json
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.scoring.intervals import interval_of_score
+from pdg_jax.scoring.score_tables import SCORES, percent
 from pdg_jax.training.site_probe import SiteProbe, undecided_pairs
 
 log = logging.getLogger(__name__)

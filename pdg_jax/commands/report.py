@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import UserError, require
-from pdg_jax.evaluation.assessment import open_model, own_dataset
 from pdg_jax.files.arguments import in_buckets, updated
 from pdg_jax.files.paths import local_path
+from pdg_jax.inference.assessment import open_model, own_dataset
 from pdg_jax.reporting.analyses import Analysis
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.mistakes import mistakes
@@ -20,9 +20,9 @@ from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.single import run_items
 from pdg_jax.reporting.sweep_sections import sweep_sections
 from pdg_jax.reporting.sweep_summary import sweep_summary
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.runs.run_folder import LISTING
+from pdg_jax.store import run_folder
+from pdg_jax.store.run_folder import LISTING
 
 log = logging.getLogger(__name__)
 

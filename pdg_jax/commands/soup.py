@@ -11,16 +11,16 @@ from typing import Any
 from pdg_jax.config import Settings, flatten, parse_section
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.assessment import own_dataset
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import readable
 from pdg_jax.files.paths import check_path
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.inference.assessment import own_dataset
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.runs.workdir import holding, publish
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.store import run_folder
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.seen import Seen
+from pdg_jax.store.workdir import holding, publish
 from pdg_jax.training.finish import finish
 
 # What gives the runs one start, one split and one model.

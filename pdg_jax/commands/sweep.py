@@ -15,15 +15,15 @@ from pdg_jax.data.findings import settle
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import as_urls, bullets, listing, require, unknown
-from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files import copies
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.pretrained.default import AUTO_BACKBONE
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.workdir import holding, publish
+from pdg_jax.store import run_folder
+from pdg_jax.store.workdir import holding, publish
 from pdg_jax.sweeps import arrays, launch, plan, resuming
 from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.logs import failure_of

@@ -18,16 +18,16 @@ from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.devices.signals import stoppable
 from pdg_jax.errors import UserError, require
-from pdg_jax.evaluation.earlier_model import with_inherited
 from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.pretrained.default import AUTO_BACKBONE, is_a_default
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.preparing import discard_handover, prepare_for
 from pdg_jax.runs.run_data import own_dataset
-from pdg_jax.runs.workdir import following, holding, publish
+from pdg_jax.store import run_folder
+from pdg_jax.store.workdir import following, holding, publish
 from pdg_jax.training.new_data import new_dataset
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def _train_in(run: Path, requested: Experiment) -> dict[str, Any]:
         settle(findings if not record else [each for each in findings if each.outcome != Outcome.QUESTION])
 
     # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
-    from pdg_jax.evaluation.results import notes_on_metric
+    from pdg_jax.inference.results import notes_on_metric
     from pdg_jax.training.run import train_run
 
     if record:

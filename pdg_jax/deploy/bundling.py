@@ -11,15 +11,14 @@ from typing import Any
 from pdg_jax.data.images import decoding
 from pdg_jax.deploy.graphs import is_large, serving_function, write_onnx, write_stablehlo
 from pdg_jax.errors import require
-from pdg_jax.evaluation import bundle
-from pdg_jax.evaluation.results import describe_calibration
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
+from pdg_jax.inference.results import describe_calibration
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
-from pdg_jax.runs import run_folder
+from pdg_jax.store import bundle, run_folder
+from pdg_jax.store.seen import Seen
 
 SCRATCH = ".incomplete"
 LARGE_MODEL = """

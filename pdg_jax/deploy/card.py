@@ -7,12 +7,12 @@ from typing import Any
 
 import jinja2
 
-from pdg_jax.evaluation.calibration import FAMILIAR_SHARE
-from pdg_jax.evaluation.results import rules_in_words, stored_results
-from pdg_jax.evaluation.score_tables import Table, in_markdown, score_table
-from pdg_jax.runs.run_folder import EARLIER_MODEL, validation_chose
+from pdg_jax.inference.results import rules_in_words, stored_results
 from pdg_jax.runs.run_start import architecture_of
-from pdg_jax.runs.task import task_of_run
+from pdg_jax.scoring.calibration import FAMILIAR_SHARE
+from pdg_jax.scoring.score_tables import Table, in_markdown, score_table
+from pdg_jax.store.run_folder import EARLIER_MODEL, validation_chose
+from pdg_jax.store.task import task_of_run
 
 
 def _template(name: str) -> jinja2.Template:

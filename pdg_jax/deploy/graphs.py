@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.models.arrays import Params
 
 log = logging.getLogger(__name__)

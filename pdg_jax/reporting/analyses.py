@@ -19,16 +19,16 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
-from pdg_jax.evaluation.score_tables import UNDEFINED, Table, percent
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.reporting.drawing import COLOURS, MOST_SETS, chart, legend, short
 from pdg_jax.reporting.page import Chart, Gallery, Item
 from pdg_jax.reporting.runs import Run, positions
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import parse_method
+from pdg_jax.scoring.score_tables import UNDEFINED, Table, percent
+from pdg_jax.store import run_folder
 
 # Images from each domain, or this many for each class if that is more.
 SAMPLE, FOR_EACH_CLASS = 300, 5

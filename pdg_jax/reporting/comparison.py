@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from pdg_jax.evaluation.score_tables import MISSING, UNDEFINED, percent
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.reporting.rules import Candidate, Choice, choose
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
 from pdg_jax.reporting.verdicts import FEWEST_UNITS, Measured
-from pdg_jax.runs import run_folder
+from pdg_jax.scoring.score_tables import MISSING, UNDEFINED, percent
+from pdg_jax.store import run_folder
 from pdg_jax.sweeps.logs import failure_of
 from pdg_jax.sweeps.plan import Job, read_listing
 

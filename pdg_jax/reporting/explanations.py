@@ -19,13 +19,13 @@ import pandas as pd
 from PIL import Image, PngImagePlugin
 
 from pdg_jax.errors import require
-from pdg_jax.evaluation.answers import Answers
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.heat_maps import MAPS
 from pdg_jax.files.paths import csv_between, lies_in, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv
+from pdg_jax.inference.answers import Answers
+from pdg_jax.inference.heat_maps import MAPS
 from pdg_jax.reporting.overlays import colour_scale, overlay
-from pdg_jax.runs.run_folder import holding
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.store.run_folder import holding
 
 PAGE, TABLE, PICTURES, SCRATCH = "explain.html", "heat_maps.csv", "heat_maps", ".heat_maps.incomplete"
 MARK = "pdg_jax explain"

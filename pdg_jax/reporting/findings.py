@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.errors import as_urls, listing
-from pdg_jax.evaluation.results import positive_classes
-from pdg_jax.evaluation.score_tables import SCORES
+from pdg_jax.inference.results import positive_classes
 from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
-from pdg_jax.runs.task import task_of_run
+from pdg_jax.scoring.score_tables import SCORES
+from pdg_jax.store.task import task_of_run
 
 # More targets than this are told together, and only the worst in full.
 MOST_TOLD = 4

@@ -9,16 +9,16 @@ from PIL import Image
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.errors import require
-from pdg_jax.evaluation.assessment import joined
-from pdg_jax.evaluation.heat_maps import MAPS, choose_map, heat_maps
-from pdg_jax.evaluation.metrics import Scores
-from pdg_jax.evaluation.predictor import have_order
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.assessment import joined
+from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
+from pdg_jax.inference.predictor import have_order
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.drawing import MOST_SETS
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item
 from pdg_jax.reporting.runs import Run, below_shared_folder, positions
-from pdg_jax.runs import run_folder
+from pdg_jax.scoring.metrics import Scores
+from pdg_jax.store import run_folder
 
 SHOWN = 16
 

@@ -4,7 +4,7 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from pdg_jax.evaluation.heat_maps import enlarged
+from pdg_jax.inference.heat_maps import enlarged
 
 # Its lightness rises steadily, so it reads in grey and with colour blindness.
 COLOURS = "inferno"

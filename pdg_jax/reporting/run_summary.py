@@ -7,7 +7,7 @@ from typing import Any
 
 from pdg_jax.reporting.findings import Finding, adapting, in_words, paragraphs, validating_domains, with_command
 from pdg_jax.reporting.runs import Run
-from pdg_jax.runs import run_folder
+from pdg_jax.store import run_folder
 
 NOT_LEARNT = (
     "The model is not shown to beat chance even on source validation. Next, check the data with pdg-jax audit, and "

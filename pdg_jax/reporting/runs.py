@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.errors import require
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
-from pdg_jax.evaluation.results import stored_results
 from pdg_jax.files.storage import read_json, require_keys
-from pdg_jax.runs import run_folder
+from pdg_jax.inference.results import stored_results
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
+from pdg_jax.store import run_folder
 
 SOURCE_VALIDATION = "source validation"
 

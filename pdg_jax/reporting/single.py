@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from sklearn.metrics import confusion_matrix, roc_curve
 
-from pdg_jax.evaluation.results import positive_classes, rules_in_words
-from pdg_jax.evaluation.score_tables import SCORES, UNDEFINED, Table, percent, score_table
+from pdg_jax.inference.results import positive_classes, rules_in_words
 from pdg_jax.reporting.drawing import MOST_SETS, chart, legend, short
 from pdg_jax.reporting.page import Item, unless_damaged
 from pdg_jax.reporting.runs import Run
+from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent, score_table
 
 # Past these numbers of classes, names and counts no longer fit, and ROC curves are drawn for the commonest.
 NAMED_CLASSES, ROC_CLASSES = 16, 8

@@ -11,15 +11,15 @@ from sklearn.metrics import roc_curve
 from pdg_jax.adaptation.fitting import Fitted
 from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.errors import listing
-from pdg_jax.evaluation.heat_maps import MAPS, choose_map, heat_maps
-from pdg_jax.evaluation.score_tables import SCORES, UNDEFINED, Table, percent
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.drawing import chart, legend
 from pdg_jax.reporting.mistakes import worst_first
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
 from pdg_jax.reporting.runs import below_shared_folder
 from pdg_jax.reporting.site_summary import STEPS, Account, assumptions, precisely
+from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent
 
 SHOWN_IMAGES, LISTED_FILES = 12, 50
 

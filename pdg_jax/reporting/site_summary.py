@@ -9,9 +9,9 @@ from typing import Any
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS
 from pdg_jax.adaptation.rare_classes import FEWEST_OF_A_CLASS
-from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.findings import Finding, counted, figure, in_words, with_command
 from pdg_jax.reporting.verdicts import Measured
+from pdg_jax.scoring.score_tables import SCORES
 
 TO_LABEL = "to_label.csv"
 DO_NOT_USE = "Do not use this model here"

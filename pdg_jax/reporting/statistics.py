@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from pdg_jax.evaluation.intervals import Resampled, interval_of_mean
-from pdg_jax.evaluation.metrics import resamples_for
 from pdg_jax.reporting.runs import Answered
+from pdg_jax.scoring.intervals import Resampled, interval_of_mean
+from pdg_jax.scoring.metrics import resamples_for
 
 
 def standard_error(values: Sequence[float] | np.ndarray, domainbed: bool = False) -> float:

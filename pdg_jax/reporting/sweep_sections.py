@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from pdg_jax.evaluation.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
 from pdg_jax.reporting.comparison import CONTROL, FAILED, MEAN, Column, Comparison
 from pdg_jax.reporting.drawing import chart, legend, short
 from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.sweep_summary import MOST_NOTES, earlier_notes_of
+from pdg_jax.scoring.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
 from pdg_jax.sweeps.logs import failure_of
 
 

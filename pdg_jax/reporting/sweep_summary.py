@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from pdg_jax.errors import UserError
-from pdg_jax.evaluation.score_tables import SCORES
 from pdg_jax.reporting.comparison import CONTROL, FAILED, RUNNING, WAITING, Comparison, Gap
 from pdg_jax.reporting.findings import COMMONEST, Finding, adapting, counted, figure, in_words, paragraphs
 from pdg_jax.reporting.rules import Choice
 from pdg_jax.reporting.run_summary import NOT_LEARNT, earlier_notes, learnt_nothing, no_new_site
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.verdicts import Measured
+from pdg_jax.scoring.score_tables import SCORES
 
 ENOUGH_SEEDS = 3
 MOST_NOTES = 8

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pdg_jax.evaluation.intervals import clopper_pearson
+from pdg_jax.scoring.intervals import clopper_pearson
 
 # A coin gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
 FEWEST_UNITS = 6

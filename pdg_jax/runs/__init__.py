@@ -1,1 +1,1 @@
-"""What describes and stores a run: configs, the run folder and its checkpoints."""
+"""Configs as the user gives them, and the checks that a run is resumed with what it began with."""

@@ -10,8 +10,8 @@ from pdg_jax.data.prepare import Prepared, cache_key, is_cached, prepare_as, sha
 from pdg_jax.devices.processes import gathered, together
 from pdg_jax.errors import as_urls, listing, require
 from pdg_jax.files.copies import url_of
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.workdir import PREPARED
+from pdg_jax.store import run_folder
+from pdg_jax.store.workdir import PREPARED
 
 
 def prepare_for(run: Path, files: list[str], config: DataConfig, image_size: int) -> Prepared:

@@ -19,8 +19,8 @@ from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.data.splits import Split
 from pdg_jax.errors import UserError, bucket_url, listing, require
 from pdg_jax.files.threads import threaded
-from pdg_jax.runs.run_folder import READING_RULES, RECORD, RESTORE, SPLIT
-from pdg_jax.runs.task import TASK_KEYS, task_of_run
+from pdg_jax.store.run_folder import READING_RULES, RECORD, RESTORE, SPLIT
+from pdg_jax.store.task import TASK_KEYS, task_of_run
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import read_json, require_keys, write_json
-from pdg_jax.runs.workdir import publish
+from pdg_jax.store.workdir import publish
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import AUTO
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.former_defaults import pinned_keys, with_implied_keys
+from pdg_jax.store import run_folder
+from pdg_jax.store.former_defaults import pinned_keys, with_implied_keys
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.studies import SHARED
 

@@ -19,7 +19,7 @@ import filelock
 
 from pdg_jax.errors import require
 from pdg_jax.files import lease
-from pdg_jax.runs import run_folder
+from pdg_jax.store import run_folder
 from pdg_jax.sweeps import logs
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import listing, require, unknown
 from pdg_jax.files.storage import fingerprint, read_versioned, require_keys, write_json
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_folder import LISTING, RECORD
+from pdg_jax.store.run_folder import LISTING, RECORD
 from pdg_jax.sweeps.studies import Variant
 
 KIND, VERSION = "sweep", 2

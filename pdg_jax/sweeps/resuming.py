@@ -9,14 +9,14 @@ from typing import Any
 
 from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
 from pdg_jax.errors import bullets, require
-from pdg_jax.evaluation.earlier_model import load_start
 from pdg_jax.files.copies import url_of
+from pdg_jax.inference.earlier_model import load_start
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.pretrained.default import is_a_default
-from pdg_jax.runs import run_folder
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
 from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method
+from pdg_jax.store import run_folder
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import SHARED, Variant

@@ -13,7 +13,7 @@ from flax import nnx
 from pdg_jax.config import ModelConfig, RuntimeConfig, parse_section
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.errors import require
-from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
+from pdg_jax.inference.earlier_model import EarlierModel, load_start
 from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import Model, keys_of, rngs_for

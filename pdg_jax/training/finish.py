@@ -13,15 +13,15 @@ import pandas as pd
 from pdg_jax.config import Settings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.positive import positive_indices
-from pdg_jax.evaluation.answers import Answers, answer_table
-from pdg_jax.evaluation.assessment import familiarity, joined, outputs_on, results_of, scored
-from pdg_jax.evaluation.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
-from pdg_jax.evaluation.seen import Seen
-from pdg_jax.evaluation.trained import TrainedModel
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json, write_tensors
+from pdg_jax.inference.answers import Answers, answer_table
+from pdg_jax.inference.assessment import familiarity, joined, outputs_on, results_of, scored
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
-from pdg_jax.runs import run_folder
+from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
+from pdg_jax.store import run_folder
+from pdg_jax.store.seen import Seen
 
 
 def calibrate(

@@ -10,7 +10,7 @@ import numpy as np
 from pdg_jax.config import AUTO
 from pdg_jax.data.manifest import folded, plain_domain
 from pdg_jax.errors import listing
-from pdg_jax.evaluation.earlier_model import EarlierModel
+from pdg_jax.inference.earlier_model import EarlierModel
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.methods.prompts.site import SitePrompt

@@ -10,7 +10,7 @@ from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from pdg_jax.files.storage import replacing
-from pdg_jax.runs.run_folder import METRICS, read_metrics
+from pdg_jax.store.run_folder import METRICS, read_metrics
 
 log = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
 from pdg_jax.devices.mesh import own_rows
 from pdg_jax.devices.signals import PassAbandoned, stop_request
 from pdg_jax.errors import Interrupted, UserError
-from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.models.arrays import Params
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.training.clock import CheckpointClock
 from pdg_jax.training.journal import Journal
 from pdg_jax.training.reclustering import Reclustering

@@ -6,12 +6,12 @@ from pdg_jax.config import Settings
 from pdg_jax.data.checks.findings import dataset_findings
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import Finding
+from pdg_jax.data.group_rule import rule_findings
 from pdg_jax.data.manifest import plain_domain
 from pdg_jax.data.prepare import Preparing, prepare
 from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.evaluation.earlier_model import EarlierModel, earlier_model
-from pdg_jax.evaluation.groups import rule_findings
-from pdg_jax.evaluation.seen import CANNOT_TELL, NO_PATIENTS
+from pdg_jax.inference.earlier_model import EarlierModel, earlier_model
+from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS
 
 
 def new_dataset(settings: Settings, preparing: Preparing = prepare) -> tuple[Dataset, list[Finding]]:

@@ -10,8 +10,8 @@ from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.discovery.choosing import CLUSTER_COUNTS, candidate_views, check_enough_to_choose, is_open
 from pdg_jax.discovery.clusters import check_enough_to_cluster
 from pdg_jax.discovery.features import check_depth
-from pdg_jax.evaluation.earlier_model import load_start
-from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.inference.earlier_model import load_start
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods.base import Discovery
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.pretrained.default import chosen_backbone

@@ -20,21 +20,21 @@ from pdg_jax.devices.hardware import (
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.processes import together
 from pdg_jax.errors import UserError, brief, listing, require
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
-from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.results import stored_results
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.earlier_model import EarlierModel, load_start
+from pdg_jax.inference.predictor import Predictor
+from pdg_jax.inference.results import stored_results
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.default import AUTO_BACKBONE, chosen_backbone
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method, method_digest
-from pdg_jax.runs.workdir import publish
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.store import run_folder
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.workdir import publish
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.inheritance import inherit

@@ -10,11 +10,11 @@ from scipy import special
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.evaluation.assessment import joined
-from pdg_jax.evaluation.metrics import Scores, selection_score
-from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.inference.assessment import joined
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.models.arrays import Params
-from pdg_jax.runs.checkpoint import Arrays, Checkpoints
+from pdg_jax.scoring.metrics import Scores, selection_score
+from pdg_jax.store.checkpoint import Arrays, Checkpoints
 from pdg_jax.training.budget import averaging_start
 from pdg_jax.training.run_step import RunState, RunStep
 from pdg_jax.training.swad import Valley

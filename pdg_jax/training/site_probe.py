@@ -23,16 +23,16 @@ from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import listing, require
-from pdg_jax.evaluation.earlier_model import EarlierModel, load_start
-from pdg_jax.evaluation.intervals import Resampled, interval_of_mean
-from pdg_jax.evaluation.metrics import Scores, resamples_for
-from pdg_jax.evaluation.predictor import have_order
 from pdg_jax.files.progress import with_progress
+from pdg_jax.inference.earlier_model import EarlierModel, load_start
+from pdg_jax.inference.predictor import have_order
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
-from pdg_jax.training.head_fit import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
+from pdg_jax.scoring.heads import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
+from pdg_jax.scoring.intervals import Resampled, interval_of_mean
+from pdg_jax.scoring.metrics import Scores, resamples_for
 
 # Resampling fewer groups than this says little about other groups.
 FEWEST_GROUPS = 5

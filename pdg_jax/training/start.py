@@ -19,7 +19,7 @@ from pdg_jax.models.kernels import Kernels
 from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training.head_fit import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
+from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
 from pdg_jax.training.run_step import RunState, RunStep
 
 MOST_FOR_CHOOSING = 2000

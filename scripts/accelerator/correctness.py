@@ -18,12 +18,12 @@ from measure.work import Work
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.evaluation.bundle import STABLEHLO
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.models.vit import vit_binder
-from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.store.bundle import STABLEHLO
+from pdg_jax.store.checkpoint import Checkpoints
 
 # bfloat16 has 8 bits, so each product errs by about 0.4%. A wrong kernel errs by tens of percent.
 MOST_ROUNDING = 0.05

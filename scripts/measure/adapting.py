@@ -13,7 +13,7 @@ import pandas as pd
 from PIL import Image
 
 from measure.sides import show
-from pdg_jax.runs.run_folder import PREDICTIONS, read_record
+from pdg_jax.store.run_folder import PREDICTIONS, read_record
 
 LABELS = 100
 

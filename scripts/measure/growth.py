@@ -17,8 +17,8 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.loader import PlainImages, Sampler, TrainingBatches, training_stream
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.models.architecture import Architecture
+from pdg_jax.scoring.metrics import Scores
 from pdg_jax.training.reclustering import Reclustering
 
 SIZE, BATCH, STEPS = 32, 48, 50

@@ -18,8 +18,8 @@ from pdg_jax import load_config
 from pdg_jax.data.loader import DRAWS
 from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose_layout
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.evaluation.predictor import Predictor
 from pdg_jax.files.storage import write_tensors
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods.base import Batch
 from pdg_jax.methods.mixing import mix
 from pdg_jax.methods.model import ModelSpec

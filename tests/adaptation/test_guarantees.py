@@ -14,9 +14,9 @@ from pdg_jax.adaptation.folds import draw_folds, mean_and_error, out_of_fold
 from pdg_jax.adaptation.refits import Embedded, fit_refit
 from pdg_jax.adaptation.shift import separability
 from pdg_jax.adaptation.site import Site, shuffled_groups
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.trained import TrainedModel
+from pdg_jax.inference.predictor import Predictor
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.calibration import Calibration
 from tests.support import TINY
 
 WIDTH = 8

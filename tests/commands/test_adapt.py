@@ -22,9 +22,9 @@ from pdg_jax.data.readers.inherited import renamed_classes, with_task
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.readers.synthetic import shapes_folder
-from pdg_jax.evaluation.seen import NO_PATIENTS
 from pdg_jax.files.storage import file_digest, read_tensors
 from pdg_jax.main import main
+from pdg_jax.store.seen import NO_PATIENTS
 from tests.support import ROOT, picture
 
 CLASSES = ("healthy", "ill")
@@ -65,7 +65,7 @@ def adapted(clinic, site, tmp_path_factory):
 @pytest.fixture
 def unwritten(monkeypatch, tmp_path):
     """`adapt` without its page's pictures and its graphs, which take most of the time: (site.json, the model)."""
-    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 10)
+    monkeypatch.setattr("pdg_jax.scoring.metrics.resamples_for", lambda images: 10)
 
     def adapt(workdir, data, **options):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
@@ -244,7 +244,7 @@ def test_the_sites_test_split_is_scored_and_not_fitted(clinic, site, unwritten, 
 
 def test_a_verdict_comes_first_and_travels_with_the_bundle(clinic, tmp_path, unwritten, caplog, monkeypatch):
     monkeypatch.setattr("pdg_jax.reporting.site_page._mistakes", lambda *_: ())
-    monkeypatch.setattr("pdg_jax.evaluation.metrics.resamples_for", lambda images: 200)
+    monkeypatch.setattr("pdg_jax.scoring.metrics.resamples_for", lambda images: 200)
     for index in range(80):
         picture(tmp_path / f"noise/{CLASSES[index % 2]}/{index}.png", index)
     picture(tmp_path / "later/0.png", 80)

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.evaluation.answers import Answers
-from pdg_jax.evaluation.calibration import Calibration
-from pdg_jax.evaluation.heat_maps import heat_maps
+from pdg_jax.inference.answers import Answers
+from pdg_jax.inference.heat_maps import heat_maps
 from pdg_jax.main import main
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.overlays import overlay
+from pdg_jax.scoring.calibration import Calibration
 from tests.support import picture
 
 

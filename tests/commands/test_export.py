@@ -19,7 +19,7 @@ from pdg_jax.deploy.card import model_card
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.run_folder import read_record
+from pdg_jax.store.run_folder import read_record
 from tests.support import ROOT
 
 

@@ -13,7 +13,7 @@ import pdg_jax
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.records import Records
-from pdg_jax.evaluation.earlier_model import with_inherited
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.main import main
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training import site_probe

@@ -9,7 +9,7 @@ import pytest
 import pdg_jax
 from pdg_jax.main import main
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_folder import read_metrics, read_record
+from pdg_jax.store.run_folder import read_metrics, read_record
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.studies import STUDIES

@@ -15,7 +15,7 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import notes_of
 from pdg_jax.data.splits import Split, joined
 from pdg_jax.errors import UserError
-from pdg_jax.evaluation.seen import Seen
+from pdg_jax.store.seen import Seen
 
 SITES = ("east", "north", "west")
 KINDS = ("table", "tree", "parquet", "sources")

@@ -11,7 +11,7 @@ from pdg_jax.data.images import decoding
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import prepare
 from pdg_jax.errors import UserError
-from pdg_jax.evaluation.assessment import own_dataset
+from pdg_jax.inference.assessment import own_dataset
 from tests.scans import deep_png, scan
 from tests.support import picture
 

@@ -5,7 +5,7 @@ import pytest
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.splits import domainbed_order, split_rows
-from pdg_jax.evaluation.assessment import joined
+from pdg_jax.inference.assessment import joined
 
 
 def table(count, seed=0, **columns):

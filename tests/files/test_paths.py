@@ -10,10 +10,10 @@ import pytest
 
 import pdg_jax
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.evaluation.score_tables import Table
 from pdg_jax.files.storage import cache_folder, replacing
 from pdg_jax.reporting.page import Section, write_report
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.scoring.score_tables import Table
 from tests.support import ROOT, tiny_backbone, tiny_config
 
 RUN = ROOT / "tests/stored/1/sweep/pldg--b--seed0"

@@ -19,12 +19,12 @@ import pdg_jax
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.loader import Sampler, TrainingBatches
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods import METHODS
 from pdg_jax.models.backbone import with_prompt
-from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.training.plan import resolve
 from pdg_jax.training.run import build_step
 from tests.support import TINY, losses_of, losses_until, tiny_config, train_until, weights_of

@@ -8,7 +8,7 @@ import pytest
 import pdg_jax
 from pdg_jax.commands.train import default_workdir
 from pdg_jax.pretrained import default
-from pdg_jax.runs.run_folder import read_record
+from pdg_jax.store.run_folder import read_record
 from pdg_jax.sweeps import launch
 from tests.support import TINY, random_weights, tiny_backbone, tiny_config, tiny_keys, train_until
 

@@ -8,7 +8,7 @@ from scipy import special
 
 from pdg_jax.config import DataConfig, TrainConfig
 from pdg_jax.files.storage import write_json
-from pdg_jax.runs import run_folder
+from pdg_jax.store import run_folder
 from pdg_jax.sweeps.plan import Job
 
 

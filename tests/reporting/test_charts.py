@@ -9,13 +9,13 @@ from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.reporting import drawing, single, sweep_sections
 from pdg_jax.reporting.analyses import Analysis, tsne_chart
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.drawing import MOST_SETS, short
 from pdg_jax.reporting.page import Chart
 from pdg_jax.reporting.runs import Run
+from pdg_jax.scoring.metrics import Scores
 from pdg_jax.sweeps.plan import write_listing
 from tests.reporting.made_up import answers, fake
 

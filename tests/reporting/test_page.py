@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import pdg_jax
-from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.reporting.mistakes import worst_first
+from pdg_jax.scoring.metrics import Scores
 from tests.support import shapes_copy, tiny_config
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

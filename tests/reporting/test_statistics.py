@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import linalg, stats
 
-from pdg_jax.evaluation.metrics import Scores
 from pdg_jax.reporting import statistics
 from pdg_jax.reporting.runs import Answered
+from pdg_jax.scoring.metrics import Scores
 
 
 def test_standard_errors_and_students_interval():

@@ -14,14 +14,14 @@ from scipy import stats
 import pdg_jax
 from pdg_jax.commands.printing import in_words
 from pdg_jax.commands.train import default_workdir
-from pdg_jax.evaluation.metrics import Decision, Scores
 from pdg_jax.main import main
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.run_summary import results_summary, run_summary
 from pdg_jax.reporting.runs import Run
 from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.reporting.verdicts import Measured
-from pdg_jax.runs import run_folder
+from pdg_jax.scoring.metrics import Decision, Scores
+from pdg_jax.store import run_folder
 from pdg_jax.sweeps.plan import write_listing
 from tests.reporting.made_up import answers, fake
 from tests.support import ROOT
@@ -31,7 +31,7 @@ BALANCED = np.arange(400) % 2
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
-    for module in ("evaluation.metrics", "reporting.statistics"):
+    for module in ("scoring.metrics", "reporting.statistics"):
         monkeypatch.setattr(f"pdg_jax.{module}.resamples_for", lambda images: 60)
 
 

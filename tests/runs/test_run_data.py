@@ -15,7 +15,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import own_collection
-from pdg_jax.runs.run_folder import READING_RULES
+from pdg_jax.store.run_folder import READING_RULES
 from tests.support import ROOT, picture
 
 

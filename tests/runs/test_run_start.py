@@ -7,7 +7,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.run_folder import read_record
+from pdg_jax.store.run_folder import read_record
 from tests.support import ROOT
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.files import buckets
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.sweeps import launch, logs
 from tests.buckets import download
 from tests.support import shell_script, tiny_keys

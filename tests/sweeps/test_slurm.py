@@ -12,7 +12,7 @@ from submitit.core.submission import process_job
 
 import pdg_jax
 from pdg_jax.files import buckets
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.sweeps import arrays, logs
 from tests.support import shell_script, tiny_keys
 

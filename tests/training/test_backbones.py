@@ -13,11 +13,11 @@ import pdg_jax
 from pdg_jax.deploy import graphs
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.discovery.features import Embedder
-from pdg_jax.evaluation import bundle as bundles
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.run_folder import read_record
+from pdg_jax.store import bundle as bundles
+from pdg_jax.store.run_folder import read_record
 from tests.families import FAMILIES, weights_of_family
 from tests.support import tiny_config, tiny_keys
 

@@ -11,9 +11,9 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.data.loader import Sampler, TrainingBatches
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.methods import PLDG
-from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.training import plan
 from pdg_jax.training.budget import budget
 from tests.support import tiny_config, train_until, weights_of

@@ -15,17 +15,18 @@ import pdg_jax
 from pdg_jax.config import ModelConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.deploy.card import model_card
-from pdg_jax.evaluation.earlier_model import EarlierModel, load_start, read_model, with_inherited
-from pdg_jax.evaluation.predictor import Predictor
-from pdg_jax.evaluation.seen import Seen
+from pdg_jax.inference.earlier_model import EarlierModel, load_start, read_model, with_inherited
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods import EPVT, ERM, PLDG, DoPrompt, FastPrompt
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import parameters
 from pdg_jax.models.classifier import Task
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.training import head_fit, start
+from pdg_jax.scoring import heads as head_fit
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.seen import Seen
+from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import resolve
 from pdg_jax.training.run import build_step

@@ -18,8 +18,8 @@ from pdg_jax.config import DataConfig, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.images import decoding
 from pdg_jax.data.loader import Sampler, TrainingBatches
-from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import read_metrics
 from tests.support import ROOT, losses_until, tiny_backbone, tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")

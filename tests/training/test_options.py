@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 import pdg_jax
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.images import decoding
-from pdg_jax.evaluation.trained import TrainedModel
-from pdg_jax.training.head_fit import fit_head
+from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.heads import fit_head
 from tests.support import random_weights, tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")

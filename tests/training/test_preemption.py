@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from pdg_jax.errors import STOPPED
-from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.run_folder import RESULTS, read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import RESULTS, read_metrics
 from tests.support import flags, weights_of
 
 pytestmark = pytest.mark.slow
@@ -99,7 +99,7 @@ def test_a_sigterm_at_any_stage_stops_every_process_and_loses_nothing(processes,
     assert 10 <= stopped(("pdg_jax.training.clock.CheckpointClock.vote", 6), last, workers=1) < 40
     assert stopped((WORKER_STARTED, 4), 0, workers=2) == 40
     assert not Checkpoints(run).progress()["finished"]
-    assert stopped(("pdg_jax.runs.checkpoint.Checkpoints.save", 1), last) == 40
+    assert stopped(("pdg_jax.store.checkpoint.Checkpoints.save", 1), last) == 40
     assert Checkpoints(run).progress()["finished"]
     assert stopped(("pdg_jax.training.finish.calibrate", 1), last) is None
     assert not (run / RESULTS).exists()

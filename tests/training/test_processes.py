@@ -14,7 +14,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.files.storage import cache_folder
-from pdg_jax.runs.run_folder import read_metrics
+from pdg_jax.store.run_folder import read_metrics
 from tests.support import ROOT, command, flags, losses_of, shapes_copy, tiny_backbone, tiny_config, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")

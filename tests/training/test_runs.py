@@ -13,8 +13,8 @@ import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.data.loader import TrainingBatches
 from pdg_jax.main import main
-from pdg_jax.runs import run_folder
-from pdg_jax.runs.checkpoint import Checkpoints
+from pdg_jax.store import run_folder
+from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.training.run_step import RunStep
 from tests.support import after_step, cli, flags, losses_of, picture, shapes_copy, tiny_config, train_until, weights_of
 

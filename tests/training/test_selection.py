@@ -13,8 +13,8 @@ from pdg_jax.data.dataset import Collection
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.methods import ERM
 from pdg_jax.models.classifier import Task
-from pdg_jax.runs.checkpoint import Checkpoints
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.training import reclustering
 from pdg_jax.training.plan import resolve
 from pdg_jax.training.selection import Selection

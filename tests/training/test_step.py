@@ -13,7 +13,7 @@ from pdg_jax.config import ModelConfig, OptimConfig, RuntimeConfig, Settings, Tr
 from pdg_jax.data.loader import DRAWS
 from pdg_jax.devices.hardware import accelerator_kernels
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.evaluation.predictor import Predictor
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.classifier import Task

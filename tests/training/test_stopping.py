@@ -10,8 +10,8 @@ import pdg_jax
 from pdg_jax.commands.train import default_workdir
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import STOPPED, Interrupted
-from pdg_jax.runs.checkpoint import Checkpoints
-from pdg_jax.runs.run_folder import RESULTS, read_metrics
+from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run_folder import RESULTS, read_metrics
 from pdg_jax.training import clock
 from pdg_jax.training.journal import Journal
 from tests.support import tiny_config, weights_of

@@ -32,7 +32,7 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
     Args:
         config: Says where the new data are.
         classes: The model's.
-        task: As `runs.task.stored_task` gives it.
+        task: As `store.task.stored_task` gives it.
         blanks: Whether a blank label stays blank, whatever the model's map made of it.
     """
     if config.benchmark:

@@ -11,8 +11,8 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
-from pdg_jax.evaluation.seen import Seen
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.store.seen import Seen
 from pdg_jax.sweeps import launch
 from tests.support import picture, tiny_keys
 

@@ -1,1 +1,0 @@
-"""A trained model: loading it, its answers, their calibration and their scores."""

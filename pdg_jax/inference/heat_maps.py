@@ -1,0 +1,330 @@
+"""Heat maps: where an image speaks for a class. y is the class's logit or, with two classes, the logits' difference.
+
+    gradcam     relu(X w). X is the patch tokens after the last block's first norm, or a ResNet's last feature map,
+                and w is the mean over patches of dy/dX.
+    rollout     Chefer and others, 2021. For each block, B = the mean over heads of relu(A * dy/dA), with A the
+                attention. R = I, then R += B R. The map is the class token's row.
+    occlusion   The fall in y when a window is masked.
+
+The first two run the model's own `predict`, and read its passes through `models.taps`. Prompts are held fixed, so a
+pass that only feeds the adapter gets no gradient and adds nothing.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+from PIL import Image
+
+from pdg_jax.data.manifest import folded
+from pdg_jax.devices.passes import BatchedForward
+from pdg_jax.errors import require, unknown
+from pdg_jax.inference.answers import answers
+from pdg_jax.inference.predictor import VIEWS, Bytes, Predictor
+from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.kernels import FULL_PRECISION
+from pdg_jax.models.taps import listening
+
+if TYPE_CHECKING:
+    from pdg_jax.inference.trained import TrainedModel
+
+log = logging.getLogger(__name__)
+
+# In the usual order of preference; docs/explain.md has the evidence.
+MAPS = {"gradcam": "Grad-CAM", "rollout": "gradient rollout", "occlusion": "occlusion"}
+# Occlusion cuts each side into this many cells, and masks every square of 2 x 2.
+CELLS = 8
+# A pass with gradients keeps its activations, so its batch is this many times smaller.
+GRADIENT_COST = 4
+
+
+def heat_maps(
+    trained: "TrainedModel", pixels: np.ndarray, classes: np.ndarray | None = None, kind: str | None = None
+) -> np.ndarray:
+    """A coarse map for each image, (images, rows, columns), whose cells tile the image.
+
+    Args:
+        trained: The model.
+        pixels: uint8 of (images, size, size, 3), at the model's size.
+        classes: The number of the class to explain in each image. By default the model's answer.
+        kind: One of `MAPS` that the model allows, from `choose_map`. By default the best.
+    """
+    kind = kind or choose_map(trained)
+    if not len(pixels):
+        return np.zeros((0, 1, 1), np.float32)
+    if classes is None:
+        classes = answers(outputs_of(trained, pixels), trained.calibration).predictions
+    signs = class_signs(classes, len(trained.classes))
+    maps = _occlusion(trained, pixels, signs) if kind == "occlusion" else _by_gradient(trained, pixels, signs, kind)
+    require(np.isfinite(maps).all(), "The heat maps are not finite. Train again with a lower optim.lr.")
+    return maps
+
+
+def choose_map(trained: "TrainedModel", asked: str = "auto") -> str:
+    """`asked` if the model allows it, or else the best map that it does allow. It logs why."""
+    if asked != "auto" and asked not in MAPS:
+        raise unknown("heat map", str(asked), ["auto", *MAPS])
+    if asked == "occlusion":
+        return asked
+    allowed, reason = allowed_maps(trained)
+    if asked in allowed:
+        return asked
+    if asked != "auto" or allowed == ("occlusion",):
+        log.warning("%s The heat maps are by %s.", reason, MAPS[allowed[0]])
+    return allowed[0]
+
+
+def allowed_maps(trained: "TrainedModel") -> tuple[tuple[str, ...], str]:
+    """The maps that this model allows, the best first, and why it allows no others."""
+    if trained.graph:
+        return ("occlusion",), "This bundle answers from its graph, which gives no gradients; its run does."
+    return _allowed_maps(trained.predictor)
+
+
+def class_number(name: Any, classes: Sequence[str]) -> int:
+    known = {folded(each): number for number, each in enumerate(classes)}
+    if folded(str(name)) not in known:
+        raise unknown("class", str(name), classes)
+    return known[folded(str(name))]
+
+
+def class_signs(classes: np.ndarray, count: int) -> np.ndarray:
+    """For each image, the vector whose product with its logits is y."""
+    one_hot = np.eye(count, dtype=np.float32)[classes]
+    return 2 * one_hot - 1 if count == 2 else one_hot
+
+
+def mask_colour(trained: "TrainedModel") -> np.ndarray:
+    """The mean by which the backbone standardises."""
+    return np.round(255 * np.clip(trained.predictor.architecture.mean, 0, 1)).astype(np.uint8)
+
+
+def enlarged(cells: np.ndarray, width: int, height: int) -> np.ndarray:
+    """A map at an image's size, interpolated between its cells' centres."""
+    return np.asarray(Image.fromarray(cells.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def outputs_of(trained: "TrainedModel", pixels: np.ndarray) -> Any:
+    """The model's `Prediction` for uint8 images at its size."""
+    return _in_batches(trained.forward, trained.placed, pixels, len(pixels))
+
+
+def _in_batches(forward: BatchedForward, params: Params, inputs: Any, count: int) -> Any:
+    """`inputs` is a tree of arrays with `count` rows. The last batch is filled up with the last row."""
+
+    def batch(start: int) -> Any:
+        rows = np.minimum(np.arange(start, start + forward.batch_size), count - 1)
+        return jax.tree.map(lambda each: each[rows], inputs)
+
+    parts = forward.stream(params, map(batch, range(0, count, forward.batch_size)))
+    return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
+
+
+def _occlusion(trained: "TrainedModel", pixels: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """Each cell gets the mean fall of the windows that cover it."""
+    size = pixels.shape[1]
+    cell = np.arange(size) * CELLS // size
+    corners = np.array(list(itertools.product(range(CELLS - 1), repeat=2)))
+    inside = np.isin(np.arange(CELLS) - corners[..., None], (0, 1))
+    covers = inside[:, 0, :, None] & inside[:, 1, None, :]
+    masks = covers[:, cell][:, :, cell, None]
+    colour, maps = mask_colour(trained), []
+    for image, sign in zip(pixels, signs, strict=True):
+        y = outputs_of(trained, np.concatenate([image[None], np.where(masks, colour, image)])).logits @ sign
+        maps.append(np.tensordot(y[0] - y[1:], covers, 1) / covers.sum(0))
+    return np.array(maps, np.float32)
+
+
+def _by_gradient(trained: "TrainedModel", pixels: np.ndarray, signs: np.ndarray, kind: str) -> np.ndarray:
+    predictor, layout = trained.predictor, trained.layout
+    forward = BatchedForward(_GradientMap(predictor, kind), predictor.architecture, layout)
+    views = 1 + len(VIEWS[predictor.flips])
+    forward.batch_size = layout.round_up(max(forward.batch_size // (GRADIENT_COST * views), 1))
+    return _in_batches(forward, trained.placed, (pixels, signs), len(pixels))
+
+
+class _Tap(NamedTuple):
+    # Among all the taps of one call of the model.
+    place: int
+    # Without the batch's axis.
+    shape: tuple[int, ...]
+
+
+class _Pass(NamedTuple):
+    """The taps of one pass through the backbone. A ResNet's has only `features`."""
+
+    features: _Tap
+    attention: tuple[_Tap, ...] = ()
+    output: _Tap | None = None
+
+
+@functools.lru_cache(maxsize=4)
+def _in_float32(predictor: Predictor) -> Predictor:
+    """Fused attention would hide its weights."""
+    return predictor if predictor.kernels == FULL_PRECISION else dataclasses.replace(predictor, kernels=FULL_PRECISION)
+
+
+@functools.lru_cache(maxsize=4)
+def _passes(predictor: Predictor) -> list[_Pass]:
+    """Traces the model once, to learn which taps it passes. Passes may share their first blocks."""
+    passes: list[_Pass] = []
+    places, block = itertools.count(), None
+    latest: dict[tuple[str, int | None], _Tap] = {}
+
+    def note(name: str, value: Any) -> Any:
+        nonlocal block
+        here = latest[name, block] = _Tap(next(places), np.shape(value)[1:])
+        if name == "block":
+            block = value
+        elif name == "feature_map":
+            passes.append(_Pass(here))
+        elif name == "output" and block is not None:
+            attention = tuple(latest["attention", index] for index in range(block + 1))
+            passes.append(_Pass(latest["normed", block], attention, here))
+            block = None
+        return value
+
+    size, shapes = predictor.architecture.image_size, predictor.spec.shapes
+    with listening(note):
+        jax.eval_shape(lambda *given: predictor(*given), shapes, jax.ShapeDtypeStruct((1, size, size, 3), jnp.uint8))
+    return passes
+
+
+@functools.lru_cache(maxsize=4)
+def _allowed_maps(predictor: Predictor) -> tuple[tuple[str, ...], str]:
+    predictor = _in_float32(predictor)
+    if predictor.has_own_code and not _passes_images_on(predictor):
+        return ("occlusion",), "The method's own `predict` does not give the backbone its images as they are."
+    if not all(each.attention for each in _passes(predictor)):
+        return ("gradcam", "occlusion"), "Gradient rollout needs attention, and this backbone has none."
+    architecture = predictor.architecture
+    if isinstance(architecture, Architecture) and architecture.pooling in ("mean", "mean_then_norm"):
+        # On such ViTs Grad-CAM missed a planted shortcut that rollout found.
+        return ("rollout", "gradcam", "occlusion"), ""
+    return tuple(MAPS), ""
+
+
+def _passes_images_on(predictor: Predictor) -> bool:
+    """Whether a user's `predict` neither turns, crops nor stacks the images, which would misplace a gradient map."""
+    spec, size = predictor.spec, predictor.architecture.image_size
+    unchanged: list[bool] = []
+    rows: set[int] = set()
+
+    def predict(params: Params, images: Array) -> Any:
+        def note(name: str, value: Any) -> Any:
+            if name == "images":
+                unchanged.append(value is images)
+            elif name in ("output", "feature_map"):
+                rows.add(len(value))
+            return value
+
+        with listening(note):
+            return spec.method.predict(spec.bind(params), images)
+
+    jax.eval_shape(predict, spec.shapes, jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32))
+    return bool(unchanged) and all(unchanged) and rows == {1}
+
+
+class _Reading(NamedTuple):
+    """What a map needs at one tap: `formula(value, dy/dvalue)`, which has this shape for each image."""
+
+    formula: Callable[[Array, Array], Array]
+    shape: tuple[int, ...]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _read(formula: Callable[[Array, Array], Array], value: Array, slot: Array) -> Array:
+    """Returns `value`. The backward pass hands `formula(value, dy/dvalue)` out as the gradient of `slot`."""
+    return value
+
+
+_read.defvjp(
+    lambda formula, value, slot: (value, value), lambda formula, value, gradient: (gradient, formula(value, gradient))
+)
+
+
+@dataclass(frozen=True)
+class _GradientMap:
+    """Grad-CAM or gradient rollout as a function to compile. Equal ones share their compiled program."""
+
+    predictor: Predictor
+    kind: str
+
+    def __call__(self, params: Params, batch: tuple[Bytes, Array]) -> Float[Array, "batch rows columns"]:
+        predictor, (images, signs) = _in_float32(self.predictor), batch
+        passes, flips = _passes(predictor), [(), *VIEWS[predictor.flips]]
+        readings = {tap.place: reading for each in passes for tap, reading in self._readings(each)}
+
+        def y(slots: dict[int, Array]) -> Array:
+            places = itertools.count()
+
+            def listen(name: str, value: Any) -> Any:
+                place = next(places)
+                if name == "prompt":
+                    return jax.lax.stop_gradient(value)
+                return _read(readings[place].formula, value, slots[place]) if place in readings else value
+
+            with listening(listen):
+                logits = predictor(params, images).logits
+            # The logits are the views' mean, and each view's map is that of its own y.
+            return len(flips) * (logits * signs).sum()
+
+        rows = len(images) * len(flips)
+        read = jax.grad(y)({place: jnp.zeros((rows, *reading.shape)) for place, reading in readings.items()})
+        maps = jnp.stack([self._map(each, read) for each in passes]).sum(0)
+        by_view = maps.reshape(len(images), len(flips), *maps.shape[1:])
+        return jnp.stack([jnp.flip(by_view[:, view], axes) for view, axes in enumerate(flips)]).mean(0)
+
+    def _readings(self, one: _Pass) -> Iterator[tuple[_Tap, _Reading]]:
+        if one.output is None:
+            yield one.features, _Reading(_grad_cam, one.features.shape[:-1])
+        elif self.kind == "gradcam":
+            grid = self.predictor.architecture.grid
+            yield one.features, _Reading(lambda *both: _grad_cam(*map(self._patches, both)), (grid, grid))
+        else:
+            yield from ((tap, _Reading(_relevance, tap.shape[1:])) for tap in one.attention)
+            yield one.output, _Reading(_share_of_gradient, one.output.shape[:1])
+
+    def _map(self, one: _Pass, read: dict[int, Array]) -> Array:
+        if one.output is None or self.kind == "gradcam":
+            return read[one.features.place]
+        return self._patches(_rollout(read[one.output.place], [read[tap.place] for tap in one.attention]))
+
+    def _patches(self, tokens: Array) -> Array:
+        """Drops the class token and the registers, which come before the patches, and the prompt, which follows."""
+        end, grid = self.predictor.architecture.tokens, self.predictor.architecture.grid
+        return tokens[:, end - grid**2 : end].reshape(len(tokens), grid, grid, *tokens.shape[2:])
+
+
+def _grad_cam(x: Float[Array, "batch rows columns width"], gradient: Array) -> Float[Array, "batch rows columns"]:
+    return jax.nn.relu((x * gradient.mean((1, 2), keepdims=True)).sum(-1))
+
+
+def _relevance(attention: Float[Array, "batch heads queries keys"], gradient: Array) -> Array:
+    return jax.nn.relu(attention * gradient).mean(1)
+
+
+def _share_of_gradient(_: Array, gradient: Float[Array, "batch tokens width"]) -> Float[Array, "batch tokens"]:
+    """How much the head reads each of the last block's tokens: 1 for the class token, unless patches are pooled."""
+    norms = jnp.linalg.norm(gradient, axis=-1)
+    return norms / jnp.maximum(norms.sum(1, keepdims=True), jnp.finfo(norms.dtype).tiny)
+
+
+def _rollout(start: Float[Array, "batch tokens"], relevances: list[Array]) -> Float[Array, "batch tokens"]:
+    """The row start (R - I), multiplied out from the last block to the first."""
+    gained = jnp.zeros_like(start)
+    for b in reversed(relevances):
+        # The blocks before a prompt joins have fewer tokens.
+        start, gained = start[:, : b.shape[1]], gained[:, : b.shape[1]]
+        gained += jnp.einsum("bq,bqk->bk", start + gained, b, precision="highest")
+    return gained

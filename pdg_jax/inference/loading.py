@@ -1,0 +1,40 @@
+"""`load_model`: a run or a bundle as an object."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pdg_jax.errors import listing, require
+from pdg_jax.files.arguments import in_buckets, read
+from pdg_jax.files.paths import local_path
+from pdg_jax.inference.assessment import open_model
+from pdg_jax.inference.trained import TrainedModel, is_bundle
+from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.store import run_folder
+from pdg_jax.store.bundle import warn_of_verdict
+
+
+@in_buckets(path=read)
+def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | None = None) -> TrainedModel:
+    """Opens a trained model, to classify images from Python. It changes no setting of JAX.
+
+    Args:
+        path: A run's folder, a bundle, or a folder that `adapt` wrote.
+        overrides: `runtime.*` keys, such as {"runtime.precision": "float32"}.
+
+    Returns:
+        A `TrainedModel`, which gives the answers that the `predict` command gives.
+
+    Example:
+        >>> import numpy as np, pdg_jax
+        >>> model = pdg_jax.load_model("runs/demo")
+        >>> model.predict(np.zeros((2, 64, 48, 3), np.uint8)).shape == (2, len(model.classes))
+        True
+    """
+    folder, overrides = local_path(path, "path"), overrides or {}
+    others = [key for key in overrides if not key.startswith("runtime.")]
+    require(not others, f"load_model takes only runtime.* keys, and not {listing(others)}.")
+    record = None if is_bundle(folder) else run_folder.read_record(folder)
+    if record is None:
+        warn_of_verdict(folder)
+    return open_model(folder, reading_settings({}, record, overrides)[1])

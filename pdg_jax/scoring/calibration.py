@@ -1,0 +1,147 @@
+"""From logits to answers: a temperature, a threshold, a grade rule, prediction sets, and what is unfamiliar.
+
+Training fits them on source data only. `adapt` fits the sets, and some of the others again.
+"""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special
+
+from pdg_jax.errors import require
+from pdg_jax.files.storage import read_tensors
+from pdg_jax.scoring.metrics import Scores
+
+TEMPERATURES = (0.1, 10.0)
+# This share of the validation images is not flagged.
+FAMILIAR_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperature: float = 1.0
+    # The classes whose probabilities are summed, and the sum at which an image is called positive.
+    positive: tuple[int, ...] = ()
+    threshold: float | None = None
+    # All or none. The centres are the training classes' means, whitened.
+    whitening: np.ndarray | None = None
+    centres: np.ndarray | None = None
+    farthest: float | None = None
+    # Whether the prediction is the rounded expected grade, and not the likeliest class.
+    by_expected_grade: bool = False
+    # A class is in an image's prediction set if its probability reaches its entry here.
+    set_thresholds: np.ndarray | None = None
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """In float64, where confident images still differ from one another and so keep their ranks."""
+        return special.softmax(logits.astype(np.float64) / self.temperature, axis=1)
+
+    def distances(self, features: Any) -> Any:
+        """The Mahalanobis distance of unit-length features from the nearest training class. For NumPy or JAX."""
+        assert self.centres is not None
+        white = _unit(features) @ self.whitening
+        squared = (white**2).sum(1, keepdims=True) - 2 * white @ self.centres.T + (self.centres**2).sum(1)
+        return abs(squared.min(1)) ** 0.5
+
+    def predictions(self, probabilities: np.ndarray) -> np.ndarray:
+        return rounded_grade(probabilities) if self.by_expected_grade else probabilities.argmax(1)
+
+    def positive_probability(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities[:, list(self.positive)].sum(1)
+
+    def fitted_numbers(self) -> dict[str, float | None]:
+        """Under their names in `results.json` and `bundle.json`."""
+        return {"temperature": self.temperature, "threshold": self.threshold, "distance_threshold": self.farthest}
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """What is unset is left out, and one positive class is a scalar."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["positive"] = np.squeeze(self.positive) if self.positive else None
+        values["by_expected_grade"] = self.by_expected_grade or None
+        return {name: np.asarray(value) for name, value in values.items() if value is not None}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Any]) -> "Calibration":
+        values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()}
+        values["positive"] = tuple(np.ravel(tensors.get("positive", ())).tolist())
+        return cls(**values)
+
+    @classmethod
+    def read(cls, file: Path, classes: int) -> "Calibration":
+        tensors, damaged = read_tensors(file), f"{file} is damaged. Restore it from a copy."
+        require({"temperature"} <= set(tensors) <= {each.name for each in fields(cls)}, damaged)
+        require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
+        calibration = cls.from_tensors(tensors)
+        require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
+        require(calibration.set_thresholds is None or np.shape(calibration.set_thresholds) == (classes,), damaged)
+        return calibration
+
+
+def expected_grade(probabilities: np.ndarray) -> np.ndarray:
+    """The sum of k p_k, where k counts the grades from 0."""
+    return probabilities @ np.arange(probabilities.shape[1])
+
+
+def rounded_grade(probabilities: np.ndarray) -> np.ndarray:
+    """The grade nearest the expected one. A half goes up."""
+    return np.floor(expected_grade(probabilities) + 0.5).astype(int)
+
+
+def kappa_by_grade_rule(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
+    rules = {"likeliest": probabilities.argmax(1), "expected": rounded_grade(probabilities)}
+    return {name: Scores(labels, probabilities, predictions=each).block()["kappa"] for name, each in rules.items()}
+
+
+def prefers_expected_grade(labels: np.ndarray, probabilities: np.ndarray) -> bool:
+    """Whether its kappa is higher than the likeliest grade's, which wins a tie."""
+    likeliest, expected = kappa_by_grade_rule(labels, probabilities).values()
+    return likeliest is not None and expected is not None and expected > likeliest + 1e-12
+
+
+def _unit(features: Any) -> Any:
+    return features / ((features**2).sum(1, keepdims=True) + 1e-12) ** 0.5
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises cross-entropy. As in Platt's method the targets are softened by 1 / (n + 2), so that a small
+    validation set with no mistakes does not make the model infinitely sure."""
+    logits, doubt = logits.astype(np.float64), 1 / (len(labels) + 2)
+    own = logits[np.arange(len(labels)), labels]
+    target = (1 - doubt) * own + doubt * (logits.sum(1) - own) / max(logits.shape[1] - 1, 1)
+
+    def cross_entropy(log_temperature: float) -> float:
+        scale = np.exp(-log_temperature)
+        return np.mean(special.logsumexp(scale * logits, axis=1) - scale * target)
+
+    return float(np.exp(optimize.minimize_scalar(cross_entropy, bounds=np.log(TEMPERATURES), method="bounded").x))
+
+
+def fit_threshold(scores: np.ndarray, is_positive: np.ndarray, sensitivity: float) -> float | None:
+    """The highest threshold with this sensitivity or, for 0, that with the best sensitivity + specificity.
+
+    It lies halfway between two scores, so that rounding moves no validation image across it.
+    """
+    if is_positive.all() or not is_positive.any():
+        return None
+    levels = np.unique(scores)
+    missed, cleared = (
+        np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (is_positive, ~is_positive)
+    )
+    chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(cleared - missed)
+    return float((levels[chosen] + (levels[chosen - 1] if chosen else 0)) / 2)
+
+
+def fit_familiarity(features: np.ndarray, labels: np.ndarray, validation: np.ndarray) -> dict[str, Any]:
+    """`whitening`, `centres` and `farthest`, from training features and their labels, and validation features."""
+    from sklearn.covariance import ledoit_wolf
+
+    unit = _unit(features.astype(np.float64))
+    present, members = np.unique(labels, return_inverse=True)
+    means = np.stack([unit[labels == each].mean(0) for each in present])
+    values, vectors = np.linalg.eigh(ledoit_wolf(unit - means[members], assume_centered=True)[0])
+    whitening = vectors / np.sqrt(np.maximum(values, 1e-7))
+    fitted = {"whitening": whitening.astype(np.float32), "centres": (means @ whitening).astype(np.float32)}
+    distances = Calibration.from_tensors(fitted).distances(validation.astype(np.float64))
+    return fitted | {"farthest": float(np.quantile(distances, FAMILIAR_SHARE))}
