@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pdg_jax.adaptation.refits import MOST_FITTED, Embedded
-from pdg_jax.data.dataset import sample
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.sampling import sample
 
 # Labels speak for a class if they have it in this many groups.
 FEWEST_OF_A_CLASS = 5

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from pdg_jax.data.dataset import sample
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.sampling import sample
 
 Freedom = Literal["bias", "temperature", "head"]
 

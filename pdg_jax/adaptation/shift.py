@@ -9,8 +9,8 @@ from sklearn.metrics import roc_auc_score
 from pdg_jax.adaptation.folds import draw_folds, out_of_fold
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source, SourceSample
-from pdg_jax.data.dataset import sample
 from pdg_jax.scoring.calibration import FAMILIAR_SHARE, Calibration
+from pdg_jax.scoring.sampling import sample
 
 FOLDS, MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 5, 500, 10, 8
 

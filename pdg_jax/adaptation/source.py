@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig, parse_section
-from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.dataset import Dataset
 from pdg_jax.errors import UserError, brief
 from pdg_jax.files.storage import read_json
 from pdg_jax.inference.answers import group_numbers
 from pdg_jax.inference.assessment import joined, own_dataset
 from pdg_jax.inference.source_summary import source_summary
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.sampling import sample
 from pdg_jax.store import bundle, run_folder
 from pdg_jax.store.seen import Seen
 

@@ -168,8 +168,3 @@ class Dataset(Collection):
     def train_domains(self) -> np.ndarray:
         sizes = [len(rows) for rows in self.parts.train.values()]
         return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
-
-
-def sample(rows: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
-    """Up to `most` of the rows, in their order."""
-    return rows if len(rows) <= most else rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:most])]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig, RuntimeConfig, parse_section
-from pdg_jax.data.dataset import Collection, Dataset, sample
+from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import notes_of
 from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError
@@ -27,6 +27,7 @@ from pdg_jax.inference.trained import LostCalibration, TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration, fit_familiarity
+from pdg_jax.scoring.sampling import sample
 from pdg_jax.store import run_folder
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from scipy import stats
 from sklearn.manifold import TSNE
 
-from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.clusters import without_class_means
@@ -27,6 +27,7 @@ from pdg_jax.reporting.page import Chart, Gallery, Item
 from pdg_jax.reporting.runs import Run, positions
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
 from pdg_jax.runs.experiment import parse_method
+from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.score_tables import UNDEFINED, Table, percent
 from pdg_jax.store import run_folder
 

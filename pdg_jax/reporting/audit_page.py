@@ -14,9 +14,10 @@ from PIL import Image
 
 from pdg_jax.data.checks.decoded import descriptions
 from pdg_jax.data.checks.findings import roles
-from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.files.storage import replacing
+from pdg_jax.scoring.sampling import sample
 
 # Tells a page that may be replaced from a file of the user's.
 SIGNATURE = '<meta name="generator" content="pdg-jax audit">'

@@ -9,14 +9,15 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 from pdg_jax.config import AUTO
-from pdg_jax.data.dataset import sample
 from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
 from pdg_jax.models.arrays import Params
-from pdg_jax.training.inheritance import UNTRAINED_BIAS
+from pdg_jax.scoring.sampling import sample
 
 log = logging.getLogger(__name__)
 
+# The bias of a class that has no image, so that it is never predicted.
+UNTRAINED_BIAS = -30
 # The head is fitted on at most this many images, or this many for each class if that is more.
 MOST_FOR_HEAD, FOR_EACH_CLASS = 20_000, 100
 FOLDS, MOST_FOR_PENALTY = 5, 4000

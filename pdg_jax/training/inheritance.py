@@ -15,12 +15,11 @@ from pdg_jax.methods.base import Method
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.arrays import Params
+from pdg_jax.scoring.heads import UNTRAINED_BIAS
 
 TOKENS, GATE = "prompts.tokens", "prompts.gate"
 FACTORS = ("prompts.shared", "prompts.u", "prompts.v")
 FACTORING_ROUNDS = 50
-# The warm start gives a class with no image this bias and a kernel of zeros, so that it is never predicted.
-UNTRAINED_BIAS = -30
 
 
 class Inheritance(NamedTuple):

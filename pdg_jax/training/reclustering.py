@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.discovery.clusters import agreements, cluster, notes_on_clusters, without_class_means
 from pdg_jax.discovery.features import Embedder, rescale_blocks, views_of
+from pdg_jax.scoring.sampling import sample
 from pdg_jax.training.budget import clustering_steps
 from pdg_jax.training.run_step import RunState, RunStep
 

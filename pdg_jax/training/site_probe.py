@@ -12,7 +12,7 @@ from scipy import special
 
 from pdg_jax.config import Settings
 from pdg_jax.data.checks.findings import dataset_findings
-from pdg_jax.data.dataset import Collection, sample
+from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, notes_of, settle
 from pdg_jax.data.identity import numbered_alike, patient_ids
 from pdg_jax.data.leaks import Side, scope_question
@@ -33,6 +33,7 @@ from pdg_jax.models.classifier import Task
 from pdg_jax.scoring.heads import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
 from pdg_jax.scoring.intervals import Resampled, interval_of_mean
 from pdg_jax.scoring.metrics import Scores, resamples_for
+from pdg_jax.scoring.sampling import sample
 
 # Resampling fewer groups than this says little about other groups.
 FEWEST_GROUPS = 5

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
-from pdg_jax.data.dataset import Dataset, sample
+from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
@@ -20,6 +20,7 @@ from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
+from pdg_jax.scoring.sampling import sample
 from pdg_jax.training.run_step import RunState, RunStep
 
 MOST_FOR_CHOOSING = 2000
