@@ -24,7 +24,8 @@ FOLDS, MOST_FOR_PENALTY = 5, 4000
 # The values of C to try, for features with a total variance of 1. The recipe was tuned with a head near the first.
 SCALED_CS = (12.0, 40.0, 120.0, 400.0, 1200.0, 4000.0, 12_000.0)
 # L-BFGS's options. A fit that only compares penalties may stop sooner.
-FINAL_FIT, TRIAL_FIT = {"maxiter": 1000}, {"maxiter": 100, "ftol": 1e-5}
+FINAL_FIT: dict[str, float] = {"maxiter": 1000}
+TRIAL_FIT = {"maxiter": 100, "ftol": 1e-5}
 
 Fold = tuple[np.ndarray, np.ndarray]
 
@@ -92,6 +93,20 @@ def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float,
     with Progress("Fitting the head", unit="iteration") as progress:
         found = _regress(_with_ones(features), labels, first, first, c, balanced, FINAL_FIT, progress)
     return {"head.kernel": found[:-1].astype(np.float32), "head.bias": found[-1].astype(np.float32)}
+
+
+def out_of_fold_predictions(examples: Examples, classes: int, altered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's class by a probe that did not see it: from its features, and from its row of `altered`."""
+    features, labels = examples.features.astype(np.float64), examples.labels
+    centre, scale = features.mean(0), math.sqrt(features.var(0).sum()) or 1.0
+    inputs = np.stack([_with_ones((each - centre) / scale) for each in (features, altered)])
+    parts, predictions = dealt_parts(labels, examples.ties, seed=0), np.full((2, len(labels)), -1)
+    with Progress("Fitting the head", unit="iteration") as progress:
+        for part in np.unique(parts) if np.ptp(parts) else ():
+            fitted, zeros = parts != part, np.zeros((inputs.shape[2], classes))
+            head = _regress(inputs[0, fitted], labels[fitted], zeros, zeros, SCALED_CS[1], True, TRIAL_FIT, progress)
+            predictions[:, ~fitted] = (inputs[:, ~fitted] @ head).argmax(2)
+    return predictions[0], predictions[1]
 
 
 def dealt_parts(labels: np.ndarray, ties: np.ndarray, seed: int) -> np.ndarray:

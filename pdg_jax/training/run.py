@@ -37,6 +37,7 @@ from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.workdir import publish
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
+from pdg_jax.training.flips import with_flips_settled
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.loop import Loop
 from pdg_jax.training.run_step import RunStep
@@ -75,6 +76,7 @@ def train_run(
         batch = experiment.settings.train.batch_size
         require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")
     else:
+        experiment = with_flips_settled(experiment, weights, dataset, kernels, layout)
         experiment = plan.resolve(experiment, dataset, layout, weights.architecture)
         experiment = with_discovery_settled(experiment, weights, dataset, kernels, layout)
 

@@ -44,7 +44,8 @@ def flips_of(config: DataConfig) -> Flips:
     """The flips that training takes to keep the label."""
     if config.flips != "auto":
         return config.flips
-    # The default preset meets tasks that nobody has looked at, in which left may differ from right.
+    # The default preset meets tasks that nobody has looked at, in which left may differ from right. There
+    # `training.flips` decides.
     if config.augmentation == "trivial" and config.benchmark:
         return "horizontal"
     preset = PRESETS[config.augmentation]

@@ -1,0 +1,78 @@
+"""Deciding, from the training images, whether a horizontal flip keeps the label."""
+
+import dataclasses
+import logging
+
+import numpy as np
+from jax import Array
+
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.loader import PlainImages
+from pdg_jax.devices.mesh import Layout
+from pdg_jax.devices.passes import BatchedForward
+from pdg_jax.errors import listing
+from pdg_jax.models.arrays import Params
+from pdg_jax.models.binders import backbone_binder
+from pdg_jax.models.kernels import Kernels
+from pdg_jax.pretrained.weights import Weights
+from pdg_jax.runs.experiment import Experiment
+from pdg_jax.scoring.heads import Examples, out_of_fold_predictions
+from pdg_jax.scoring.sampling import sample
+
+log = logging.getLogger(__name__)
+
+# The probe sees about this many images, shared equally among the classes, but at least the second of each.
+PROBED_IMAGES, PROBED_OF_EACH_CLASS = 280, 20
+# If a flip swaps two classes, one's recall and the other's mirrored recall add up to at most 1. So a probe that cannot
+# reach well over a half says nothing about what a flip does.
+FEWEST_OF_A_CLASS, LEAST_RECALL = 10, 0.65
+# The share of a class's recognised images that the probe may miss once they are mirrored.
+MOST_LOST = 0.2
+
+
+def with_flips_settled(
+    experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
+) -> Experiment:
+    """Turns on horizontal flips where the preset leaves them open, and the data show that they keep the label."""
+    data = experiment.settings.data
+    if data.flips != "auto" or data.augmentation != "trivial" or data.benchmark or not weights.params:
+        return experiment
+    unproven = _unproven_classes(weights, dataset, kernels, layout)
+    if unproven:
+        log.info(
+            "Images are not flipped, because a probe could not show that a mirrored image keeps its class: %s. "
+            "If it does, set data.flips=horizontal.",
+            listing(unproven, 3),
+        )
+    else:
+        log.info("Images are flipped horizontally, because a probe recognises every class in mirrored images too.")
+    data = dataclasses.replace(data, flips="none" if unproven else "horizontal")
+    return dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
+
+
+def _unproven_classes(weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout) -> list[str]:
+    """The classes that a probe on the backbone's features misses, in plain images or in mirrored ones."""
+    names, architecture = dataset.manifest.classes, weights.architecture
+    by_class = {label: dataset.train_rows[dataset.train_labels == label] for label in np.unique(dataset.train_labels)}
+    if rare := [names[label] for label, rows in by_class.items() if len(rows) < FEWEST_OF_A_CLASS]:
+        return rare
+    of_each = max(PROBED_IMAGES // len(by_class), PROBED_OF_EACH_CLASS)
+    rows = np.sort(np.concatenate([sample(each, of_each) for each in by_class.values()]))
+    bind = backbone_binder(architecture, kernels)
+
+    def embed(params: Params, images: Array) -> list[Array]:
+        backbone, pixels = bind(params), architecture.from_bytes(images)
+        return [backbone(pixels), backbone(pixels[:, :, ::-1])]
+
+    plain, mirrored = BatchedForward(embed, architecture, layout).over(
+        layout.put_state(weights.params), PlainImages(dataset.prepared.records, rows), "Testing flips"
+    )
+    labels = dataset.labels[rows]
+    examples = Examples(plain, labels, np.zeros(len(rows)), dataset.ties[rows])
+    right, right_mirrored = (each == labels for each in out_of_fold_predictions(examples, len(names), mirrored))
+    recalls = {label: (right[labels == label].mean(), right_mirrored[labels == label].mean()) for label in by_class}
+    return [
+        names[label]
+        for label, (recall, mirrored_recall) in recalls.items()
+        if min(recall, mirrored_recall) < LEAST_RECALL or mirrored_recall < (1 - MOST_LOST) * recall
+    ]
