@@ -131,7 +131,7 @@ def _add_sweep_flags(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=whole_numbers, metavar="0,1,2", help="by default the config's seed")
     add("--grid", action="append", default=[], metavar="KEY=A,B", help="values to try; repeat for more keys")
     add("--random", type=int, default=0, metavar="N", help="try N settings drawn from the grid, not all of it")
-    add("--study", metavar="NAME", help="a shipped ablation or sensitivity sweep; see docs/sweeps.md")
+    add("--study", metavar="NAME", help="a shipped ablation or sensitivity sweep; see docs/benchmarks.md")
     add("--rule", choices=("validation", "leave_one_out", "oracle"), default="validation", help="for model selection")
     add("--launcher", choices=("serial", "gpus", "slurm"), default="serial", help="in turn, one run a GPU, or an array")
     add("--slurm", action="append", default=[], metavar="KEY=VALUE", help="for submitit, as in slurm_partition=gpu")

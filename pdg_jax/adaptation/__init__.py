@@ -1,1 +1,1 @@
-"""Checking a trained model at a new site, and fitting it to that site. docs/new-site.md has the method."""
+"""Checking a trained model at a new site, and fitting it to that site. docs/deployment.md has the method."""

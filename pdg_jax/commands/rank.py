@@ -56,7 +56,8 @@ def rank(
     enable_compilation_cache()
     layout = choose_layout(settings.runtime)
 
-    entries, resampled, failed = [], [], {}
+    entries: list[dict[str, Any]] = []
+    resampled, failed = [], {}
     for name in names:
         log.info("Embedding %s images with %s.", f"{probe.collection.readable.sum():,}", name)
         try:

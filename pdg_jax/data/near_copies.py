@@ -79,8 +79,8 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
                 sets.merge(later, earlier)
     numbers = np.array([sets[place] for place in range(len(rows))], int)
     doubtful = np.zeros(len(rows), bool)
-    for own, other, alike in _alike_hashes(hashes, hashes, MOST_TEXTURE_BITS + MARGIN_BITS):
-        doubtful[own] |= (alike & (numbers[own, None] != numbers[other])).any(1)
+    for own, others, alike in _alike_hashes(hashes, hashes, MOST_TEXTURE_BITS + MARGIN_BITS):
+        doubtful[own] |= (alike & (numbers[own, None] != numbers[others])).any(1)
     hashes[doubtful] = 0
     return numbers, hashes
 
@@ -176,8 +176,8 @@ def _has_detail(detail: np.ndarray) -> bool:
 
 
 def _shadings_agree(first: Image.Image, second: Image.Image) -> bool:
-    small = [np.ravel(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
-    one, other = (pixels - pixels.mean() for pixels in small)
+    small = [np.asarray(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
+    one, other = (pixels.ravel() - pixels.mean() for pixels in small)
     return bool(one @ other >= LEAST_SHADING * np.linalg.norm(one) * np.linalg.norm(other))
 
 

@@ -72,7 +72,7 @@ def with_inherited(experiment: Experiment) -> Experiment:
     """Fills in the keys about the input and the task that the config leaves open: from the model that it continues, or
     else with their usual values."""
     data, model, earlier = experiment.settings.data, experiment.settings.model, earlier_model(experiment.settings.model)
-    pixels = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
+    pixels: dict[str, Any] = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
     # A model that has no range of its own must not keep these data from getting one.
     pixels = {key: value for key, value in pixels.items() if key != "rules" and value != EACH_IMAGE}
     data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data)})
@@ -97,7 +97,7 @@ def _with_task(data: DataConfig, earlier: EarlierModel) -> DataConfig:
     labels = set(map(folded, read_manifest(data).classes))
     if labels.isdisjoint(map(folded, classes)):
         return data
-    keys = {
+    keys: dict[str, Any] = {
         "classes": ",".join(classes) if earlier.predictor.grades else "",
         "group_rule": task.get("group_rule", "auto"),
     }

@@ -170,8 +170,8 @@ class Scores:
         added, places = self._added_group(groups), np.r_[0, 1 + groups]
         parts = [self._weighted(np.ones((1, len(places))), rankings, added)]
         for start in range(0, count, size):
-            draws = rng.standard_exponential((min(size, count - start), 1 + total))
-            parts.append(self._weighted(draws.take(places, 1), rankings, added))
+            draws = np.asarray(rng.standard_exponential((min(size, count - start), 1 + total)))
+            parts.append(self._weighted(draws[:, places], rankings, added))
         found = {}
         for name, ((_,), (estimate,), (_,)) in parts[0].items():
             low, plain, high = np.hstack([part[name] for part in parts[1:]])
@@ -198,7 +198,7 @@ class Scores:
             images, hits = np.bincount(groups[members]), np.bincount(groups[members], hit[members])
             # Groups of one size that are wholly right or wrong are single images, for which there is a closed form.
             if len(set(images) - {0}) == 1 and ((hits == 0) | (hits == images)).all():
-                intervals[name] = clopper_pearson(hits.sum() / images.sum(), np.count_nonzero(images))
+                intervals[name] = clopper_pearson(hits.sum() / images.sum(), int(np.count_nonzero(images)))
         return (intervals if np.ptp(groups) else dict.fromkeys(intervals)) | dict.fromkeys(WITHOUT_INTERVAL)
 
     def resampled(self, metric: str, groups: np.ndarray, total: int, count: int, seed: int) -> Resampled:

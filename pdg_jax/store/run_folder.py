@@ -172,6 +172,9 @@ def changed_keys(record: dict[str, Any], requested: dict[str, Any]) -> list[str]
     """A sentence for each key in which `requested` is another config than the run's."""
     before, chosen = IMPLIED_KEYS | flatten(record["requested"]), IMPLIED_KEYS | flatten(resolved_config(record))
     now = flatten(requested) | pinned_keys(record, requested)
+    # A sweep chooses its runs' budget, and `train` may resume one of them.
+    if now["train.budget"] == "auto":
+        del now["train.budget"]
     # Any other key that the record lacks is newer, or belongs to another method, whose name then differs.
     before = {key: value for key, value in chosen.items() if key not in before} | before
     return [

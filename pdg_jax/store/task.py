@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.files.storage import read_json
-from pdg_jax.store import run_folder
+from pdg_jax.store import bundle, run_folder
 
 HEADINGS = ("path_column", "label_column", "domain_column", "group_column", "split_column")
 TASK_KEYS = (*HEADINGS, "group_pattern", "group_scope", "label_map", "classes", "positive")
@@ -24,6 +23,6 @@ def task_of_run(record: dict[str, Any]) -> dict[str, Any]:
 
 def stored_task(model: Path) -> dict[str, Any]:
     """Of a run or a bundle. A key that it did not store is absent."""
-    if (model / "bundle.json").exists():
-        return dict(read_json(model / "bundle.json").get(TASK) or {})
+    if (model / bundle.DESCRIPTION).exists() or (model / bundle.STABLEHLO).exists():
+        return dict(bundle.read_description(model).get(TASK) or {})
     return task_of_run(run_folder.read_record(model))

@@ -52,7 +52,7 @@ def test_a_sweep_keeps_its_backbone_on_another_device(tmp_path, tiny_defaults, m
     with pytest.raises(pdg_jax.UserError, match="did not finish"):
         pdg_jax.sweep("demo", tmp_path / "sweep", **options)
     move_to("gpu")
-    train_until(3, tiny_config("erm", AUTO), tmp_path / "sweep/erm--poster--seed0")
+    train_until(3, tasks[0].config, tmp_path / "sweep/erm--poster--seed0")
 
     move_to("cpu")
     with pytest.raises(pdg_jax.UserError, match="did not finish"):
@@ -60,7 +60,7 @@ def test_a_sweep_keeps_its_backbone_on_another_device(tmp_path, tiny_defaults, m
     assert [task.config["model"]["pretrained"] for task in tasks] == ["auto", tiny_backbone(), tiny_backbone()]
 
 
-def test_custom_finds_the_folder_that_it_had_when_it_named_its_backbone():
-    keys = {"data.path": "synthetic:shapes:10"}
-    named = pdg_jax.load_config("custom", keys | {"model.pretrained": "facebook/dinov2-small"})
-    assert default_workdir(pdg_jax.load_config("custom", keys)) == default_workdir(named)
+def test_auto_finds_the_folder_of_a_run_that_named_the_default_backbone(tmp_path, tiny_defaults, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train_until(3, tiny_config(), None)
+    assert [default_workdir(tiny_config("erm", AUTO)).absolute()] == list((tmp_path / "runs").iterdir())

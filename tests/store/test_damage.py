@@ -215,12 +215,12 @@ def test_evaluate_counts_the_images_and_patients_that_the_model_has_seen(clinic,
     rows["path"] = [shutil.copy(table.parent / path, tmp_path / f"{at}.png") for at, path in enumerate(rows["path"])]
     Image.new("RGB", (9, 9)).save(tmp_path / "later.png")
     pd.concat([rows, rows[:1].assign(path="later.png")]).to_csv(tmp_path / "again.csv", index=False)
-    validated = results["validation_domains"]["ink"]["n"]
-    images, patients = pdg_jax.evaluate(run, tmp_path / "again.csv")["notes"]
-    assert f"40 of the 41 images of ink are not new: {40 - validated} trained the model and {validated} val" in images
-    assert "1 new image(s) of ink are in 1 group(s)" in patients
+    found = pdg_jax.evaluate(run, tmp_path / "again.csv")
+    assert (found["not_new"]["ink"]["n"], found["leaks_removed"]) == (41, 41)
+    assert found["targets"] == results["targets"]
+    assert any("41 of the 41 images of ink trained or validated the model" in note for note in found["notes"])
 
 
 def test_an_older_run_says_that_it_cannot_tell_what_it_has_seen(stored):
     (note,) = pdg_jax.evaluate(OLD_RUN, "labels.csv")["notes"]
-    assert "cannot tell" in note
+    assert "kept no list of the images it learnt from" in note

@@ -14,7 +14,6 @@ from pdg_jax.methods import PLDG
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.run_folder import read_metrics
-from pdg_jax.training import plan
 from pdg_jax.training.budget import budget
 from tests.support import tiny_config, train_until, weights_of
 
@@ -69,6 +68,6 @@ def test_a_run_that_would_never_cluster_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("epochs", "steps"), [((4,), 850), ((1, 5), 500)])
 def test_a_budget_is_cut_short_for_a_late_clustering_only_if_there_was_an_earlier_one(epochs, steps, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_STEPS", 450)
+    monkeypatch.setattr("pdg_jax.training.budget.MOST_STEPS", 450)
     train = TrainConfig(batch_size=10, average="moving")
     assert budget(train, PLDG(cluster_epochs=epochs), True, 1000, 1, Layout.create(1)) == (10, steps)

@@ -3,6 +3,7 @@
 import logging
 import types
 
+import pandas as pd
 import pytest
 
 import pdg_jax
@@ -83,6 +84,7 @@ def test_a_given_batch_is_rounded_to_the_domains_and_the_devices(method, wanted,
     assert [budget(train, method_class(method)(), True, 5000, domains, each)[0] for each in layouts] == batches
 
 
+COLUMNS = ["domain", "group", "label"]
 # The source domains and, roughly, the training images of each shipped config.
 SHIPPED = {
     "camelyon17": (3, 300_000),
@@ -108,7 +110,8 @@ def test_a_shipped_config_fits_any_devices_and_says_when_its_batch_changed(confi
     dataset = types.SimpleNamespace(
         sources=tuple("abcde"[:domains]),
         train_rows=range(images),
-        manifest=types.SimpleNamespace(classes=("benign", "melanoma")),
+        manifest=types.SimpleNamespace(classes=("benign", "melanoma"), rows=pd.DataFrame(columns=COLUMNS)),
+        prepared=types.SimpleNamespace(grey_range="each_image"),
         parts=types.SimpleNamespace(validation=True),
     )
     for name in METHODS:

@@ -598,7 +598,7 @@ def _grey_pipeline(stored: np.ndarray, dataset: Any, traits: set[Trait], recipe:
     """Stored values to 8 bits through the modality, VOI and presentation transforms of DICOM PS3.3 C.11.
 
     pydicom's functions for these miss functional groups and padding, wrap round in 8-bit tables, and give a range that
-    depends on the rescaling. docs/images.md says why highdicom does not serve either.
+    depends on the rescaling. docs/data.md says why highdicom does not serve either.
     """
     padding = _padding(stored, dataset)
     values, signed = _modality(stored, dataset, traits)

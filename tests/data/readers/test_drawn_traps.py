@@ -73,7 +73,7 @@ def test_the_study_gives_each_method_the_same_sets_and_each_seed_its_own(tmp_pat
     monkeypatch.setattr(resuming, "unfinished", lambda folder, experiments, configs: planned.update(experiments) or [])
     with pytest.raises(pdg_jax.UserError, match="36 run"):
         pdg_jax.sweep(
-            "drawn_traps", tmp_path, study="trap_sets", seeds=[0, 1], overrides={"data.path": "synthetic:traps:10"}
+            "drawn_traps", tmp_path, study="trap_sets", seeds=[0, 1], overrides={"data.path": "synthetic:traps:30"}
         )
     found = {
         (each.method_name, each.settings.data.trap_bias, each.settings.data.trap_repeat) for each in planned.values()

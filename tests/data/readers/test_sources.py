@@ -132,7 +132,8 @@ def test_a_sweep_of_sources_trains_and_follows_them_when_they_move(config, tmp_p
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert pdg_jax.sweep(config, tmp_path / "sweep", targets="south", overrides=keys | {"data.path": moved}) == [run]
     assert pdg_jax.evaluate(run)["targets"] == results["targets"]
-    assert pdg_jax.evaluate(run, moved / "north", overrides={"data.label_map": "no_dr=well,severe=ill"})["targets"]
+    on_a_source = pdg_jax.evaluate(run, moved / "north", overrides={"data.label_map": "no_dr=well,severe=ill"})
+    assert (on_a_source["targets"], len(on_a_source["not_new"])) == ({}, 1)
     picture(moved / "south/scans/0.png", 99)
     with pytest.raises(UserError, match=r"data\.sources gives have changed"):
         pdg_jax.train(pdg_jax.load_config(config, keys | {"data.path": moved, "data.target": "south"}), run)
