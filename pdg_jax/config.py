@@ -20,10 +20,10 @@ def at_least(minimum: float, default: Any) -> Any:
 
 # In place of a number: let the run choose.
 AUTO = -1
-# The generation of the rules by which data are read and split. A stored run keeps its own, as `data.rules`.
-READING_RULES = 3
 # For `model.image_size=auto`, unless the run continues a model of another size.
 IMAGE_SIZE = 224
+# Fields of `DataConfig` that no config has. Only a stored run can have other values than the defaults.
+PINNED_ONLY = ("infer_roles", "draw_by_content", "remove_leaks", "draft_decoder")
 
 
 def auto_or_at_least(minimum: float, default: Any) -> Any:
@@ -95,13 +95,20 @@ class DataConfig:
     stain_jitter: float = at_least(0, 0.0)
     amplitude_mix: float = at_least(0, 0.0)
     skip_unreadable: bool = False
-    rules: int = at_least(1, READING_RULES)
+    # The rest are `PINNED_ONLY`.
+    # Whether patients and splits are looked for, and doubts about them are asked.
+    infer_roles: bool = True
+    # Whether validation is drawn by the files' content, or by their position in the data.
+    draw_by_content: bool = True
+    # Whether the leak gate also covers near copies, supplied splits and targets.
+    remove_leaks: bool = True
+    # Whether a large JPEG is decoded at a fraction of its size, as Pillow's `draft` does.
+    draft_decoder: bool = False
 
     def __post_init__(self) -> None:
         require_served(self.path, "data.path")
         require_served(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
-        require(self.rules <= READING_RULES, f"data.rules must be at most {READING_RULES}.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
 
 

@@ -1,4 +1,4 @@
-"""Measures speed beside a peer, and prints Markdown tables. docs/performance.md has the results.
+"""Measures speed beside a peer, and prints Markdown tables. docs/results.md has the results.
 
 Run it on an idle machine, in the environment that `make parity` creates:
 

@@ -1,4 +1,4 @@
-"""Three checks of the heat maps, on a model and some of your images. docs/explain.md has our results.
+"""Three checks of the heat maps, on a model and some of your images. docs/results.md has our results.
 
 python scripts/check_heat_maps.py RUN DATA [--images 32] [--maps gradcam rollout occlusion]
 """

@@ -11,6 +11,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Finding, Outcome, require_answers
 from pdg_jax.errors import as_urls, listing, require
+from pdg_jax.labels import all_numbers
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
@@ -144,8 +145,8 @@ class Manifest:
 
 
 def infers_roles(config: DataConfig) -> bool:
-    """Whether patients and splits are looked for, and questions asked. Benchmarks and older runs have their reading."""
-    return config.rules >= 3 and not config.benchmark
+    """Whether patients and splits are looked for, and questions asked. A benchmark has its published ones."""
+    return config.infer_roles and not config.benchmark
 
 
 def as_asked(findings: Iterable[Finding], config: DataConfig) -> tuple[Finding, ...]:
@@ -192,10 +193,6 @@ def skeleton(name: str, role: str) -> str:
 def plain_domain(name: str) -> str:
     """As `folded`, for a domain that a config names, where `_` may stand for a space."""
     return folded(name.replace("_", " "))
-
-
-def all_numbers(names: Iterable[str]) -> bool:
-    return all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
 
 
 def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:

@@ -80,7 +80,7 @@ def joined(parts: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def content_order(manifest: Manifest, config: DataConfig, digests: np.ndarray) -> np.ndarray:
     """The rows in an order that sorting a table does not change. DomainBed's split is defined by their own order."""
-    if config.rules < 3 or config.split == "domainbed":
+    if not config.draw_by_content or config.split == "domainbed":
         return np.arange(len(digests))
     rows = manifest.rows[["label", "domain", "group", "split"]].assign(file=file_keys(digests))
     return rows.sort_values(["file", "label", "domain", "group", "split"]).index.to_numpy()
@@ -155,7 +155,7 @@ def split_rows(
     why_kept = (
         "The benchmark's published split is kept." if config.benchmark else "The run keeps the split it began with."
     )
-    if config.benchmark or config.rules < 3:
+    if config.benchmark or not config.remove_leaks:
         removed = (sides != Side.UNUSED) & (rows["earlier"].to_numpy() < sides)
         if drawn_fraction:
             # DomainBed's permutation knows nothing of groups or copies. Those that it parted do not validate.
@@ -183,7 +183,7 @@ def _drawn_uses(
         chosen, fraction = np.zeros(len(rows), bool), config.validation_fraction
         if config.split == "domainbed":
             chosen[part] = _domainbed_out(rows[part], manifest.domains, fraction, seed)
-        elif config.rules < 3 and part.any():
+        elif not config.draw_by_content and part.any():
             chosen[part] = _stratified_out(_with_lots_by_place(rows[part], seed), fraction)
         elif len(members := order[(part & usable)[order]]):
             chosen[members] = _stratified_out(_with_lots_by_content(rows.iloc[members], seed), fraction)

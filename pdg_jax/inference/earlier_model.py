@@ -74,7 +74,7 @@ def with_inherited(experiment: Experiment) -> Experiment:
     data, model, earlier = experiment.settings.data, experiment.settings.model, earlier_model(experiment.settings.model)
     pixels: dict[str, Any] = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
     # A model that has no range of its own must not keep these data from getting one.
-    pixels = {key: value for key, value in pixels.items() if key != "rules" and value != EACH_IMAGE}
+    pixels = {key: value for key, value in pixels.items() if key != "draft_decoder" and value != EACH_IMAGE}
     data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data)})
     if model.image_size == AUTO:
         model = dataclasses.replace(

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# In the usual order of preference; docs/explain.md has the evidence.
+# In the usual order of preference; docs/results.md has the evidence.
 MAPS = {"gradcam": "Grad-CAM", "rollout": "gradient rollout", "occlusion": "occlusion"}
 # Occlusion cuts each side into this many cells, and masks every square of 2 x 2.
 CELLS = 8

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, UInt8
 
-from pdg_jax.config import AUTO, READING_RULES, DataConfig, parse_section
+from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe
-from pdg_jax.data.images.recipes import SAME_AS_ARRAYS, recipe_of
-from pdg_jax.data.manifest import all_numbers
+from pdg_jax.data.images.recipes import recipe_of
 from pdg_jax.errors import require
+from pdg_jax.labels import all_numbers
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.model import ModelSpec, finished_method
@@ -61,7 +61,7 @@ class Predictor:
     # As the `data` keys of these names. `recipe` has them for the decoder.
     grey_range: str = EACH_IMAGE
     frame: int = AUTO
-    earlier_decoder: bool = True
+    draft_decoder: bool = True
     # False for a bundle, which may come from anyone.
     may_import: bool = True
 
@@ -79,18 +79,14 @@ class Predictor:
             group_rule=data.group_rule,
             grey_range=recipe.grey_range,
             # An earlier release took the first frame unasked, which is no choice for new images.
-            frame=AUTO if recipe.earlier_decoder and data.frame == 0 else data.frame,
-            earlier_decoder=recipe.earlier_decoder,
+            frame=AUTO if recipe.draft_decoder and data.frame == 0 else data.frame,
+            draft_decoder=recipe.draft_decoder,
         )
         return dataclasses.replace(predictor, evaluation_mode=predictor.has_own_code)
 
     def data_keys(self) -> dict[str, Any]:
-        """The fields of a `DataConfig` with which `Collection.of` gives the pixels that this model takes.
-
-        `rules` selects the decoder. It is not for reading new data, nor for a new run to inherit.
-        """
-        rules = SAME_AS_ARRAYS - 1 if self.earlier_decoder else READING_RULES
-        return {"preprocess": self.preprocess, "grey_range": self.grey_range, "frame": self.frame, "rules": rules}
+        """The fields of a `DataConfig` with which `Collection.of` gives the pixels that this model takes."""
+        return {name: getattr(self, name) for name in ("preprocess", "grey_range", "frame", "draft_decoder")}
 
     def with_decoding(self, config: DataConfig) -> "Predictor":
         """With the `data.frame` and `data.grey_range` that were given for new images. "auto" keeps the model's."""

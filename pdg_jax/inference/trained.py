@@ -254,7 +254,7 @@ def _from_bundle(folder: Path, layout: Layout) -> TrainedModel:
     params = read_tensors(weights)
     calibration = Calibration.read(bundle.whole_file(folder, run_folder.CALIBRATION, stored), len(predictor.classes))
     in_use = predictor.summary() | calibration.fitted_numbers()
-    if predictor.earlier_decoder and stored.get("preprocess") == predictor.preprocess:
+    if predictor.draft_decoder and stored.get("preprocess") == predictor.preprocess:
         del in_use["preprocess"]  # Such a bundle's own preprocess.py is the earlier decoder, and needs no telling.
     bundle.warn_of_edits(folder, stored, in_use)
     if predictor.has_own_code:

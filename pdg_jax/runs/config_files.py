@@ -16,7 +16,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pdg_jax.config import AUTO, DataConfig, RuntimeConfig, Settings, flatten, parse_section
+from pdg_jax.config import AUTO, PINNED_ONLY, DataConfig, RuntimeConfig, Settings, flatten, parse_section
 from pdg_jax.errors import UserError, listing, require, require_local, unknown
 from pdg_jax.methods import METHODS, method_class
 
@@ -76,7 +76,9 @@ def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
 
 
 def _defaults(method: str) -> dict[str, Any]:
-    return dataclasses.asdict(Settings()) | {"method": {"name": method, **dataclasses.asdict(method_class(method)())}}
+    sections = dataclasses.asdict(Settings())
+    sections["data"] = {key: value for key, value in sections["data"].items() if key not in PINNED_ONLY}
+    return sections | {"method": {"name": method, **dataclasses.asdict(method_class(method)())}}
 
 
 def load_config(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import DataConfig, parse_section
+from pdg_jax.config import PINNED_ONLY, DataConfig, parse_section
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.images.decoding import UnreadableImage
 from pdg_jax.data.images.first_decoder import Change, change_in, may_differ
@@ -24,7 +24,7 @@ from pdg_jax.store.task import TASK_KEYS, task_of_run
 
 log = logging.getLogger(__name__)
 
-SETTLED = ("rules", "preprocess", "grey_range", "frame", *TASK_KEYS)
+SETTLED = (*PINNED_ONLY, "preprocess", "grey_range", "frame", *TASK_KEYS)
 
 
 def own_dataset(run: Path, record: dict[str, Any], config: DataConfig, preparing: Preparing = prepare) -> Dataset:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pdg_jax.config import AUTO, READING_RULES, flatten
+from pdg_jax.config import AUTO, PINNED_ONLY, DataConfig, flatten
 
 # For each key whose default has changed: the former default, and today's.
 CHANGED: dict[str, tuple[Any, Any]] = {
@@ -18,7 +18,8 @@ FLIPS_OF_PRESET = {"domainbed": "horizontal", "trivial": "horizontal", "medical"
 def with_implied_keys(record: dict[str, Any]) -> dict[str, Any]:
     """Adds the `data` keys that the run predates, with the values that it ran by."""
     implied = {
-        "rules": record.get("reading_rules", 1),
+        **dict.fromkeys(("infer_roles", "draw_by_content", "remove_leaks"), False),
+        "draft_decoder": True,
         "flips": FLIPS_OF_PRESET.get(record["data"]["augmentation"], "none"),
         "group_rule": "mean",
         "crop": "square",
@@ -33,10 +34,10 @@ def pinned_keys(record: dict[str, Any], requested: dict[str, Any]) -> dict[str, 
 
     A key that `requested` sets to anything but today's default is left to be compared.
     """
-    if record["data"]["rules"] == READING_RULES:
+    if record["data"]["infer_roles"]:
         return {}
     before, now = flatten(record["requested"]), flatten(requested)
     changed = {key: old for key, (old, new) in CHANGED.items() if before.get(key, old) == old and now.get(key) == new}
-    defaults = {"rules": READING_RULES, "flips": "auto", "crop": "auto", "grey_range": "auto", "frame": AUTO}
+    defaults = {key: getattr(DataConfig, key) for key in (*PINNED_ONLY, "flips", "crop", "grey_range", "frame")}
     added = {f"data.{key}": record["data"][key] for key, new in defaults.items() if now[f"data.{key}"] == new}
     return changed | added

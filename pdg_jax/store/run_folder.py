@@ -134,7 +134,7 @@ def _digests(run: Path) -> dict[str, str]:
 def write_record(run: Path, resolved: dict[str, Any], **more: Any) -> None:
     """The resolved config's sections are at the top level, so that `["train"]["steps"]` finds a setting."""
     versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in LIBRARIES}
-    more[READING_RULES] = resolved["data"]["rules"]
+    more[READING_RULES] = 2
     record = {"format": KIND, "format_version": VERSION, **resolved, "versions": versions, **more}
     write_json(run / RECORD, record | {"predictor_digest": predictor_digest(record["predictor"])})
 

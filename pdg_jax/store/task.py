@@ -14,7 +14,7 @@ TASK = "task"
 def task_of_run(record: dict[str, Any]) -> dict[str, Any]:
     """`positive` is blank unless the user named it or the classes' names settle it."""
     task = {key: record["data"][key] for key in TASK_KEYS if key in record["data"]}
-    asked, former = record["requested"]["data"], record["data"]["rules"] < 3
+    asked, former = record["requested"]["data"], not record["data"]["infer_roles"]
     # "mean" binds other data only if the user chose it. It is also what `auto` gives where no group's labels differ.
     binding = record["data"]["group_rule"] == "worst" or (not former and asked.get("group_rule") != "auto")
     task["group_rule"] = record["data"]["group_rule"] if binding else "auto"

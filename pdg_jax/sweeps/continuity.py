@@ -28,10 +28,6 @@ class Begun:
     def configs(self) -> plan.Configs:
         return plan.read_configs(self.folder) if self.jobs else {}
 
-    @functools.cached_property
-    def _rules(self) -> int:
-        return self._record(self.jobs[0])["data"]["rules"]
-
     def _record(self, job: plan.Job) -> dict[str, Any]:
         return run_folder.read_record(self.folder / job.folder)
 
@@ -42,10 +38,10 @@ class Begun:
 
     def with_former_defaults(self, variant: str, experiment: Experiment, given: Collection[str]) -> Experiment:
         """The keys that the command has `given` are left alone, and so compared with the stored ones."""
-        if not self.jobs:
+        if not self.jobs or self._record(self.jobs[0])["data"]["infer_roles"]:
             return experiment
         # What the record of this run would say, had it begun with the others.
-        data = {"rules": self._rules, "augmentation": experiment.settings.data.augmentation}
+        data = {"augmentation": experiment.settings.data.augmentation}
         stored = self.configs.get(variant) or self.configs.get(SHARED.name, {})
         pinned = pinned_keys(with_implied_keys({"requested": stored, "data": data}), experiment.plain())
         return experiment.with_keys({key: value for key, value in pinned.items() if key not in given})

@@ -11,11 +11,11 @@ from pdg_jax.config import AUTO, Settings, TrainConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.images.augment import flips_of
-from pdg_jax.data.manifest import all_numbers
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require
 from pdg_jax.inference.predictor import have_order
+from pdg_jax.labels import all_numbers
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task

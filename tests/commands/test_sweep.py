@@ -152,7 +152,7 @@ def test_a_sweep_of_an_earlier_release_is_extended_with_its_defaults(tmp_path):
     new = begun.with_former_defaults("pldg", today, keys)
     data = new.settings.data
     assert (begun.budget, new.method.cluster_epochs, new.settings.train.probe_c) == ("auto", (0, 5), 0.01)
-    assert (data.rules, data.flips, data.crop, data.preprocess) == (2, "both", "square", "none")
+    assert (data.infer_roles, data.flips, data.crop, data.preprocess) == (False, "both", "square", "none")
     assert begun.with_former_defaults("pldg", today, ["method.cluster_epochs"]).method.cluster_epochs == (0,)
 
 

@@ -105,9 +105,9 @@ def test_scoring_such_a_run_says_so(tmp_path):
     for index in range(4):
         (tmp_path / "ab"[index % 2]).mkdir(exist_ok=True)
         (tmp_path / "ab"[index % 2] / f"{index}.png").write_bytes(deep_png(COLOURS + index))
-    config = DataConfig(path=str(tmp_path), rules=1)
+    pinned = {"infer_roles": False, "draft_decoder": True, "grey_range": "each_image", "frame": 0}
+    config = DataConfig(path=str(tmp_path), **pinned)
     recorded = Collection.load(config, 32).fingerprint.removesuffix(DECODER_MARK)
-    pinned = {"rules": 1, "grey_range": "each_image", "frame": 0}
     record = {"data": pinned, "model": {"image_size": 32}, "seed": 0, "fingerprints": {"data": recorded}}
     record["predictor"] = {"classes": ["a", "b"]}
     with pytest.raises(UserError, match="decoded 4 of its images differently"):

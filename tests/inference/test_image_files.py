@@ -11,11 +11,11 @@ from pdg_jax.data.prepare import prepare
 from pdg_jax.inference.image_files import NewImages
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.runs.experiment import Experiment
-from tests.support import TINY, picture, tiny_config
+from tests.support import ROOT, TINY, picture, tiny_config
 
 
 def predictor_of(keys):
-    return Predictor.create(Experiment.parse(tiny_config(keys=keys)), TINY, ("a", "b"), ("all",))
+    return Predictor.create(Experiment.parse(tiny_config()).with_keys(keys), TINY, ("a", "b"), ("all",))
 
 
 def test_the_decoding_travels_with_the_model(tmp_path):
@@ -32,9 +32,9 @@ def test_the_decoding_travels_with_the_model(tmp_path):
 
 
 def test_a_stored_model_keeps_its_description_and_its_decoder():
-    predictor = predictor_of({"data.rules": 2, "data.grey_range": "each_image", "data.frame": 0})
-    assert not {"grey_range", "frame", "earlier_decoder"} & set(predictor.to_json())
-    assert predictor.recipe == dataclasses.replace(predictor_of({}).recipe, earlier_decoder=True)
+    predictor = predictor_of({"data.draft_decoder": True, "data.grey_range": "each_image", "data.frame": 0})
+    assert not {"grey_range", "frame", "draft_decoder"} & set(predictor.to_json())
+    assert predictor.recipe == dataclasses.replace(predictor_of({}).recipe, draft_decoder=True)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,8 @@ def test_a_stored_model_keeps_its_description_and_its_decoder():
 )
 def test_a_bundle_gives_the_headings_that_a_new_table_has(tmp_path, header, overrides, expected):
     task = {"path_column": "scan", "group_column": "person", "domain_column": "hospital", "group_pattern": r"(\d+)_"}
-    (tmp_path / "bundle.json").write_text(json.dumps({"task": task}))
+    stored = json.loads((ROOT / "tests/stored/3/bundle/bundle.json").read_text())
+    (tmp_path / "bundle.json").write_text(json.dumps(stored | {"task": task}))
     picture(tmp_path / "1_left.png")
     (tmp_path / "new.csv").write_text(f"{header}\n1_left.png,1,2\n")
     config = NewImages.of(tmp_path, tmp_path / "new.csv", overrides).config

@@ -23,9 +23,9 @@ def first_release(root, folders, levels):
     """The record of a run on this tree. That release always took the first folders as `levels`."""
     for index, folder in enumerate(folders.split()):
         picture(root / folder / "1.png", index)
-    read = Collection.load(DataConfig(path=str(root), levels=levels, rules=1), 8)
+    read = Collection.load(DataConfig(path=str(root), levels=levels, infer_roles=False), 8)
     return {
-        "data": {"rules": 1},
+        "data": {"infer_roles": False},
         "model": {"image_size": 8},
         "predictor": {"classes": list(read.manifest.classes)},
         "training_images": dict.fromkeys(read.manifest.domains, 1),

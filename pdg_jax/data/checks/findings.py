@@ -57,7 +57,7 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
 def _recurring_ids(dataset: Dataset) -> Iterator[Finding]:
     """Ids that recur in several sources only tie more images. In a domain that is scored, they would empty it."""
     manifest, config = dataset.manifest, dataset.config
-    if config.group_scope == "auto" and not config.benchmark and config.rules >= 3:
+    if config.group_scope == "auto" and not config.benchmark and config.infer_roles:
         alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"])
         if scored := [name for name in alike if name not in dataset.sources]:
             yield scope_question(scored, "another domain")

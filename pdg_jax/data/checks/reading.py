@@ -10,12 +10,13 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
-from pdg_jax.data.manifest import Account, Manifest, all_numbers, as_asked, folded, skeleton
+from pdg_jax.data.manifest import Account, Manifest, as_asked, folded, skeleton
 from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import listing
+from pdg_jax.labels import all_numbers
 
 # These part findings wherever they stand. The others do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")

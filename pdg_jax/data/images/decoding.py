@@ -72,20 +72,20 @@ class Recipe:
     # Which of a file's several frames is the picture. With None, such a file is unreadable.
     frame: int | None = None
     # Models of earlier releases saw large JPEGs decoded at 1/2 to 1/8 of their size, which no array can match.
-    earlier_decoder: bool = False
+    draft_decoder: bool = False
 
     def __str__(self) -> str:
         parts = [self.preprocess]
         parts += [f"grey_range={self.grey_range}"] if self.grey_range != EACH_IMAGE else []
         parts += [f"frame={self.frame}"] if self.frame is not None else []
-        return ";".join([*parts, "earlier_decoder"] if self.earlier_decoder else parts)
+        return ";".join([*parts, "draft_decoder"] if self.draft_decoder else parts)
 
     @classmethod
     def parse(cls, text: str) -> Self:
         preprocess, *parts = text.split(";")
         options = dict(part.partition("=")[::2] for part in parts)
         frame = int(options["frame"]) if "frame" in options else None
-        return cls(preprocess, options.get("grey_range", EACH_IMAGE), frame, "earlier_decoder" in options)
+        return cls(preprocess, options.get("grey_range", EACH_IMAGE), frame, "draft_decoder" in options)
 
     def frame_among(self, count: int, traits: set[Trait]) -> int:
         if count <= 1:
@@ -119,7 +119,7 @@ class Recipe:
 
 
 # The first frame, as earlier releases decoded it.
-EARLIER_RECIPE = Recipe(frame=0, earlier_decoder=True)
+DRAFT_RECIPE = Recipe(frame=0, draft_decoder=True)
 
 
 def parse_range(grey_range: str) -> tuple[float, float]:
@@ -266,7 +266,7 @@ def compact_with_traits(raw: bytes, size: int, recipe: Recipe) -> tuple[bytes, s
     traits: set[Trait] = set()
     image, plain = open_rgb(raw, side, traits, recipe)
     # Averaging whole blocks first is several times quicker than filtering all of a large photo.
-    gap = None if recipe.earlier_decoder else 1.5
+    gap = None if recipe.draft_decoder else 1.5
     if preprocess == "fundus":
         image = crop_fundus(image.reduce(max(min(image.size) // (2 * side), 1)) if gap else image)
     large = min(image.size) > side
@@ -298,7 +298,7 @@ def resize(image: Image.Image, size: int) -> np.ndarray:
     return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
-def open_rgb(raw: bytes, side: int, traits: set[Trait], recipe: Recipe = EARLIER_RECIPE) -> tuple[Image.Image, bool]:
+def open_rgb(raw: bytes, side: int, traits: set[Trait], recipe: Recipe = DRAFT_RECIPE) -> tuple[Image.Image, bool]:
     """Returns the upright RGB image, and whether `decode(raw)` gives the same one. Adds to `traits`.
 
     From the earlier decoder, a large JPEG may come back smaller, though never with a side below `side`.
@@ -319,7 +319,7 @@ def _ordinary(raw: bytes, side: int, traits: set[Trait], recipe: Recipe) -> tupl
     if image.mode.startswith(("I", "F")):
         traits.add(Trait.STRETCHED)
     stored = image.size
-    if recipe.earlier_decoder:
+    if recipe.draft_decoder:
         image.draft(None, (side, side))
     if image.format == "PNG" and image.mode in ("L", "RGB") and "transparency" in image.info:
         image.info["transparency"] = _in_eight_bits(image.info["transparency"], bits=raw[24])
@@ -339,12 +339,12 @@ def _at_frame(raw: bytes, traits: set[Trait], recipe: Recipe) -> Image.Image:
     if not getattr(image, "is_animated", False):
         return image
     # The earlier decoder took the first page, whatever it and the others held.
-    if recipe.earlier_decoder and recipe.frame == 0:
+    if recipe.draft_decoder and recipe.frame == 0:
         traits.update([] if image.format == "MPO" else [Trait.SEVERAL_FRAMES])
         return image
     frames = _frames(image)
     page = frames[recipe.frame_among(len(frames), traits)]
-    return _opened(raw, 0 if recipe.earlier_decoder and len(frames) == 1 else page)
+    return _opened(raw, 0 if recipe.draft_decoder and len(frames) == 1 else page)
 
 
 def _opened(raw: bytes, page: int = 0) -> Any:
@@ -381,7 +381,7 @@ def _in_eight_bits(colour: int | tuple[int, ...], bits: int) -> int | tuple[int,
     return tuple(each >> (bits - 8) for each in colour) if isinstance(colour, tuple) else colour * 255 // (2**bits - 1)
 
 
-def to_rgb(image: Image.Image, recipe: Recipe = EARLIER_RECIPE) -> Image.Image:
+def to_rgb(image: Image.Image, recipe: Recipe = DRAFT_RECIPE) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         grey = stretch(values, recipe.black_and_white(values))
@@ -414,7 +414,7 @@ def _deep_colour(image: Any, raw: bytes, recipe: Recipe) -> np.ndarray | None:
     if image.format == "TIFF" and image.tag_v2.get(PLANAR_TAG) == 2:
         planes = _extra("imagecodecs", "has 16-bit colour planes").tiff_decode(raw, index=page)
         return _turned(np.moveaxis(planes[: len(image.mode)], 0, -1), image.tag_v2.get(ORIENTATION_TAG))
-    top_bytes_serve = recipe.earlier_decoder and recipe.grey_range == EACH_IMAGE
+    top_bytes_serve = recipe.draft_decoder and recipe.grey_range == EACH_IMAGE
     if top_bytes_serve and np.asarray(_opened(raw, page))[..., :3].max() >= SENSOR_RANGE >> 8:
         return None
     if image.format == "JPEG2000":

@@ -6,7 +6,6 @@ import numpy as np
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED
-from pdg_jax.data.images.recipes import SAME_AS_ARRAYS
 from pdg_jax.data.prepare import Prepared, Preparing
 
 # New images may be a little darker or brighter than any that trained. This keeps the darkest from looking black, too.
@@ -24,7 +23,7 @@ def prepare_in_one_range(
     Preparing measures each image's levels. So 8-bit data are read once, and deeper data twice; both are cached.
     """
     prepared = preparing(files, config, image_size)
-    if config.grey_range != "auto" or config.rules < SAME_AS_ARRAYS:
+    if config.grey_range != "auto":
         return prepared
     fitted = fitted_range(prepared.levels[~held_out])
     if fitted == EACH_IMAGE:

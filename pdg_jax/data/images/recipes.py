@@ -4,9 +4,6 @@ from pdg_jax.config import AUTO, DataConfig
 from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe, parse_range
 from pdg_jax.errors import UserError
 
-# From this value of `data.rules` on, a file gives the pixels of its array.
-SAME_AS_ARRAYS = 3
-
 
 def recipe_of(config: DataConfig) -> Recipe:
     """Until `data.grey_range=auto` is fitted, each image is stretched alone."""
@@ -21,4 +18,4 @@ def recipe_of(config: DataConfig) -> Recipe:
         ) from error
     preprocess = "none" if str(config.preprocess) == "auto" else config.preprocess
     frame = None if config.frame == AUTO else config.frame
-    return Recipe(preprocess, grey_range, frame, earlier_decoder=config.rules < SAME_AS_ARRAYS)
+    return Recipe(preprocess, grey_range, frame, config.draft_decoder)

@@ -6,10 +6,11 @@ import shlex
 import statistics
 from collections.abc import Collection, Iterable, Sequence
 
-from pdg_jax.data.manifest import Account, all_numbers, folded, plain_domain
+from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.id_names import LIKELY_IN_PATH, PART_IN_PATH, PATIENT_IN_PATH
 from pdg_jax.data.readers.levels import SITE, WRAPPER, Folder, Roles, classes_are_disjoint, is_usual_wrapper
 from pdg_jax.data.readers.split_names import split_name
+from pdg_jax.labels import all_numbers
 
 # Usual names of classes, which no site has.
 DIAGNOSIS = re.compile(

@@ -38,7 +38,7 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
     """`shards` are the Parquet files that `path` is or holds."""
     finder = Finder(_image_folder(path, config))
     if shards:
-        return Shards.open(path, [Path(shard) for shard in shards], config.path_column, config.rules >= 3), finder
+        return Shards.open(path, [Path(shard) for shard in shards], config.path_column, config.infer_roles), finder
     try:
         sheet = open_sheet(
             path, config.path_column, "data.path_column", config.encoding, config.sheet, finder.names_image

@@ -74,7 +74,7 @@ def test_findings(keys, columns, kind, words):
     assert list(found) == [kind]
     assert words in found[kind].message
     assert found[kind].note or found[kind].outcome == "question"
-    assert all(each.outcome != "question" for each in remarks(keys | {"rules": 2}, **columns).values())
+    assert all(each.outcome != "question" for each in remarks(keys | {"infer_roles": False}, **columns).values())
 
 
 @pytest.mark.parametrize(

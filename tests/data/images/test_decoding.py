@@ -187,11 +187,11 @@ def test_a_large_jpeg_gives_the_pixels_of_its_array(preprocess):
     np.testing.assert_array_equal(decoding.load(raw, 32, preprocess), decoding.load(array, 32, preprocess))
 
 
-def test_the_earlier_decoder_shrinks_a_jpeg_as_it_decodes():
+def test_the_draft_decoder_shrinks_a_jpeg_as_it_decodes():
     raw = saved(Image.effect_noise((1024, 1024), 60).convert("RGB"), "JPEG")
     quarter = Image.open(io.BytesIO(raw))
     quarter.draft(None, (256, 256))
-    np.testing.assert_array_equal(decoded(raw, "none;earlier_decoder"), quarter)
+    np.testing.assert_array_equal(decoded(raw, "none;draft_decoder"), quarter)
 
 
 @pytest.mark.parametrize("recipe", ["none", "none;grey_range=0,40000"])
@@ -224,7 +224,7 @@ LEVELS = np.array([10, 120, 240], np.uint16)[:, None, None] * np.ones((8, 8), np
     ids=["tiff", "gif", "png", "webp", "with a thumbnail", "deep grey", "deep colour", "dicom"],
 )
 def test_a_frame_must_be_chosen(raw):
-    for recipe in ("none", "none;earlier_decoder", "none;frame=3"):
+    for recipe in ("none", "none;draft_decoder", "none;frame=3"):
         with pytest.raises(decoding.UnreadableImage, match=r"has 3 frames.*--config.data.frame=N"):
             decoded(raw, recipe)
     assert [decoded(raw, f"none;grey_range=0,255;frame={frame}").mean() for frame in range(3)] == [10, 120, 240]

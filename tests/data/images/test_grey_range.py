@@ -67,7 +67,7 @@ def test_the_order_of_the_rows_does_not_matter(tmp_path):
     assert ranges == {"fitted:-1200,800"}
 
 
-@pytest.mark.parametrize("keys", [{"grey_range": "each_image"}, {"rules": 2}])
+@pytest.mark.parametrize("keys", [{"grey_range": "each_image"}, {"grey_range": "each_image", "draft_decoder": True}])
 def test_each_image_may_be_stretched_alone(tmp_path, keys):
     assert centres(collection(tmp_path, [grey_png(level * SHAPE) for level in (100, 30000)], **keys)) == [255, 255]
 
@@ -109,6 +109,6 @@ def test_a_mistyped_range_is_refused(tmp_path, text):
 
 
 def test_a_recipe_survives_being_text():
-    recipe = decoding.Recipe("fundus", "fitted:-12.5,1e+06", 0, earlier_decoder=True)
+    recipe = decoding.Recipe("fundus", "fitted:-12.5,1e+06", 0, draft_decoder=True)
     for each in (recipe, dataclasses.replace(recipe, frame=None), decoding.Recipe()):
         assert decoding.Recipe.parse(str(each)) == each

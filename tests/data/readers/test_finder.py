@@ -81,7 +81,7 @@ def test_a_namesake_never_stands_in_for_a_missing_file(read, tmp_path, cells, do
     assert read(*cells, skip_unreadable=True).rows["path"].tolist() == [cell for cell in cells if cell not in doubtful]
     listed = unlabelled_files(DataConfig(path=str(tmp_path / "t.csv")))
     assert [each.name for each in listed if "may be a mask" in each.fault and not each.file] == doubtful
-    assert read(*cells, rules=2).rows["path"].tolist() == cells
+    assert read(*cells, infer_roles=False).rows["path"].tolist() == cells
     if doubtful:
         with pytest.raises(UserError, match=r"(?s)skip_unreadable.*may be a mask"):
             read(*cells)

@@ -55,7 +55,7 @@ def answers(question):
 def test_a_usual_heading_gives_the_group(tmp_path, name, heading):
     path = table(tmp_path, name=name, **{heading: PATIENTS})
     assert (read(path).rows["group"].tolist(), read(path).remarks) == (list(map(str, PATIENTS)), ())
-    assert sizes(read(path, group_column="").rows) == sizes(read(path, rules=2).rows) == []
+    assert sizes(read(path, group_column="").rows) == sizes(read(path, infer_roles=False).rows) == []
 
 
 @pytest.mark.parametrize(

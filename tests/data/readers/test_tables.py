@@ -135,7 +135,7 @@ def test_a_column_of_ids_as_labels_is_refused(read):
     [
         ("Site,lesion_id", {}, ["unread_domain_column"]),
         ("Site,lesion_id", {"domain_column": ""}, []),
-        ("Site,lesion_id", {"rules": 2}, []),
+        ("Site,lesion_id", {"infer_roles": False}, []),
         ("site,patient", {"domain_column": "site"}, []),
         ("anatom_site,patient_age", {}, []),
     ],
@@ -149,7 +149,9 @@ def test_a_placeholder_is_a_blank_label_unless_the_config_names_it(read, cell):
     with pytest.raises(UserError, match=r"(?s)placeholder.*data\.label_map==.*row 3"):
         read(CLEAN.replace("None", cell))
     assert read(None, label_map=("=",)).classes == read(None, label_map=(f"{cell}=",)).classes == ("benign",)
-    assert read(None, label_map=(f"{cell}={cell}",)).classes == read(None, rules=2).classes == (cell, "benign")
+    assert (
+        read(None, label_map=(f"{cell}={cell}",)).classes == read(None, infer_roles=False).classes == (cell, "benign")
+    )
 
 
 def test_rows_with_no_image_are_skipped_and_counted_on_request(read):
@@ -285,7 +287,7 @@ def test_the_account_names_each_column_and_what_was_left_out(read):
 def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cells, expected):
     found = read(f"path,label,{heading}\n" + "".join(map("{},x,{}\n".format, "abc", cells.split())))
     assert (" ".join(found.rows["split"]).strip(), found.remarks) == (expected, ())
-    assert set(read(None, split_column="").rows["split"]) == set(read(None, rules=2).rows["split"]) == {""}
+    assert set(read(None, split_column="").rows["split"]) == set(read(None, infer_roles=False).rows["split"]) == {""}
 
 
 @pytest.mark.parametrize(
