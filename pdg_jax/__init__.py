@@ -75,6 +75,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'pdg_jax' has no attribute {name!r}")
         return getattr(importlib.import_module(f"pdg_jax.{_HOMES[name]}"), name)

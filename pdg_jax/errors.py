@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend, and the wording they share."""
+"""Errors that the user can fix, and the wording they share."""
 
 import difflib
 import posixpath
@@ -8,11 +8,11 @@ from collections.abc import Iterable
 # The folders in which this process keeps copies of buckets, each with its last slash; see `files.copies`.
 SPACES: set[str] = set()
 # For a stop that has no step to save.
-STOPPED = "Stopped. The same command takes up from what was saved."
+STOPPED = "Stopped. The same command resumes from what was saved."
 
 
 class UserError(Exception):
-    """A fault in the user's input or machine. Its message names the cause and the cure; no traceback is needed.
+    """A problem with the user's input or machine. Its message names the cause and the fix; no traceback is needed.
 
     Example:
         >>> import pdg_jax
@@ -52,10 +52,24 @@ def bullets(items: Iterable[object], most: int = 8) -> str:
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
-    """The error for a mistyped name, with the nearest valid ones."""
-    by_lower = {option.lower(): option for option in valid}
-    near = [by_lower[match] for match in difflib.get_close_matches(name.lower(), by_lower, cutoff=0.7)]
-    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {listing(by_lower.values(), 24)}."
+    """The error for a mistyped name, with the nearest valid ones. A dotted key may be in the wrong section, or none."""
+
+    def likeness(option: str) -> tuple[float, float]:
+        given, known = name.lower(), option.lower()
+        full = difflib.SequenceMatcher(None, given, known).ratio()
+        if kind != "config key":
+            return full, full
+        given, known = given.rpartition(".")[2], known.rpartition(".")[2]
+        return max(difflib.SequenceMatcher(None, given, known).ratio(), 0.7 * (given in known.split("_"))), full
+
+    options = list(dict.fromkeys(valid))
+    nearest = sorted(options, key=likeness, reverse=True)[:3]
+    if near := [option for option in nearest if likeness(option)[0] >= 0.7]:
+        hint = f"Did you mean {' or '.join(near)}?"
+    elif kind == "config key":
+        hint = f"The nearest are {listing(nearest)}. docs/config.md lists them all."
+    else:
+        hint = f"Choose from: {listing(options, 24)}."
     return UserError(f"Unknown {kind} {name!r}. {hint}")
 
 
