@@ -17,7 +17,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # In the folder that `adapt` writes, the bundle lies under this name, beside the site's own files.
 SITE_BUNDLE = "bundle"
-# Each says that the other files of its folder are whole.
+# Each is uploaded last, and so shows that the other files of its folder are complete.
 MARKERS = ("bundle.json", f"{SITE_BUNDLE}/bundle.json", "backbone.json", "explain.html", "report.html")
 # A run's and a sweep's.
 RECORDS = ("config.json", "sweep.json")
@@ -58,7 +58,7 @@ def updated(url: str) -> Iterator[Path]:
     """A run or a sweep, to which the command adds files."""
     with copies.own_space() as space:
         folder = copies.place_of(url, space)
-        # Any other folder may be vast, and the command will only refuse it.
+        # Any other folder may be huge, and the command will only refuse it.
         if buckets.objects(url, deep=False).keys() & RECORDS:
             copies.pull(folder)
         yield folder
@@ -78,16 +78,16 @@ def written_file(url: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def written_folder(url: str) -> Iterator[Path]:
-    """The command sees what is there, except for the leavings of an upload to a new folder that was cut short.
+    """The command sees what is there, except for what an interrupted upload to a new folder left.
 
-    `ARRIVING` lists that upload's files, so that nothing else is taken for its leavings.
+    `ARRIVING` lists that upload's files, so that nothing else is taken for its leftovers.
     """
     with copies.own_space() as space:
         folder, there, mark = copies.place_of(url, space), buckets.objects(url), f"{url}/{ARRIVING}"
-        leavings = {ARRIVING, *buckets.read(mark).decode().splitlines()} if ARRIVING in there else set()
-        new = there.keys() <= leavings
+        leftovers = {ARRIVING, *buckets.read(mark).decode().splitlines()} if ARRIVING in there else set()
+        new = there.keys() <= leftovers
         if not new:
-            copies.pull(folder, lambda name: Extent.WHOLE if _shows_its_writer(name) else Extent.NAME)
+            copies.pull(folder, lambda name: Extent.WHOLE if _identifies_output(name) else Extent.NAME)
         yield folder
         if new:
             require(buckets.objects(url) == there, f"Another command has written to {url}. Choose another --out.")
@@ -98,8 +98,8 @@ def written_folder(url: str) -> Iterator[Path]:
             buckets.delete(mark)
 
 
-def _shows_its_writer(name: str) -> bool:
-    """The files by which commands tell their own earlier output."""
+def _identifies_output(name: str) -> bool:
+    """Whether a command may read this file to recognise its own earlier output."""
     describes = "/" not in name and name.endswith((".json", ".csv", ".html", "backbone.safetensors"))
     return describes or name.startswith("heat_maps/")
 

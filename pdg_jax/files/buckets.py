@@ -1,4 +1,4 @@
-"""Requests to object storage, through fsspec. A bucket that fails is asked again; one that refuses is not."""
+"""Requests to object storage, through fsspec. A failed request is retried, unless access was refused."""
 
 import contextlib
 import datetime
@@ -47,10 +47,10 @@ def objects(url: str, deep: bool = True) -> dict[str, Stored]:
     """By their names below the folder `url`. If `url` is itself an object, its name is blank."""
     system, path = _file_system(url), url.partition("://")[2]
     if deep:
-        found = _asking(url, lambda: list(system.find(path, detail=True).values()), missing=_no_bucket(url))
+        found = _with_retries(url, lambda: list(system.find(path, detail=True).values()), missing=_no_bucket(url))
     else:
         try:
-            found = _asking(url, lambda: system.ls(path, detail=True))
+            found = _with_retries(url, lambda: system.ls(path, detail=True))
         except FileNotFoundError:
             return {}
     files = [each for each in found if each["type"] == "file" and not each["name"].endswith("/")]
@@ -65,17 +65,17 @@ def _stored(entry: dict[str, Any]) -> Stored:
 
 def read(url: str, most: int | None = None) -> bytes:
     """Raises `FileNotFoundError`, as `download` does."""
-    return _asking(url, lambda: _file_system(url).cat_file(url, end=most))
+    return _with_retries(url, lambda: _file_system(url).cat_file(url, end=most))
 
 
 def download(url: str, file: Path) -> None:
-    _asking(url, lambda: _file_system(url).get_file(url, str(file)))
+    _with_retries(url, lambda: _file_system(url).get_file(url, str(file)))
 
 
 def write(url: str, content: bytes, *, only_if_new: bool = False, patient: bool = True) -> None:
-    """An object appears whole or not at all. With `only_if_new`, one that exists raises `FileExistsError`."""
+    """The write is atomic. With `only_if_new`, one that exists raises `FileExistsError`."""
     system, mode = _file_system(url, urgent=not patient), "create" if only_if_new else "overwrite"
-    _asking(url, _guarded(url, lambda: system.pipe_file(url, content, mode=mode)), _no_bucket(url), patient)
+    _with_retries(url, _guarded(url, lambda: system.pipe_file(url, content, mode=mode)), _no_bucket(url), patient)
 
 
 def upload(file: Path, url: str) -> None:
@@ -89,12 +89,12 @@ def upload(file: Path, url: str) -> None:
     if file.stat().st_size <= MOST_BYTES_IN_MEMORY:
         write(url, file.read_bytes())
     else:
-        _asking(url, _guarded(url, in_parts))
+        _with_retries(url, _guarded(url, in_parts))
 
 
 def delete(url: str, patient: bool = True) -> None:
     with contextlib.suppress(FileNotFoundError):
-        _asking(url, _guarded(url, lambda: _file_system(url).rm_file(url)), patient=patient)
+        _with_retries(url, _guarded(url, lambda: _file_system(url).rm_file(url)), patient=patient)
 
 
 def _guarded(url: str, change: Callable[[], object]) -> Callable[[], None]:
@@ -111,7 +111,7 @@ def _no_bucket(url: str) -> str:
     return f"There is no bucket {'/'.join(url.split('/')[:3])}. Check its name, or create it first."
 
 
-def _asking(url: str, request: Callable[[], Result], missing: str = "", patient: bool = True) -> Result:
+def _with_retries(url: str, request: Callable[[], Result], missing: str = "", patient: bool = True) -> Result:
     """Tries for as long as `PDG_JAX_BUCKET_PATIENCE` says. `missing` is the message for what is not found."""
     patience, began, pause = _patience() if patient else 0, 0.0, 0.5
     while True:

@@ -28,17 +28,17 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
-# Enough to tell DICOM.
+# Enough to recognise DICOM.
 START_BYTES = 132
-# What a run or a sweep has that is large, or is the lease's. Whoever needs it asks for it by name.
+# Folders of a run or a sweep that are large or belong to the lease. They are copied only when asked for by name.
 ON_REQUEST = ("checkpoints", "tensorboard", ".prepared", ".holders")
 # Lies in a new folder of a bucket until all of its files have arrived.
 ARRIVING = ".incomplete"
 # A folder's lock, its holder's name, and files that are still being written make sense on one disk only.
 LOCAL_NAME = re.compile(r"\.lock|\.holder|(\..*)?\.incomplete", re.DOTALL)
 
-# The size and time of each file of a writer's space when it last equalled its object.
-_in_step: dict[Path, tuple[int, int]] = {}
+# The size and time of each file of a writer's space when it was last uploaded or downloaded.
+_synced: dict[Path, tuple[int, int]] = {}
 
 
 class Extent(enum.IntEnum):
@@ -79,8 +79,8 @@ def own_space() -> Iterator[Path]:
 def _clear(space: Path) -> None:
     shutil.rmtree(space, ignore_errors=True)
     Path(f"{space}.lock").unlink(missing_ok=True)
-    for file in [file for file in _in_step if file.is_relative_to(space)]:
-        del _in_step[file]
+    for file in [file for file in _synced if file.is_relative_to(space)]:
+        del _synced[file]
 
 
 def place_of(url: str, space: Path) -> Path:
@@ -111,7 +111,7 @@ def pull(path: Path, extent_of: Callable[[str], Extent | None] = all_but_on_requ
             _copy(*each)
     in_parallel(lambda each: _copy(*each), [each for each in stale if each[2] != Extent.NAME])
     if _is_writers(path):
-        _in_step.update({file: _state_of(file) for file, _, _ in stale})
+        _synced.update({file: _state_of(file) for file, _, _ in stale})
     return list(listed)
 
 
@@ -129,9 +129,9 @@ def _drop_deleted(path: Path, listed: Collection[str], extent_of: Callable[[str]
     """A writer's new files stay, and so do those that another reader is copying."""
     for name in names_in(path, deep):
         file = path / name
-        if name not in listed and extent_of(name) and (file in _in_step or not _is_writers(path)):
+        if name not in listed and extent_of(name) and (file in _synced or not _is_writers(path)):
             file.unlink(missing_ok=True)
-            _in_step.pop(file, None)
+            _synced.pop(file, None)
             with contextlib.suppress(OSError):
                 for folder in file.parents[: max(name.count("/") + (not _is_writers(path)), 0)]:
                     folder.rmdir()
@@ -172,7 +172,7 @@ def _is_current(file: Path, stored: buckets.Stored, extent: Extent) -> bool:
         return False
     state = _state_of(file)
     # A writer's own change is newer than the object.
-    changed_here = _is_writers(file) and _in_step.get(file) != state
+    changed_here = _is_writers(file) and _synced.get(file) != state
     return changed_here or state in [(stored.size, _stamp(stored, each)) for each in Extent if each >= extent]
 
 
@@ -195,24 +195,24 @@ def push(folder: Path, last: Collection[str] = (), without: Collection[str] = ()
 
     Args:
         folder: In a writer's space.
-        last: Files that mark the others as whole, and so are sent after them.
+        last: Files that mark the others as complete, and so are sent after them.
         without: Folders to leave for later. Both are named from `folder`.
         deleting: Whether an object goes if its copy has gone.
     """
     spared = tuple(f"{name}/" for name in without)
     files = {folder / name for name in names_in(folder) if not name.startswith(spared)}
-    changed = {file for file in files if _in_step.get(file) != _state_of(file)}
+    changed = {file for file in files if _synced.get(file) != _state_of(file)}
     markers = {folder / name for name in last}
     in_parallel(_send, changed - markers)
     if deleting:
-        remove(file for file in list(_in_step) if file.is_relative_to(folder) and not file.exists())
+        remove(file for file in list(_synced) if file.is_relative_to(folder) and not file.exists())
     in_parallel(_send, changed & markers)
 
 
 def _send(file: Path) -> None:
     state = _state_of(file)
     buckets.upload(file, as_urls(str(file)))
-    _in_step[file] = state
+    _synced[file] = state
 
 
 def remove(files: Iterable[Path]) -> None:
@@ -220,7 +220,7 @@ def remove(files: Iterable[Path]) -> None:
 
     def delete(file: Path) -> None:
         buckets.delete(as_urls(str(file)))
-        _in_step.pop(file, None)
+        _synced.pop(file, None)
 
     in_parallel(delete, list(files))
 

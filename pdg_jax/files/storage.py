@@ -37,7 +37,7 @@ def cache_folder(name: str) -> Path:
     try:
         root = Path(given).expanduser().absolute()
         root.mkdir(0o700, parents=True, exist_ok=True)
-        _close_cache(root)
+        _make_cache_private(root)
         folder = root / name
         folder.mkdir(0o700, exist_ok=True)
         if not _is_own(folder):
@@ -52,8 +52,8 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def _close_cache(root: Path) -> None:
-    """A root that holds other things, or is everyone's as /tmp is, keeps its mode. Our folders in it are enough."""
+def _make_cache_private(root: Path) -> None:
+    """A root that holds other things, or is shared as /tmp is, keeps its mode. Only our folders in it change."""
     ours = (
         _is_own(root) and not root.stat().st_mode & stat.S_ISVTX and all(each.name in CACHED for each in root.iterdir())
     )
@@ -94,7 +94,7 @@ def file_digest(path: Path) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a scratch file, which no other writer shares. It becomes `path` once the block has ended well.
+    """Yields a scratch file, which no other writer shares. It becomes `path` once the block has ended without an error.
 
     A `durable` one reaches the disk first.
     """
@@ -166,14 +166,14 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     try:
         return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is not a whole .safetensors file: {error}") from error
+        raise UserError(f"{path} is not a complete .safetensors file: {error}") from error
 
 
-def require_keys(content: Any, types: Mapping[str, Any], path: Path, cure: str) -> None:
+def require_keys(content: Any, types: Mapping[str, Any], path: Path, advice: str) -> None:
     """Refuses the content of a JSON file unless it has these keys, with values of these types."""
-    require(isinstance(content, dict), f"{path} is damaged or was edited: it is not a JSON object. {cure}")
+    require(isinstance(content, dict), f"{path} is damaged or was edited: it is not a JSON object. {advice}")
     wrong = [key for key, kind in types.items() if key not in content or not isinstance(content[key], kind)]
-    require(not wrong, f"{path} is damaged or was edited: it lacks a usable {listing(wrong)}. {cure}")
+    require(not wrong, f"{path} is damaged or was edited: it lacks a usable {listing(wrong)}. {advice}")
 
 
 def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
