@@ -27,6 +27,11 @@ class LabelSpace:
     # Grades are classes that `data.classes` listed, from the lowest.
     kind: Literal["classes", "grades"] = "classes"
 
+    @classmethod
+    def numbered(cls, count: int) -> "LabelSpace":
+        """For arithmetic that needs no names."""
+        return cls(tuple(map(str, range(count))))
+
     def __len__(self) -> int:
         return len(self.names)
 
@@ -59,7 +64,35 @@ class LabelSpace:
         self, logits: Float[np.ndarray, "images classes"], labels: Int[np.ndarray, " images"]
     ) -> Float[np.ndarray, " images"]:
         """Each image's cross-entropy. All the labels must be known."""
-        return -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
+        return -special.log_softmax(logits, axis=1)[_cells_of(labels)]
+
+    def log_loss_and_gradient(
+        self, logits: Float[np.ndarray, "images classes"], labels: Int[np.ndarray, " images"]
+    ) -> tuple[Float[np.ndarray, " images"], Float[np.ndarray, "images classes"]]:
+        """Each image's cross-entropy, and its gradient with respect to the logits."""
+        logs, cells = special.log_softmax(logits, axis=1), _cells_of(labels)
+        gradient = np.exp(logs)
+        gradient[cells] -= 1
+        return -logs[cells], gradient
+
+    def brier_score(
+        self, probabilities: Float[np.ndarray, "images classes"], labels: Int[np.ndarray, " images"]
+    ) -> Float[np.ndarray, " images"]:
+        """Each image's squared error, summed over the classes."""
+        errors = probabilities.copy()
+        errors[_cells_of(labels)] -= 1
+        return (errors**2).sum(1)
+
+
+def require_known(labels: Int[np.ndarray, " images"]) -> None:
+    """As an index, UNKNOWN would silently stand for the last class."""
+    if (labels == UNKNOWN).any():
+        raise ValueError("Some images have no label. Leave them out first.")
+
+
+def _cells_of(labels: Int[np.ndarray, " images"]) -> tuple[np.ndarray, np.ndarray]:
+    require_known(labels)
+    return np.arange(len(labels)), labels
 
 
 def all_numbers(names: Iterable[str]) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pdg_jax.labels import require_known
 from pdg_jax.scoring.intervals import Resampled, clopper_pearson, interval_of_score, widening
 
 CALIBRATION_BINS = 15
@@ -76,6 +77,7 @@ class Scores:
         predictions: np.ndarray | None = None,
         ordered: bool = True,
     ) -> None:
+        require_known(labels)
         self.labels, self.probabilities, self.decision, self.ordered = labels, probabilities, decision, ordered
         likeliest = probabilities.argmax(1)
         self.predictions = likeliest if predictions is None else predictions
