@@ -1,4 +1,4 @@
-"""From a model and a site's images to the adapted model, and the account that becomes `site.json`."""
+"""From a model and a site's images to the adapted model, and the content of `site.json`."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pdg_jax.adaptation.fitting import Fitted, Wishes, fit_site, held_out_scores
+from pdg_jax.adaptation.fitting import FitOptions, Fitted, fit_site
 from pdg_jax.adaptation.labelling import table_to_label
 from pdg_jax.adaptation.prevalence import corrected, parse_prevalence, require_correctable
 from pdg_jax.adaptation.reading import caveats, notes_on_site
@@ -22,11 +22,12 @@ from pdg_jax.inference.results import describe_calibration
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.store.seen import Seen
 
-ABOUT_POSITIVES = ("sensitivity", "specificity", "positive_auc")
+SCORES_OF_POSITIVES = ("sensitivity", "specificity", "positive_auc")
 
 
 class Adapted(NamedTuple):
     model: TrainedModel
+    # The content of `site.json`.
     account: dict[str, Any]
     site: Site
     # None without labels.
@@ -34,7 +35,7 @@ class Adapted(NamedTuple):
     to_label: pd.DataFrame | None
     # What the new bundle keeps of `Source.summary`.
     source: dict[str, Any]
-    # All that the model has now learnt from.
+    # All that the model has now been fitted on.
     seen: Seen
 
 
@@ -47,7 +48,7 @@ def adapt_model(
     first_release: bool,
     renamed: set[str],
 ) -> Adapted:
-    """`renamed` are the classes whose names a label map takes for codes."""
+    """`renamed` are the classes whose names are also keys of a label map."""
     labelled, summary = (manifest.rows["label"] != "").any(), source.summary
     sensitivity = request.sensitivity or summary.get("sensitivity")
     require(not labelled or sensitivity != 1, "No number of labels guarantees a sensitivity of 1. Give --sensitivity.")
@@ -56,12 +57,12 @@ def adapt_model(
     site, left_out = embed_site(trained, manifest, config, source.seen, first_release)
     is_test = (site.rows["split"] == "test").to_numpy()
     require(not is_test.all(), "Only test images are new to the model. To use them, add --config.data.split_column=''.")
-    test = site.taken(np.flatnonzero(is_test & (site.images.labels >= 0)))
-    site = site.taken(np.flatnonzero(~is_test)) if is_test.any() else site
+    test = site.take(np.flatnonzero(is_test & site.images.known))
+    site = site.take(np.flatnonzero(~is_test)) if is_test.any() else site
 
-    wishes = Wishes(summary.get("metric", "accuracy"), sensitivity, request.coverage, request.site_prompt)
-    fitted, stated = fit_site(trained, site, wishes) if labelled else None, None
-    # An earlier site's prediction sets promise nothing here.
+    options = FitOptions(summary.get("metric", "accuracy"), sensitivity, request.coverage, request.site_prompt)
+    fitted, stated = fit_site(trained, site, options) if labelled else None, None
+    # An earlier site's prediction sets have no guarantee here.
     model = dataclasses.replace(trained, calibration=dataclasses.replace(trained.calibration, set_thresholds=None))
     if fitted:
         model = fitted.model
@@ -74,13 +75,13 @@ def adapt_model(
     on_test = None
     if len(test.rows):
         again, _ = embed_site(model, dataclasses.replace(manifest, rows=test.rows), config, Seen())
-        on_test = {"before": held_out_scores(trained, test), "after": held_out_scores(model, again)}
-    account = {
+        on_test = {"before": test.images.scores().block(), "after": again.images.scores().block()}
+    report = {
         "classes": list(trained.classes),
-        "metric": wishes.metric,
+        "metric": options.metric,
         **site.counts(),
         "source": summary,
-        "shift": describe_shift(site, source, trained.calibration),
+        "shift": describe_shift(site, source),
         "prevalence": stated,
         **(fitted.account if fitted else {"refit": None}),
         "test": on_test,
@@ -91,28 +92,28 @@ def adapt_model(
         "left_out": left_out.to_dict("records"),
     }
     if fitted or stated:
-        # Source validation's answers were those of the model as it came.
+        # The scores on source validation describe the original model, so they are dropped.
         named = summary.get("named_positive", False)
-        summary = {"metric": wishes.metric, "sensitivity": sensitivity, "named_positive": named}
+        summary = {"metric": options.metric, "sensitivity": sensitivity, "named_positive": named}
     assert site.keys
     seen = source.seen.with_images("site", site.keys.take(site.labelled)) if fitted else source.seen
-    return Adapted(model, account, site, fitted, to_label, summary, seen)
+    return Adapted(model, report, site, fitted, to_label, summary, seen)
 
 
 def known_positive(given: str, trained: TrainedModel, task: dict[str, Any], summary: dict[str, Any]) -> tuple[int, ...]:
-    """Those that the user named, now or in training, or that the names settle. An older model's guess is none."""
+    """The positive classes that the user named, now or in training, or that the names imply. Never a guess."""
     if not given and (task.get("positive") or summary.get("named_positive")):
         return trained.calibration.positive
     return positive_indices(given, trained.classes)
 
 
 def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
-    """For these positive classes. A threshold and its scores that were about others are dropped."""
+    """Sets the positive classes. If they change, the old threshold and the scores that depend on them are dropped."""
     summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
     if positive != trained.calibration.positive:
         calibration = dataclasses.replace(trained.calibration, positive=positive, threshold=None)
         trained, summary = dataclasses.replace(trained, calibration=calibration), summary | {"sensitivity": None}
         for name in ("validation", "validation_intervals", "validation_by_group"):
             if summary.get(name):
-                summary[name] = {key: each for key, each in summary[name].items() if key not in ABOUT_POSITIVES}
+                summary[name] = {key: each for key, each in summary[name].items() if key not in SCORES_OF_POSITIVES}
     return trained, dataclasses.replace(source, summary=summary)

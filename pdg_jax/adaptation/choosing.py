@@ -1,83 +1,82 @@
-"""Which refit a site's labels call for. Each must earn its place against the simpler one that was kept before it."""
+"""Choosing a refit by cross-validation. Each must beat the simpler one that was kept before it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import pandas as pd
 
-from pdg_jax.adaptation.folds import mean_and_error
-from pdg_jax.scoring.calibration import Calibration
-from pdg_jax.scoring.metrics import Scores
+from pdg_jax.scoring.table import PredictionTable
 
 NOTHING = "nothing"
-# Between two classes, these leave the order of the images as it was.
-KEEP_RANKS = (NOTHING, "bias", "temperature")
-# To lose half of fewer images than this may be chance.
-FEWEST_FOUND = 3
+# With fewer correct images of a class than this, losing half of them may be chance.
+FEWEST_CORRECT = 3
 
 
-@dataclass(frozen=True)
-class Trial:
-    """The labelled images, and each step's logits for them out of fold, from the simplest step on."""
+class Candidate(NamedTuple):
+    """How one refit did on the labelled images, out of fold."""
 
-    labels: np.ndarray
+    step: str
+    # Each image's Brier score. It is bounded, so a few confident mistakes cannot hide a gain on the rest.
+    losses: np.ndarray
     groups: np.ndarray
-    logits: Mapping[str, np.ndarray]
-    metric: str
-    calibration: Calibration
-
-    def keeps_ranks(self, step: str) -> bool:
-        return step in KEEP_RANKS and self.logits[step].shape[1] == 2
-
-    def losses(self, step: str) -> np.ndarray:
-        """Each image's Brier score. It is bounded, so a few confident mistakes cannot hide a gain on the rest."""
-        errors = special.softmax(self.logits[step], axis=1)
-        errors[np.arange(len(self.labels)), self.labels] -= 1
-        return (errors**2).sum(1)
-
-    def lost_classes(self, step: str) -> np.ndarray:
-        """Those of which the step finds under half the images that the model found as it came.
-
-        Of two classes, the positive one is found by its threshold, so its predictions may follow its prevalence.
-        """
-        before, after = (np.bincount(self.labels, self._answers(each) == self.labels) for each in (NOTHING, step))
-        lost = np.flatnonzero((after < before / 2) & (before >= FEWEST_FOUND))
-        return np.setdiff1d(lost, self.calibration.positive) if self.logits[step].shape[1] == 2 else lost
-
-    def _answers(self, step: str) -> np.ndarray:
-        return self.calibration.predictions(special.softmax(self.logits[step], axis=1))
-
-    def score(self, step: str) -> float | None:
-        """In the run's metric. Each fold has a bias of its own, which would blur an AUC that the step cannot change."""
-        unchanged = self.metric == "auc" and self.keeps_ranks(step)
-        probabilities = special.softmax(self.logits[NOTHING if unchanged else step], axis=1)
-        predictions = self.calibration.predictions(probabilities)
-        return Scores(self.labels, probabilities, predictions=predictions).block()[self.metric]
+    # In the run's metric.
+    score: float | None
+    lost_classes: list[int]
 
 
-def choose_step(trial: Trial) -> tuple[str, list[dict[str, Any]]]:
-    """The step to keep, and an account of each.
+def keeps_ranks(step: str, table: PredictionTable) -> bool:
+    """Whether the step leaves the images in the same order, by their probability of each class."""
+    return step in (NOTHING, "bias", "temperature") and len(table.space) == 2
 
-    A step must lower the Brier score by more than the standard error of that fall. Better probabilities can come
-    with worse answers, so it must not lower the run's metric either, nor gain by giving up a class.
+
+def score_steps(tables: Mapping[str, PredictionTable], metric: str) -> list[Candidate]:
+    """`tables` has each step's out-of-fold predictions, from the simplest step on."""
+    original, candidates = tables[NOTHING], []
+    for step, table in tables.items():
+        # Each fold has its own bias, which would add noise to an AUC that the step cannot change.
+        score = (original if metric == "auc" and keeps_ranks(step, table) else table).block()[metric]
+        losses = table.space.brier_score(table.probabilities, table.labels)
+        candidates.append(Candidate(step, losses, table.groups, score, _lost_classes(original, table)))
+    return candidates
+
+
+def _lost_classes(original: PredictionTable, refitted: PredictionTable) -> list[int]:
+    """The classes whose recall falls by more than half.
+
+    Of two classes the positive one is exempt: the threshold detects it, so its predictions may follow its prevalence.
     """
-    kept, account = NOTHING, []
-    for step in trial.logits:
-        fall, error = mean_and_error(trial.losses(kept) - trial.losses(step), trial.groups)
-        lost = trial.lost_classes(step).tolist()
-        earned = fall > error and not lost and (trial.score(step) or 0) >= (trial.score(kept) or 0)
-        account.append(
+    before, after = (np.bincount(each.labels, each.predictions == each.labels) for each in (original, refitted))
+    lost = np.flatnonzero((after < before / 2) & (before >= FEWEST_CORRECT))
+    return np.setdiff1d(lost, original.calibration.positive if len(original.space) == 2 else ()).tolist()
+
+
+def choose_step(candidates: Sequence[Candidate]) -> tuple[str, list[dict[str, Any]]]:
+    """The step to keep, and each step's entry in `site.json`.
+
+    A step must lower the Brier score by more than one standard error. Better probabilities can come with worse
+    predictions, so it must also neither lower the run's metric nor lose a class.
+    """
+    kept, entries = candidates[0], []
+    for each in candidates:
+        gain, error = mean_and_error(kept.losses - each.losses, each.groups)
+        better = gain > error and not each.lost_classes and (each.score or 0) >= (kept.score or 0)
+        entries.append(
             {
-                "step": step,
-                "compared_with": None if step == NOTHING else kept,
-                "brier": float(trial.losses(step).mean()),
-                "brier_fall": [fall, error],
-                "score": trial.score(step),
-                "lost_classes": lost,
-                "earned": earned,
+                "step": each.step,
+                "compared_with": None if each.step == NOTHING else kept.step,
+                "brier": float(each.losses.mean()),
+                "brier_fall": [gain, error],
+                "score": each.score,
+                "lost_classes": each.lost_classes,
+                "earned": better,
             }
         )
-        kept = step if earned else kept
-    return kept, account
+        kept = each if better else kept
+    return kept.step, entries
+
+
+def mean_and_error(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
+    """The mean over images, and its standard error if only the groups are independent."""
+    sums = np.bincount(pd.factorize(groups)[0], values - values.mean())
+    return float(values.mean()), float(np.sqrt((sums**2).sum() * len(sums) / (len(sums) - 1)) / len(values))

@@ -12,13 +12,13 @@ from scipy import special, stats
 
 # So that 10 * (1 - 0.9), which is just under 1 in floating point, counts as 1.
 ROUNDING = 1e-9
-# How far a threshold may lie below the score that sets it: as a share of the log odds' deviation, and at the least.
-ROOM, LEAST_ROOM = 0.01, 1e-4
+# How far a threshold may lie below the score that sets it: a share of the log odds' deviation, with a minimum.
+MARGIN, LEAST_MARGIN = 0.01, 1e-4
 
 
 @dataclass(frozen=True)
 class Guarantee:
-    # How many scores there were, and how many the share needs.
+    # How many groups there were, and how many the guarantee needs.
     groups: int
     needed: int
     # The rest is None if there were too few.
@@ -29,7 +29,7 @@ class Guarantee:
 
 
 def guarantee(scores: np.ndarray, groups: np.ndarray, share: float) -> Guarantee:
-    """From the first score of each group, so the rows must be in an order that the scores had no part in."""
+    """From the first score of each group, so the order of the rows must not depend on the scores."""
     ranked = np.sort(scores[np.unique(groups, return_index=True)[1]])
     count, needed = len(ranked), math.ceil(1 / (1 - share) - ROUNDING) - 1
     rank = min(math.floor((count + 1) * (1 - share) + ROUNDING), count)
@@ -39,28 +39,28 @@ def guarantee(scores: np.ndarray, groups: np.ndarray, share: float) -> Guarantee
     return Guarantee(count, needed, float(ranked[rank - 1]), 1 - rank / (count + 1), (float(low), float(high)))
 
 
-def placed_guarantee(
-    unseen: np.ndarray, served: np.ndarray, members: np.ndarray, groups: np.ndarray, share: float
+def safe_guarantee(
+    held_out: np.ndarray, final: np.ndarray, members: np.ndarray, groups: np.ndarray, share: float
 ) -> Guarantee:
     """For the images that `members` marks. The threshold is only ever lowered, which cannot weaken the guarantee.
 
     Args:
-        unseen: Every labelled image's score, from a refit that did not see it.
-        served: The same from the final model. It catches at least as many of the members.
+        held_out: Every labelled image's score, out of fold.
+        final: The same from the final model. The threshold also holds for these.
         members: Whether each image is of the class.
         groups: Each image's group.
-        share: The share of the class to catch.
+        share: The share of the class that must reach the threshold.
     """
-    found, own = (guarantee(each[members], groups[members], share) for each in (unseen, served))
+    found, own = (guarantee(each[members], groups[members], share) for each in (held_out, final))
     if found.threshold is None or own.threshold is None:
         return found
-    return replace(found, threshold=between_scores(min(found.threshold, own.threshold), np.append(unseen, served)))
+    return replace(found, threshold=_between_scores(min(found.threshold, own.threshold), np.append(held_out, final)))
 
 
-def between_scores(level: float, scores: np.ndarray) -> float:
+def _between_scores(level: float, scores: np.ndarray) -> float:
     """The middle of the widest gap just below `level`, so that rounding moves no image across it."""
     odds, top = (special.logit(np.clip(each, 1e-300, 1 - 1e-12)) for each in (scores, level))
-    bottom = top - max(ROOM * odds.std(), LEAST_ROOM)
+    bottom = top - max(MARGIN * odds.std(), LEAST_MARGIN)
     edges = np.unique([bottom, *odds[(odds > bottom) & (odds < top)], top])
     widest = np.diff(edges).argmax()
     return min(float(special.expit(edges[widest : widest + 2].mean())), level)

@@ -1,29 +1,26 @@
-"""What a site's labels allow: scoring the model there, refitting it, and setting its thresholds."""
+"""Using a site's labels to score the model there, refit it, and set its thresholds."""
 
-import dataclasses
 import functools
 import logging
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
-from scipy import special
 
-from pdg_jax.adaptation.choosing import NOTHING, Trial, choose_step
-from pdg_jax.adaptation.conformal import placed_guarantee
+from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks, score_steps
+from pdg_jax.adaptation.conformal import safe_guarantee
 from pdg_jax.adaptation.folds import draw_folds, out_of_fold
-from pdg_jax.adaptation.rare_classes import rare_classes, stand_ins
-from pdg_jax.adaptation.refits import Freedom, Refit, fit_refit
+from pdg_jax.adaptation.rare_classes import rare_classes, synthetic_examples
+from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.errors import require
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold
-from pdg_jax.scoring.metrics import Decision, Scores
+from pdg_jax.scoring.table import PredictionTable
 
 log = logging.getLogger(__name__)
 
-FREEDOMS: tuple[Freedom, ...] = ("bias", "temperature", "head")
 PROMPT = "prompt"
 FEWEST_GROUPS = 10
 # Few labels get more folds, so that each fold's refit is nearly the final one.
@@ -31,25 +28,28 @@ MANY_FOLDS, FEW_FOLDS, MANY_LABELS = 10, 5, 1000
 
 
 @dataclass(frozen=True)
-class Wishes:
-    # What the refits are judged by, beside the Brier score.
+class FitOptions:
+    # What the refits are compared by, besides the Brier score.
     metric: str
     sensitivity: float | None
     coverage: float
     site_prompt: bool = False
 
 
+Wishes = FitOptions  # The name that scripts/new_site.py imports.
+
+
 class Fitted(NamedTuple):
     model: TrainedModel
-    # Its parts of `site.json`.
+    # Its entries in `site.json`.
     account: dict[str, Any]
-    # For `Site.labelled`: the source model's scores, and the adapted one's out of fold.
-    before: Scores
-    after: Scores
+    # For `Site.labelled`: the original model's predictions, and the adapted model's out of fold.
+    before: PredictionTable
+    after: PredictionTable
 
 
-def require_enough(labels: np.ndarray, groups: int, classes: tuple[str, ...]) -> None:
-    """Of the labelled images."""
+def require_enough_labels(labels: np.ndarray, groups: int) -> None:
+    """`labels` are the class names of the labelled images."""
     without = "To check the site without labels, add --config.data.label_column=''."
     require(
         groups >= FEWEST_GROUPS,
@@ -57,68 +57,57 @@ def require_enough(labels: np.ndarray, groups: int, classes: tuple[str, ...]) ->
         f"and cross-validation needs at least {FEWEST_GROUPS} groups. Label more, from more groups. {without}",
     )
     require(
-        len(np.unique(labels)) > 1,
-        f"All {len(labels):,} labelled images are of one class, {classes[labels[0]]}, so the model can be neither "
+        len(set(labels)) > 1,
+        f"All {len(labels):,} labelled images are of one class, {labels[0]}, so the model can be neither "
         f"scored nor fitted. Label more, until every class occurs. {without}",
     )
 
 
-def fit_site(trained: TrainedModel, site: Site, wishes: Wishes) -> Fitted:
-    rows, calibration = site.labelled, trained.calibration
-    labels, groups = site.images.labels[rows], site.groups[rows]
-    require_enough(labels, len(np.unique(groups)), trained.classes)
-    folds = draw_folds(labels, groups, FEW_FOLDS if wishes.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS)
+def fit_site(trained: TrainedModel, site: Site, options: FitOptions) -> Fitted:
+    before = site.images.take(site.labelled)
+    labels, groups, rows = before.labels, before.groups, np.arange(len(before))
+    require_enough_labels(before.space.decode(labels), len(np.unique(groups)))
+    folds = draw_folds(labels, groups, FEW_FOLDS if options.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS)
+    rare = rare_classes(before)
+    synthetic = synthetic_examples(trained, before, rare) if len(rare) else None
 
-    rare = rare_classes(site.images, rows)
-    held = stand_ins(trained, site.images, rows, rare) if len(rare) else None
+    def refitted(kind: RefitKind, fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        return fit_refit(kind, before, fitted, synthetic).logits(before, held_out)
 
-    def refitted(freedom: Freedom, fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        return fit_refit(freedom, site.images, rows[fitted], held).logits(site.images, rows[held_out])
-
-    logits = {NOTHING: Refit().logits(site.images, rows)}
-    if answers_by_head(trained, site):
-        logits |= {freedom: out_of_fold(functools.partial(refitted, freedom), folds) for freedom in FREEDOMS}
-    # A prompt changes the features, and only real images could show what it does to a class.
-    if wishes.site_prompt and held is None:
-        learner = PromptLearner(trained, site, rows)
-        logits[PROMPT] = out_of_fold(lambda fitted, held_out: with_prompt(learner, fitted)[1][held_out], folds)
-    # A head is surer of the images that fitted it than it should be of others.
+    logits = {NOTHING: before.logits}
+    if uses_head(trained, site):
+        logits |= {kind: out_of_fold(functools.partial(refitted, kind), folds) for kind in get_args(RefitKind)}
+    # A prompt changes the features, so synthetic features could not show what it does to a rare class.
+    if options.site_prompt and synthetic is None:
+        learner = PromptLearner(trained, site, site.labelled)
+        logits[PROMPT] = out_of_fold(lambda fitted, held_out: _with_prompt(learner, fitted)[1][held_out], folds)
+    # A refitted head is overconfident on new images, so it gets a temperature from its out-of-fold logits.
     temperatures = {step: fit_temperature(logits[step], labels) for step in ("head", PROMPT) if step in logits}
-    logits = {step: each / temperatures.get(step, 1) for step, each in logits.items()}
-    trial = Trial(labels, groups, logits, wishes.metric, calibration)
-    kept, steps = choose_step(trial)
+    tables = {step: before.with_logits(each / temperatures.get(step, 1)) for step, each in logits.items()}
+    kept, steps = choose_step(score_steps(tables, options.metric))
 
-    model, in_sample = trained, logits[NOTHING]
+    model, in_sample = trained, before.logits
     if kept == PROMPT:
-        model, in_sample = with_prompt(learner, np.arange(len(rows)))
+        model, in_sample = _with_prompt(learner, rows)
     elif kept != NOTHING:
-        refit = fit_refit(cast(Freedom, kept), site.images, rows, held)
-        model, in_sample = refit.applied_to(trained), refit.logits(site.images, rows)
+        refit = fit_refit(cast(RefitKind, kept), before, rows, synthetic)
+        model, in_sample = refit.applied_to(trained), refit.logits(before, rows)
     if kept in temperatures:
         model, in_sample = Refit(scale=1 / temperatures[kept]).applied_to(model), in_sample / temperatures[kept]
-    # Thresholds need scores that no refit saw. Where the refit changed no rank, its own are as good, and exact.
-    served = special.softmax(in_sample.astype(np.float64), axis=1)
-    unseen = served if trial.keeps_ranks(kept) else special.softmax(logits[kept], axis=1)
-    thresholded, promises = _with_thresholds(model.calibration, unseen, served, labels, groups, wishes)
+    # Thresholds need held-out scores. If the refit changed no rank, the final model's own are as good, and exact.
+    final, same_ranks = before.with_logits(in_sample), keeps_ranks(kept, before)
+    held_out = final if same_ranks else tables[kept]
+    calibration, report = _with_thresholds(model.calibration, held_out, final, options)
+    after = replace(tables[kept], calibration=calibration, positive_probability=held_out.positive_probability)
 
-    source_answers = special.softmax(logits[NOTHING], axis=1)
-    before = _scores(trained, labels, source_answers, source_answers)
-    model = dataclasses.replace(model, calibration=thresholded)
-    after = _scores(model, labels, special.softmax(logits[kept], axis=1), unseen)
-    account = {"refit": {"kept": kept, "folds": len(np.unique(folds)), "steps": steps}, **promises}
-    account["refit"] |= {"held_classes": [trained.classes[each] for each in rare], "prompt_asked": wishes.site_prompt}
-    account |= _described(before, after, np.unique(groups, return_inverse=True)[1], trial.keeps_ranks(kept))
-    return Fitted(model, account, before, after)
+    chosen = {"kept": kept, "folds": len(np.unique(folds)), "steps": steps}
+    chosen |= {"held_classes": before.space.decode(rare).tolist(), "prompt_asked": options.site_prompt}
+    report = {"refit": chosen, **report, **_scores_before_and_after(before, after, same_ranks)}
+    return Fitted(replace(model, calibration=calibration), report, before, after)
 
 
-def held_out_scores(trained: TrainedModel, site: Site) -> dict[str, Any]:
-    """Of the labelled images of a `site` that `trained` has embedded, and that had no part in fitting it."""
-    probabilities = special.softmax(Refit().logits(site.images, site.labelled), axis=1)
-    return _scores(trained, site.images.labels[site.labelled], probabilities, probabilities).block()
-
-
-def answers_by_head(trained: TrainedModel, site: Site) -> bool:
-    """Whether a refit can go into the head. A user's own `predict` may make its logits in another way."""
+def uses_head(trained: TrainedModel, site: Site) -> bool:
+    """Whether the logits come from the head, where a refit goes. A user's own `predict` may compute them otherwise."""
     if not trained.predictor.has_own_code:
         return True
     logits, features = site.images.logits[:1000] * trained.calibration.temperature, site.images.features[:1000]
@@ -126,64 +115,50 @@ def answers_by_head(trained: TrainedModel, site: Site) -> bool:
     return bool(np.abs(features @ kernel + bias - logits).max() < 0.01 * np.abs(logits).max())
 
 
-def with_prompt(learner: PromptLearner, fitted: np.ndarray) -> tuple[TrainedModel, np.ndarray]:
-    """A prompt and then the head, learnt from these positions; and their logits for all the learner's images."""
+def _with_prompt(learner: PromptLearner, fitted: np.ndarray) -> tuple[TrainedModel, np.ndarray]:
+    """Learns a prompt and then the head from these rows. Returns the model, and its logits for all the rows."""
     log.info("Learning a prompt from %d images.", len(fitted))
-    model, positions = learner.learn(fitted), np.arange(len(learner.labels))
+    model = learner.learn(fitted)
     images = learner.embed(model)
     refit = fit_refit("head", images, fitted)
-    return refit.applied_to(model), refit.logits(images, positions)
+    return refit.applied_to(model), refit.logits(images, np.arange(len(images)))
 
 
 def _with_thresholds(
-    calibration: Calibration,
-    probabilities: np.ndarray,
-    served: np.ndarray,
-    labels: np.ndarray,
-    groups: np.ndarray,
-    wishes: Wishes,
+    calibration: Calibration, held_out: PredictionTable, final: PredictionTable, options: FitOptions
 ) -> tuple[Calibration, dict[str, Any]]:
-    # Each class's own threshold on its own probability, so that the sets survive a change of prevalence.
+    """The calibration with the site's thresholds, and their entries in `site.json`."""
+    labels, groups = final.labels, final.groups
+    # Each class has its own threshold, so that the coverage holds when the prevalence changes.
     by_class = [
-        placed_guarantee(probabilities[:, label], served[:, label], labels == label, groups, wishes.coverage)
-        for label in range(served.shape[1])
+        safe_guarantee(*scores, labels == label, groups, options.coverage)
+        for label, scores in enumerate(zip(held_out.probabilities.T, final.probabilities.T, strict=True))
     ]
-    sets = {"coverage": wishes.coverage, "classes": [dataclasses.asdict(each) for each in by_class]}
-    scores, is_positive = calibration.positive_probability(probabilities), np.isin(labels, calibration.positive)
+    scores, is_positive = held_out.positive_probability, np.isin(labels, calibration.positive)
     threshold: dict[str, Any] | None = None
-    if wishes.sensitivity:
-        found = placed_guarantee(
-            scores, calibration.positive_probability(served), is_positive, groups, wishes.sensitivity
-        )
-        threshold = {"sensitivity": wishes.sensitivity, **dataclasses.asdict(found)}
+    if options.sensitivity:
+        found = safe_guarantee(scores, final.positive_probability, is_positive, groups, options.sensitivity)
+        threshold = {"sensitivity": options.sensitivity, **asdict(found)}
     elif calibration.positive:
         threshold = {"sensitivity": None, "threshold": fit_threshold(scores, is_positive, 0)}
     # A class with too few labels is in every set.
     lowest = np.array([each.threshold or 0.0 for each in by_class])
-    calibration = dataclasses.replace(
-        calibration, threshold=threshold["threshold"] if threshold else None, set_thresholds=lowest
-    )
-    sizes = (probabilities >= lowest).sum(1)
-    sets |= {
+    sizes = (held_out.probabilities >= lowest).sum(1)
+    sets = {
+        "coverage": options.coverage,
+        "classes": [asdict(each) for each in by_class],
         "mean_size": float(sizes.mean()),
         "single": float(np.mean(sizes == 1)),
         "empty": float(np.mean(sizes == 0)),
     }
+    calibration = replace(calibration, threshold=threshold["threshold"] if threshold else None, set_thresholds=lowest)
     return calibration, {"threshold": threshold, "prediction_sets": sets}
 
 
-def _scores(model: TrainedModel, labels: np.ndarray, probabilities: np.ndarray, thresholded: np.ndarray) -> Scores:
-    """`thresholded` are the probabilities that the model's threshold applies to."""
-    fitted = model.calibration
-    decision = Decision(fitted.positive, fitted.positive_probability(thresholded), fitted.threshold)
-    predictions = fitted.predictions(probabilities)
-    return Scores(labels, probabilities, decision if fitted.positive else None, predictions, model.predictor.ordered)
-
-
-def _described(before: Scores, after: Scores, groups: np.ndarray, same_ranks: bool) -> dict[str, Any]:
-    blocks = {"before": before.block(), "before_intervals": before.intervals(groups)}
-    blocks |= {"after": after.block(), "after_intervals": after.intervals(groups)}
-    # These very images set the threshold, so resampling them would understate the doubt.
+def _scores_before_and_after(before: PredictionTable, after: PredictionTable, same_ranks: bool) -> dict[str, Any]:
+    blocks = {"before": before.scores().block(), "before_intervals": before.intervals()}
+    blocks |= {"after": after.scores().block(), "after_intervals": after.intervals()}
+    # These same images set the threshold, so resampling them would understate the uncertainty.
     blocks["after_intervals"].pop("sensitivity", None)
     if same_ranks:
         for suffix in ("", "_intervals"):

@@ -18,9 +18,3 @@ def out_of_fold(answer: Callable[[np.ndarray, np.ndarray], np.ndarray], folds: n
     """`answer(fitted, held_out)` takes two sets of positions, and gives a row for each of the second."""
     parts = [answer(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)) for fold in np.unique(folds)]
     return np.concatenate(parts)[np.argsort(np.argsort(folds, kind="stable"))]
-
-
-def mean_and_error(values: np.ndarray, groups: np.ndarray) -> tuple[float, float]:
-    """The mean over images, and its standard error if only the groups are independent."""
-    sums = np.bincount(pd.factorize(groups)[0], values - values.mean())
-    return float(values.mean()), float(np.sqrt((sums**2).sum() * len(sums) / (len(sums) - 1)) / len(values))

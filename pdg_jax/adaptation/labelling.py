@@ -18,8 +18,8 @@ def table_to_label(site: Site, count: int, renamed: Collection[str]) -> pd.DataF
     The paths are absolute, so the table may be moved. None if no image is left, or if they lie inside Parquet files.
     The `renamed` classes, whose names are also codes of a label map, are marked so that none is mapped again.
     """
-    blank = site.shuffled[site.images.labels[site.shuffled] < 0]
-    # Large groups would leave too few for cross-validation.
+    blank = site.shuffled[~site.images.known[site.shuffled]]
+    # If the groups are large, `count` images may be too few groups for cross-validation.
     lacking = max(FEWEST_GROUPS - site.counts()["labelled_groups"], 0) if count else 0
     groups = site.groups[blank]
     chosen = blank[np.isin(groups, [*groups[:count], *pd.unique(groups)[:lacking]])]

@@ -1,11 +1,11 @@
-"""Corrections that need no labels, only the user's word for each class's share of the site."""
+"""Corrections that need no labels, only the prevalence of each class that the user states."""
 
 import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
-from pdg_jax.adaptation.fitting import answers_by_head
+from pdg_jax.adaptation.fitting import uses_head
 from pdg_jax.adaptation.refits import Refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
@@ -34,8 +34,8 @@ def parse_prevalence(stated: str | Mapping[str, float], classes: tuple[str, ...]
             shares[index] = float(share)
         except (TypeError, ValueError) as error:
             raise UserError(f"--prevalence takes fractions, {EXAMPLE}, and not {share!r}.") from error
-    lacking = [name for name, share in zip(classes, shares, strict=True) if np.isnan(share)]
-    require(len(lacking) <= 1, f"--prevalence lacks the shares of {listing(lacking)}.")
+    missing = [name for name, share in zip(classes, shares, strict=True) if np.isnan(share)]
+    require(len(missing) <= 1, f"--prevalence lacks the shares of {listing(missing)}.")
     shares[np.isnan(shares)] = 1 - np.nansum(shares)
     require(
         (shares > 0).all() and abs(shares.sum() - 1) < 0.011,
@@ -45,10 +45,12 @@ def parse_prevalence(stated: str | Mapping[str, float], classes: tuple[str, ...]
 
 
 def require_correctable(source: Source, classes: tuple[str, ...], recentre: bool) -> None:
-    cure = "Adapt a run that has validation images and whose data are in place."
-    require("mean_prediction" in source.summary, f"--prevalence needs the model's answers on source validation. {cure}")
+    fix = "Adapt a run that has validation images and whose data are in place."
+    require(
+        "mean_prediction" in source.summary, f"--prevalence needs the model's predictions on source validation. {fix}"
+    )
     if recentre:
-        require(source.sample, f"--recentre needs the features of source validation. {cure}")
+        require(source.sample, f"--recentre needs the features of source validation. {fix}")
         assert source.sample
         absent = [name for index, name in enumerate(classes) if index not in source.sample.labels]
         require(not absent, f"--recentre needs every class in source validation, which lacks {listing(absent)}.")
@@ -61,9 +63,7 @@ def corrected(
 
     Re-centring first moves the site's mean feature to where the source's would be at that prevalence.
     """
-    require(
-        answers_by_head(trained, site), "--prevalence changes the head, which this method's `predict` does not use."
-    )
+    require(uses_head(trained, site), "--prevalence changes the head, which this method's `predict` does not use.")
     at_source, calibration = np.array(source.summary["mean_prediction"]), trained.calibration
     bias = np.zeros(len(at_source)) if shares is None else np.log(shares / at_source)
     if recentre:

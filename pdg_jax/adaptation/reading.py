@@ -42,25 +42,25 @@ def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, 
 def with_site_group_rule(
     trained: TrainedModel, config: DataConfig, task: dict[str, Any], manifest: Manifest
 ) -> TrainedModel:
-    """The rule that the user gives. If nobody chose the model's, a group whose labels differ counts as its worst."""
+    """The rule that the user gives. If the model's was automatic, it becomes "worst" when a group's labels differ."""
     if config.group_rule != "auto":
         return trained.with_group_rule(config.group_rule)
     labelled = dataclasses.replace(manifest, rows=manifest.rows[manifest.rows["label"] != ""])
     config = dataclasses.replace(config, positive=task["positive"], classes=task.get("classes", ""))
-    was_lacking = trained.predictor.group_rule == "none" and task["positive"]
-    if task.get("group_rule", "auto") == "auto" and (was_lacking or group_rule(config, labelled) == "worst"):
+    had_no_rule = trained.predictor.group_rule == "none" and task["positive"]
+    if task.get("group_rule", "auto") == "auto" and (had_no_rule or group_rule(config, labelled) == "worst"):
         log.info("Some groups have images that differ in label, so each group counts as its worst image.")
         return trained.with_group_rule("worst")
     return trained
 
 
 def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
-    """Facts that may undo the scores or the guarantees. They go in the model card, so they name no file or group."""
+    """Facts that may invalidate the scores or the guarantees. They go in the model card, so they name no file or group."""
     found, labelled = notes_of(manifest.remarks), site.rows.iloc[site.labelled]
     if (domains := site.rows["domain"].nunique()) > 1:
         found.append(
-            f"The images come from {domains:,} domains, which count as one site, so all of this is about their "
-            "mixture. To take one alone, add --config.data.target=DOMAIN."
+            f"The images come from {domains:,} domains, which count as one site, so the results describe "
+            "their mixture. To take one alone, add --config.data.target=DOMAIN."
         )
     if labelled.empty:
         return found

@@ -1,22 +1,24 @@
-"""New answers from a frozen model's logits l and features z: scale * l + z @ kernel + bias.
+"""New logits from a frozen model's logits l and features z: scale * l + z @ kernel + bias.
 
-Each refit minimises the summed cross-entropy plus a penalty that draws it towards changing nothing.
+Each refit minimises the summed cross-entropy plus a penalty that pulls it towards the original model.
 """
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from scipy import optimize, special
 
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring.sampling import sample
+from pdg_jax.scoring.table import PredictionTable
 
-Freedom = Literal["bias", "temperature", "head"]
+# "temperature" also fits the bias, and "head" fits all three.
+RefitKind = Literal["bias", "temperature", "head"]
 
-# A weak prior, in logits. It keeps a class that no label names from being ruled out.
+# A weak prior, in logits. It keeps a class with no labelled image from being ruled out.
 BIAS_DEVIATION = 2.0
 # On the kernel, for features that are centred and scaled to a total variance of 1.
 KERNEL_PENALTY = 0.01
@@ -25,26 +27,14 @@ MOST_REPEATS = 10
 SCALES = (0.05, 10.0)
 # A refit reads at most this many images, which bounds its time and memory.
 MOST_FITTED = 10_000
-# A refit must name at least this share of a class's stand-ins.
-HELD_SHARE = 0.95
+# A refit must predict a rare class for at least this share of its synthetic examples.
+SYNTHETIC_RECALL = 0.95
 
 
-class Embedded(NamedTuple):
-    """A row for each image."""
-
-    # Divided by the model's temperature.
-    logits: np.ndarray
-    features: np.ndarray
-    # -1 for none.
-    labels: np.ndarray
-    groups: np.ndarray
-
-    def taken(self, rows: np.ndarray) -> "Embedded":
-        return Embedded(*(each[rows] for each in self))
-
-    @classmethod
-    def joined(cls, parts: Iterable["Embedded"]) -> "Embedded":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+def Embedded(logits: np.ndarray, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> PredictionTable:
+    """The name by which tests/commands/test_adapt.py builds a table."""
+    space = LabelSpace.numbered(logits.shape[1])
+    return PredictionTable.of_logits(logits, space, features=features, labels=labels, groups=groups)
 
 
 @dataclass(frozen=True)
@@ -53,7 +43,7 @@ class Refit:
     bias: np.ndarray | float = 0.0
     kernel: np.ndarray | None = None
 
-    def logits(self, images: Embedded, rows: np.ndarray) -> np.ndarray:
+    def logits(self, images: PredictionTable, rows: np.ndarray) -> np.ndarray:
         logits = self.scale * images.logits[rows].astype(np.float64) + self.bias
         if self.kernel is not None:
             for start in range(0, len(rows), 1000):
@@ -72,31 +62,33 @@ class Refit:
         return dataclasses.replace(trained, params=params)
 
 
-def fit_refit(freedom: Freedom, images: Embedded, rows: np.ndarray, stand_ins: Embedded | None = None) -> Refit:
-    """Each freedom includes those before it. A class's `stand_ins` together count as much as an average class."""
-    rows = sample(rows, MOST_FITTED)
-    fitted, counts = images.taken(rows), np.ones(len(rows))
-    repeats = min(len(rows) / len(np.unique(fitted.groups)), MOST_REPEATS)
-    if stand_ins is None:
-        return _fit(freedom, fitted, counts, repeats)
-    held = stand_ins.taken(np.isin(stand_ins.groups, fitted.groups))
-    counts = np.append(counts, len(rows) / images.logits.shape[1] / np.bincount(held.labels)[held.labels])
-    return _naming(held, _fit(freedom, Embedded.joined([fitted, held]), counts, repeats))
+def fit_refit(
+    kind: RefitKind, images: PredictionTable, rows: np.ndarray, synthetic: PredictionTable | None = None
+) -> Refit:
+    """A rare class's `synthetic` examples together weigh as much as an average class."""
+    fitted = images.take(sample(rows, MOST_FITTED))
+    counts, repeats = np.ones(len(fitted)), min(len(fitted) / len(np.unique(fitted.groups)), MOST_REPEATS)
+    if synthetic is None:
+        return _fit(kind, fitted, counts, repeats)
+    added = synthetic.take(np.isin(synthetic.groups, fitted.groups))
+    counts = np.append(counts, len(fitted) / len(images.space) / np.bincount(added.labels)[added.labels])
+    return _with_raised_bias(_fit(kind, PredictionTable.concatenate([fitted, added]), counts, repeats), added)
 
 
-def _naming(held: Embedded, refit: Refit) -> Refit:
-    """Raises a class's bias as far as its stand-ins need to beat the classes that have none."""
-    logits, classes = refit.logits(held, np.arange(len(held.labels))), np.unique(held.labels)
-    shortfalls = np.delete(logits, classes, 1).max(1, initial=-np.inf) - logits[np.arange(len(logits)), held.labels]
+def _with_raised_bias(refit: Refit, synthetic: PredictionTable) -> Refit:
+    """Raises each rare class's bias until its synthetic examples beat the classes that are not rare."""
+    rows, labels = np.arange(len(synthetic)), synthetic.labels
+    logits, rare = refit.logits(synthetic, rows), np.unique(labels)
+    shortfalls = np.delete(logits, rare, 1).max(1, initial=-np.inf) - logits[rows, labels]
     raised = np.zeros(logits.shape[1])
-    raised[classes] = [np.quantile(shortfalls[held.labels == each].clip(0), HELD_SHARE) for each in classes]
+    raised[rare] = [np.quantile(shortfalls[labels == each].clip(0), SYNTHETIC_RECALL) for each in rare]
     return dataclasses.replace(refit, bias=refit.bias + raised)
 
 
-def _fit(freedom: Freedom, images: Embedded, counts: np.ndarray, repeats: float) -> Refit:
+def _fit(kind: RefitKind, images: PredictionTable, counts: np.ndarray, repeats: float) -> Refit:
     logits, labels = images.logits.astype(np.float64), images.labels
-    if freedom != "head":
-        scale, bias, _ = _regression(logits, labels, counts, np.zeros((len(labels), 0)), 0, freedom == "temperature")
+    if kind != "head":
+        scale, bias, _ = _regression(logits, labels, counts, np.zeros((len(labels), 0)), 0, kind == "temperature")
         return Refit(scale, bias)
     features = images.features.astype(np.float64)
     mean = np.average(features, 0, counts)

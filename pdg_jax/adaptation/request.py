@@ -1,11 +1,9 @@
-"""What the user asks of `adapt`, and the refusals that need no image."""
+"""What the user asks of `adapt`, and the checks that can be made before any image is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import pandas as pd
-
-from pdg_jax.adaptation.fitting import require_enough
+from pdg_jax.adaptation.fitting import require_enough_labels
 from pdg_jax.adaptation.prevalence import SAME, parse_prevalence
 from pdg_jax.adaptation.site_prompt import require_promptable
 from pdg_jax.data.manifest import Manifest
@@ -38,7 +36,7 @@ class Request:
         if self.sensitivity:
             require(
                 positive,
-                "--sensitivity is about the positive classes, and none was named. Add --config.data.positive=CLASS, "
+                "--sensitivity applies to the positive classes, and none was named. Add --config.data.positive=CLASS, "
                 f"with one or more of {listing(trained.classes)}.",
             )
             require(len(rows), "--sensitivity needs labelled images. Without that flag, adapt draws some to label.")
@@ -50,4 +48,4 @@ class Request:
             require_promptable(trained, len(rows))
         if len(rows):
             groups = rows["group"][rows["group"] != ""].nunique() + int((rows["group"] == "").sum())
-            require_enough(pd.Index(trained.classes).get_indexer(rows["label"]), groups, trained.classes)
+            require_enough_labels(rows["label"].to_numpy(), groups)

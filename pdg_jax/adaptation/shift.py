@@ -1,4 +1,4 @@
-"""How a site differs from source validation, without labels. Each size stands beside the one that the source gives."""
+"""How a site differs from source validation, without labels. Each measure comes with the source's own value."""
 
 from typing import Any
 
@@ -9,20 +9,19 @@ from sklearn.metrics import roc_auc_score
 from pdg_jax.adaptation.folds import draw_folds, out_of_fold
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source, SourceSample
-from pdg_jax.scoring.calibration import FAMILIAR_SHARE, Calibration
+from pdg_jax.scoring.calibration import FAMILIAR_SHARE
 from pdg_jax.scoring.sampling import sample
 
 FOLDS, MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 5, 500, 10, 8
 
 
-def describe_shift(site: Site, source: Source, calibration: Calibration) -> dict[str, Any]:
+def describe_shift(site: Site, source: Source) -> dict[str, Any]:
     """What cannot be measured is None."""
-    predictions = calibration.predictions(calibration.probabilities(site.images.logits * calibration.temperature))
-    shares = np.bincount(predictions, minlength=site.images.logits.shape[1]) / len(predictions)
+    shares = np.bincount(site.images.predictions, minlength=len(site.images.space)) / len(site.images)
     unfamiliar = None
-    if site.distances is not None:
+    if (flagged := site.images.unfamiliar) is not None:
         at_source = (source.summary.get("validation") or {}).get("unfamiliar") or 1 - FAMILIAR_SHARE
-        unfamiliar = {"site": float(np.mean(site.distances > calibration.farthest)), "source": at_source}
+        unfamiliar = {"site": float(flagged.mean()), "source": at_source}
     return {
         "unfamiliar": unfamiliar,
         "predicted_shares": {"site": shares.tolist(), "source": source.summary.get("predicted_shares")},
@@ -46,14 +45,14 @@ def _separabilities(site: Site, source: SourceSample) -> dict[str, float | None]
 
 
 def separability(features: np.ndarray, sides: np.ndarray, groups: np.ndarray) -> float | None:
-    """The ROC-AUC, out of fold, of a ridge regression that tells two sets of images apart: 0.5 if nothing does."""
+    """The ROC-AUC, out of fold, of a ridge regression that separates two sets of images. Chance is 0.5."""
     if min(len(np.unique(groups[side])) for side in (sides, ~sides)) < FEWEST_GROUPS:
         return None
     centred = features.astype(np.float64) - features.mean(0, dtype=np.float64)
     centred /= max(np.sqrt(centred.var(0).sum()), 1e-12)
 
-    def answer(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        # Without the intercept, which follows each fold's share of the sides and would rank its images by that.
+    def predict(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        # The intercept is left out: it varies with each fold's class balance, and would distort the ranks.
         return centred[held_out] @ Ridge().fit(centred[fitted], sides[fitted]).coef_
 
-    return float(roc_auc_score(sides, out_of_fold(answer, draw_folds(sides.astype(int), groups, FOLDS))))
+    return float(roc_auc_score(sides, out_of_fold(predict, draw_folds(sides.astype(int), groups, FOLDS))))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pdg_jax.adaptation.refits import Embedded
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import require_answers
 from pdg_jax.data.identity import ImageKeys, copy_sets, linked_rows, numbered, patient_ids
@@ -20,17 +19,18 @@ from pdg_jax.data.near_copies import HASH_BYTES, picture_hash
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.progress import with_progress
-from pdg_jax.inference.answers import answers
 from pdg_jax.inference.image_files import Loaded, loaded_images
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.labels import LabelSpace
 from pdg_jax.runs.run_data import warning_of_changed_decoding
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.seen import Seen
 
 log = logging.getLogger(__name__)
 
 # Why an image is left out, as the words that follow a count.
 UNREADABLE = "that could not be read"
-NOT_NEW = "that the model has learnt from, as the same file, a near copy or the same patient"
+NOT_NEW = "that the model has already seen, as the same file, a near copy or the same patient"
 TWO_LABELS = "whose file occurs twice with different labels"
 LEAKED_TEST = "of the test split that share a patient or a picture with the rest"
 # The longer side of the picture by which near copies are recognised.
@@ -42,11 +42,10 @@ class Site:
     """`rows` are those of the manifest that are in use, and the arrays have an entry for each."""
 
     rows: pd.DataFrame
-    # The features are in half precision.
-    images: Embedded
-    # From the files' bytes. They stand in for random numbers, so that no result depends on the order of the rows.
-    lots: np.ndarray
-    distances: np.ndarray | None = None
+    # The features are in half precision, and the groups are numbered from 0 in a random order.
+    images: PredictionTable
+    # These serve as random numbers, so that no result depends on the order of the rows.
+    file_hashes: np.ndarray
     # The adapter's weight for each source domain, averaged over the site.
     domain_weights: np.ndarray | None = None
     keys: ImageKeys | None = None
@@ -58,19 +57,16 @@ class Site:
     @functools.cached_property
     def shuffled(self) -> np.ndarray:
         """All rows, group by group, in a random order."""
-        return np.lexsort((self.lots, self.groups))
+        return np.lexsort((self.file_hashes, self.groups))
 
     @functools.cached_property
     def labelled(self) -> np.ndarray:
-        return self.shuffled[self.images.labels[self.shuffled] >= 0]
+        return self.shuffled[self.images.known[self.shuffled]]
 
-    def taken(self, rows: np.ndarray) -> "Site":
-        images = self.images.taken(rows)
-        images = images._replace(groups=shuffled_groups(images.groups, self.lots[rows]))
-        distances, keys = None if self.distances is None else self.distances[rows], self.keys and self.keys.take(rows)
-        return Site(
-            self.rows.iloc[rows].reset_index(drop=True), images, self.lots[rows], distances, self.domain_weights, keys
-        )
+    def take(self, rows: np.ndarray) -> "Site":
+        images, hashes, keys = self.images.take(rows), self.file_hashes[rows], self.keys and self.keys.take(rows)
+        images = dataclasses.replace(images, groups=shuffled_groups(images.groups, hashes))
+        return Site(self.rows.iloc[rows].reset_index(drop=True), images, hashes, self.domain_weights, keys)
 
     def counts(self) -> dict[str, int]:
         return {
@@ -81,10 +77,10 @@ class Site:
         }
 
 
-def shuffled_groups(ties: np.ndarray, lots: np.ndarray) -> np.ndarray:
-    """Numbers the sets of tied rows from 0, in a random order."""
-    lowest = pd.Series(lots).groupby(ties).transform("min").to_numpy()
-    # By its last digits, or large groups would come first.
+def shuffled_groups(groups: np.ndarray, file_hashes: np.ndarray) -> np.ndarray:
+    """Numbers the groups from 0, in a random order."""
+    lowest = pd.Series(file_hashes).groupby(groups).transform("min").to_numpy()
+    # Sort by the low bytes, because a large group's lowest hash tends to be small.
     return np.unique(lowest.byteswap(), return_inverse=True)[1]
 
 
@@ -108,26 +104,26 @@ def embed_site(
     assert site.keys
     known = seen.reasons(site.keys, site.groups)
     require_answers(known.questions)
-    labels = pd.Series(site.images.labels).where(site.images.labels >= 0)
-    two_labels = (labels.groupby(site.lots).transform("nunique") > 1).to_numpy()
+    labels = pd.Series(site.images.labels).where(site.images.known)
+    two_labels = (labels.groupby(site.file_hashes).transform("nunique") > 1).to_numpy()
     leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
-    faults = [known.reasons != "", two_labels, leaked]
+    excluded = [known.reasons != "", two_labels, leaked]
     reasons: list[Any] = [
         known.reasons,
         "occurs twice, with different labels",
-        "is a test image, tied to one that is not",
+        "is a test image of a patient or picture that is also outside the test split",
     ]
-    kinds = np.select(faults, [NOT_NEW, TWO_LABELS, LEAKED_TEST], "")
-    unfit = site.rows[["path"]].assign(reason=np.select(faults, reasons, ""), kind=kinds)[kinds != ""]
-    left_out = pd.concat([unreadable, unfit], ignore_index=True)
+    kinds = np.select(excluded, [NOT_NEW, TWO_LABELS, LEAKED_TEST], "")
+    unusable = site.rows[["path"]].assign(reason=np.select(excluded, reasons, ""), kind=kinds)[kinds != ""]
+    left_out = pd.concat([unreadable, unusable], ignore_index=True)
     require(
-        len(unfit) < len(site.rows),
+        len(unusable) < len(site.rows),
         "No image is both readable and new to the model. If the groups only share their ids with other patients, add "
         f"--config.data.group_scope=domain.{_listed(left_out)}",
     )
     if len(left_out):
         log.warning("%s image(s) are left out:%s", f"{len(left_out):,}", _listed(left_out))
-    return site.taken(np.flatnonzero(kinds == "")) if len(unfit) else site, left_out
+    return site.take(np.flatnonzero(kinds == "")) if len(unusable) else site, left_out
 
 
 def _listed(left_out: pd.DataFrame) -> str:
@@ -141,7 +137,8 @@ def _embed_readable(
     logits, features = np.empty((most, task.classes), np.float32), np.empty((most, task.width), np.float16)
     digests, pictures = np.empty(most, "S16"), np.zeros((most, HASH_BYTES), np.uint8)
     distances, weights = np.empty(most, np.float32), np.zeros(task.domains)
-    errors: dict[int, str] = {}
+    space = LabelSpace(trained.classes, "grades" if trained.predictor.grades else "classes")
+    calibration, errors = trained.calibration, dict[int, str]()
 
     def readable(item: tuple[int, Loaded]) -> bool:
         row, image = item
@@ -150,12 +147,13 @@ def _embed_readable(
         return not image.error
 
     files = warning_of_changed_decoding(_files(manifest.rows)) if first_release else _files(manifest.rows)
-    # Each drawn image is a new one, however like another it comes out.
+    # Synthetic images are all distinct, however alike they look.
     side = HASHED_SIDE if config.near_copies and not config.path.startswith("synthetic:") else 0
     loaded, count = with_progress(loaded_images(trained, files, side), "Embedding the site", most), 0
     for batch, outputs in trained.in_batches(filter(readable, enumerate(loaded)), lambda each: each[1].pixels):
-        found, place = answers(outputs, trained.calibration), slice(count, count + len(batch))
-        logits[place] = outputs.logits / trained.calibration.temperature
+        found = PredictionTable.of_outputs(space, calibration, **outputs._asdict())
+        place = slice(count, count + len(batch))
+        logits[place] = outputs.logits / calibration.temperature
         features[place] = np.clip(outputs.features, -6e4, 6e4)
         digests[place] = [image.digest for _, image in batch]
         if side:
@@ -171,6 +169,13 @@ def _embed_readable(
     keys = ImageKeys.of(rows, digests[:count], pictures[:count], manifest.sources, config.group_scope)
     patients = patient_ids(dataclasses.replace(manifest, rows=rows), config.group_scope)
     groups = shuffled_groups(linked_rows(numbered(patients, ""), copy_sets(keys)), keys.files)
-    images = Embedded(logits[:count], features[:count], pd.Index(manifest.classes).get_indexer(rows["label"]), groups)
-    known_distances = None if trained.calibration.centres is None else distances[:count]
-    return Site(rows, images, keys.files, known_distances, weights / count if weights.any() else None, keys), unreadable
+    images = PredictionTable.of_logits(
+        logits[:count],
+        space,
+        calibration,
+        labels=space.encode(rows["label"]).values,
+        groups=groups,
+        features=features[:count],
+        distances=None if calibration.centres is None else distances[:count],
+    )
+    return Site(rows, images, keys.files, weights / count if weights.any() else None, keys), unreadable

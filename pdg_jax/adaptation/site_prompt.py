@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from pdg_jax.adaptation.refits import Embedded, fit_refit
+from pdg_jax.adaptation.refits import fit_refit
 from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.config import AUTO
 from pdg_jax.errors import UserError, require
@@ -19,9 +19,10 @@ from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
+from pdg_jax.scoring.table import PredictionTable
 
 EPOCHS, BATCH_SIZE = 5, 10
-# Adam's first rate, as a share of the size of the prompt's entries. It falls to zero.
+# Adam's initial learning rate, as a share of the prompt's standard deviation. It decays to zero.
 RELATIVE_RATE = 0.1
 # The images' tokens are held in memory.
 MOST_BYTES = 4_000_000_000
@@ -39,13 +40,13 @@ def require_promptable(trained: TrainedModel, labelled: int) -> None:
 
 
 class PromptLearner:
-    """Holds the tokens of some of the site's images, and of their flips, where the prompt joins them.
+    """Holds the tokens of some of the site's images, and of their flips, at the block where the prompt enters.
 
     Positions count within `rows`.
     """
 
     def __init__(self, trained: TrainedModel, site: Site, rows: np.ndarray) -> None:
-        method, prompt = _first_prompt(trained, site)
+        method, prompt = _initial_prompt(trained, site)
         predictor = dataclasses.replace(trained.predictor, method={"name": method.NAME, **dataclasses.asdict(method)})
         params = {name: trained.params[name] for name in predictor.spec.shapes if name != method.PARAMETER}
         params[method.PARAMETER] = np.zeros((1, method.prompt_length, method.prompt_width), np.float32)
@@ -66,18 +67,18 @@ class PromptLearner:
             logits = scale * finish(prompt, params, tokens).logits + bias
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-        self.finish, self.slope = trained.layout.jit(finish), trained.layout.jit(jax.grad(loss))
-        self.labels, self.groups = site.images.labels[rows], site.groups[rows]
+        self.finish, self.gradient = trained.layout.jit(finish), trained.layout.jit(jax.grad(loss))
+        self.images, self.labels = site.images.take(rows), site.images.labels[rows]
         self.batch_size = trained.layout.round_up(BATCH_SIZE)
         batches = self.model.in_batches(read_again(trained, site, rows), lambda pixels: pixels, enter)
         self.tokens = np.concatenate([tokens for _, tokens in batches])
-        self.first = _typical_tokens(self.tokens[:, 0], method.prompt_length) if prompt is None else prompt
-        self.unfitted = self.embed(self._with_prompt(self.first))
+        self.initial = _typical_tokens(self.tokens[:, 0], method.prompt_length) if prompt is None else prompt
+        self.unfitted = self.embed(self._with_prompt(self.initial))
 
     def _with_prompt(self, prompt: np.ndarray) -> TrainedModel:
         return dataclasses.replace(self.model, params=self.model.params | {SitePrompt.PARAMETER: prompt})
 
-    def embed(self, model: TrainedModel) -> Embedded:
+    def embed(self, model: TrainedModel) -> PredictionTable:
         """All the images, under the prompt of a model that `learn` gave."""
         tokens, prompt = self.tokens.reshape(-1, *self.tokens.shape[2:]), model.params[SitePrompt.PARAMETER]
         batches = np.resize(np.arange(len(tokens)), (math.ceil(len(tokens) / self.batch_size), self.batch_size))
@@ -90,29 +91,29 @@ class PromptLearner:
             return np.concatenate(rows)[: len(tokens)].reshape(*self.tokens.shape[:2], -1).mean(1)
 
         outputs = jax.tree.map(mean_over_views, *parts)
-        return Embedded(outputs.logits, outputs.features, self.labels, self.groups)
+        return dataclasses.replace(self.images.with_logits(outputs.logits), features=outputs.features, distances=None)
 
     def learn(self, positions: np.ndarray) -> TrainedModel:
-        """A bias and a temperature are fitted first, so that the prompt is not spent on what they can do."""
+        """A bias and a temperature are fitted first, so that the prompt learns only what they cannot."""
         refit, rng = fit_refit("temperature", self.unfitted, positions), np.random.default_rng(0)
         steps = max(EPOCHS * len(positions) // self.batch_size, 1)
         order = np.resize([rng.permutation(positions) for _ in range(EPOCHS)], (steps, self.batch_size))
-        optimiser = optax.adam(optax.cosine_decay_schedule(RELATIVE_RATE * float(self.first.std()), steps))
-        prompt, state, update = self.first, optimiser.init(self.first), jax.jit(optimiser.update)
+        optimiser = optax.adam(optax.cosine_decay_schedule(RELATIVE_RATE * float(self.initial.std()), steps))
+        prompt, state, update = self.initial, optimiser.init(self.initial), jax.jit(optimiser.update)
         for batch in order:
             views = rng.integers(self.tokens.shape[1], size=len(batch))
             rows = self.model.layout.put_rows((self.tokens[batch, views], self.labels[batch]))
-            slope = self.slope(prompt, self.model.placed, *rows, refit.scale, refit.bias)
-            change, state = update(np.asarray(slope), state)
+            gradient = self.gradient(prompt, self.model.placed, *rows, refit.scale, refit.bias)
+            change, state = update(np.asarray(gradient), state)
             prompt = prompt + np.asarray(change)
         return self._with_prompt(prompt)
 
 
-def _first_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.ndarray | None]:
+def _initial_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.ndarray | None]:
     """The adapter's mean prompt at this site, where the model's prompts enter.
 
     A model with no prompts gets them for its last third only, which costs a third as much. So does one with a gate,
-    since its own prompts were never meant to count in full.
+    since its own prompts were trained to be scaled down by the gate.
     """
     method, architecture = trained.predictor.spec.method, trained.predictor.architecture
     assert isinstance(architecture, Architecture)

@@ -1,4 +1,4 @@
-"""From logits to answers: a temperature, a threshold, a grade rule, prediction sets, and what is unfamiliar.
+"""From logits to predictions: a temperature, a threshold, a grade rule, prediction sets, and an outlier distance.
 
 Training fits them on source data only. `adapt` fits the sets, and some of the others again.
 """
@@ -12,6 +12,7 @@ from scipy import optimize, special
 
 from pdg_jax.errors import require
 from pdg_jax.files.storage import read_tensors
+from pdg_jax.labels import require_known
 from pdg_jax.scoring.metrics import Scores
 
 TEMPERATURES = (0.1, 10.0)
@@ -90,7 +91,7 @@ def rounded_grade(probabilities: np.ndarray) -> np.ndarray:
 
 
 def kappa_by_grade_rule(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
-    rules = {"likeliest": probabilities.argmax(1), "expected": rounded_grade(probabilities)}
+    rules = {"likeliest": None, "expected": rounded_grade(probabilities)}
     return {name: Scores(labels, probabilities, predictions=each).block()["kappa"] for name, each in rules.items()}
 
 
@@ -106,10 +107,11 @@ def _unit(features: Any) -> Any:
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """Minimises cross-entropy. As in Platt's method the targets are softened by 1 / (n + 2), so that a small
-    validation set with no mistakes does not make the model infinitely sure."""
-    logits, doubt = logits.astype(np.float64), 1 / (len(labels) + 2)
+    validation set with no mistakes does not make the model infinitely confident."""
+    logits, smoothing = logits.astype(np.float64), 1 / (len(labels) + 2)
+    require_known(labels)
     own = logits[np.arange(len(labels)), labels]
-    target = (1 - doubt) * own + doubt * (logits.sum(1) - own) / max(logits.shape[1] - 1, 1)
+    target = (1 - smoothing) * own + smoothing * (logits.sum(1) - own) / max(logits.shape[1] - 1, 1)
 
     def cross_entropy(log_temperature: float) -> float:
         scale = np.exp(-log_temperature)
@@ -126,10 +128,10 @@ def fit_threshold(scores: np.ndarray, is_positive: np.ndarray, sensitivity: floa
     if is_positive.all() or not is_positive.any():
         return None
     levels = np.unique(scores)
-    missed, cleared = (
+    missed, specificity = (
         np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (is_positive, ~is_positive)
     )
-    chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(cleared - missed)
+    chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(specificity - missed)
     return float((levels[chosen] + (levels[chosen - 1] if chosen else 0)) / 2)
 
 

@@ -1,8 +1,8 @@
 """95% intervals that also hold for ten positives, and for a perfect score.
 
 They come from the Bayesian bootstrap, which gives each group a random weight. No bootstrap can draw a mistake that the
-sample happens to lack. So the lower bound counts one more group, which is answered wrongly, and the upper bound one
-that is answered rightly. For a share of independent images, that is exactly Clopper and Pearson's interval.
+sample happens to lack. So the lower bound counts one more group, which is misclassified, and the upper bound one
+that is classified correctly. For a share of independent images, that is exactly Clopper and Pearson's interval.
 """
 
 from collections.abc import Sequence

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from pdg_jax.config import Settings
 from pdg_jax.data.checks.findings import dataset_findings
@@ -25,15 +24,16 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import listing, require
 from pdg_jax.files.progress import with_progress
 from pdg_jax.inference.earlier_model import EarlierModel, load_start
-from pdg_jax.inference.predictor import have_order
+from pdg_jax.labels import LabelSpace
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
 from pdg_jax.scoring.heads import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
 from pdg_jax.scoring.intervals import Resampled, interval_of_mean
-from pdg_jax.scoring.metrics import Scores, resamples_for
+from pdg_jax.scoring.metrics import resamples_for
 from pdg_jax.scoring.sampling import sample
+from pdg_jax.scoring.table import PredictionTable
 
 # Resampling fewer groups than this says little about other groups.
 FEWEST_GROUPS = 5
@@ -46,46 +46,50 @@ class SiteProbe:
 
     settings: Settings
     collection: Collection
+    space: LabelSpace
     # The rows of each site that is scored.
     sites: dict[str, np.ndarray]
     # Each fit's rows, and the rows that it then predicts.
     folds: list[tuple[np.ndarray, np.ndarray]]
-    # Rows share a number if they are of one patient or picture.
-    units: np.ndarray
     notes: list[str]
 
     @classmethod
     def create(cls, settings: Settings) -> "SiteProbe":
-        """`settings` have been through `with_inherited`. Refuses with the data's open questions."""
+        """`settings` have been through `with_inherited`. Raises if the data leave a question unanswered."""
         collection, notes = _sources(settings)
         findings = _findings(collection, settings.seed)
         settle(findings)
         notes += notes_of(findings)
         rows, labels, metric = collection.manifest.rows, collection.labels, settings.train.metric
+        space = LabelSpace(collection.manifest.classes, "grades" if collection.manifest.ordered else "classes")
         require(
-            metric != "kappa" or have_order(collection.manifest.classes, collection.manifest.ordered),
+            metric != "kappa" or space.has_kappa,
             "train.metric=kappa needs the classes' order. List them from the lowest grade in data.classes.",
         )
         usable = np.flatnonzero(collection.readable)
         require(len(set(labels[usable])) > 1, "The source images are all of one class, so there is nothing to probe.")
-        units = collection.ties
+        groups = collection.ties
         sites = {str(name): each.index.to_numpy() for name, each in rows.loc[usable].groupby("domain")}
         one_site = len(sites) == 1
         if one_site:
             notes.append(
                 "The data have one source site, so none can be left out. The scores are from cross-validation within "
-                "it, and do not show how a backbone carries over to another site. data.domain_column names sites."
+                "it, and do not show how a backbone transfers to another site. data.domain_column names sites."
             )
-        elif lone := [name for name, own in sites.items() if metric in ("auc", "kappa") and len(set(labels[own])) < 2]:
+        elif one_class := [
+            name for name, own in sites.items() if metric in ("auc", "kappa") and len(set(labels[own])) < 2
+        ]:
             require(
-                len(lone) < len(sites),
+                len(one_class) < len(sites),
                 f"Each source site has one class, so train.metric={metric} is undefined at all of them.",
             )
-            notes.append(f"These sites have one class, and so no {metric}. They only fit the probe: {listing(lone)}.")
-            sites = {name: own for name, own in sites.items() if name not in lone}
+            notes.append(
+                f"These sites have one class, and so no {metric}. They only fit the probe: {listing(one_class)}."
+            )
+            sites = {name: own for name, own in sites.items() if name not in one_class}
 
-        parts = _parts_of_one_site(usable, labels, units, settings.seed) if one_site else sites.values()
-        folds = [(usable[~np.isin(units[usable], units[part])], part) for part in parts]
+        parts = _parts_of_one_site(usable, labels, groups, settings.seed) if one_site else sites.values()
+        folds = [(usable[~np.isin(groups[usable], groups[part])], part) for part in parts]
         require(
             all(len(fitted) for fitted, _ in folds),
             "Once a site is left out with its groups and copies, no image is left to fit the probe. If the groups "
@@ -93,11 +97,11 @@ class SiteProbe:
         )
         unseen = sorted({label for fitted, part in folds for label in np.setdiff1d(labels[part], labels[fitted])})
         if unseen:
-            names = listing(collection.manifest.classes[label] for label in unseen)
-            notes.append(f"No probe can find a class that only the left-out images have: {names}.")
-        if few := [name for name, own in sites.items() if len(set(units[own])) < FEWEST_GROUPS]:
+            names = listing(space.names[label] for label in unseen)
+            notes.append(f"No probe can predict a class that only the left-out images have: {names}.")
+        if few := [name for name, own in sites.items() if len(set(groups[own])) < FEWEST_GROUPS]:
             notes.append(f"These sites have under {FEWEST_GROUPS} groups, so the intervals are rough: {listing(few)}.")
-        return cls(settings, collection, sites, folds, units, notes)
+        return cls(settings, collection, space, sites, folds, notes)
 
     def embed(self, backbone: str, layout: Layout) -> np.ndarray:
         """The features of the readable images, from one pass. The other rows are 0."""
@@ -105,14 +109,14 @@ class SiteProbe:
         if earlier:
             self.notes.append(self._note_on(backbone, earlier))
         architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
-        task = Task(len(self.collection.manifest.classes), 1, architecture.feature_width)
+        task = Task(len(self.space), 1, architecture.feature_width)
         kernels = choose_kernels(self.settings.runtime, layout, architecture)
         spec = ModelSpec(architecture, Method(), task, kernels=kernels)
 
         def features_of(params: Params, images: jax.Array) -> jax.Array:
             return spec.build(jax.random.key(0), params).backbone(architecture.from_bytes(images))
 
-        features = np.zeros((len(self.units), architecture.feature_width), np.float32)
+        features = np.zeros((len(self.collection.labels), architecture.feature_width), np.float32)
         features[rows] = BatchedForward(features_of, architecture, layout).over(
             layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows), "Embedding"
         )
@@ -121,29 +125,31 @@ class SiteProbe:
 
     def _note_on(self, backbone: str, earlier: EarlierModel) -> str:
         """All candidates must be scored on the same images, so those that one has seen cannot be left out."""
-        met = earlier.seen.recognise(self.collection.keys).sides == Side.TRAINING
-        if met.any():
-            return f"{backbone} trained on {met.sum():,} of these images or their patients, so its score is optimistic."
+        seen = earlier.seen.recognise(self.collection.keys).sides == Side.TRAINING
+        if seen.any():
+            return (
+                f"{backbone} trained on {seen.sum():,} of these images or their patients, so its score is optimistic."
+            )
         return f"{backbone} is a trained model. Its score is optimistic at any site that it trained on."
 
-    def scores(self, features: np.ndarray) -> dict[str, Scores]:
-        """By site, from probes that saw neither the site nor its groups."""
-        labels, classes = self.collection.labels, len(self.collection.manifest.classes)
+    def scores(self, features: np.ndarray) -> dict[str, PredictionTable]:
+        """Each site's predictions, from probes that saw neither the site nor its groups."""
+        labels, groups = self.collection.labels, self.collection.ties
         c, balanced = self.settings.train.probe_c, self.settings.data.balance != "none"
-        probabilities = np.zeros((len(labels), classes))
-        examples = Examples(features, labels, self.collection.manifest.rows["domain"].to_numpy(), self.units)
+        logits = np.zeros((len(labels), len(self.space)))
+        examples = Examples(features, labels, self.collection.manifest.rows["domain"].to_numpy(), groups)
         for fitted, part in with_progress(self.folds, "Fitting probes", unit="probe"):
-            head = fit_probe(examples.at(fitted), classes, c, balanced)
-            logits = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
-            probabilities[part] = special.softmax(logits, axis=1)
-        return {name: Scores(labels[own], probabilities[own]) for name, own in self.sites.items()}
+            head = fit_probe(examples.at(fitted), len(self.space), c, balanced)
+            logits[part] = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
+        table = PredictionTable.of_logits(logits, self.space, labels=labels, groups=groups)
+        return {name: table.take(own) for name, own in self.sites.items()}
 
-    def resampled(self, scores: dict[str, Scores]) -> list[Resampled]:
+    def resampled(self, tables: dict[str, PredictionTable]) -> list[Resampled]:
         """For each site. Every call draws the same resamples of its groups."""
-        count, by_site = resamples_for(sum(map(len, self.sites.values()))), []
-        for seed, (name, own) in enumerate(self.sites.items()):
-            groups, distinct = pd.factorize(self.units[own])
-            by_site.append(scores[name].resampled(self.settings.train.metric, groups, len(distinct), count, seed))
+        count, by_site = resamples_for(sum(map(len, tables.values()))), []
+        for seed, table in enumerate(tables.values()):
+            groups, distinct = pd.factorize(table.groups)
+            by_site.append(table.scores().resampled(self.settings.train.metric, groups, len(distinct), count, seed))
         return by_site
 
 
@@ -175,7 +181,7 @@ def _sources(settings: Settings) -> tuple[Collection, list[str]]:
 
 
 def _findings(collection: Collection, seed: int) -> list[Finding]:
-    """A run's, but for those about validation and the threshold, which a ranking does not have."""
+    """A run's findings, except those about validation and the threshold, which a ranking does not have."""
     manifest, data = collection.manifest, collection.config
     found = dataset_findings(collection.split(data, seed))
     found = [each for each in found if "validat" not in each.kind and each.kind not in NOT_FOR_RANKING]
@@ -185,12 +191,12 @@ def _findings(collection: Collection, seed: int) -> list[Finding]:
     return [*found, scope_question(alike, "another domain")] if alike else found
 
 
-def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, units: np.ndarray, seed: int) -> list[np.ndarray]:
-    count = len(np.unique(units[rows]))
+def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> list[np.ndarray]:
+    count = len(np.unique(groups[rows]))
     require(
         count >= FOLDS,
         f"The data have one source site with {count} image(s) or group(s). Cross-validation within it needs "
         f"{FOLDS} or more.",
     )
-    parts = dealt_parts(labels[rows], units[rows], seed)
+    parts = dealt_parts(labels[rows], groups[rows], seed)
     return [rows[parts == part] for part in range(FOLDS)]

@@ -7,19 +7,27 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 from pdg_jax.adaptation import fitting, refits
-from pdg_jax.adaptation.choosing import Trial, choose_step
+from pdg_jax.adaptation.choosing import choose_step, mean_and_error, score_steps
 from pdg_jax.adaptation.conformal import guarantee
-from pdg_jax.adaptation.fitting import Wishes, fit_site
-from pdg_jax.adaptation.folds import draw_folds, mean_and_error, out_of_fold
-from pdg_jax.adaptation.refits import Embedded, fit_refit
+from pdg_jax.adaptation.fitting import FitOptions, fit_site
+from pdg_jax.adaptation.folds import draw_folds, out_of_fold
+from pdg_jax.adaptation.refits import fit_refit
 from pdg_jax.adaptation.shift import separability
 from pdg_jax.adaptation.site import Site, shuffled_groups
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.table import PredictionTable
 from tests.support import TINY
 
 WIDTH = 8
+CALIBRATION = Calibration(positive=(1,))
+
+
+def table_of(logits, features, labels, groups):
+    space = LabelSpace(tuple("abc"[: logits.shape[1]]))
+    return PredictionTable.of_logits(logits, space, CALIBRATION, features=features, labels=labels, groups=groups)
 
 
 class World:
@@ -31,7 +39,7 @@ class World:
         self.means = source + shift * self.rng.normal(size=source.shape)
         params = {"head.kernel": source.T.astype(np.float32), "head.bias": np.zeros(classes, np.float32)}
         predictor = Predictor(TINY, None, tuple("abc"[:classes]), ("all",), "none", "none")
-        self.model = TrainedModel(predictor, params, Calibration(positive=(1,)), 0, None)
+        self.model = TrainedModel(predictor, params, CALIBRATION, 0, None)
 
     def draw(self, labels):
         return self.means[labels] + self.rng.normal(size=(len(labels), WIDTH))
@@ -39,9 +47,9 @@ class World:
     def site(self, labels, copies=1):
         features, labels = np.repeat(self.draw(labels), copies, 0), np.repeat(labels, copies)
         rows = pd.DataFrame({"group": (np.arange(len(labels)) // copies).astype(str)})
-        lots = self.rng.integers(2**64, size=len(labels), dtype=np.uint64)
+        hashes = self.rng.integers(2**64, size=len(labels), dtype=np.uint64)
         logits = features @ self.model.params["head.kernel"]
-        return Site(rows, Embedded(logits, features, labels, shuffled_groups(rows["group"].to_numpy(), lots)), lots)
+        return Site(rows, table_of(logits, features, labels, shuffled_groups(rows["group"].to_numpy(), hashes)), hashes)
 
     def probabilities(self, model, labels):
         return model.calibration.probabilities(
@@ -51,7 +59,7 @@ class World:
 
 @pytest.fixture(autouse=True)
 def no_intervals(monkeypatch):
-    monkeypatch.setattr(fitting, "_described", lambda *_: {})
+    monkeypatch.setattr(fitting, "_scores_before_and_after", lambda *_: {})
     monkeypatch.setattr(fitting, "MANY_FOLDS", 5)
 
 
@@ -71,12 +79,12 @@ def test_its_mean_and_interval_are_those_of_a_simulation():
 
 
 @pytest.mark.parametrize(("counts", "shift", "kept"), [((49, 29), 0.0, "nothing"), ((49, 39, 29), 0.7, "head")])
-def test_sets_and_thresholds_keep_their_promise_through_the_choice_of_a_refit(counts, shift, kept):
+def test_sets_and_thresholds_keep_their_guarantee_through_the_choice_of_a_refit(counts, shift, kept):
     world, coverage, sensitivity, steps = World(len(counts), shift), [], [], []
     later = np.repeat(np.arange(len(counts)), 1000)
     for _ in range(60):
         fitted = fit_site(
-            world.model, world.site(np.repeat(np.arange(len(counts)), counts)), Wishes("accuracy", 0.9, 0.9)
+            world.model, world.site(np.repeat(np.arange(len(counts)), counts)), FitOptions("accuracy", 0.9, 0.9)
         )
         calibration, probabilities = fitted.model.calibration, world.probabilities(fitted.model, later)
         covered = (probabilities >= calibration.set_thresholds)[np.arange(len(later)), later]
@@ -88,9 +96,9 @@ def test_sets_and_thresholds_keep_their_promise_through_the_choice_of_a_refit(co
     assert pd.Series(steps).mode()[0] == kept
 
 
-def test_copies_within_a_group_earn_the_head_nothing():
+def test_copies_within_a_group_do_not_favour_the_head():
     world, labels = World(2, 0.0), np.arange(20) % 2
-    fits = [fit_site(world.model, world.site(labels, copies=5), Wishes("auc", 0.9, 0.9)) for _ in range(10)]
+    fits = [fit_site(world.model, world.site(labels, copies=5), FitOptions("auc", 0.9, 0.9)) for _ in range(10)]
     assert sum(each.account["refit"]["kept"] == "head" for each in fits) <= 1
     assert {each.account["threshold"]["groups"] for each in fits} == {10}
 
@@ -99,7 +107,7 @@ def test_the_head_is_scikit_learns_where_the_source_says_nothing(monkeypatch):
     monkeypatch.setattr(refits, "BIAS_DEVIATION", 1e3)
     labels = np.arange(90) % 3
     features, rows = 5 + World(3, 0.5).draw(labels), np.arange(90)
-    images = Embedded(np.zeros((90, 3)), features, labels, rows)
+    images = table_of(np.zeros((90, 3)), features, labels, rows)
     theirs = LogisticRegression(C=1 / (refits.KERNEL_PENALTY * features.var(0).sum()), tol=1e-8, max_iter=1000)
     ours = special.softmax(fit_refit("head", images, rows).logits(images, rows), axis=1)
     np.testing.assert_allclose(ours, theirs.fit(features, labels).predict_proba(features), atol=2e-3)
@@ -109,7 +117,7 @@ def test_a_bias_and_a_temperature_are_recovered_and_folded_into_the_model():
     world, rng = World(3, 0.0), np.random.default_rng(1)
     features = 2 * rng.normal(size=(8000, WIDTH))
     logits, rows = features @ world.model.params["head.kernel"], np.arange(8000)
-    images = Embedded(logits, features, (logits / 2 + [1, 0, -1] + rng.gumbel(size=logits.shape)).argmax(1), rows)
+    images = table_of(logits, features, (logits / 2 + [1, 0, -1] + rng.gumbel(size=logits.shape)).argmax(1), rows)
     refit = fit_refit("temperature", images, rows)
     np.testing.assert_allclose([refit.scale, *refit.bias], [0.5, 1, 0, -1], atol=0.06)
     for each in (refit, fit_refit("head", images, rows[:200])):
@@ -118,21 +126,21 @@ def test_a_bias_and_a_temperature_are_recovered_and_folded_into_the_model():
         np.testing.assert_allclose(served, special.softmax(each.logits(images, rows), axis=1), atol=1e-5)
 
 
-def test_a_class_that_no_label_names_stays_possible_and_in_every_set():
+def test_a_class_with_no_label_stays_possible_and_in_every_set():
     world = World(3, 0.3)
-    model = fit_site(world.model, world.site(np.arange(60) % 2), Wishes("accuracy", None, 0.9)).model
+    model = fit_site(world.model, world.site(np.arange(60) % 2), FitOptions("accuracy", None, 0.9)).model
     assert model.calibration.set_thresholds[2] == 0
     assert world.probabilities(model, np.full(200, 2))[:, 2].mean() > 0.02
 
 
 @pytest.mark.parametrize("few", [0, 2])
-def test_a_refit_goes_on_finding_a_class_that_the_labels_barely_have(few):
+def test_a_refit_still_predicts_a_class_that_the_labels_barely_have(few):
     world, found = World(3, 0.0), []
     # The site moves the second class half way to the third, so a free refit gains by giving the third up.
     world.means[1] = (world.means[1] + world.means[2]) / 2 - world.means[0] / 2
     later = world.draw(np.full(500, 2))
     site = world.site(np.append(np.arange(100) % 2, np.full(few, 2)))
-    fitted = fit_site(world.model, site, Wishes("accuracy", None, 0.9))
+    fitted = fit_site(world.model, site, FitOptions("accuracy", None, 0.9))
     free = fit_refit("head", site.images, site.labelled).applied_to(world.model)
     for model in (world.model, free, fitted.model):
         found.append(np.mean((later @ model.params["head.kernel"] + model.params["head.bias"]).argmax(1) == 2))
@@ -143,7 +151,8 @@ def test_a_refit_goes_on_finding_a_class_that_the_labels_barely_have(few):
 def test_a_step_that_gains_by_giving_up_a_class_is_not_kept():
     labels = np.repeat([0, 1, 2], [50, 44, 6])
     logits = {"nothing": 3 * np.eye(3)[np.where(np.arange(100) < 30, 2, labels)], "bias": 3 * np.eye(3)[labels % 2]}
-    kept, steps = choose_step(Trial(labels, np.arange(100), logits, "accuracy", Calibration()))
+    tables = {step: table_of(each, each, labels, np.arange(100)) for step, each in logits.items()}
+    kept, steps = choose_step(score_steps(tables, "accuracy"))
     assert (kept, steps[1]["score"], steps[1]["lost_classes"]) == ("nothing", 0.94, [2])
 
 
@@ -152,7 +161,7 @@ def test_rounding_moves_no_labelled_image_across_a_threshold(shift):
     world = World(2, shift)
     for _ in range(5):
         site = world.site(np.repeat([0, 1], [20, 9]))
-        model = fit_site(world.model, site, Wishes("auc", 0.9, 0.9)).model
+        model = fit_site(world.model, site, FitOptions("auc", 0.9, 0.9)).model
         logits = site.images.features @ model.params["head.kernel"] + model.params["head.bias"]
         fitted, scores = model.calibration, model.calibration.probabilities(logits)
         assert scores[20:, 1].min() > fitted.threshold
