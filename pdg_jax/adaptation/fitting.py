@@ -9,7 +9,6 @@ import numpy as np
 
 from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks, score_steps
 from pdg_jax.adaptation.conformal import safe_guarantee
-from pdg_jax.adaptation.folds import draw_folds, out_of_fold
 from pdg_jax.adaptation.rare_classes import rare_classes, synthetic_examples
 from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit
 from pdg_jax.adaptation.site import Site
@@ -17,6 +16,7 @@ from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.errors import require
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold
+from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
 from pdg_jax.scoring.table import PredictionTable
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,8 @@ def fit_site(trained: TrainedModel, site: Site, options: FitOptions) -> Fitted:
     before = site.images.take(site.labelled)
     labels, groups, rows = before.labels, before.groups, np.arange(len(before))
     require_enough_labels(before.space.decode(labels), len(np.unique(groups)))
-    folds = draw_folds(labels, groups, FEW_FOLDS if options.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS)
+    count = FEW_FOLDS if options.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS
+    folds = draw_folds(rarest_class_strata(labels, groups), groups, count)
     rare = rare_classes(before)
     synthetic = synthetic_examples(trained, before, rare) if len(rare) else None
 

@@ -55,7 +55,7 @@ def with_site_group_rule(
 
 
 def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
-    """Facts that may invalidate the scores or the guarantees. They go in the model card, so they name no file or group."""
+    """Facts that may invalidate the scores or the guarantees. For the model card, so none names a file or group."""
     found, labelled = notes_of(manifest.remarks), site.rows.iloc[site.labelled]
     if (domains := site.rows["domain"].nunique()) > 1:
         found.append(

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy import optimize, special
 
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.labels import LabelSpace
+from pdg_jax.scoring.heads import Regression
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import PredictionTable
 
@@ -27,6 +27,8 @@ MOST_REPEATS = 10
 SCALES = (0.05, 10.0)
 # A refit reads at most this many images, which bounds its time and memory.
 MOST_FITTED = 10_000
+# L-BFGS's options.
+REFIT = {"maxiter": 200, "ftol": 1e-7}
 # A refit must predict a rare class for at least this share of its synthetic examples.
 SYNTHETIC_RECALL = 0.95
 
@@ -86,55 +88,16 @@ def _with_raised_bias(refit: Refit, synthetic: PredictionTable) -> Refit:
 
 
 def _fit(kind: RefitKind, images: PredictionTable, counts: np.ndarray, repeats: float) -> Refit:
-    logits, labels = images.logits.astype(np.float64), images.labels
-    if kind != "head":
-        scale, bias, _ = _regression(logits, labels, counts, np.zeros((len(labels), 0)), 0, kind == "temperature")
-        return Refit(scale, bias)
-    features = images.features.astype(np.float64)
-    mean = np.average(features, 0, counts)
+    features = images.features[:, : None if kind == "head" else 0].astype(np.float64)
+    mean = counts @ features / counts.sum()
     features -= mean
-    weighted = features * counts[:, None] ** 0.5
-    deviation = max(np.linalg.norm(weighted) / counts.sum() ** 0.5, 1e-12)
-    # Along the principal axes there are no more unknowns than images, and each has a curvature of its own.
-    axes = np.linalg.svd(weighted, full_matrices=False)[2].T / deviation
-    scale, bias, weights = _regression(
-        logits, labels, counts, features @ axes, KERNEL_PENALTY * repeats, free_scale=True
-    )
-    return Refit(scale, bias - mean @ axes @ weights, axes @ weights)
-
-
-def _regression(
-    logits: np.ndarray,
-    labels: np.ndarray,
-    counts: np.ndarray,
-    features: np.ndarray,
-    kernel_penalty: float,
-    free_scale: bool,
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The logits' scale, the bias, and the weights of `features`, whose columns are orthogonal and centred."""
-    own, inputs = (np.arange(len(labels)), labels), np.column_stack([np.ones(len(labels)), features])
-    penalties = np.append(BIAS_DEVIATION**-2, np.full(features.shape[1], kernel_penalty))[:, None]
-    # The optimiser needs far fewer steps in units that give every unknown about the same curvature.
-    units = (0.1 * (counts @ inputs**2)[:, None] + penalties) ** -0.5
-    scale_unit = (0.1 * counts @ logits.var(1) + 1) ** -0.5
-
-    def unpack(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
-        return float(unknowns[0] * scale_unit), unknowns[1:].reshape(len(units), -1) * units
-
-    def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
-        scale, weights = unpack(unknowns)
-        log_probabilities = special.log_softmax(scale * logits + inputs @ weights, axis=1)
-        errors = np.exp(log_probabilities)
-        errors[own] -= 1
-        errors *= counts[:, None]
-        penalty = (np.log(scale) ** 2 + (penalties * weights**2).sum()) / 2
-        by_scale, by_weights = (errors * logits).sum() + np.log(scale) / scale, inputs.T @ errors + penalties * weights
-        return penalty - counts @ log_probabilities[own], np.append(by_scale * scale_unit, by_weights * units)
-
-    start = np.append(1 / scale_unit, np.zeros(len(units) * logits.shape[1]))
-    lowest, highest = np.full(len(start), -np.inf), np.full(len(start), np.inf)
-    lowest[0], highest[0] = np.array(SCALES if free_scale else (1, 1)) / scale_unit
-    bounds, options = optimize.Bounds(lowest, highest), {"maxiter": 200, "ftol": 1e-7}
-    found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
-    scale, weights = unpack(found.x)
-    return scale, weights[0], weights[1:]
+    deviation = max(np.sqrt(counts @ np.square(features).sum(1) / counts.sum()), 1e-12)
+    # The best kernel lies in the span of the features, which has no more dimensions than there are images.
+    basis = np.linalg.qr(features.T)[0] / deviation
+    # The regression penalises all weights alike, so each input is scaled by the deviation of its weight's prior.
+    basis /= np.sqrt(KERNEL_PENALTY * repeats)
+    inputs = np.column_stack([features @ basis, np.full(len(images), BIAS_DEVIATION)])
+    regression = Regression(images.space, inputs, images.labels, counts, REFIT)
+    scale, weights = regression.on_top_of(images.logits.astype(np.float64), (1, 1) if kind == "bias" else SCALES)
+    kernel = basis @ weights[:-1]
+    return Refit(scale, BIAS_DEVIATION * weights[-1] - mean @ kernel, kernel if kind == "head" else None)

@@ -6,13 +6,13 @@ import numpy as np
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from pdg_jax.adaptation.folds import draw_folds, out_of_fold
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source, SourceSample
 from pdg_jax.scoring.calibration import FAMILIAR_SHARE
+from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
 from pdg_jax.scoring.sampling import sample
 
-FOLDS, MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 5, 500, 10, 8
+MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 500, 10, 8
 
 
 def describe_shift(site: Site, source: Source) -> dict[str, Any]:
@@ -55,4 +55,5 @@ def separability(features: np.ndarray, sides: np.ndarray, groups: np.ndarray) ->
         # The intercept is left out: it varies with each fold's class balance, and would distort the ranks.
         return centred[held_out] @ Ridge().fit(centred[fitted], sides[fitted]).coef_
 
-    return float(roc_auc_score(sides, out_of_fold(predict, draw_folds(sides.astype(int), groups, FOLDS))))
+    folds = draw_folds(rarest_class_strata(sides.astype(int), groups), groups)
+    return float(roc_auc_score(sides, out_of_fold(predict, folds)))

@@ -1,17 +1,20 @@
 """Fitting a linear head to frozen features: logistic regression, with a penalty that is given or chosen."""
 
+import functools
 import logging
 import math
 import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import linalg, optimize, special
+from scipy import linalg, optimize
 
 from pdg_jax.config import AUTO
 from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
+from pdg_jax.labels import UNKNOWN, LabelSpace
 from pdg_jax.models.arrays import Params
+from pdg_jax.scoring.folds import FOLDS, draw_folds
 from pdg_jax.scoring.sampling import sample
 
 log = logging.getLogger(__name__)
@@ -20,7 +23,7 @@ log = logging.getLogger(__name__)
 UNTRAINED_BIAS = -30
 # The head is fitted on at most this many images, or this many for each class if that is more.
 MOST_FOR_HEAD, FOR_EACH_CLASS = 20_000, 100
-FOLDS, MOST_FOR_PENALTY = 5, 4000
+MOST_FOR_PENALTY = 4000
 # The values of C to try, for features with a total variance of 1. The recipe was tuned with a head near the first.
 SCALED_CS = (12.0, 40.0, 120.0, 400.0, 1200.0, 4000.0, 12_000.0)
 # L-BFGS's options. A fit that only compares penalties may stop sooner.
@@ -38,14 +41,76 @@ class Examples:
     labels: np.ndarray
     domains: np.ndarray
     # The images of one patient or picture share a number.
-    ties: np.ndarray
+    groups: np.ndarray
 
-    def at(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.features[rows], self.labels[rows], self.domains[rows], self.ties[rows])
+    def take(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.features[rows], self.labels[rows], self.domains[rows], self.groups[rows])
+
+
+@dataclass(frozen=True)
+class Regression:
+    """Softmax regression with a ridge penalty: minimises weights @ cross-entropy + |matrix - prior|^2 / 2."""
+
+    space: LabelSpace
+    # The last column is the bias's.
+    inputs: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    options: dict[str, float]
+
+    def fit(self, prior: np.ndarray, guess: np.ndarray, progress: Progress) -> np.ndarray:
+        """The matrix for the logits inputs @ matrix. The search starts at `guess`."""
+
+        def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
+            progress.advance()
+            return self._objective(unknowns, prior, 0)[:2]
+
+        start = (self._root @ (guess - prior)).ravel()
+        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=self.options)
+        return prior + self._change(found.x)
+
+    def on_top_of(self, logits: np.ndarray, scales: tuple[float, float]) -> tuple[float, np.ndarray]:
+        """The scale, within `scales`, and the matrix for scale * logits + inputs @ matrix.
+
+        The matrix's prior is 0, and the scale adds log(scale)^2 / 2 to the penalty.
+        """
+        prior = np.zeros((self.inputs.shape[1], len(self.space)))
+        # In this unit the scale has about the same curvature as the other unknowns.
+        unit = (0.1 * self.weights @ logits.var(1) + 1) ** -0.5
+
+        def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
+            scale = unknowns[0] * unit
+            loss, by_matrix, by_logits = self._objective(unknowns[1:], prior, scale * logits)
+            by_scale = (by_logits * logits).sum() + np.log(scale) / scale
+            return loss + np.log(scale) ** 2 / 2, np.append(by_scale * unit, by_matrix)
+
+        start, free = np.append(1 / unit, prior), np.full(prior.size, np.inf)
+        bounds = optimize.Bounds(np.append(scales[0] / unit, -free), np.append(scales[1] / unit, free))
+        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=self.options)
+        return float(found.x[0] * unit), self._change(found.x[1:])
+
+    @functools.cached_property
+    def _root(self) -> np.ndarray:
+        """The Cholesky factor of a rough Hessian. As a preconditioner, it saves most of the iterations."""
+        curvature = (self.inputs.T * self.weights) @ self.inputs / (4 * len(self.space))
+        return linalg.cholesky(np.eye(len(curvature)) + curvature, check_finite=False)
+
+    def _change(self, unknowns: np.ndarray) -> np.ndarray:
+        return linalg.solve_triangular(self._root, unknowns.reshape(-1, len(self.space)), check_finite=False)
+
+    def _objective(
+        self, unknowns: np.ndarray, prior: np.ndarray, offset: np.ndarray | float
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The loss, and its gradients with respect to the unknowns and to the logits."""
+        change = self._change(unknowns)
+        losses, errors = self.space.log_loss_and_gradient(self.inputs @ (prior + change) + offset, self.labels)
+        errors *= self.weights[:, None]
+        gradient = linalg.solve_triangular(self._root, self.inputs.T @ errors + change, "T", check_finite=False)
+        return np.square(change).sum() / 2 + self.weights @ losses, gradient.ravel(), errors
 
 
 def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inherited: Params | None = None) -> Params:
-    """The head for `train.probe_c`. With AUTO its answers do not depend on the features' scale or offset."""
+    """The head for `train.probe_c`. With AUTO its predictions do not depend on the features' scale or offset."""
     features, labels = examples.features, examples.labels
     require(np.isfinite(features).all(), "The backbone's features are not finite. Check model.pretrained.")
     if c != AUTO and inherited:
@@ -60,11 +125,11 @@ def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inheri
     scale = math.sqrt(variance * (2 if not inherited and len(np.unique(labels)) == 2 else 1))
     head = inherited or _blank_head(features.shape[1], labels, classes)
     kernel, bias = head["head.kernel"].astype(np.float64), head["head.bias"]
-    first = np.vstack([kernel * scale, bias + centre @ kernel])
+    prior = np.vstack([kernel * scale, bias + centre @ kernel])
     scaled = replace(examples, features=_with_ones((features - centre) / scale))
     with Progress("Fitting the head", unit="iteration") as progress:
-        c = _chosen_c(scaled.at(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), first, balanced, progress)
-        found = _regress(scaled.features, labels, first, first, c, balanced, FINAL_FIT, progress)
+        c = _chosen_c(scaled.take(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), prior, balanced, progress)
+        found = _regress(scaled.features, labels, prior, prior, c, balanced, FINAL_FIT, progress)
     log.info("Chose the head's penalty on the source images: about train.probe_c=%.2g.", c / variance)
     kernel = found[:-1] / scale
     return {"head.kernel": kernel.astype(np.float32), "head.bias": (found[-1] - centre @ kernel).astype(np.float32)}
@@ -89,9 +154,9 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
 
 def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float, balanced: bool) -> Params:
     """The same regression, with a penalty that pulls towards `head` and not towards zero."""
-    first = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
+    prior = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
     with Progress("Fitting the head", unit="iteration") as progress:
-        found = _regress(_with_ones(features), labels, first, first, c, balanced, FINAL_FIT, progress)
+        found = _regress(_with_ones(features), labels, prior, prior, c, balanced, FINAL_FIT, progress)
     return {"head.kernel": found[:-1].astype(np.float32), "head.bias": found[-1].astype(np.float32)}
 
 
@@ -100,20 +165,14 @@ def out_of_fold_predictions(examples: Examples, classes: int, altered: np.ndarra
     features, labels = examples.features.astype(np.float64), examples.labels
     centre, scale = features.mean(0), math.sqrt(features.var(0).sum()) or 1.0
     inputs = np.stack([_with_ones((each - centre) / scale) for each in (features, altered)])
-    parts, predictions = dealt_parts(labels, examples.ties, seed=0), np.full((2, len(labels)), -1)
+    space, predictions = LabelSpace.numbered(classes), np.full((2, len(labels)), UNKNOWN)
+    parts = draw_folds(labels, examples.groups, seed=0)
     with Progress("Fitting the head", unit="iteration") as progress:
         for part in np.unique(parts) if np.ptp(parts) else ():
             fitted, zeros = parts != part, np.zeros((inputs.shape[2], classes))
             head = _regress(inputs[0, fitted], labels[fitted], zeros, zeros, SCALED_CS[1], True, TRIAL_FIT, progress)
-            predictions[:, ~fitted] = (inputs[:, ~fitted] @ head).argmax(2)
+            predictions[:, ~fitted] = [space.decide(each) for each in inputs[:, ~fitted] @ head]
     return predictions[0], predictions[1]
-
-
-def dealt_parts(labels: np.ndarray, ties: np.ndarray, seed: int) -> np.ndarray:
-    """Each image's part, of FOLDS. Whole groups are dealt in turn, class by class, so each part has its share."""
-    _, first_rows, groups = np.unique(ties, return_index=True, return_inverse=True)
-    order = np.lexsort((np.random.default_rng(seed).random(len(first_rows)), labels[first_rows]))
-    return (np.argsort(order) % FOLDS)[groups]
 
 
 def _blank_head(width: int, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
@@ -134,67 +193,48 @@ def _image_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
 def _regress(
     inputs: np.ndarray,
     labels: np.ndarray,
-    first: np.ndarray,
+    prior: np.ndarray,
     guess: np.ndarray,
     c: float,
     balanced: bool,
     options: dict[str, float],
     progress: Progress,
 ) -> np.ndarray:
-    """The matrix that minimises c * (the summed cross-entropy) + |matrix - first|^2 / 2, searching from `guess`."""
-    weights, true = c * _image_weights(labels, balanced), (np.arange(len(labels)), labels)
-
-    # The search runs in coordinates where the curvature is about even, which takes far fewer iterations.
-    curvature = np.eye(len(first)) + (inputs.T * weights) @ inputs / (4 * first.shape[1])
-    root = linalg.cholesky(curvature, check_finite=False)
-
-    def change_at(flat: np.ndarray) -> np.ndarray:
-        return linalg.solve_triangular(root, flat.reshape(first.shape), check_finite=False)
-
-    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        change = change_at(flat)
-        logs = special.log_softmax(inputs @ (first + change), axis=1)
-        errors = np.exp(logs)
-        errors[true] -= 1
-        gradient = inputs.T @ (weights[:, None] * errors) + change
-        progress.advance()
-        loss = np.square(change).sum() / 2 - weights @ logs[true]
-        return loss, linalg.solve_triangular(root, gradient, "T", check_finite=False).ravel()
-
-    found = optimize.minimize(objective, (root @ (guess - first)).ravel(), jac=True, method="L-BFGS-B", options=options)
-    return first + change_at(found.x)
+    """The matrix that minimises c * (the summed cross-entropy) + |matrix - prior|^2 / 2, searching from `guess`."""
+    space, weights = LabelSpace.numbered(prior.shape[1]), c * _image_weights(labels, balanced)
+    return Regression(space, inputs, labels, weights, options).fit(prior, guess, progress)
 
 
-def _chosen_c(examples: Examples, first: np.ndarray, balanced: bool, progress: Progress) -> float:
+def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: Progress) -> float:
     """The strongest penalty whose cross-entropy out of fold is within one standard error of the lowest."""
     inputs, labels, folds = examples.features, examples.labels, _folds(examples)
     if not folds:
         return SCALED_CS[0]
     scored = np.concatenate([left_out for _, left_out in folds])
     shares = _image_weights(labels[scored], balanced) / len(scored)
-    heads, means, error = [first] * len(folds), list[float](), 0.0
+    heads, means, error = [prior] * len(folds), list[float](), 0.0
     for c in SCALED_CS:
         heads = [
-            _regress(inputs[fitted], labels[fitted], first, guess, c, balanced, TRIAL_FIT, progress)
+            _regress(inputs[fitted], labels[fitted], prior, guess, c, balanced, TRIAL_FIT, progress)
             for (fitted, _), guess in zip(folds, heads, strict=True)
         ]
         logits = np.vstack([inputs[left_out] @ head for (_, left_out), head in zip(folds, heads, strict=True)])
-        losses = -special.log_softmax(logits, axis=1)[np.arange(len(scored)), labels[scored]]
+        losses = LabelSpace.numbered(prior.shape[1]).log_loss(logits, labels[scored])
         if means and shares @ losses >= means[-1]:
             break
         means.append(shares @ losses)
-        error = float(np.linalg.norm(np.bincount(examples.ties[scored], shares * (losses - means[-1]))))
+        error = float(np.linalg.norm(np.bincount(examples.groups[scored], shares * (losses - means[-1]))))
     return next(c for c, mean in zip(SCALED_CS, means, strict=False) if not mean > means[-1] + error)
 
 
 def _folds(examples: Examples) -> list[Fold]:
     """Each fit's rows, and those that score it. Whole domains are left out, if that lets most images be scored."""
-    labels, ties = examples.labels, examples.ties
+    labels, groups = examples.labels, examples.groups
     by_domain = np.unique(examples.domains, return_inverse=True)[1] % FOLDS
-    for parts in (by_domain, dealt_parts(labels, ties, seed=0)):
+    for parts in (by_domain, draw_folds(labels, groups, seed=0)):
         folds = []
         for part in np.unique(parts):
-            fitted = np.flatnonzero(~np.isin(ties, ties[parts == part]))
+            fitted = np.flatnonzero(~np.isin(groups, groups[parts == part]))
             left_out = np.flatnonzero((parts == part) & np.isin(labels, labels[fitted]))
             if len(left_out) and len(np.unique(labels[fitted])) > 1:
                 folds.append((fitted, left_out))

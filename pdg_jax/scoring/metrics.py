@@ -12,16 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdg_jax.labels import require_known
-from pdg_jax.scoring.intervals import Resampled, clopper_pearson, interval_of_score, widening
+from pdg_jax.scoring.bootstrap import (
+    Resampled,
+    clopper_pearson,
+    draw_weights,
+    interval_of_score,
+    resamples_for,
+    widening,
+)
 
 CALIBRATION_BINS = 15
 # Past this many images times classes, AUC gets no interval.
 MOST_RESAMPLED_SCORES = 2_000_000
-# Resamples are scored together, until their weights are this many.
-WEIGHTS_AT_ONCE = 50_000
 # Noise raises these in almost every resample, so an interval would lie above the score itself.
 WITHOUT_INTERVAL = ("calibration_error", "majority_rate")
-# A mistaken group seldom ranks below every other image. One that ranks at random costs an AUC half as much.
+# A misclassified group seldom ranks below every other image. One that ranks at random costs an AUC half as much.
 AUC_SHARE = 0.5
 MEANS_OVER_CLASSES = ("balanced_accuracy", "macro_f1", "auc")
 
@@ -36,7 +41,7 @@ class Decision:
 
 
 class _AddedGroup(NamedTuple):
-    """The group that an interval adds to the sample; see `scoring.intervals`."""
+    """The group that an interval adds to the sample; see `scoring.bootstrap`."""
 
     label: int
     mistaken_for: int
@@ -121,8 +126,8 @@ class Scores:
 
         def with_added(score: np.ndarray, members: np.ndarray, size: float) -> np.ndarray:
             """For a score that is a mean over `members`."""
-            whole = weights @ members
-            return _ratio(score * whole + size * hits, whole + size * (hits + misses))
+            total = weights @ members
+            return _ratio(score * total + size * hits, total + size * (hits + misses))
 
         scores = {
             name: with_added(_ratio(weights @ (members & hit), weights @ members), members, added.sizes[name])
@@ -133,9 +138,9 @@ class Scores:
         actual = _sums_by(self.labels, weights, classes) + (wrong + correct) * own
         predicted = _sums_by(self.predictions, weights, classes) + wrong * other + correct * own
         right = _sums_by(self.labels, weights * self.right, classes) + correct * own
-        by_chance = (actual + predicted) @ grades**2
-        by_chance -= _ratio(2 * (actual @ grades) * (predicted @ grades), actual.sum(-1))
-        apart = (
+        chance_disagreement = (actual + predicted) @ grades**2
+        chance_disagreement -= _ratio(2 * (actual @ grades) * (predicted @ grades), actual.sum(-1))
+        disagreement = (
             weights @ (self.labels - self.predictions) ** 2 + size * misses * (added.label - added.mistaken_for) ** 2
         )
         aucs = np.tile(np.reshape([each.auc(weights) for each in rankings], (-1, len(weights))).T, (3, 1, 1))
@@ -146,7 +151,7 @@ class Scores:
             "balanced_accuracy": _mean_of_defined(_ratio(right, actual)),
             "macro_f1": _mean_of_defined(np.where(actual > 0, _ratio(2 * right, actual + predicted), np.nan)),
             "auc": _mean_of_defined(aucs),
-            "kappa": 1 - _ratio(apart, by_chance) if self.ordered else np.full(hits.shape, np.nan),
+            "kappa": 1 - _ratio(disagreement, chance_disagreement) if self.ordered else np.full(hits.shape, np.nan),
         }
         if self.decision and classes > 2:
             rarer = self._is_positive if self._is_positive.mean() < 0.5 else ~self._is_positive
@@ -168,15 +173,12 @@ class Scores:
     def _resampled(
         self, groups: np.ndarray, rankings: list[_Ranking], total: int, count: int, seed: int
     ) -> dict[str, Resampled]:
-        rng, size = np.random.default_rng(seed), max(WEIGHTS_AT_ONCE // len(groups), 1)
-        added, places = self._added_group(groups), np.r_[0, 1 + groups]
-        parts = [self._weighted(np.ones((1, len(places))), rankings, added)]
-        for start in range(0, count, size):
-            draws = np.asarray(rng.standard_exponential((min(size, count - start), 1 + total)))
-            parts.append(self._weighted(draws[:, places], rankings, added))
+        added = self._added_group(groups)
+        unweighted = self._weighted(np.ones((1, 1 + len(groups))), rankings, added)
+        parts = [self._weighted(weights, rankings, added) for weights in draw_weights(groups, total, count, seed)]
         found = {}
-        for name, ((_,), (estimate,), (_,)) in parts[0].items():
-            low, plain, high = np.hstack([part[name] for part in parts[1:]])
+        for name, ((_,), (estimate,), (_,)) in unweighted.items():
+            low, plain, high = np.hstack([part[name] for part in parts])
             spread = (plain - estimate) * (widening(added.groups_by_class) - 1 if name in MEANS_OVER_CLASSES else 0)
             found[name] = Resampled(estimate, low + spread, plain + spread, high + spread, total)
         return found
@@ -232,13 +234,8 @@ def _mean_of_defined(values: np.ndarray) -> np.ndarray:
     return _ratio(np.nansum(values, -1), (~np.isnan(values)).sum(-1))
 
 
-def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    return part / np.where(whole > 1e-9, whole, np.nan)
-
-
-def resamples_for(images: int) -> int:
-    """How many a bootstrap draws. Large sets get fewer, to bound the time."""
-    return 1000 if images <= 10_000 else 200
+def _ratio(part: np.ndarray, total: np.ndarray) -> np.ndarray:
+    return part / np.where(total > 1e-9, total, np.nan)
 
 
 def selection_score(by_domain: Iterable[float | None], pooled: float | None, pool: bool) -> float | None:

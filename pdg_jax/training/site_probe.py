@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
-import pandas as pd
 
 from pdg_jax.config import Settings
 from pdg_jax.data.checks.findings import dataset_findings
@@ -29,9 +28,10 @@ from pdg_jax.methods.base import Method
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
-from pdg_jax.scoring.heads import FOLDS, FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, dealt_parts, fit_probe
-from pdg_jax.scoring.intervals import Resampled, interval_of_mean
-from pdg_jax.scoring.metrics import resamples_for
+from pdg_jax.scoring.bootstrap import Resampled, interval_of_mean, resamples_for
+from pdg_jax.scoring.folds import FOLDS, draw_folds
+from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
+from pdg_jax.scoring.paired import resample_together
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import PredictionTable
 
@@ -70,25 +70,22 @@ class SiteProbe:
         require(len(set(labels[usable])) > 1, "The source images are all of one class, so there is nothing to probe.")
         groups = collection.ties
         sites = {str(name): each.index.to_numpy() for name, each in rows.loc[usable].groupby("domain")}
-        one_site = len(sites) == 1
-        if one_site:
+        if len(sites) == 1:
+            count = len(np.unique(groups[usable]))
+            require(
+                count >= FOLDS,
+                f"The data have one source site with {count} image(s) or group(s). Cross-validation within it needs "
+                f"{FOLDS} or more.",
+            )
+            drawn = draw_folds(labels[usable], groups[usable], seed=settings.seed)
+            parts = [usable[drawn == fold] for fold in range(FOLDS)]
             notes.append(
                 "The data have one source site, so none can be left out. The scores are from cross-validation within "
                 "it, and do not show how a backbone transfers to another site. data.domain_column names sites."
             )
-        elif one_class := [
-            name for name, own in sites.items() if metric in ("auc", "kappa") and len(set(labels[own])) < 2
-        ]:
-            require(
-                len(one_class) < len(sites),
-                f"Each source site has one class, so train.metric={metric} is undefined at all of them.",
-            )
-            notes.append(
-                f"These sites have one class, and so no {metric}. They only fit the probe: {listing(one_class)}."
-            )
-            sites = {name: own for name, own in sites.items() if name not in one_class}
-
-        parts = _parts_of_one_site(usable, labels, groups, settings.seed) if one_site else sites.values()
+        else:
+            sites = _with_defined_metric(sites, labels, metric, notes)
+            parts = list(sites.values())
         folds = [(usable[~np.isin(groups[usable], groups[part])], part) for part in parts]
         require(
             all(len(fitted) for fitted, _ in folds),
@@ -139,18 +136,15 @@ class SiteProbe:
         logits = np.zeros((len(labels), len(self.space)))
         examples = Examples(features, labels, self.collection.manifest.rows["domain"].to_numpy(), groups)
         for fitted, part in with_progress(self.folds, "Fitting probes", unit="probe"):
-            head = fit_probe(examples.at(fitted), len(self.space), c, balanced)
+            head = fit_probe(examples.take(fitted), len(self.space), c, balanced)
             logits[part] = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
         table = PredictionTable.of_logits(logits, self.space, labels=labels, groups=groups)
         return {name: table.take(own) for name, own in self.sites.items()}
 
     def resampled(self, tables: dict[str, PredictionTable]) -> list[Resampled]:
         """For each site. Every call draws the same resamples of its groups."""
-        count, by_site = resamples_for(sum(map(len, tables.values()))), []
-        for seed, table in enumerate(tables.values()):
-            groups, distinct = pd.factorize(table.groups)
-            by_site.append(table.scores().resampled(self.settings.train.metric, groups, len(distinct), count, seed))
-        return by_site
+        metric, count = self.settings.train.metric, resamples_for(sum(map(len, tables.values())))
+        return [resample_together([table], metric, count, seed)[0] for seed, table in enumerate(tables.values())]
 
 
 def undecided_pairs(resampled: Sequence[list[Resampled]]) -> set[tuple[int, int]]:
@@ -191,12 +185,15 @@ def _findings(collection: Collection, seed: int) -> list[Finding]:
     return [*found, scope_question(alike, "another domain")] if alike else found
 
 
-def _parts_of_one_site(rows: np.ndarray, labels: np.ndarray, groups: np.ndarray, seed: int) -> list[np.ndarray]:
-    count = len(np.unique(groups[rows]))
+def _with_defined_metric(
+    sites: dict[str, np.ndarray], labels: np.ndarray, metric: str, notes: list[str]
+) -> dict[str, np.ndarray]:
+    """The sites that can be scored. The others are named in `notes`."""
+    one_class = [name for name, rows in sites.items() if metric in ("auc", "kappa") and len(set(labels[rows])) < 2]
     require(
-        count >= FOLDS,
-        f"The data have one source site with {count} image(s) or group(s). Cross-validation within it needs "
-        f"{FOLDS} or more.",
+        len(one_class) < len(sites),
+        f"Each source site has one class, so train.metric={metric} is undefined at all of them.",
     )
-    parts = dealt_parts(labels[rows], groups[rows], seed)
-    return [rows[parts == part] for part in range(FOLDS)]
+    if one_class:
+        notes.append(f"These sites have one class, and so no {metric}. They only fit the probe: {listing(one_class)}.")
+    return {name: rows for name, rows in sites.items() if name not in one_class}

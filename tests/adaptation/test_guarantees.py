@@ -10,7 +10,6 @@ from pdg_jax.adaptation import fitting, refits
 from pdg_jax.adaptation.choosing import choose_step, mean_and_error, score_steps
 from pdg_jax.adaptation.conformal import guarantee
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
-from pdg_jax.adaptation.folds import draw_folds, out_of_fold
 from pdg_jax.adaptation.refits import fit_refit
 from pdg_jax.adaptation.shift import separability
 from pdg_jax.adaptation.site import Site, shuffled_groups
@@ -167,17 +166,6 @@ def test_rounding_moves_no_labelled_image_across_a_threshold(shift):
         assert scores[20:, 1].min() > fitted.threshold
         thresholds = special.logit([*fitted.set_thresholds, fitted.threshold])
         assert np.abs(special.logit(scores[:, [0, 1, 1]]) - thresholds).min() > 1e-4
-
-
-def test_folds_keep_groups_whole_and_spread_a_rare_class():
-    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(40), 3))
-    labels = (groups % 8 == 0).astype(int)
-    folds = draw_folds(labels, groups, 5)
-    assert pd.Series(folds).groupby(groups).nunique().max() == 1
-    assert np.bincount(folds, labels).tolist() == [3] * 5
-    assert out_of_fold(lambda fitted, held_out: held_out + np.isin(held_out, fitted), folds).tolist() == list(
-        range(120)
-    )
 
 
 def test_the_standard_error_counts_groups():

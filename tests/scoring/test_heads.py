@@ -38,7 +38,7 @@ def test_the_answers_do_not_depend_on_the_features_scale(inherited):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_logged_penalty_gives_the_same_head_and_an_absent_class_is_never_predicted(classes, caplog):
     caplog.set_level(logging.INFO, "pdg_jax")
-    examples = examples_of().at(np.arange(240) % 3 < classes)
+    examples = examples_of().take(np.arange(240) % 3 < classes)
     found = answers(fit_probe(examples, classes + 1, AUTO, False), examples.features)
     c = float(re.search(r"probe_c=([\d.e-]+)\.", caplog.text)[1])
     assert c == pytest.approx(SCALED_CS[0] / examples.features.var(0).sum(), rel=0.05)
@@ -56,16 +56,16 @@ def test_the_penalty_is_eased_for_a_signal_that_is_small_beside_the_other_featur
 
 def test_copies_of_a_picture_do_not_talk_the_penalty_down():
     once = examples_of(18, signal=0, domains=1)
-    copies = once.at(np.arange(18).repeat(5))
+    copies = once.take(np.arange(18).repeat(5))
     tied, untied = (
         np.linalg.norm(fit_probe(each, 3, AUTO, False)["head.kernel"])
-        for each in (copies, dataclasses.replace(copies, ties=np.arange(90)))
+        for each in (copies, dataclasses.replace(copies, groups=np.arange(90)))
     )
     assert untied > 2 * tied
 
 
 @pytest.mark.parametrize("rows", [[0], [0, 1], [0, 3, 6]])
 def test_next_to_no_images_still_give_a_head(rows):
-    examples = examples_of().at(np.array(rows))
+    examples = examples_of().take(np.array(rows))
     found = answers(fit_probe(examples, 3, AUTO, True), examples.features)
     assert found.argmax(1).tolist() == examples.labels.tolist()

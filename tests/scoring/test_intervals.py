@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring import metrics
-from pdg_jax.scoring.intervals import interval_of_mean
+from pdg_jax.scoring.bootstrap import interval_of_mean
 from pdg_jax.scoring.metrics import Decision, Scores
+from pdg_jax.scoring.paired import paired_interval
+from pdg_jax.scoring.table import PredictionTable
 
 NAMES = ("sensitivity", "specificity", "accuracy", "balanced_accuracy", "auc", "macro_f1", "kappa")
 TRIALS = 100
@@ -45,3 +48,15 @@ def test_a_perfect_score_has_room_below_it_and_the_calibration_error_has_no_inte
     assert intervals["sensitivity"] == pytest.approx(list(stats.binomtest(10, 10).proportion_ci()))
     assert all(0.6 < intervals[name][0] < 0.97 and intervals[name][1] == pytest.approx(1) for name in NAMES)
     assert intervals["calibration_error"] is None
+
+
+def test_a_paired_interval_matches_groups_by_name(monkeypatch):
+    """If the second model is never right alone, the difference is a share, with Clopper and Pearson's interval."""
+    monkeypatch.setattr("pdg_jax.scoring.paired.resamples_for", lambda images: 4000)
+    names, space = np.array([f"image {index}" for index in range(1000)]), LabelSpace.numbered(2)
+    first, second = (
+        PredictionTable.of_probabilities(np.eye(2)[right * 1], space, labels=np.ones(1000, int), groups=names)
+        for right in (np.arange(1000) < 600, np.arange(1000) < 500)
+    )
+    interval = paired_interval([[(first, second.take(np.arange(1000)[::-1]))]], "accuracy")
+    assert interval == pytest.approx(list(stats.binomtest(100, 1000).proportion_ci()), abs=2e-3)
