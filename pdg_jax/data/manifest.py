@@ -5,13 +5,14 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Finding, Outcome, require_answers
-from pdg_jax.errors import as_urls, listing, require
-from pdg_jax.labels import all_numbers
+from pdg_jax.errors import as_urls, bullets, listing, require
+from pdg_jax.labels import Labels, LabelSpace, all_numbers
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
@@ -27,14 +28,13 @@ class Account:
 
     reading: list[str] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
-    new_rules: list[str] = field(default_factory=list)
     # Whether a question is open without whose answer there can be no manifest.
     refused: bool = False
 
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
 
-    def remark(
+    def report(
         self,
         kind: str,
         items: Iterable[object],
@@ -67,7 +67,6 @@ class Account:
     def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
         self.reading += [prefix + sentence for sentence in other.reading]
         self.remarks += [dataclasses.replace(each, message=prefix + each.message) for each in other.remarks]
-        self.new_rules += other.new_rules
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Manifest:
 
     file    where the image is; `readers.embedded.read_bytes` reads it
     path    what predictions call it
-    label   one of `classes`
+    label   one of `classes`; blank only if the labels were read as optional
     domain  one of `domains`
     group   a patient, lesion or slide; blank if the image is a group of its own
     split   train, validation or test; blank if the data supply no split
@@ -89,59 +88,79 @@ class Manifest:
     domains: tuple[str, ...]
     # How a benchmark's files differ from the published ones.
     notes: tuple[str, ...] = ()
-    # Whether `classes` are grades, lowest first: `data.classes` gave their order, or all are numbers.
-    ordered: bool = False
+    kind: Literal["classes", "grades"] = "classes"
     # Sentences that say which folder level or column became the domain, split, class and group.
     reading: tuple[str, ...] = ()
     remarks: tuple[Finding, ...] = ()
-    # The rules that shaped `rows` and that the first release lacked. They explain why its runs' fingerprints differ.
-    new_rules: tuple[str, ...] = ()
     # The names in `data.sources`. Each begins the names of its groups, and of its domains if it has several.
     sources: tuple[str, ...] = ()
 
+    @property
+    def space(self) -> LabelSpace:
+        return LabelSpace(self.classes, self.kind)
+
+    @property
+    def ordered(self) -> bool:
+        return self.space.ordered
+
+    @property
+    def labels(self) -> Labels:
+        return self.space.encode(self.rows["label"])
+
     @classmethod
     def create(
-        cls, rows: pd.DataFrame, classes: Sequence[str] = (), notes: Sequence[str] = (), account: Account | None = None
+        cls,
+        rows: pd.DataFrame,
+        classes: Sequence[str] = (),
+        notes: Sequence[str] = (),
+        log: Account | None = None,
+        blank_labels: bool = False,
     ) -> "Manifest":
-        """From `file` and `label`, and any of the other columns. Names that are the same once `folded` become one."""
-        account = account or Account()
-        account.stop_if_refused()
+        """From `file` and `label`, and any of the other columns. Spellings of one name are merged."""
+        log = log or Account()
+        log.stop_if_refused()
         check_rows(len(rows))
         require(len(rows), "The data have no labelled images.")
         defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": "", "split_folder": ""}
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
         rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder"]]
-        rows = rows.fillna({"split_folder": ""}).astype(str).reset_index(drop=True)
+        rows = rows.fillna({"label": "", "split_folder": ""}).astype(str).reset_index(drop=True)
         rows["path"] = rows["path"].map(as_urls)
-        rows = rows.assign(**{role: _one_spelling(rows[role], role, account) for role in ("label", "domain", "group")})
+        rows = rows.assign(**{role: _one_spelling(rows[role], role, log) for role in ("label", "domain", "group")})
         check_classes(rows["label"].nunique())
-        classes = tuple(classes) or sorted_classes(rows["label"].unique())
-        return cls(
-            rows,
-            classes,
-            domains=tuple(sorted(rows["domain"].unique())),
-            notes=tuple(notes),
-            ordered=all_numbers(classes),
-            reading=tuple(account.reading),
-            remarks=tuple(account.remarks),
-            new_rules=tuple(dict.fromkeys(account.new_rules)),
+        space = LabelSpace(tuple(classes) or sorted_classes(set(rows["label"].unique()) - {""}))
+        unknown = rows["path"][~space.encode(rows["label"]).known & ~(blank_labels & (rows["label"] == ""))]
+        require(
+            unknown.empty,
+            f"{len(unknown):,} image(s) have a blank or unknown label. Give each its class:{bullets(unknown)}",
         )
+        domains, reading = tuple(sorted(rows["domain"].unique())), tuple(log.reading)
+        return cls(rows, space.names, domains, tuple(notes), reading=reading, remarks=tuple(log.remarks))
+
+    def unknown_labels(self, space: LabelSpace) -> list[str]:
+        """The labels that are not in `space` under any spelling."""
+        known = set(map(folded, space.names))
+        return [name for name in self.rows["label"].unique() if name and folded(name) not in known]
+
+    def in_space(self, space: LabelSpace) -> "Manifest":
+        """Returns a copy with the classes of `space`, in its spelling. Check `unknown_labels` first."""
+        known = {folded(name): name for name in space.names} | {"": ""}
+        labels = self.rows["label"].map({name: known[folded(name)] for name in self.rows["label"].unique()})
+        return dataclasses.replace(self, rows=self.rows.assign(label=labels), classes=space.names, kind=space.kind)
 
     def with_grades(self, listed: str) -> "Manifest":
         """Returns a copy whose classes are those of `data.classes`, in its order and spelling."""
-        classes = tuple(name.strip() for name in listed.split(","))
-        known = {folded(name): name for name in classes}
-        require(all(classes) and len(known) == len(classes), f"data.classes has a blank or a repeated name: {listed}")
-        labels = {name: known.get(folded(name)) for name in self.rows["label"].unique()}
-        unlisted = sorted(name for name, label in labels.items() if label is None)
+        space = LabelSpace(tuple(name.strip() for name in listed.split(",")), "grades")
+        distinct = set(map(folded, space.names)) - {""}
+        require(len(distinct) == len(space), f"data.classes has a blank or a repeated name: {listed}")
+        unlisted = sorted(self.unknown_labels(space))
         require(
             not unlisted,
-            f"The data have labels that data.classes lacks: {listing(unlisted)}. It has {listing(classes)}. "
+            f"The data have labels that data.classes lacks: {listing(unlisted)}. It has {listing(space.names)}. "
             "Add them, or rename or drop them with data.label_map.",
         )
-        rows = self.rows.assign(label=self.rows["label"].map(labels))
-        reading = (*self.reading, f"The classes are grades, in the order of data.classes: {listing(classes, 12)}.")
-        return dataclasses.replace(self, rows=rows, classes=classes, ordered=True, reading=reading)
+        sentence = f"The classes are grades, in the order of data.classes: {listing(space.names, 12)}."
+        return dataclasses.replace(self.in_space(space), reading=(*self.reading, sentence))
 
 
 def infers_roles(config: DataConfig) -> bool:
@@ -201,12 +220,11 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=float) if all_numbers(names) else names)
 
 
-def _one_spelling(names: pd.Series, role: str, account: Account) -> pd.Series:
+def _one_spelling(names: pd.Series, role: str, log: Account) -> pd.Series:
     """The commonest spelling stands for all, unless it has characters that only look like another's."""
     if role == "label" and (plain := _plain_numbers(names.unique())):
         examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
-        account.say(f"Labels are read as plain numbers: {examples}.")
-        account.new_rules.append(f"labels are now read as plain numbers ({examples})")
+        log.say(f"Labels are read as plain numbers: {examples}.")
         names = names.map(plain).fillna(names)
     spellings: dict[str, list[str]] = {}
     for name in names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist():
@@ -215,9 +233,7 @@ def _one_spelling(names: pd.Series, role: str, account: Account) -> pd.Series:
     chosen = {name: min(each, key=_has_lookalikes) for each in merged for name in each}
     if merged:
         examples = listing((" = ".join(map(repr, each)) for each in merged), 4, "; ")
-        account.say(f"Spellings of one {role} are merged: {examples}.")
-    if any(role == "group" or len({_tidied(name).casefold() for name in each}) > 1 for each in merged):
-        account.new_rules.append(f"spellings of one {role} are now merged ({examples})")
+        log.say(f"Spellings of one {role} are merged: {examples}.")
     if role != "group":
         chosen = {name: _tidied(chosen.get(name, name)) for each in spellings.values() for name in each}
     return names.map(chosen).fillna(names) if chosen else names

@@ -10,8 +10,7 @@ from PIL import Image
 
 from pdg_jax.config import DataConfig, SourceConfig
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.readers.sources import anchored, read_manifest
-from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.readers.sources import anchored, open_source, read_manifest
 from pdg_jax.errors import BucketError, UserError
 from pdg_jax.files import buckets
 from tests.buckets import upload
@@ -49,7 +48,7 @@ def test_a_tree_reads_as_on_a_disk(folder, bucket):
     assert there.fingerprint == load(folder / "images").fingerprint
     paths = [f"{bucket}/images/{name}" for name in NAMES]
     assert list(there.manifest.rows["path"]) == paths
-    assert [each.name for each in unlabelled_files(DataConfig(path=f"{bucket}/images"))] == paths
+    assert [each.name for each in open_source(DataConfig(path=f"{bucket}/images")).files()] == paths
 
 
 @pytest.mark.parametrize(

@@ -77,10 +77,10 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     among_numbers = len(words) < len(classes) - len(words)
     odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(folded(name)))]
     tests = [name for name in doubtful if split_name(name) == ("test", "")]
-    account = Account()
-    account.remark("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", "")
-    account.remark("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", "")
-    for found in (*account.remarks, *several_findings(classes)):
+    log = Account()
+    log.report("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", "")
+    log.report("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", "")
+    for found in (*log.remarks, *several_findings(classes)):
         if changes := {name: "" for (name,) in found.examples if name in doubtful}:
             yield question(found, f"{found.advice} To leave out their images".strip(), changes)
 
@@ -101,16 +101,16 @@ def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
 def group_remarks(names: Iterable[str]) -> list[Finding]:
     """On ids that may part one patient's images, or pool several patients'."""
     names = list(names)
-    account = Account(remarks=list(near_spellings(names, "group")))
+    log = Account(remarks=list(near_spellings(names, "group")))
     shortened = [name for name in names if SHORTENED_ID.fullmatch(folded(name))]
-    account.remark(
+    log.report(
         "shortened_ids",
         shortened,
         f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}.",
         "Export that column as text, or name another with data.group_column; data.group_column='' does without groups.",
         Outcome.QUESTION,
     )
-    return account.remarks
+    return log.remarks
 
 
 def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
@@ -140,7 +140,7 @@ def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
 
 
 def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
-    config, rows, account = dataset.config, dataset.manifest.rows, Account()
+    config, rows, log = dataset.config, dataset.manifest.rows, Account()
     named = split_names(dataset.manifest.domains)
     domains = [name for name in dataset.sources if name in named and named[name].split != "train"]
     # Such a name may be a mere word, as in `test_bench`, or the config may have dealt with it.
@@ -151,7 +151,7 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
     for name in domains:
         keys["target" if named[name].split == "test" else "validation_domains"].append(name)
     held_out = [f"data.{key}={shlex.quote(','.join(filter(None, names)))}" for key, names in keys.items() if any(names)]
-    account.remark(
+    log.report(
         "split_as_domain",
         domains,
         f"domain(s) are named like a validation or test split, and yet train: {listing(domains)}.",
@@ -159,7 +159,7 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
         Outcome.QUESTION if doubtful and not meant else Outcome.FACT,
         "domain(s) that are named like a validation or test split are among the sources.",
     )
-    return account.remarks
+    return log.remarks
 
 
 def _validation(dataset: Dataset) -> Iterator[Finding]:

@@ -18,9 +18,9 @@ from pdg_jax.files.storage import cache_folder, fingerprint
 def read_catalogue(names: str) -> Manifest:
     """Names are comma-separated. The domain is the `domain` feature, else the config's name, else the split."""
     builders = [_builder(name.strip()) for name in names.split(",")]
-    account = Account()
-    rows = pd.concat([_unpacked(builder, len(builders) > 1, account) for builder in builders])
-    return Manifest.create(rows, account=account)
+    log = Account()
+    rows = pd.concat([_unpacked(builder, len(builders) > 1, log) for builder in builders])
+    return Manifest.create(rows, log=log)
 
 
 def _builder(name: str) -> Any:
@@ -45,7 +45,7 @@ def _builder(name: str) -> Any:
     return builder
 
 
-def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
+def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
     features = builder.info.features
     image, label = _feature(builder, "image", tfds.features.Image), _feature(builder, "label", tfds.features.ClassLabel)
     stored = sorted((each.name, each.stat().st_mtime_ns) for each in Path(builder.data_dir).iterdir())
@@ -69,10 +69,10 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
     if "domain" not in features:
         domain = "its name" if by_config else "its split"
         table["domain"] = (builder.info.config_name or builder.name) if by_config else table["part"]
-    account.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
+    log.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
     if "domain" in features or by_config:
         splits = sorted(table["part"].unique())
-        account.remark(
+        log.report(
             "splits_pooled",
             splits if len(splits) > 1 else [],
             f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",
@@ -81,7 +81,7 @@ def _unpacked(builder: Any, by_config: bool, account: Account) -> pd.DataFrame:
         )
     if unlabelled := builder.info.splits.total_num_examples - len(table):
         message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."
-        account.add("labels_dropped", message, "Its owner withholds them.", note=message)
+        log.add("labels_dropped", message, "Its owner withholds them.", note=message)
     return table.assign(file=f"{folder}{os.sep}" + table["path"], path=f"{builder.info.full_name}/" + table["path"])
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import pandas as pd
 
@@ -9,17 +10,19 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.id_names import id_kind
 from pdg_jax.data.readers.levels import SITE
-from pdg_jax.data.readers.patients import Ids, column_ids
-from pdg_jax.data.readers.sheets import Table, keys_for, whole_numbers
+from pdg_jax.data.readers.patients import Ids, column_ids, differs_within_groups
+from pdg_jax.data.readers.sheets import Table, either, keys_for, whole_numbers
 from pdg_jax.data.readers.supplied_split import may_be_split
-from pdg_jax.errors import UserError, listing
+from pdg_jax.errors import UserError
 
 ROLES = ("path", "label", "domain", "group", "split")
 SITE_HEADING = re.compile(rf"({SITE}|facility)[ _-]?(id|name|code|no)?")
+# For `predict --groups`, where a missed site would merge patients. A site on the body does not count.
+ANY_SITE_HEADING = re.compile(rf"(?!.*(anatom|body|lesion|biopsy)).*({SITE}|domain|source|cohort|data ?set|facility).*")
 LABEL_HEADING = re.compile(r".*label.*|dx|diagnosis|class([ _-]?(name|id))?|target|category|finding|grade|level")
 
 
-def named_columns(table: Table, config: DataConfig, needed: Iterable[str], account: Account) -> dict[str, int]:
+def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: Account) -> dict[str, int]:
     """By role. Any but the `needed` may be absent under its default name. One that the user named must be there."""
     columns = {}
     for role in ROLES:
@@ -29,7 +32,7 @@ def named_columns(table: Table, config: DataConfig, needed: Iterable[str], accou
                 columns[role] = table.position(name, f"data.{role}_column")
             except UserError as error:
                 usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(folded(each))]
-                account.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
+                log.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
     return columns
 
 
@@ -61,19 +64,29 @@ def held_out_names(config: DataConfig) -> set[str]:
     return {plain_domain(name) for each in lists for name in (each, *each.split(","))} - {""}
 
 
-def ask_for_domain(spare: SpareColumns, rows: pd.DataFrame, split: str, config: DataConfig, account: Account) -> None:
+def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, log: Account) -> None:
+    if headings := [name for name, cells in sites.items() if differs_within_groups(cells, groups)]:
+        log.ask(
+            "unread_domain_column",
+            f"The column {either(headings)} of {path} may give the site, and differs within a group.",
+            f"If each site numbers its own patients, set {keys_for('domain', headings)}; if not, "
+            "data.domain_column=''.",
+        )
+
+
+def ask_for_domain(spare: SpareColumns, rows: pd.DataFrame, split: str, config: DataConfig, log: Account) -> None:
     """For a table with no domain. `split` is the heading of its split, whose `test` needs no `data.target`."""
     wanted = held_out_names(config)
     columns = spare.cells(rows, [name for name in spare.headings if name != split])
     if holding := [name for name, cells in columns.items() if wanted & set(map(plain_domain, cells.unique()))]:
-        account.refuse(
+        log.refuse(
             f"The held-out domain, {config.target or config.validation_domains}, is a value of the column "
-            f"{listing(map(repr, holding), separator=' or ')}, which is not read as the domain.",
+            f"{either(holding)}, which is not read as the domain.",
             f"Set {keys_for('domain', holding)}.",
         )
     elif sites := [name for name in spare.sites if name in columns and columns[name].nunique() > 1]:
-        account.ask(
+        log.ask(
             "unread_domain_column",
-            f"The column {listing(map(repr, sites), separator=' or ')} may say which site each image is from.",
+            f"The column {either(sites)} may say which site each image is from.",
             f"If so, set {keys_for('domain', sites)}; to pool all images as one domain, data.domain_column=''.",
         )

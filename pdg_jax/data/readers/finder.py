@@ -28,6 +28,8 @@ class Found(NamedTuple):
     # Whether the file lies elsewhere than the cell says, and whether that overrules folders that the cell names.
     searched: bool = False
     moved: bool = False
+    # Whether it seems to be another file of the same name, such as a mask. Only `find_all` can tell.
+    namesake: bool = False
 
 
 class Finder:
@@ -70,15 +72,15 @@ class Finder:
             return "is a path from another machine, and no file here has its name"
         return "is not there"
 
-    def namesakes(self, cells: Sequence[str], results: Sequence[Found]) -> list[bool]:
-        """Marks the rows whose own file seems to be missing, so that a search gave another of its name, such as a mask.
+    def find_all(self, cells: Sequence[str]) -> list[Found]:
+        """Also marks the namesakes: the rows whose own file seems to be missing, though a search found one.
 
         They needed a search although others of their folder did not, or most of the table's did not; or the search
         ended among masks, or at the file of a row that names other folders.
         """
         folders = [_cut(cell)[0] for cell in cells]
         plain = {folder: folded(os.path.normpath(folder)) for folder in set(folders)}
-        rows = [(plain[folder], found) for folder, found in zip(folders, results, strict=True)]
+        rows = [(plain[folder], self.find(cell)) for folder, cell in zip(folders, cells, strict=True)]
         direct = [folder for folder, found in rows if len(found.files) == 1 and not found.searched]
         searched = [found for _, found in rows if len(found.files) == 1 and found.searched]
         most, in_place = len(direct) > sum(not found.moved for found in searched), set(direct)
@@ -93,7 +95,7 @@ class Finder:
             doubtful = len(claims[found.files[0]]) > 1 if found.moved else most or folder in in_place
             return doubtful or any(map(COMPANIONS.fullmatch, unasked))
 
-        return list(itertools.starmap(is_namesake, rows))
+        return [found._replace(namesake=True) if is_namesake(folder, found) else found for folder, found in rows]
 
     def _search(self, folder: str, name: str, listed: "_Listing") -> Found:
         """A file elsewhere must agree with the cell's folders: one site's `1.jpg` is not another's."""

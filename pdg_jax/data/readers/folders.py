@@ -26,7 +26,7 @@ from pdg_jax.data.readers.patient_folders import folder_below, levels_key, level
 from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, lacks_preamble, printable
+from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, printable
 from pdg_jax.errors import as_urls, bullets, listing, require
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
@@ -64,7 +64,7 @@ class Contents:
         return any(is_shard(file) or is_numbered_shard(file) for file in self.parquet)
 
 
-def tree_rows(contents: Contents, config: DataConfig, account: Account) -> pd.DataFrame:
+def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFrame:
     """Without `data.levels`, the folders' names and depths decide, and the domains that the config names."""
     levels, infers = config.levels, infers_roles(config)
     domains = [] if config.benchmark else f"{config.target},{config.validation_domains}".split(",")
@@ -77,13 +77,11 @@ def tree_rows(contents: Contents, config: DataConfig, account: Account) -> pd.Da
     if levels:
         roles = given_roles(counts, levels)
     elif roles := split_folders_as_domains(counts, domains):
-        account.say("The top folders are domains, since data.target or data.validation_domains names one.")
-        if any("split" in each for each in roles.values()):
-            account.new_rules.append("folders named for validation or test no longer train")
+        log.say("The top folders are domains, since data.target or data.validation_domains names one.")
     else:
-        roles = inferred_roles(counts, account)
+        roles = inferred_roles(counts, log)
         if infers and roles:
-            roles = with_patient_folders(roles, counts, domains, account)
+            roles = with_patient_folders(roles, counts, domains, log)
     _refuse_strays(
         contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
@@ -92,18 +90,16 @@ def tree_rows(contents: Contents, config: DataConfig, account: Account) -> pd.Da
     for role, column in COLUMNS.items():
         if used := {folder: each[role] for folder, each in roles.items() if role in each}:
             rows[column] = [used[folder][1] if folder in used else "" for folder in folders]
-            account.say(_described(role, used))
+            log.say(_described(role, used))
         elif role != "group" or not infers:
-            account.say(f"No folder level gives a {role}.")
+            log.say(f"No folder level gives a {role}.")
     split_folders = {folder: folder[each["split"][0]] for folder, each in roles.items() if "split" in each}
     rows["split_folder"] = [split_folders.get(folder, "") for folder in folders]
     if infers:
-        rows["group"] = find_groups(rows.assign(**_below_classes(roles, folders)), root, config, account)
+        rows["group"] = find_groups(rows.assign(**_below_classes(roles, folders)), root, config, log)
     if not levels:
-        _ask_about_unlikely_classes(roles, config, account)
-    if example := next(filter(lacks_preamble, files), None):
-        account.new_rules.append(f"DICOM files with no extension and no preamble are now read, such as {example}")
-    _remark_on_other_files(contents, config, account)
+        _ask_about_unlikely_classes(roles, config, log)
+    _remark_on_other_files(contents, config, log)
     return rows
 
 
@@ -158,13 +154,13 @@ def _below_classes(roles: dict[Folder, Roles], folders: list[Folder]) -> dict[st
     return {"folder": [below[folder] for folder in folders], "levels": [levels[folder] for folder in folders]}
 
 
-def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, account: Account) -> None:
+def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, log: Account) -> None:
     labels = {each["class"][1] for each in roles.values()}
     labels = {name for name in labels if folded(name) not in parse_map(config.label_map)}
     kinds = sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels"))
     # `raw` beside `cooked` is a class, and so is `photos` beside `drawings`.
     if len(kinds) > 1 or re.fullmatch("(?i)images|imgs|masks|labels", "".join(kinds)):
-        account.remark(
+        log.report(
             "unlikely_class",
             kinds,
             f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}.",
@@ -173,19 +169,19 @@ def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, 
         )
 
 
-def _remark_on_other_files(contents: Contents, config: DataConfig, account: Account) -> None:
+def _remark_on_other_files(contents: Contents, config: DataConfig, log: Account) -> None:
     others = [file for file in contents.parquet + contents.others if not is_paperwork(file)]
     undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
     converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
     lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
-    account.remark(
+    log.report(
         "formats_unread",
         map(printable, sorted(lost)),
         f"file(s) under {contents.root} are images in a format that cannot be read.",
         "Convert them to PNG, or leave them out with data.skip_unreadable=True.",
         Outcome.QUESTION,
     )
-    account.remark(
+    log.report(
         "files_ignored",
         [printable(file) for file in others if file not in lost],
         f"file(s) under {contents.root} have no image's extension, and are left out.",

@@ -6,22 +6,20 @@ data have other codes and no other classes, or if the user gives the map. Otherw
 """
 
 import dataclasses
-import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import folded
-from pdg_jax.data.readers import parquet
-from pdg_jax.data.readers.folders import Contents
+from pdg_jax.data.manifest import Manifest, folded
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.patients import NO_PATTERN
-from pdg_jax.data.readers.sheets import NoHeader, Table
-from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing, read_manifest
-from pdg_jax.data.readers.tables import one_hot_columns, open_table
-from pdg_jax.errors import UserError, require
+from pdg_jax.data.readers.sheets import NoHeader
+from pdg_jax.data.readers.source import Source
+from pdg_jax.data.readers.sources import open_source
+from pdg_jax.data.readers.tables import one_hot_columns
+from pdg_jax.errors import bullets, listing, require
 from pdg_jax.files.spreadsheets import as_text
+from pdg_jax.labels import LabelSpace
 
 MARKED = "class {}"
 
@@ -38,30 +36,34 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
     if config.benchmark:
         return config
     unset = {key: task[key] for key in task if task[key] and getattr(config, key) == getattr(DataConfig, key)}
-    table = None
-    if located := table_at(config):
-        try:
-            config, table = _with_headings(config, *located, unset)
-        except NoHeader:  # The reader says more about it.
-            return config
-    if "group_scope" in unset:
-        config = dataclasses.replace(config, group_scope=unset["group_scope"])
-    if unset.get("group_pattern", NO_PATTERN) != NO_PATTERN and _pattern_fits(unset["group_pattern"], config, table):
-        config = dataclasses.replace(config, group_pattern=unset["group_pattern"])
-    if not config.label_column:
+    try:
+        source = open_source(config).with_headings({key: unset[key] for key in unset if key.endswith("_column")})
+    except NoHeader:  # The reader gives a fuller message.
         return config
-    inherited = {old: new for old, new in parse_map(unset.get("label_map", ())).items() if old or not blanks}
-    return _with_label_map(config, classes, inherited, table)
+    keys = {"group_scope": unset.get("group_scope", config.group_scope)}
+    if unset.get("group_pattern", NO_PATTERN) != NO_PATTERN and source.fits_group_pattern(unset["group_pattern"]):
+        keys["group_pattern"] = unset["group_pattern"]
+    if source.config.label_column:
+        inherited = {old: new for old, new in parse_map(unset.get("label_map", ())).items() if old or not blanks}
+        if label_map := _label_map(source, classes, inherited):
+            keys["label_map"] = _pairs(label_map)
+    return dataclasses.replace(source.config, **keys)
 
 
-def table_at(config: DataConfig) -> tuple[Path, list[str]] | None:
-    """If the data are one table: its path, and the Parquet files that it is or holds."""
-    if not config.path or config.path.startswith(SCHEMES) or config.sources or config.benchmark:
-        return None
-    path = existing(config.path)
-    if path.is_dir():
-        return (path, contents.parquet) if (contents := Contents.of(path)).are_shards else None
-    return (path, [str(path)] if parquet.is_parquet(path.name) else []) if path.suffix.lower() in TABLES else None
+def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], task: dict[str, Any]) -> Manifest:
+    """The images that `adapt` is given, of which all, some or none have one of the model's `classes`."""
+    config, space = with_task(config, classes, task, blanks=True), LabelSpace(classes)
+    manifest = open_source(config).manifest("optional", [*classes, *parse_map(task.get("label_map", ()))])
+    if not config.label_column:
+        manifest = dataclasses.replace(manifest, rows=manifest.rows.assign(label=""))
+    unknown = manifest.unknown_labels(space)
+    require(
+        not unknown,
+        f"{config.path} has labels that the model does not know: {listing(unknown)}. It knows {listing(classes)}. "
+        "Correct them, blank them, or rename them with --config.data.label_map=FROM=TO. They are those of:"
+        + bullets(manifest.rows["path"][manifest.rows["label"].isin(unknown)], 3),
+    )
+    return manifest.in_space(space)
 
 
 def renamed_classes(classes: Iterable[str], *maps: dict[str, str]) -> set[str]:
@@ -69,68 +71,18 @@ def renamed_classes(classes: Iterable[str], *maps: dict[str, str]) -> set[str]:
     return {name for name in classes for each in maps if folded(each.get(folded(name), name)) != folded(name)}
 
 
-def _with_headings(
-    config: DataConfig, path: Path, shards: list[str], unset: dict[str, Any]
-) -> tuple[DataConfig, Table]:
-    try:
-        by_models_heading = dataclasses.replace(config, path_column=unset.get("path_column", config.path_column))
-        table, _ = open_table(path, by_models_heading, shards)
-    except NoHeader:
-        table, _ = open_table(path, config, shards)
-    headings = {key: name for key, name in unset.items() if key.endswith("_column")}
-    # A heading may also list one-hot columns.
-    found = {key: name for key, name in headings.items() if table.has(name) or all(map(table.has, name.split(",")))}
-    return dataclasses.replace(config, **found), table
-
-
-def cells_of(config: DataConfig, headings: Iterable[str]) -> dict[str, set[str]]:
-    """The distinct cells under each of these headings that the table has. It is opened anew, as it reads only once."""
-    located = table_at(config)
-    assert located
-    table, _ = open_table(located[0], config, located[1])
-    wanted = {folded(name): name for name in headings}
-    columns = {wanted[folded(name)]: at for at, name in enumerate(table.header) if folded(name) in wanted}
-    rows = table.read({f"cell {name}": at for name, at in columns.items()}) if columns else {}
-    return {name: set(rows[f"cell {name}"]) for name in columns}
-
-
-def _column(config: DataConfig, heading: str) -> list[str]:
-    return list(cells_of(config, [heading]).get(heading, ()))
-
-
-def _pattern_fits(pattern: str, config: DataConfig, table: Table | None) -> bool:
-    if table is not None:
-        names = [] if table.has(config.group_column) else _column(config, config.path_column)
-    elif config.sources or config.path.startswith(SCHEMES):
-        return bool(config.sources)
-    else:
-        path = existing(config.path)
-        names = [Path(file).relative_to(path).as_posix() for file in Contents.of(path).images] if path.is_dir() else []
-    return any(re.search(pattern, name) for name in names)
-
-
-def _labels_found(config: DataConfig, label_map: dict[str, str], table: Table | None) -> set[str]:
-    """Folded, and before any map."""
-    if table is not None:
-        return set(map(folded, one_hot_columns(table, config, label_map) or _column(config, config.label_column)))
-    try:
-        return set(map(folded, read_manifest(dataclasses.replace(config, label_map=(), classes="")).classes))
-    except UserError:  # They may have no labels. Any other fault is told when they are read.
-        return set()
-
-
-def _with_label_map(
-    config: DataConfig, classes: Sequence[str], inherited: dict[str, str], table: Table | None
-) -> DataConfig:
+def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]) -> dict[str, str]:
+    """The map by which to read the new data. Empty if their config needs no change."""
+    config, table = source.config, source.table
     if table is None and not inherited:
-        return config
+        return {}
     given, known = parse_map(config.label_map), {folded(name): name for name in classes}
-    found = _labels_found(config, given or inherited, table)
+    found = set(map(folded, source.raw_labels(given or inherited)))
     # The tables that we write have these, with an apostrophe before a class such as +ve.
     spellings = {folded(each): name for name in classes for each in (MARKED.format(name), as_text(name))}
     ours = {cell: name for cell, name in spellings.items() if cell in found and cell not in known}
     if given:
-        return dataclasses.replace(config, label_map=_pairs(known | given | ours)) if ours else config
+        return known | given | ours if ours else {}
 
     marked = {name for cell, name in ours.items() if cell == folded(MARKED.format(name))}
     doubtful = found & set(map(folded, renamed_classes(classes, inherited) | marked))
@@ -145,8 +97,8 @@ def _with_label_map(
     if not (has_codes or ours):
         # One-hot columns are found by the map's keys.
         one_hot = table is not None and one_hot_columns(table, config, inherited) and found <= set(inherited)
-        return dataclasses.replace(config, label_map=_pairs(inherited)) if one_hot else config
-    return dataclasses.replace(config, label_map=_pairs(_only(known, found) | inherited | ours))
+        return inherited if one_hot else {}
+    return _only(known, found) | inherited | ours
 
 
 def _only(label_map: dict[str, str], keys: set[str]) -> dict[str, str]:

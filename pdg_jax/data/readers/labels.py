@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.manifest import Account, Manifest, folded
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.sheets import whole_numbers
 from pdg_jax.errors import bullets, listing, require
@@ -40,7 +41,16 @@ def map_key(pairs: Sequence[str], labels: Iterable[str], changes: dict[str, str]
     return f"data.label_map={shlex.quote(','.join(map('='.join, entries.items())))}"
 
 
-def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, account: Account) -> pd.DataFrame:
+def relabelled(manifest: Manifest, config: DataConfig) -> Manifest:
+    """Applies the label map to data that are not a table. A table applies it earlier, to name rows by number."""
+    if not config.label_map:
+        return manifest
+    log = Account(list(manifest.reading), list(manifest.remarks))
+    rows = mapped(manifest.rows, config.label_map, config.path, manifest.rows["path"], log)
+    return Manifest.create(rows, notes=manifest.notes, log=log)
+
+
+def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, log: Account) -> pd.DataFrame:
     """Applies a label map. `where` is the source, and `names` what messages call each row.
 
     A label that the map leads to needs no entry of its own, and a map of blanks and placeholders alone leaves the
@@ -53,17 +63,17 @@ def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Se
     lacking = [name for name, new in renamed.items() if new is None]
     unmapped = rows["label"].isin(lacking)
     if lacking:
-        account.refuse(
+        log.refuse(
             f"{where}: {unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)}). Add "
             f"LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}"
         )
         renamed |= {name: name for name in lacking}
     changes = [f"{old or 'a blank'} to {new}" for old, new in sorted(renamed.items()) if new and new != old]
     if changes:
-        account.say(f"The label map turns {listing(changes, 12)}.")
+        log.say(f"The label map turns {listing(changes, 12)}.")
     labels = rows["label"].map(renamed)
     dropped = listing(sorted(old or "a blank" for old, new in renamed.items() if not new))
-    account.remark(
+    log.report(
         "labels_dropped",
         names[labels == ""],
         f"image(s) are left out, because the label map drops {dropped}.",

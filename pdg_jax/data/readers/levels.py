@@ -76,7 +76,7 @@ def split_folders_as_domains(images: dict[Folder, int], domains: Iterable[str]) 
     return found
 
 
-def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, Roles]:
+def inferred_roles(images: dict[Folder, int], log: Account) -> dict[Folder, Roles]:
     """Takes out the folders that name splits and those that only wrap others. The rest are `domain/class` or `class`.
 
     `images` counts each folder's images, since the depth of most decides. A folder of another depth gets no role.
@@ -89,7 +89,6 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
     for folder, count in images.items():
         depths[min(len(levels[folder]), 2)] += count
     depth = max(depths, key=lambda each: (depths[each], each))
-    any_split = any(splits.values())
 
     shifted = any(names and names[0][0] > 0 for names in levels.values())
     if (
@@ -102,7 +101,7 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
     else:
         fitting = [folder for folder in images if depth and min(len(levels[folder]), 2) == depth]
     wrappers = set(tree.wrappers)
-    if depth == 1 and not any_split and wrappers and all(len(each) == 1 for each in wrappers):
+    if depth == 1 and not any(splits.values()) and wrappers and all(len(each) == 1 for each in wrappers):
         # The only folder above the classes is a domain.
         depth, wrappers = 2, set()
         levels = {folder: [(0, folder[0]), *names] for folder, names in levels.items()}
@@ -112,11 +111,9 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
         if split := splits[folder]:
             roles["split"] = split
     if wrappers:
-        names = listing(sorted({each[-1] for each in wrappers}))
-        account.say(f"Folders that only wrap others are passed through: {names}.")
-        account.new_rules.append(f"folders that only wrap others are now passed through ({names})")
+        log.say(f"Folders that only wrap others are passed through: {listing(sorted({at[-1] for at in wrappers}))}.")
     unusual = {each[-1] for each in wrappers if not is_usual_wrapper(each)}
-    account.remark(
+    log.report(
         "folders_passed_through",
         sorted(unusual) if depth == 2 else [],
         f"folder name(s) are taken to only wrap others ({listing(sorted(unusual))}), so the classes are "
@@ -125,9 +122,7 @@ def inferred_roles(images: dict[Folder, int], account: Account) -> dict[Folder, 
         "folder, and domain/class makes it the domain.",
         Outcome.MENDED,
     )
-    if any_split:
-        account.new_rules.append(f"folders named for splits are now the supplied split ({listing(tree.split_folders)})")
-    _remark_on_splits(tree, found, account)
+    _remark_on_splits(tree, found, log)
     return found
 
 
@@ -159,7 +154,6 @@ class _Tree:
                 (self.telling if len(names) > 1 else self.lone)[len(parent)].update(map(folded, names))
         self.all_telling = set[str]().union(*self.telling.values())
         self.wrappers: set[Folder] = set()
-        self.split_folders: dict[str, None] = {}
 
     def levels(self, folder: Folder) -> tuple[list[tuple[int, str]], tuple[int, str] | None]:
         """The levels that are left for a domain and a class, and the split if there is one."""
@@ -167,7 +161,6 @@ class _Tree:
         split = None
         for at, name in enumerate(folder):
             if named := self.splits.get(folder[:at], {}).get(name) or self._lone_split(folder[: at + 1]):
-                self.split_folders[name] = None
                 # A training folder may be split again.
                 split = split if split and split[1] != "train" else (at, named.split)
                 if named.rest:
@@ -222,10 +215,10 @@ class _Tree:
         return bool(inside) and (below_a_level or len(self.lone[at]) == 1)
 
 
-def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], account: Account) -> None:
+def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> None:
     for parent, named in tree.splits.items():
         merged = collections.Counter(named.values())
-        account.remark(
+        log.report(
             "split_folders_merged",
             sorted("/".join((*parent, name)) for name, each in named.items() if merged[each] > 1),
             "folders name the same split as another beside them, and are read as one with it.",
@@ -242,7 +235,7 @@ def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], account: Account)
         f"The split folders of {listing(sorted(above))} have no class folders under them. Sort the images into class "
         "folders, or list them in a table. If these are the classes, set data.levels=class/split.",
     )
-    account.remark(
+    log.report(
         "classes_above_splits",
         sorted(above),
         f"folder(s) are taken to be classes, since their split folders have none: {listing(sorted(above))}.",

@@ -124,7 +124,7 @@ class Shards(Table):
         return pd.DataFrame(cells | {"shard": [shard] * count}, index=numbers, dtype=str)
 
     def refuse_bare_numbers(
-        self, rows: pd.DataFrame, headings: dict[str, str], label_map: dict[str, str], account: Account
+        self, rows: pd.DataFrame, headings: dict[str, str], label_map: dict[str, str], log: Account
     ) -> None:
         """If only some files name a column's numbers, `dog` and `0` would be two classes, or two domains."""
         for role in (role for role in ("label", "domain") if role in headings and not (role == "label" and label_map)):
@@ -135,13 +135,13 @@ class Shards(Table):
             bare = [name for name in rows[role].unique() if name.isdigit() and name not in named]
             if named and bare:
                 cure = "Give each number its class with data.label_map" if role == "label" else "Write the files alike"
-                account.refuse(
+                log.refuse(
                     f"{self.path}: {listing(rows['shard'][rows[role].isin(bare)].unique(), 3)} has bare numbers in "
                     f"the column {headings[role]!r}, for which other files have names.",
                     f"{cure}.",
                 )
 
-    def named_by_shards(self, shards: pd.Series, roles: Sequence[str], account: Account) -> dict[str, pd.Series]:
+    def named_by_shards(self, shards: pd.Series, roles: Sequence[str], log: Account) -> dict[str, pd.Series]:
         """Those of `roles`, the split and the domain, that the names of the shards and of their folders give.
 
         A file that is given by itself is all the data, whatever its name.
@@ -165,12 +165,12 @@ class Shards(Table):
                 f"data.split_column='':{bullets(unnamed)}",
             )
             found["split"], found["split_folder"] = shards.map(splits), shards.map(split_words)
-            account.say(f"The split is in the shards' names: {listing(sorted(set(splits.values())))}.")
+            log.say(f"The split is in the shards' names: {listing(sorted(set(splits.values())))}.")
         if "domain" in roles and len(set(rests.values())) > 1 and all(rests.values()):
             found["domain"] = shards.map(rests)
             domains = sorted(set(rests.values()))
-            account.say(f"The domain is in the shards' names: {listing(domains)}.")
-            account.remark(
+            log.say(f"The domain is in the shards' names: {listing(domains)}.")
+            log.report(
                 "domains_from_shards",
                 domains,
                 f"names of shards or of their folders are taken to be domains: {listing(domains)}.",

@@ -22,12 +22,12 @@ MOST_NUMBERED_CLASSES, MOST_IMAGES_OF_PATIENT = 10, 30
 
 
 def with_patient_folders(
-    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: Sequence[str], account: Account
+    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: Sequence[str], log: Account
 ) -> dict[Folder, Roles]:
     """Mends roles that make patients the classes or the domains, or asks. `held_out` are the domains a config names."""
     if not all("domain" in each for each in roles.values()):
         if _are_ids(classes := {each["class"][1] for each in roles.values()}):
-            account.ask(
+            log.ask(
                 "patients_as_classes",
                 f"The class folders are named like patients, as in {min(classes)}.",
                 f"Give a table of labels or, if these are the classes, set {levels_key(roles)}.",
@@ -60,9 +60,9 @@ def with_patient_folders(
         other = levels_key(roles, {"domain": "group"})
     else:
         if not are_domains and not any(re.search(SITE, name.lower()) for name in upper):
-            _ask_about_top_folder(roles, account)
+            _ask_about_top_folder(roles, log)
         return roles
-    account.ask(
+    log.ask(
         "no_class_in_common" if disjoint else "levels_in_doubt",
         f"Folders such as {'/'.join(min(pairs))} would be read as a domain and its class, but "
         + ("no two domains then have a class in common." if disjoint else "their names suggest a class and a patient."),
@@ -71,14 +71,14 @@ def with_patient_folders(
     return roles
 
 
-def _ask_about_top_folder(roles: dict[Folder, Roles], account: Account) -> None:
+def _ask_about_top_folder(roles: dict[Folder, Roles], log: Account) -> None:
     """`north/mole/left` may have one domain, or be wrapped in a folder that says nothing."""
     folder, own = next(iter(roles.items()))
     tops = {folder[: each["domain"][0]] for folder, each in roles.items()}
     top = folder[: own["domain"][0]]
     if len(tops) == 1 and top and not (is_usual_wrapper(top) or split_name(top[-1])):
         other = "/".join(["*"] * (len(top) - 1) + ["domain", "class"])
-        account.ask(
+        log.ask(
             "levels_in_doubt",
             f"In {'/'.join(folder)}, the class may be {own['class'][1]} or {own['domain'][1]}.",
             f"For the first, set {levels_key(roles)}; for the second, data.levels={shlex.quote(other)}.",

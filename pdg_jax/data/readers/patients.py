@@ -17,7 +17,7 @@ from pdg_jax.data.readers import embedded, id_names
 from pdg_jax.data.readers.dicom_ids import dicom_ids
 from pdg_jax.data.readers.id_names import IdKind
 from pdg_jax.data.readers.placeholders import NO_ID, are_placeholders
-from pdg_jax.data.readers.sheets import keys_for
+from pdg_jax.data.readers.sheets import either, keys_for
 from pdg_jax.errors import UserError, listing
 
 NO_PATTERN = "none"
@@ -44,7 +44,7 @@ def column_ids(kind: IdKind, heading: str, cells: pd.Series) -> Ids:
 
 
 def find_groups(
-    rows: pd.DataFrame, root: Path, config: DataConfig, account: Account, columns: Sequence[Ids] = ()
+    rows: pd.DataFrame, root: Path, config: DataConfig, log: Account, columns: Sequence[Ids] = ()
 ) -> pd.Series:
     """The widest group of each row, so that no two images of one patient are parted. Blank for a row with none.
 
@@ -53,7 +53,7 @@ def find_groups(
     """
     paths = relative_paths(rows, root)
     stated = [column_ids(IdKind.PATIENT, config.group_column, rows["group"])] if "group" in rows else []
-    stated, columns = ([_without_placeholders(each, paths, account) for each in ids] for ids in (stated, columns))
+    stated, columns = ([_without_placeholders(each, paths, log) for each in ids] for ids in (stated, columns))
     has_pattern = config.group_pattern not in ("", NO_PATTERN)
     places = stated + ([_matched(rows, paths, config.group_pattern)] if has_pattern else [])
     # A column that the user chose by name is the group, even if the patient is known too.
@@ -65,38 +65,38 @@ def find_groups(
             is_wider = each.kind == IdKind.PATIENT and stated and _spans(each.cells, stated[0].cells)
             places.insert(0 if is_wider else len(places), each)
     if seeks and (_patients(places, rows.index) == "").any():
-        places += _in_files(rows, paths, config, account)
+        places += _in_files(rows, paths, config, log)
     if seeks and not config.group_pattern and "folder" in rows:
-        places += _folders_below_classes(rows[_patients(places, rows.index) == ""], paths, config, account)
+        places += _folders_below_classes(rows[_patients(places, rows.index) == ""], paths, config, log)
     places = sorted((each for each in places if (each.cells != "").any()), key=lambda each: each.kind != IdKind.PATIENT)
     groups = _merged(places, rows.index)
 
     if found := [each.where for each in places if not stated or each is not stated[0]]:
         where = listing(found, separator=" and ")
-        account.say(f"Images of one group are also tied by {where}." if stated else f"The group is {where}.")
+        log.say(f"Images of one group are also tied by {where}." if stated else f"The group is {where}.")
     elif not stated:
-        account.say("Nothing gives a group.")
+        log.say("Nothing gives a group.")
     units = groups.where(groups != "", "/" + rows["file"] + paths)
     wider = [each for each in columns if each.cells.nunique() > 1 and _spans(each.cells, units)]
     likely = [each.name for each in wider if each.kind == IdKind.LIKELY]
     if has_pattern and not places:
-        account.ask(
+        log.ask(
             "pattern_matches_nothing",
             f"data.group_pattern, {config.group_pattern}, matches none of the paths, such as {paths.min()}.",
             f"Correct it or, if these paths hold no id, set data.group_pattern={NO_PATTERN}.",
         )
     elif chosen and (patients := [each.name for each in wider if each.kind == IdKind.PATIENT]):
         note = "A patient's images are in several groups, and so may be on two sides of the split."
-        account.add("groups_part_patients", note, f"To tie them, set {keys_for('group', patients)}.", note=note)
+        log.add("groups_part_patients", note, f"To tie them, set {keys_for('group', patients)}.", note=note)
     elif seeks and likely and all(each.kind != IdKind.PATIENT for each in places):
         otherwise = next((each.name for each in columns if each.kind == IdKind.PART), "")
-        account.ask(
+        log.ask(
             "unread_group_column",
-            f"Several images share a value in the column {listing(map(repr, likely), separator=' or ')}.",
+            f"Several images share a value in the column {either(likely)}.",
             f"If those are of one patient, set {keys_for('group', likely)}; if not, {keys_for('group', [otherwise])}.",
         )
-    elif seeks and not config.group_pattern and all(each.kind != "folders_below_classes" for each in account.remarks):
-        _ask_about_names(rows[groups == ""], paths[groups == ""], account)
+    elif seeks and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.remarks):
+        _ask_about_names(rows[groups == ""], paths[groups == ""], log)
     return groups
 
 
@@ -112,6 +112,33 @@ def relative_paths(rows: pd.DataFrame, root: Path) -> pd.Series:
         for file, name in zip(files, rows.get("path", rows["file"]).tolist(), strict=True)
     ]
     return pd.Series([path.replace("\\", "/") for path in paths], rows.index, dtype=object)
+
+
+def parent_folders(paths: pd.Series) -> pd.Series:
+    return pd.Series([path.rpartition("/")[0] for path in paths.tolist()], paths.index, dtype=object)
+
+
+def differs_within_groups(values: pd.Series, groups: pd.Series) -> bool:
+    return _spans(groups.map(folded), values.map(folded)) > 0
+
+
+def ask_about_recurring_ids(rows: pd.DataFrame, root: Path, config: DataConfig, log: Account) -> None:
+    """Otherwise `north/patient1` and `south/patient1` would get one prediction."""
+    if config.group_pattern or config.group_scope == "all":
+        return
+    found = map(id_names.PATIENT_IN_PATH.search, relative_paths(rows, root))
+    above = [
+        each.string[: each.start(1)].rpartition("/")[0] if each and each[1] == group else ""
+        for each, group in zip(found, rows["group"], strict=True)
+    ]
+    if differs_within_groups(pd.Series(above, rows.index), rows["group"]):
+        with_folders = f"(?i)(.*?{id_names.PATIENT_IN_PATH.pattern.removeprefix('(?i)')})"
+        log.ask(
+            "ids_recur",
+            f"The same patient's id occurs in several folders under {root}.",
+            f"If each folder numbers its own patients, set data.group_pattern={shlex.quote(with_folders)}; if they are "
+            "the same patients, data.group_scope=all.",
+        )
 
 
 def ids_in(paths: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
@@ -132,9 +159,9 @@ def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
     return Ids(IdKind.PATIENT, "path", where, ids)
 
 
-def _without_placeholders(ids: Ids, paths: pd.Series, account: Account) -> Ids:
+def _without_placeholders(ids: Ids, paths: pd.Series, log: Account) -> Ids:
     missing = are_placeholders(ids.cells, NO_ID)
-    account.remark(
+    log.report(
         "placeholder_ids",
         paths[missing] if ids.kind != IdKind.LIKELY else [],
         f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, which is read as a blank.",
@@ -145,7 +172,7 @@ def _without_placeholders(ids: Ids, paths: pd.Series, account: Account) -> Ids:
     return ids._replace(cells=ids.cells.mask(missing, ""))
 
 
-def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account: Account) -> list[Ids]:
+def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Account) -> list[Ids]:
     tags = dicom_ids(rows["file"], paths, rows.get("domain", pd.Series("", rows.index)))
     patients, studies = (tags[tag].reindex(rows.index, fill_value="") for tag in tags)
     places = [Ids(IdKind.PATIENT, "PatientID", "DICOM's PatientID", patients)]
@@ -155,7 +182,7 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account:
             if kind == IdKind.PATIENT or FEWEST_IDS <= ids.nunique() < (ids != "").sum():
                 places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
     unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
-    account.remark(
+    log.report(
         "anonymous_dicom",
         unknown if "folder" not in rows and "group" not in rows and not config.group_pattern else [],
         "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together.",
@@ -211,7 +238,7 @@ def _one_spelling(ids: pd.Series) -> pd.Series:
     return ids.map({name: spellings.setdefault(folded(name), name) for name in sorted(ids.unique())})
 
 
-def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, account: Account) -> list[Ids]:
+def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Account) -> list[Ids]:
     """Folders of one name are tied across classes, since that may be one patient with two diagnoses."""
     used = rows["folder"][(rows["folder"] != "") & ~are_placeholders(rows["folder"], NO_ID)]
     if not used.duplicated().any():
@@ -226,7 +253,7 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
         layouts = rows["levels"].unique() if "levels" in rows else []
         pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
         yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
-        account.remark(
+        log.report(
             "folders_below_classes",
             paths[used.index],
             f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients.",
@@ -237,10 +264,10 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
     return []
 
 
-def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, account: Account) -> None:
+def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: Account) -> None:
     roles = [rows[role] for role in ("domain", "label") if role in rows]
     cells = len(pd.concat(roles, axis=1).drop_duplicates()) if roles else 1
-    folders = pd.Series([path.rpartition("/")[0] for path in paths.tolist()], paths.index, dtype=object)
+    folders = parent_folders(paths)
     for pattern in (id_names.SIDE_IN_NAME, id_names.LIKELY_IN_PATH, id_names.NUMBER_IN_NAME, id_names.OWN_FOLDER):
         ids = _unlike_classes(ids_in(paths, pattern), rows)
         ids = ids[(ids != "") & ~are_placeholders(ids, id_names.NO_PATIENT)]
@@ -253,7 +280,7 @@ def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, account: Account) -> 
         if len(shared) > len(paths) / 4 and (plenty if is_bare else count > 2):
             example = listing(paths[shared.index[shared == shared.iloc[0]]], 2, " and ")
             yes = shlex.quote(pattern.pattern)
-            account.ask(
+            log.ask(
                 "ids_in_names",
                 f"Paths such as {example} may be of one patient.",
                 f"If so, set data.group_pattern={yes}; if not, data.group_pattern={NO_PATTERN}.",

@@ -197,6 +197,10 @@ def _open_quote(path: Path, number: int) -> str:
     )
 
 
+def either(headings: Iterable[str]) -> str:
+    return listing(map(repr, headings), separator=" or ")
+
+
 def keys_for(role: str, headings: Iterable[str]) -> str:
     """The settings that would give each of these columns the role, as they are typed."""
     return listing((f"data.{role}_column={shlex.quote(heading)}" for heading in headings), 4, " or ")

@@ -1,26 +1,27 @@
-"""From `data.path` and `data.sources` to a manifest, whatever they point at."""
+"""From `data.path` and `data.sources` to a `Source`, whatever they point at."""
 
 import collections
 import dataclasses
 import difflib
 import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig, SourceConfig
 from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, as_asked, folded
+from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
 from pdg_jax.data.readers.drawn_traps import traps_folder
-from pdg_jax.data.readers.folders import Contents, tree_rows
-from pdg_jax.data.readers.labels import mapped
+from pdg_jax.data.readers.folders import Contents
+from pdg_jax.data.readers.labels import relabelled
 from pdg_jax.data.readers.outlines import TABLES, outline
-from pdg_jax.data.readers.sheets import NoHeader, keys_for
+from pdg_jax.data.readers.source import ImageFile, SingleImage, Source, TableSource, TreeSource
 from pdg_jax.data.readers.synthetic import shapes_folder
-from pdg_jax.data.readers.tables import open_table, table_rows
-from pdg_jax.data.readers.walking import printable
+from pdg_jax.data.readers.walking import all_files
 from pdg_jax.errors import BucketError, UserError, as_urls, bucket_url, listing, require, unknown
 
 SCHEMES = ("tfds:", "synthetic:")
@@ -40,88 +41,82 @@ def _is_absolute(path: str) -> bool:
     return path.startswith((*SCHEMES, "/", "~")) or bool(bucket_url(path))
 
 
-def read_manifest(config: DataConfig) -> Manifest:
-    manifest = _read_sources(config) if config.sources else _read_path(config)
-    manifest = dataclasses.replace(manifest, remarks=as_asked(manifest.remarks, config))
-    return manifest.with_grades(config.classes) if config.classes else manifest
-
-
-def _read_path(config: DataConfig) -> Manifest:
+def open_source(config: DataConfig) -> Source:
+    """The only place that tells the kinds of data apart."""
+    if config.sources:
+        return _LabelledSource(config, _read_sources)
     require(config.path, "Say where the images are: --config.data.path=FOLDER_OR_TABLE")
-    if config.path.startswith("tfds:"):
-        from pdg_jax.data.readers.catalogue import read_catalogue
+    if config.path.startswith(SCHEMES):
+        return _LabelledSource(config, _read_tfds if config.path.startswith("tfds:") else _read_synthetic)
+    path = existing(config.path)
+    # A download from the hub has its shards in one of these places, so a benchmark's images need no walk.
+    top = (str(file) for folder in (path, path / "data") for file in folder.glob("*.parquet"))
+    if config.benchmark and path.is_dir() and not any(map(parquet.is_shard, top)):
+        return _Benchmark(config, path)
+    source = _open_files(config, path)
+    if config.benchmark in PARQUET_COPIES and isinstance(source, TableSource) and source.shards:
+        return _Benchmark(config, path, source)
+    return source
 
-        return _relabelled(read_catalogue(config.path.removeprefix("tfds:")), config)
-    synthetic = config.path.startswith("synthetic:")
-    path = _drawn(config) if synthetic else existing(config.path)
-    account = Account()
-    if not path.is_dir():
-        require(
-            path.suffix.lower() in TABLES,
-            f"{path} is neither a folder nor a table ({listing(TABLES, 12)}). Unpack an archive first.",
-        )
-        shards = [str(path)] if parquet.is_parquet(path.name) else []
-    elif config.benchmark and not synthetic and not any(map(parquet.is_shard, _top_parquet(path))):
-        return _relabelled(_read_benchmark(path, config), config)
-    elif (contents := Contents.of(path)).are_shards:
-        shards = contents.parquet
-        account.new_rules.append("a folder of Parquet files is now read as a table")
-    else:
-        rows = tree_rows(contents, config, account)
-        return _relabelled(Manifest.create(rows, account=account), config)
-    if shards and config.benchmark in PARQUET_COPIES:
-        unmapped = dataclasses.replace(config, label_map=())
-        return _relabelled(PARQUET_COPIES[config.benchmark](path, shards, unmapped), config)
-    try:
-        table, finder = open_table(path, config, shards)
-    except NoHeader as error:
-        if not error.headings:
-            raise
-        account.refuse(str(error), f"The images are named by {keys_for('path', error.headings)}.")
-        config = dataclasses.replace(config, path_column=error.headings[0])
-        table, finder = open_table(path, config, shards)
-    rows = table_rows(table, finder, config, account)
+
+def read_manifest(config: DataConfig) -> Manifest:
+    return open_source(config).manifest()
+
+
+def _open_files(config: DataConfig, path: Path) -> Source:
     if path.is_dir():
-        account.remark(
-            "files_ignored",
-            map(printable, sorted(set(contents.images) - set(rows["file"]))),
-            f"image file(s) under {path} are in none of its Parquet files, and are left out.",
-            "To read a tree of images instead, give its own folder as data.path.",
-            note="image file(s) beside the Parquet files are in none of them, and are left out.",
-        )
-    return Manifest.create(rows, account=account)
+        # `Contents` holds every name, so it is made only if needed. A tree of any size can then be streamed.
+        if any(map(parquet.is_parquet, all_files(path))) and (contents := Contents.of(path)).are_shards:
+            return TableSource(config, path, contents.parquet, contents.images)
+        return TreeSource(config, path)
+    if path.suffix.lower() in TABLES:
+        return TableSource(config, path, [str(path)] if parquet.is_parquet(path.name) else [])
+    return SingleImage(config, path)
 
 
-def _drawn(config: DataConfig) -> Path:
+@dataclass(frozen=True)
+class _LabelledSource(Source):
+    reader: Callable[[DataConfig], Manifest]
+
+    def read(self) -> Manifest:
+        return self.reader(self.config)
+
+
+@dataclass(frozen=True)
+class _Benchmark(Source):
+    """Its layout gives the labels. To `predict`, its files are like any others."""
+
+    path: Path
+    parquet_copy: TableSource | None = None
+
+    def read(self) -> Manifest:
+        config, name = self.config, self.config.benchmark
+        if self.parquet_copy:
+            return relabelled(PARQUET_COPIES[name](self.parquet_copy.with_keys(label_map=())), config)
+        if name not in BENCHMARKS:
+            raise unknown("data.benchmark", name, BENCHMARKS)
+        manifest = BENCHMARKS[name](self.path, config)
+        sentence = f"{self.path} is read as the benchmark {name}, whose layout docs/benchmarks.md describes."
+        return relabelled(dataclasses.replace(manifest, reading=(as_urls(sentence), *manifest.reading)), config)
+
+    def files(self) -> Iterator[ImageFile]:
+        return _open_files(self.config, self.path).files()
+
+    def groups(self, log: Account) -> pd.DataFrame:
+        return _open_files(self.config, self.path).groups(log)
+
+
+def _read_tfds(config: DataConfig) -> Manifest:
+    from pdg_jax.data.readers.catalogue import read_catalogue
+
+    return relabelled(read_catalogue(config.path.removeprefix("tfds:")), config)
+
+
+def _read_synthetic(config: DataConfig) -> Manifest:
     name = config.path.removeprefix("synthetic:")
-    if name.partition(":")[0] == "traps":
-        return traps_folder(name, config.trap_bias, config.trap_repeat)
-    return shapes_folder(name)
-
-
-def _top_parquet(folder: Path) -> list[str]:
-    """The Parquet files where a download from the hub has them, without a walk through a benchmark's images."""
-    return [str(file) for each in (folder, folder / "data") for file in each.glob("*.parquet")]
-
-
-def _read_benchmark(path: Path, config: DataConfig) -> Manifest:
-    if config.benchmark not in BENCHMARKS:
-        raise unknown("data.benchmark", config.benchmark, BENCHMARKS)
-    manifest = BENCHMARKS[config.benchmark](path, config)
-    sentence = f"{path} is read as the benchmark {config.benchmark}, whose layout docs/benchmarks.md describes."
-    return dataclasses.replace(manifest, reading=(as_urls(sentence), *manifest.reading))
-
-
-def _relabelled(manifest: Manifest, config: DataConfig) -> Manifest:
-    """Applies the label map to data that are not a table. A table applies it earlier, to name rows by number."""
-    if not config.label_map:
-        return manifest
-    account = Account()
-    account.extend(manifest)
-    rows = mapped(manifest.rows, config.label_map, config.path, manifest.rows["path"], account)
-    if not rows["label"].equals(manifest.rows["label"]):
-        account.new_rules.append("data.label_map now applies to folders, benchmarks and TFDS sets, not only to tables")
-    return Manifest.create(rows, notes=manifest.notes, account=account)
+    is_traps = name.partition(":")[0] == "traps"
+    folder = traps_folder(name, config.trap_bias, config.trap_repeat) if is_traps else shapes_folder(name)
+    return TreeSource(config, folder).read()
 
 
 def _read_sources(config: DataConfig) -> Manifest:
@@ -132,14 +127,14 @@ def _read_sources(config: DataConfig) -> Manifest:
         f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
         "Set data.path='', or list it as another source.",
     )
-    manifests, own_domains, account = [], collections.defaultdict[str, set[str]](set), Account()
+    manifests, own_domains, log = [], collections.defaultdict[str, set[str]](set), Account()
     for source in config.sources:
         try:
             manifest = _read_source(source, config)
         except BucketError:
             raise
         except UserError as error:
-            account.refuse(f"In the source {source.name!r}, whose own keys replace data.*: {error}")
+            log.refuse(f"In the source {source.name!r}, whose own keys replace data.*: {error}")
             continue
         where = f" The entry {source.name!r} of data.sources takes such keys for itself."
         remarks = [
@@ -147,11 +142,11 @@ def _read_sources(config: DataConfig) -> Manifest:
             for each in manifest.remarks
             if not (source.part and each.kind == "unread_split_column")
         ]
-        account.extend(dataclasses.replace(manifest, remarks=tuple(remarks)), f"{source.name}: ")
+        log.extend(dataclasses.replace(manifest, remarks=tuple(remarks)), f"{source.name}: ")
         manifests.append(manifest)
         if manifest.domains != (ONLY_DOMAIN,):
             own_domains[folded(source.name)].update(map(folded, manifest.domains))
-    account.stop_if_refused()
+    log.stop_if_refused()
     parts, owners = [], list[pd.DataFrame]()
     for source, manifest in zip(config.sources, manifests, strict=True):
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
@@ -165,31 +160,27 @@ def _read_sources(config: DataConfig) -> Manifest:
             )
         )
         whole = f", and all of it is the split {source.part}" if source.part else ""
-        account.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{whole}.")
+        log.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{whole}.")
     groups = pd.concat(owners).drop_duplicates()["group"]
     if shared := sorted(set(groups[groups.duplicated()]) - {""}):
-        account.say(
-            f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}."
-        )
+        log.say(f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}.")
     rows = pd.concat(parts, ignore_index=True)
     # Two tables of one source may number their images alike.
     rows["path"] = rows["path"].where(~rows["path"].duplicated(keep=False), rows["file"])
     names = tuple(dict.fromkeys(source.name.strip() for source in config.sources))
-    return dataclasses.replace(Manifest.create(rows, account=account), sources=names)
+    return dataclasses.replace(Manifest.create(rows, log=log), sources=names)
 
 
 def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:
     """The source's own label map comes first, and then the one that all share."""
     own = {key: value for key, value in vars(source).items() if value is not None and key not in ("name", "part")}
-    own |= {"path": source_path(source, config), "label_map": source.label_map or config.label_map, "sources": ()}
+    own |= {"path": _source_path(source, config), "label_map": source.label_map or config.label_map, "sources": ()}
     alone = dataclasses.replace(config, target="", validation_domains="", **own)
-    manifest = _read_path(alone)
-    return (
-        _relabelled(manifest, dataclasses.replace(alone, label_map=config.label_map)) if source.label_map else manifest
-    )
+    manifest = open_source(alone).read()
+    return relabelled(manifest, dataclasses.replace(alone, label_map=config.label_map if source.label_map else ()))
 
 
-def source_path(source: SourceConfig, config: DataConfig) -> str:
+def _source_path(source: SourceConfig, config: DataConfig) -> str:
     if source.path.startswith(SCHEMES) or bucket_url(source.path):
         return source.path
     if bucket_url(config.path) and not _is_absolute(source.path):

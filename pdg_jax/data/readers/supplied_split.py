@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import pandas as pd
 
 from pdg_jax.data.manifest import Account, folded
-from pdg_jax.data.readers.sheets import keys_for
+from pdg_jax.data.readers.patients import parent_folders
+from pdg_jax.data.readers.sheets import either, keys_for
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
 from pdg_jax.errors import listing
 
@@ -30,7 +31,7 @@ def may_be_split(heading: str, first_cells: Iterable[str]) -> bool:
     return bool(SPLIT_HEADING.fullmatch(folded(heading)) or named_splits(heading, first_cells))
 
 
-def split_column(columns: dict[str, pd.Series], account: Account) -> str:
+def split_column(columns: dict[str, pd.Series], log: Account) -> str:
     """The heading of the one among these unread columns that is the split. Blank if none is, or if that is in doubt."""
     sure, doubtful, coded = {}, [], []
     for heading, cells in columns.items():
@@ -53,13 +54,13 @@ def split_column(columns: dict[str, pd.Series], account: Account) -> str:
     if sure and all(each.equals(next(iter(sure.values()))) for each in sure.values()):
         return next(iter(sure))
     if headings := list(sure) or doubtful:
-        account.ask(
+        log.ask(
             "unread_split_column",
-            f"The column {listing(map(repr, headings), separator=' or ')} may give the split.",
+            f"The column {either(headings)} may give the split.",
             f"To follow it, set {keys_for('split', headings)}; to draw a split anew, data.split_column=''.",
         )
     elif coded:
-        account.ask(
+        log.ask(
             "unread_split_column",
             f"A column may give the split in words of its own: {listing(coded, separator='; ')}.",
             "If it does, write train, validation and test in their place; if not, set data.split_column=''.",
@@ -67,9 +68,9 @@ def split_column(columns: dict[str, pd.Series], account: Account) -> str:
     return ""
 
 
-def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, account: Account) -> dict[str, pd.Series]:
+def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, log: Account) -> dict[str, pd.Series]:
     """`split` and `split_folder`, if `paths` lead into folders such as train and test that are no class or domain."""
-    folders = pd.Series([path.rpartition("/")[0] for path in paths.tolist()], paths.index, dtype=object)
+    folders = parent_folders(paths)
     levels = {folder: folder.split("/") for folder in folders.unique()}
     taken = {folded(name) for role in ("label", "domain") if role in rows for name in rows[role].unique()}
     everywhere = set.intersection(*map(set, levels.values()))
@@ -88,5 +89,5 @@ def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, account: Account) -> 
         folder: min((name for name in each if name in paired), key=lambda name: paired[name] == "train", default="")
         for folder, each in levels.items()
     }
-    account.say(f"The split is given by the folders {listing(sorted(paired))}; data.split_column='' would pool them.")
+    log.say(f"The split is given by the folders {listing(sorted(paired))}; data.split_column='' would pool them.")
     return {"split": folders.map(own).map(paired | {"": ""}), "split_folder": folders.map(own)}

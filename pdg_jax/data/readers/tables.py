@@ -16,7 +16,7 @@ from pdg_jax.data.readers.lists import open_list
 from pdg_jax.data.readers.outlines import outline
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.patient_folders import folder_below
-from pdg_jax.data.readers.patients import find_groups, relative_paths
+from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
 from pdg_jax.data.readers.placeholders import NO_DOMAIN, NO_LABEL, are_placeholders
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
 from pdg_jax.data.readers.supplied_split import named_splits, split_column, splits_by_folder
@@ -51,7 +51,7 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
 
 
 def table_rows(
-    table: Sheet | Shards, finder: Finder, config: DataConfig, account: Account, blank_labels: bool = False
+    table: Sheet | Shards, finder: Finder, config: DataConfig, log: Account, blank_labels: bool = False
 ) -> pd.DataFrame:
     """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has.
 
@@ -62,58 +62,58 @@ def table_rows(
     one_hot = [] if unlabelled else one_hot_columns(table, config, label_map)
     needed = ["path"] * (not _image_column(table)) + ["label"] * (not (one_hot or unlabelled))
     columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
-    columns |= named_columns(table, config, needed, account)
+    columns |= named_columns(table, config, needed, log)
     if "path" in needed and "path" not in columns:
-        account.stop_if_refused()
+        log.stop_if_refused()
     spare = SpareColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
     rows = table.read(columns | (spare.positions if infers else {}))
     require(len(rows), f"{path} has a header and no rows.")
     rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
     headings = {role: table.header[at].strip() for role, at in columns.items()}
     seeks_split = infers and "split" not in columns and bool(config.split_column)
-    if seeks_split and (heading := split_column(spare.cells(rows, spare.splits), account)):
+    if seeks_split and (heading := split_column(spare.cells(rows, spare.splits), log)):
         headings["split"], rows["split"] = heading, spare.cells(rows, [heading])[heading]
     if isinstance(table, Shards):
-        account.say(f"{path} is read as {len(table.files):,} Parquet file(s).")
+        log.say(f"{path} is read as {len(table.files):,} Parquet file(s).")
         if infers:
-            table.refuse_bare_numbers(rows, headings, label_map, account)
+            table.refuse_bare_numbers(rows, headings, label_map, log)
         open_roles = [role for role in ("split", "domain") if role not in rows and getattr(config, f"{role}_column")]
-        rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, account))
+        rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, log))
     else:
-        account.say(table.layout)
-    _describe_columns(table, headings, account)
+        log.say(table.layout)
+    _describe_columns(table, headings, log)
     if "domain" not in rows:
-        account.say("No column gives a domain.")
+        log.say("No column gives a domain.")
         if infers and config.domain_column == DataConfig.domain_column:
-            ask_for_domain(spare, rows, headings.get("split", ""), config, account)
+            ask_for_domain(spare, rows, headings.get("split", ""), config, log)
 
     if one_hot:
-        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels, account)
+        rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels, log)
     rows["given label"] = rows.get("label", "")
     if "label" in rows:
-        rows = _with_classes(path, rows, config, blank_labels, account)
+        rows = _with_classes(path, rows, config, blank_labels, log)
     else:
         rows["label"] = ""
-    _refuse(path, "have a blank path", rows["path"][rows["path"] == ""], account)
+    _refuse(path, "have a blank path", rows["path"][rows["path"] == ""], log)
     if "domain" in rows:
         blank = (rows["domain"] == "") | (infers & are_placeholders(rows["domain"], NO_DOMAIN))
         fault = "have a blank domain, or a placeholder (fill it in, or pool all sites with data.domain_column='')"
-        _refuse(path, fault, rows["path"][blank], account)
+        _refuse(path, fault, rows["path"][blank], log)
     if "split" in headings:
-        rows["split"] = _splits(path, headings["split"], rows["split"], account)
-    rows = _with_files(path, rows[rows["path"] != ""], finder, config, account)
+        rows["split"] = _splits(path, headings["split"], rows["split"], log)
+    rows = _with_files(path, rows[rows["path"] != ""], finder, config, log)
     if not len(rows):
-        account.stop_if_refused()
+        log.stop_if_refused()
     paths = relative_paths(rows, finder.root) if infers else rows["path"]
     if seeks_split and "split" not in rows:
-        rows = rows.assign(**splits_by_folder(rows, paths, account))
+        rows = rows.assign(**splits_by_folder(rows, paths, log))
     if "split" not in rows:
-        account.say("No column gives a split.")
+        log.say("No column gives a split.")
     if infers:
         folders = _folders_below_classes(rows, paths)
-        rows["group"] = find_groups(rows.assign(**folders), finder.root, config, account, spare.ids(rows))
-    rows = _without_repeats(path, rows, account)
-    account.stop_if_refused()
+        rows["group"] = find_groups(rows.assign(**folders), finder.root, config, log, spare.ids(rows))
+    rows = _without_repeats(path, rows, log)
+    log.stop_if_refused()
     return rows
 
 
@@ -121,16 +121,16 @@ def _image_column(table: Table) -> str:
     return table.image_column if isinstance(table, Shards) else ""
 
 
-def _describe_columns(table: Table, headings: dict[str, str], account: Account) -> None:
+def _describe_columns(table: Table, headings: dict[str, str], log: Account) -> None:
     if _image_column(table):
-        account.say(f"The images are stored in the column {_image_column(table)!r}.")
+        log.say(f"The images are stored in the column {_image_column(table)!r}.")
     else:
-        account.say(f"The image is named by the column {headings['path']!r}.")
+        log.say(f"The image is named by the column {headings['path']!r}.")
     if one_hot := [repr(heading) for role, heading in headings.items() if role.startswith("is ")]:
-        account.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
+        log.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
     for role in ("label", "group", "domain", "split"):
         if role in headings:
-            account.say(f"The {role.replace('label', 'class')} is the column {headings[role]!r}.")
+            log.say(f"The {role.replace('label', 'class')} is the column {headings[role]!r}.")
 
 
 def _row_names(cells: pd.Series) -> pd.Series:
@@ -138,14 +138,12 @@ def _row_names(cells: pd.Series) -> pd.Series:
     return pd.Series(names, cells.index, dtype=object)
 
 
-def _refuse(path: Path, fault: str, cells: pd.Series, account: Account) -> None:
+def _refuse(path: Path, fault: str, cells: pd.Series, log: Account) -> None:
     if len(cells):
-        account.refuse(f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
+        log.refuse(f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
 
 
-def _with_classes(
-    path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, account: Account
-) -> pd.DataFrame:
+def _with_classes(path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, log: Account) -> pd.DataFrame:
     """Applies the label map. A placeholder such as #N/A is a blank, unless the config names it."""
     label_map, labels = parse_map(config.label_map), rows["label"]
     check_classes(labels.nunique())
@@ -154,17 +152,17 @@ def _with_classes(
     missing &= labels.isin([name for name in labels[missing].unique() if folded(name) not in named])
     placeholders = listing(map(repr, labels[missing].unique()), 4)
     if placeholders:
-        account.say(f"The label {placeholders} is read as a blank.")
+        log.say(f"The label {placeholders} is read as a blank.")
     rows = rows.assign(label=labels.mask(missing, ""))
     stay_blank = (rows["label"] == "") & ("" not in label_map)
     if not blank_labels:
         key = shlex.quote(",".join([*config.label_map, "="]))
         fault = f"have a blank label{placeholders and f', or the placeholder {placeholders}'}"
         cure = f"data.label_map={key} leaves them out, and '=CLASS' in its place gives them a class"
-        _refuse(path, f"{fault} ({cure})", rows["path"][stay_blank], account)
+        _refuse(path, f"{fault} ({cure})", rows["path"][stay_blank], log)
     if label_map:
-        relabelled = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), account)
-        rows = rows.assign(label=rows["label"].where(stay_blank, relabelled["label"])).dropna(subset="label")
+        kept = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), log)
+        rows = rows.assign(label=rows["label"].where(stay_blank, kept["label"])).dropna(subset="label")
         require(len(rows), f"{path}: the label map leaves out every row.")
     return rows
 
@@ -179,7 +177,7 @@ def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str])
 
 
 def _from_one_hot(
-    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool, account: Account
+    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool, log: Account
 ) -> pd.Series:
     """A row with no 1 gets a blank label, if it is allowed. Zeros say "none of these", and empty cells say nothing."""
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
@@ -191,31 +189,29 @@ def _from_one_hot(
         path,
         f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
         rows["path"][wrong],
-        account,
+        log,
     )
     return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 
 
-def _splits(path: Path, heading: str, cells: pd.Series, account: Account) -> pd.Series:
+def _splits(path: Path, heading: str, cells: pd.Series, log: Account) -> pd.Series:
     named = named_splits(heading, cells.unique())
     fault = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
-    _refuse(path, fault, cells[~cells.isin(list(named))], account)
+    _refuse(path, fault, cells[~cells.isin(list(named))], log)
     if renamed := [f"{name} as {split}" for name, split in sorted(named.items()) if name != split]:
-        account.say(f"Splits are read by their names: {listing(renamed)}.")
+        log.say(f"Splits are read by their names: {listing(renamed)}.")
     return cells.map(lambda cell: named.get(cell, ""))
 
 
-def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConfig, account: Account) -> pd.DataFrame:
+def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConfig, log: Account) -> pd.DataFrame:
     """Fills in each blank `file`. Rows that have none are refused, or skipped under `data.skip_unreadable`."""
     rows = rows.assign(file=rows.get("file", ""))
     cells = rows["path"][rows["file"] == ""]
     if cells.empty:
         return rows
-    results = [finder.find(cell) for cell in cells.tolist()]
-    found = pd.DataFrame(results, cells.index)
+    found = pd.DataFrame(finder.find_all(cells.tolist()), cells.index)
     counts, files = found["files"].map(len), found["files"].map(lambda each: each[0] if each else "")
-    namesakes = pd.Series(finder.namesakes(cells.tolist(), results), cells.index) & infers_roles(config)
-    missing = (counts == 0) | namesakes
+    missing = (counts == 0) | (found["namesake"] & infers_roles(config))
 
     def with_causes(wrong: pd.Series) -> pd.Series:
         # Only the rows that a message shows need their cause.
@@ -224,17 +220,17 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
 
     absent = f"name no file under {finder.root}"
     if missing.sum() == len(rows):
-        _refuse(path, f"{absent} (data.image_folder sets that folder)", with_causes(missing), account)
+        _refuse(path, f"{absent} (data.image_folder sets that folder)", with_causes(missing), log)
     elif config.skip_unreadable:
         note = "row(s) of the table have no image, and are skipped."
         named = _row_names(with_causes(missing))
-        account.remark("files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note)
+        log.report("files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note)
     else:
         cure = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
-        _refuse(path, f"{absent} ({cure})", with_causes(missing), account)
+        _refuse(path, f"{absent} ({cure})", with_causes(missing), log)
     fault = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
-    _refuse(path, fault, with_causes(counts > 1), account)
-    account.remark(
+    _refuse(path, fault, with_causes(counts > 1), log)
+    log.report(
         "paths_replaced",
         _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),
         f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
@@ -242,7 +238,7 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
         Outcome.MENDED,
     )
     if searched := (found["searched"] & ~found["moved"] & ~missing).sum():
-        account.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
+        log.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
     rows.loc[cells.index, "file"] = files
     return rows.drop(cells.index[missing | (counts > 1)])
 
@@ -250,7 +246,7 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
 def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series) -> dict[str, pd.Series]:
     """`folder`, if the table points into a tree of classes that have folders of their own."""
     domains = rows.get("domain", rows["given label"])
-    places = list(zip([path.rpartition("/")[0] for path in paths.tolist()], rows["given label"], domains, strict=True))
+    places = list(zip(parent_folders(paths), rows["given label"], domains, strict=True))
     below = {}
     for folder, label, domain in set(places):
         names = tuple(folder.split("/"))
@@ -262,14 +258,14 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series) -> dict[str, pd
     return {"folder": pd.Series([below.get(place, "") for place in places], rows.index)} if any(below.values()) else {}
 
 
-def _without_repeats(path: Path, rows: pd.DataFrame, account: Account) -> pd.DataFrame:
+def _without_repeats(path: Path, rows: pd.DataFrame, log: Account) -> pd.DataFrame:
     repeated = rows[rows["file"].duplicated(keep=False)]
     for role in ("label", "domain", "group", "split"):
         if role in rows:
             differs = repeated[role].map(folded).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
-            _refuse(path, f"repeat an image with another {role}", cells[differs], account)
-    account.remark(
+            _refuse(path, f"repeat an image with another {role}", cells[differs], log)
+    log.report(
         "rows_repeated",
         _row_names(rows["path"][rows["file"].duplicated()]),
         f"row(s) of {path} repeat an earlier one, and are left out.",

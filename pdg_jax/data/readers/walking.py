@@ -68,17 +68,10 @@ def may_be_bare_dicom(file: Path) -> bool:
 
 
 def _is_bare_dicom(file: Path) -> bool:
-    return may_be_bare_dicom(file) and os.access(file, os.R_OK) and file.is_file() and is_dicom(_start(file))
-
-
-def lacks_preamble(image: str) -> bool:
-    """Whether an image is DICOM that neither an extension nor the usual mark shows to be one."""
-    return not has_image_extension(image) and _start(Path(image))[128:] != b"DICM"
-
-
-def _start(file: Path) -> bytes:
+    if not (may_be_bare_dicom(file) and os.access(file, os.R_OK) and file.is_file()):
+        return False
     with file.open("rb") as opened:
-        return opened.read(132)
+        return is_dicom(opened.read(132))
 
 
 def is_paperwork(file: str) -> bool:

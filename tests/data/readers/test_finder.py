@@ -2,8 +2,7 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.readers.sources import open_source, read_manifest
 
 FILES = (
     "part 1/IMG_7.jpg",
@@ -79,8 +78,8 @@ def test_any_other_gets_its_cause(read, cells, message):
 )
 def test_a_namesake_never_stands_in_for_a_missing_file(read, tmp_path, cells, doubtful):
     assert read(*cells, skip_unreadable=True).rows["path"].tolist() == [cell for cell in cells if cell not in doubtful]
-    listed = unlabelled_files(DataConfig(path=str(tmp_path / "t.csv")))
-    assert [each.name for each in listed if "may be a mask" in each.fault and not each.file] == doubtful
+    listed = open_source(DataConfig(path=str(tmp_path / "t.csv"))).files()
+    assert [each.name for each in listed if "may be a mask" in each.error and not each.file] == doubtful
     assert read(*cells, infer_roles=False).rows["path"].tolist() == cells
     if doubtful:
         with pytest.raises(UserError, match=r"(?s)skip_unreadable.*may be a mask"):
@@ -89,13 +88,13 @@ def test_a_namesake_never_stands_in_for_a_missing_file(read, tmp_path, cells, do
 
 def test_a_link_that_leads_to_itself_costs_one_row(read, tmp_path):
     (tmp_path / "a/self.png").symlink_to("self.png")
-    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path))))) == len(FILES) + 1
+    assert len(list(open_source(DataConfig(path=str(tmp_path))).files())) == len(FILES) + 1
     assert len(read("a/3.jpg").rows) == 1
 
 
 def test_an_unlabelled_row_with_no_one_file_gets_its_cause(read, tmp_path):
     (tmp_path / "t.csv").write_text("path,note\n1,\nb/x/2.jpg,\n,lost\n")
-    assert [each.fault for each in unlabelled_files(DataConfig(path=str(tmp_path / "t.csv")))] == [
+    assert [each.error for each in open_source(DataConfig(path=str(tmp_path / "t.csv"))).files()] == [
         "could be a/x/1.jpg or b/x/1.jpg; add its folder",
         "is not there, though a/x/2.jpg is",
         "has a blank path",

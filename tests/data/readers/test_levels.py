@@ -3,9 +3,8 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.data.readers.unlabelled import unlabelled_files
 from pdg_jax.data.splits import scored_parts, split_rows
 
 
@@ -177,5 +176,5 @@ def test_a_file_that_may_be_an_image_is_not_dropped_in_silence(tmp_path, caplog)
     assert len(manifest.rows) == 3
     assert [each.examples for each in manifest.remarks if each.outcome == "question"] == [[[f"{tmp_path}/x/2.nii.gz"]]]
     assert all(each.note for each in read(tmp_path, "", skip_unreadable=True).remarks)
-    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path))))) == 3
+    assert len(list(open_source(DataConfig(path=str(tmp_path))).files())) == 3
     assert "2.nii.gz" in caplog.text

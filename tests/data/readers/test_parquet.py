@@ -10,8 +10,7 @@ import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.splits import scored_parts
 
 IMAGES = [{"bytes": b"first", "path": "a.jpg"}, {"bytes": b"second", "path": "b.jpg"}]
@@ -47,7 +46,7 @@ def test_rows_may_have_a_path_in_place_of_bytes(tmp_path, statistics):
     file = write(tmp_path / "a.parquet", columns, row_group_size=2, write_statistics=statistics)
     rows = read(file).rows
     assert contents(rows["file"]) == [b"first", b"second", b"third", b""]
-    listed = [[each.name, each.file] for each in unlabelled_files(DataConfig(path=str(file)))]
+    listed = [[each.name, each.file] for each in open_source(DataConfig(path=str(file))).files()]
     assert listed == rows[["path", "file"]].to_numpy().tolist()
 
 
@@ -109,7 +108,7 @@ def test_a_tree_with_a_parquet_file_beside_it_is_still_a_tree(tmp_path):
 def test_only_real_shards_take_the_place_of_images_beside_them(tmp_path, caplog, name, names, left_out):
     write(tmp_path / f"{name}.parquet")
     (tmp_path / "1.jpg").touch()
-    assert [Path(each.name).name for each in unlabelled_files(DataConfig(path=str(tmp_path)))] == names
+    assert [Path(each.name).name for each in open_source(DataConfig(path=str(tmp_path))).files()] == names
     assert "left out" in caplog.text and left_out in caplog.text
 
 

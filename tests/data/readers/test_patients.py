@@ -7,8 +7,7 @@ import pytest
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account
-from pdg_jax.data.readers.groups import listed_groups
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.readers.synthetic import shapes_folder
 
 # Twelve patients, with two images each.
@@ -173,7 +172,7 @@ def test_dicom_headers_give_the_group_unless_they_are_anonymised(tmp_path, patie
     inside.to_parquet(tmp_path / ".inside.parquet")
     for found in map(read, (tmp_path, path, tmp_path / ".inside.parquet")):
         assert (sizes(found.rows), any(each.note for each in found.remarks)) == (expected, noted)
-    assert sizes(listed_groups(DataConfig(path=str(tmp_path)), Account())) == expected
+    assert sizes(open_source(DataConfig(path=str(tmp_path))).groups(Account())) == expected
 
 
 @pytest.mark.parametrize(
@@ -181,13 +180,13 @@ def test_dicom_headers_give_the_group_unless_they_are_anonymised(tmp_path, patie
     [("{i}.png", {"patient_id": PATIENTS, "Hospital": ["north", "south"] * 12}), ("{side}/patient{p}/1.png", {})],
 )
 def test_predict_asks_before_it_pools_two_sites_patients(tmp_path, form, columns):
-    path, account = str(table(tmp_path, form, **columns)), Account()
-    listed_groups(DataConfig(path=path), account)
-    (question,) = questions(account)
+    path, log = str(table(tmp_path, form, **columns)), Account()
+    open_source(DataConfig(path=path)).groups(log)
+    (question,) = questions(log)
     for keys, count in zip(answers(question), (24, 12), strict=True):
-        account = Account()
-        members = listed_groups(DataConfig(path=path, **keys), account)
-        assert (len(members.drop_duplicates()), questions(account)) == (count, [])
+        log = Account()
+        members = open_source(DataConfig(path=path, **keys)).groups(log)
+        assert (len(members.drop_duplicates()), questions(log)) == (count, [])
 
 
 def test_drawn_data_are_made_again_if_some_were_deleted(tmp_path, monkeypatch):

@@ -4,8 +4,7 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.sources import read_manifest
-from pdg_jax.data.readers.unlabelled import unlabelled_files
+from pdg_jax.data.readers.sources import open_source, read_manifest
 
 CLEAN = "path,label,domain,group\nimages/a.png,benign,NA,007\nimages/b.png,None,NA,7\nimages/c.png,benign,east,\n"
 
@@ -207,7 +206,7 @@ def test_groups_and_domains_are_folded_as_labels_are(read):
 def test_lists(read, tmp_path, content):
     found = read(content, "photo_test.txt")
     assert found.rows[["label", "split"]].to_numpy().tolist() == [["0", ""], ["1", ""], ["0", ""]]
-    listed = unlabelled_files(DataConfig(path=str(tmp_path / "photo_test.txt")))
+    listed = open_source(DataConfig(path=str(tmp_path / "photo_test.txt"))).files()
     assert (
         [each.file for each in listed] == found.rows["file"].tolist() == [f"{tmp_path}/images/{n}.png" for n in "abc"]
     )
@@ -234,7 +233,7 @@ def test_a_list_of_more_columns_or_of_one_is_not_guessed_at(read, tmp_path):
     assert read(None, "list.txt", label_column="column 3").classes == ("5",)
     with pytest.raises(UserError, match="column 'label'"):
         read("images/a.png\nimages/b.png\n", "list.txt")
-    assert len(list(unlabelled_files(DataConfig(path=str(tmp_path / "list.txt"))))) == 2
+    assert len(list(open_source(DataConfig(path=str(tmp_path / "list.txt"))).files())) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The benchmarks' own layouts. Each is a function from a folder to a manifest, named by `data.benchmark`."""
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from pdg_jax.config import DataConfig
@@ -10,13 +10,13 @@ from pdg_jax.data.readers.benchmarks.camelyon import camelyon17, camelyon17_parq
 from pdg_jax.data.readers.benchmarks.domainbed import PUBLISHED, domainbed_parquet, domainbed_tree
 from pdg_jax.data.readers.benchmarks.retina import retinopathy
 from pdg_jax.data.readers.benchmarks.skin import melanoma, trap_sets
+from pdg_jax.data.readers.source import TableSource
 
 BENCHMARKS: dict[str, Callable[[Path, DataConfig], Manifest]] = {
     **dict.fromkeys(PUBLISHED, domainbed_tree),
     **{reader.__name__: reader for reader in (melanoma, trap_sets, retinopathy, camelyon17)},
 }
-# For a copy in Parquet files, which are the second argument.
-PARQUET_COPIES: dict[str, Callable[[Path, Sequence[str], DataConfig], Manifest]] = {
+PARQUET_COPIES: dict[str, Callable[[TableSource], Manifest]] = {
     **dict.fromkeys(PUBLISHED, domainbed_parquet),
     "camelyon17": camelyon17_parquet,
 }

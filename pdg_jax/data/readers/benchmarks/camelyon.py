@@ -1,7 +1,5 @@
 """Camelyon17-WILDS: tumour in lymph-node patches from five hospitals."""
 
-import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +8,8 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks.published import differences, subfolder
 from pdg_jax.data.readers.sheets import read_columns
-from pdg_jax.data.readers.tables import open_table, table_rows
+from pdg_jax.data.readers.source import TableSource
+from pdg_jax.data.readers.tables import table_rows
 from pdg_jax.errors import listing, require
 
 PUBLISHED = {"train": 302_436, "in-distribution validation": 33_560, "center_1": 34_904, "center_2": 85_054}
@@ -50,21 +49,21 @@ def camelyon17(root: Path, config: DataConfig) -> Manifest:
     return _official(rows, Account())
 
 
-def camelyon17_parquet(path: Path, shards: Sequence[str], config: DataConfig) -> Manifest:
+def camelyon17_parquet(source: TableSource) -> Manifest:
     """The same splits, from a copy with the columns `image`, `label`, `center` and `slide`."""
-    account, config = Account(), dataclasses.replace(config, domain_column="center", group_column="slide")
-    rows = table_rows(*open_table(path, config, shards), config, account)
+    log, source = Account(), source.with_keys(domain_column="center", group_column="slide")
+    rows = table_rows(*source.open(), source.config, log)
     rows = rows.assign(domain=rows["domain"].replace(CENTRES), split=rows.get("split", "train"))
     foreign = sorted({*rows["domain"].unique()} - {*CENTRES.values()} | {*rows["label"].unique()} - {*LABELS})
     require(
         not foreign,
-        f"{path} has centres or labels that Camelyon17 does not: {listing(foreign)}. To read it as any other table, "
-        "set data.benchmark=''.",
+        f"{source.path} has centres or labels that Camelyon17 does not: {listing(foreign)}. To read it as any other "
+        "table, set data.benchmark=''.",
     )
-    return _official(rows, account)
+    return _official(rows, log)
 
 
-def _official(rows: pd.DataFrame, account: Account) -> Manifest:
+def _official(rows: pd.DataFrame, log: Account) -> Manifest:
     """From rows whose domain is the centre's number, and whose group is the slide's."""
     domain = "center_" + rows["domain"]
     in_distribution = rows["split"].map({"train": "train", "validation": "in-distribution validation"})
@@ -75,5 +74,5 @@ def _official(rows: pd.DataFrame, account: Account) -> Manifest:
         group="slide " + rows["group"],
         split=part.map({"train": "train", "center_1": "validation"}).fillna("test"),
     )
-    account.say("The domain is the centre, and the group the slide. Centre 1 validates, and centre 2 is the test.")
-    return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED), account)
+    log.say("The domain is the centre, and the group the slide. Centre 1 validates, and centre 2 is the test.")
+    return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED), log)

@@ -1,15 +1,13 @@
 """DomainBed's five sets of photographs and drawings: in its data folder, as their archives unpack, or in Parquet."""
 
 import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.readers.benchmarks.published import differences, subfolder
-from pdg_jax.data.readers.folders import Contents, tree_rows
-from pdg_jax.data.readers.tables import open_table, table_rows
+from pdg_jax.data.readers.source import TableSource, TreeSource
 
 
 class Published(NamedTuple):
@@ -53,15 +51,12 @@ def domainbed_tree(root: Path, config: DataConfig) -> Manifest:
     published = PUBLISHED[config.benchmark]
     while inner := subfolder(root, *published.folders):
         root = inner
-    account = Account()
-    return _compared(Manifest.create(tree_rows(Contents.of(root), config, account), account=account), published)
+    return _compared(TreeSource(config, root).with_keys(label_map=()).read(), published)
 
 
-def domainbed_parquet(path: Path, shards: Sequence[str], config: DataConfig) -> Manifest:
+def domainbed_parquet(source: TableSource) -> Manifest:
     """The shards' splits are pooled, since DomainBed draws its own."""
-    account, config = Account(), dataclasses.replace(config, split_column="")
-    rows = table_rows(*open_table(path, config, shards), config, account)
-    manifest = _compared(Manifest.create(rows, account=account), PUBLISHED[config.benchmark])
+    manifest = _compared(source.with_keys(split_column="").read(), PUBLISHED[source.config.benchmark])
     note = "A Parquet copy has its own order of rows, so a seed need not give the split that it gives in DomainBed."
     return dataclasses.replace(manifest, notes=(*manifest.notes, note))
 

@@ -28,11 +28,11 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     """A folder for each source, holding its owner's files or the authors' `grade/image` tree."""
     root = subfolder(root, "DG_DR_Classification") or root
     folders = {name: subfolder(root, name, FOLDERS.get(name, name)) for name in PUBLISHED}
-    account = Account()
-    parts = [_source(name, folder, account).assign(domain=name) for name, folder in folders.items() if folder]
+    log = Account()
+    parts = [_source(name, folder, log).assign(domain=name) for name, folder in folders.items() if folder]
     require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
     others = [each for each in sorted(root.iterdir()) if each.is_dir() and each not in folders.values()]
-    account.remark(
+    log.report(
         "folders_ignored",
         [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
         f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
@@ -58,14 +58,14 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     shared = (rows["domain"] == other) & stems.isin(stems[rows["domain"] == keeper]) & (plain(other) not in targets)
     if shared.any():
         notes.append(f"{shared.sum():,} images that {keeper} has too are left out of {other}.")
-    return Manifest.create(rows[~shared], GRADES, notes, account)
+    return Manifest.create(rows[~shared], GRADES, notes, log)
 
 
-def _source(name: str, folder: Path, account: Account) -> pd.DataFrame:
+def _source(name: str, folder: Path, log: Account) -> pd.DataFrame:
     if any((folder / grade).is_dir() for grade in GRADES):
         own = Account()
         rows = tree_rows(Contents.of(folder), DataConfig(benchmark="retinopathy", levels="class"), own)
-        account.extend(own, f"{name}: ")
+        log.extend(own, f"{name}: ")
         return rows
     files = Files(folder)
     table = READERS[name](files).set_axis(["image", "grade"], axis=1)
