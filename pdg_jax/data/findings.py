@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdg_jax.errors import UserError, listing
+from pdg_jax.errors import UserError, as_urls, listing
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,15 @@ class Finding:
     outcome: Outcome = Outcome.FACT
     # If it bears on a score: a sentence for results.json, the report and the model card. It names no file or group.
     note: str = ""
+
+
+def counted(
+    kind: str, items: Iterable[object], message: str, advice: str, outcome: Outcome = Outcome.FACT, note: str = ""
+) -> list[Finding]:
+    """One finding about `items`, or none if there are none. Their number goes before `message` and `note`."""
+    examples = [[as_urls(str(item))] for item in items]
+    message, note = as_urls(f"{len(examples):,} {message}"), note and f"{len(examples):,} {note}"
+    return [Finding(kind, len(examples), message, as_urls(advice), examples, outcome, note)] if examples else []
 
 
 def require_answers(findings: Iterable[Finding]) -> None:

@@ -1,13 +1,15 @@
-"""A list of a cached folder's files, by which one that was cut, edited or partly deleted is found and thrown away."""
+"""Finding a cached folder that was truncated, edited or partly deleted, so that it is made again."""
 
 import json
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import filelock
 
-from pdg_jax.files.storage import file_digest, write_json
+from pdg_jax.data.readers.walking import all_files
+from pdg_jax.files.storage import building, file_digest, write_json
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,25 @@ def is_whole(folder: Path) -> bool:
         )
     except (OSError, ValueError, TypeError):
         return False
+
+
+def cached_tree(folder: Path, write: Callable[[Path], None]) -> Path:
+    """A data set that `write` draws or unpacks. It has too many files to hash, so they are only counted and sized."""
+    tally = Path(f"{folder}.tally")
+    with filelock.FileLock(f"{tally}.lock"):
+        if folder.exists() and not (tally.exists() and tally.read_text() == _tally(folder)):
+            shutil.rmtree(folder)
+        with building(folder) as scratch:
+            if scratch:
+                write(scratch)
+        if scratch:
+            tally.write_text(_tally(folder))
+    return folder
+
+
+def _tally(folder: Path) -> str:
+    sizes = [Path(file).stat().st_size for file in all_files(folder)]
+    return f"{len(sizes)} files, {sum(sizes)} bytes"
 
 
 def _stamp(path: Path) -> list[int]:

@@ -43,21 +43,20 @@ def leak_findings(
             if leaked.empty:
                 continue
             kind = f"leak_in_{Side(side).name.lower()}"
-            counted = (
+            message = (
                 f"{len(leaked):,} of the {len(members):,} images of {name} are copies of, or share a patient or other "
                 f"group with, images that {others} the model."
             )
             examples = _tied_paths(rows["path"], ties, leaked)
             if chosen is kept:
-                note = f"{counted} {why_kept} Those scores are optimistic."
+                note = f"{message} {why_kept} Those scores are optimistic."
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.FACT, note)
             elif len(leaked) < len(members):
-                note = f"{counted} They are left out of its scores."
+                note = f"{message} They are left out of its scores."
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.MENDED, note)
             else:
-                yield Finding(
-                    kind, len(leaked), f"{counted} None is left to score.", _way_on(side), examples, Outcome.QUESTION
-                )
+                message += " None is left to score."
+                yield Finding(kind, len(leaked), message, _way_on(side), examples, Outcome.QUESTION)
 
 
 def scope_question(domains: Sequence[str], others: str) -> Finding:

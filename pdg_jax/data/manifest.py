@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,21 +33,6 @@ class Account:
 
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
-
-    def report(
-        self,
-        kind: str,
-        items: Iterable[object],
-        message: str,
-        advice: str,
-        outcome: Outcome = Outcome.FACT,
-        note: str = "",
-    ) -> None:
-        """Adds a finding about `items`, if there are any. `message` and `note` follow their number."""
-        if examples := [[as_urls(str(item))] for item in items]:
-            count = len(examples)
-            message, note = as_urls(f"{count:,} {message}"), note and f"{count:,} {note}"
-            self.remarks.append(Finding(kind, count, message, as_urls(advice), examples, outcome, note))
 
     def add(self, kind: str, message: str, advice: str, outcome: Outcome = Outcome.FACT, note: str = "") -> None:
         self.remarks.append(Finding(kind, 1, as_urls(message), as_urls(advice), [], outcome, note))
@@ -174,6 +159,12 @@ def as_asked(findings: Iterable[Finding], config: DataConfig) -> tuple[Finding, 
     return tuple(dataclasses.replace(each, outcome=outcomes.get(each.outcome, each.outcome)) for each in findings)
 
 
+def held_out_names(config: DataConfig) -> set[str]:
+    """The domains that the config holds out, as `plain_domain` spells them. A name may itself have a comma."""
+    lists = (config.target, config.validation_domains)
+    return {plain_domain(name) for each in lists for name in (each, *each.split(","))} - {""}
+
+
 def check_rows(count: int) -> None:
     require(count <= MAX_ROWS, f"The data have more than the limit of {MAX_ROWS:,} images. Train on a sample of them.")
 
@@ -214,6 +205,15 @@ def plain_domain(name: str) -> str:
     return folded(name.replace("_", " "))
 
 
+def indexed(items: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
+    """The items that have each key, in their order."""
+    index: dict[str, list[str]] = {}
+    for item in items:
+        for key in keys_of(item):
+            index.setdefault(key, []).append(item)
+    return index
+
+
 def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     """By value if all are numbers, so that grades keep their order; otherwise by code point, as in DomainBed."""
     names = sorted(classes)
@@ -226,9 +226,8 @@ def _one_spelling(names: pd.Series, role: str, log: Account) -> pd.Series:
         examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
         log.say(f"Labels are read as plain numbers: {examples}.")
         names = names.map(plain).fillna(names)
-    spellings: dict[str, list[str]] = {}
-    for name in names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist():
-        spellings.setdefault(folded(name), []).append(name)
+    commonest_first = names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist()
+    spellings = indexed(commonest_first, lambda name: [folded(name)])
     merged = [each for each in spellings.values() if len(each) > 1]
     chosen = {name: min(each, key=_has_lookalikes) for each in merged for name in each}
     if merged:

@@ -10,15 +10,22 @@ import pytest
 from PIL import Image
 
 from pdg_jax.config import DataConfig, SourceConfig
-from pdg_jax.data.checks.findings import checked_dataset, dataset_findings
+from pdg_jax.data.checks.findings import dataset_findings
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.findings import notes_of
+from pdg_jax.data.findings import notes_of, settle
+from pdg_jax.data.readers.sources import open_source
 from pdg_jax.data.splits import Split, joined
 from pdg_jax.errors import UserError
 from pdg_jax.store.seen import Seen
 
 SITES = ("east", "north", "west")
 KINDS = ("table", "tree", "parquet", "sources")
+
+
+def checked_dataset(config, seed, image_size):
+    dataset = Collection.unchecked(open_source(config).manifest(), config, image_size).split(config, seed)
+    settle(dataset_findings(dataset))
+    return dataset
 
 
 def encoded(picture, form=0):

@@ -8,12 +8,12 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_remarks
 from pdg_jax.data.checks.reading import reading_remarks
-from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.findings import Finding, Outcome, settle
+from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.identity import numbered_alike, patient_ids
 from pdg_jax.data.leaks import scope_question
 from pdg_jax.data.positive import positive_by_name
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.splits import joined
 from pdg_jax.errors import listing
 
 # Knowing the domain must lift balanced accuracy this far above chance to be called a shortcut.
@@ -25,16 +25,8 @@ def roles(dataset: Dataset) -> pd.DataFrame:
     role = np.full(len(dataset.labels), "", object)
     parts = dataset.parts
     for name, part in (("training", parts.train), ("validation", parts.validation), ("target", parts.targets)):
-        for rows in part.values():
-            role[rows] = name
+        role[joined(part)] = name
     return dataset.manifest.rows.assign(role=role)[role != ""]
-
-
-def checked_dataset(config: DataConfig, seed: int, image_size: int) -> Dataset:
-    """The split data. Refuses with all their open questions, or else logs what was mended and what cannot be."""
-    dataset = Collection.unchecked(read_manifest(config), config, image_size).split(config, seed)
-    settle(dataset_findings(dataset))
-    return dataset
 
 
 def dataset_findings(dataset: Dataset) -> list[Finding]:

@@ -9,8 +9,8 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.findings import Finding, Outcome
-from pdg_jax.data.manifest import Account, Manifest, as_asked, folded, skeleton
+from pdg_jax.data.findings import Finding, Outcome, counted
+from pdg_jax.data.manifest import Manifest, as_asked, folded, indexed, skeleton
 from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
@@ -43,9 +43,7 @@ def reading_remarks(dataset: Dataset) -> list[Finding]:
 
 def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
     """Names that may or may not be one: patients 007 and 7 can be two people, or one whom a spreadsheet shortened."""
-    alike: dict[str, list[str]] = {}
-    for name in filter(None, names):
-        alike.setdefault(skeleton(name, role), []).append(name)
+    alike = indexed(filter(None, names), lambda name: [skeleton(name, role)])
     if sets := sorted(sorted(each) for each in alike.values() if len(each) > 1):
         examples = listing((" and ".join(map(repr, each)) for each in sets), 4, "; ")
         message = f"Some {role}s differ only by a leading zero, a full stop or a dash"
@@ -77,10 +75,11 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     among_numbers = len(words) < len(classes) - len(words)
     odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(folded(name)))]
     tests = [name for name in doubtful if split_name(name) == ("test", "")]
-    log = Account()
-    log.report("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", "")
-    log.report("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", "")
-    for found in (*log.remarks, *several_findings(classes)):
+    for found in (
+        *counted("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", ""),
+        *counted("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", ""),
+        *several_findings(classes),
+    ):
         if changes := {name: "" for (name,) in found.examples if name in doubtful}:
             yield question(found, f"{found.advice} To leave out their images".strip(), changes)
 
@@ -101,16 +100,14 @@ def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
 def group_remarks(names: Iterable[str]) -> list[Finding]:
     """On ids that may part one patient's images, or pool several patients'."""
     names = list(names)
-    log = Account(remarks=list(near_spellings(names, "group")))
     shortened = [name for name in names if SHORTENED_ID.fullmatch(folded(name))]
-    log.report(
+    return list(near_spellings(names, "group")) + counted(
         "shortened_ids",
         shortened,
         f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}.",
         "Export that column as text, or name another with data.group_column; data.group_column='' does without groups.",
         Outcome.QUESTION,
     )
-    return log.remarks
 
 
 def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
@@ -127,20 +124,19 @@ def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
             if len(each) > 1 and (separator in SEPARATORS or enough(part in alone for part in each))
         ]
         if combined:
-            yield Finding(
+            yield from counted(
                 "several_findings",
-                len(combined),
-                f"{len(combined):,} label(s) seem to list several findings with the separator {separator!r}, and each "
-                f"combination would be a class of its own: {listing(map(repr, combined), 4)}.",
+                combined,
+                f"label(s) seem to list several findings with the separator {separator!r}, and each combination would "
+                f"be a class of its own: {listing(map(repr, combined), 4)}.",
                 "An image has one class: name one finding's column in data.label_column, or map each to a class.",
-                [[name] for name in combined],
             )
             for name in combined:
                 del left[name]
 
 
 def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
-    config, rows, log = dataset.config, dataset.manifest.rows, Account()
+    config, rows = dataset.config, dataset.manifest.rows
     named = split_names(dataset.manifest.domains)
     domains = [name for name in dataset.sources if name in named and named[name].split != "train"]
     # Such a name may be a mere word, as in `test_bench`, or the config may have dealt with it.
@@ -151,7 +147,7 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
     for name in domains:
         keys["target" if named[name].split == "test" else "validation_domains"].append(name)
     held_out = [f"data.{key}={shlex.quote(','.join(filter(None, names)))}" for key, names in keys.items() if any(names)]
-    log.report(
+    return counted(
         "split_as_domain",
         domains,
         f"domain(s) are named like a validation or test split, and yet train: {listing(domains)}.",
@@ -159,7 +155,6 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
         Outcome.QUESTION if doubtful and not meant else Outcome.FACT,
         "domain(s) that are named like a validation or test split are among the sources.",
     )
-    return log.remarks
 
 
 def _validation(dataset: Dataset) -> Iterator[Finding]:

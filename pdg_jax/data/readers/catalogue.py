@@ -9,8 +9,9 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
+from pdg_jax.data.findings import counted
+from pdg_jax.data.inventory import cached_tree
 from pdg_jax.data.manifest import Account, Manifest
-from pdg_jax.data.readers.cached_trees import building_whole
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import cache_folder, fingerprint
 
@@ -50,21 +51,22 @@ def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
     image, label = _feature(builder, "image", tfds.features.Image), _feature(builder, "label", tfds.features.ClassLabel)
     stored = sorted((each.name, each.stat().st_mtime_ns) for each in Path(builder.data_dir).iterdir())
     folder = cache_folder("catalogue") / fingerprint([str(builder.data_dir), stored])
-    with building_whole(folder) as scratch:
-        if scratch:
-            rows = []
-            for split, source in builder.as_data_source(decoders={image: tfds.decode.SkipDecoding()}).items():
-                for index in range(len(source)):
-                    example = source[index]
-                    if example[label] < 0:
-                        continue
-                    path = f"{urllib.parse.quote(split, safe='')}/{index // 10_000}/{index}"
-                    (scratch / path).parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / path).write_bytes(example[image])
-                    domain = _text(features, "domain", example) if "domain" in features else ""
-                    rows.append((path, _text(features, label, example), domain, split))
-            pd.DataFrame(rows, columns=["path", "label", "domain", "part"]).to_csv(scratch / "rows.csv", index=False)
-    table = pd.read_csv(folder / "rows.csv", dtype=str, keep_default_na=False)
+
+    def unpack(root: Path) -> None:
+        rows = []
+        for split, source in builder.as_data_source(decoders={image: tfds.decode.SkipDecoding()}).items():
+            for index in range(len(source)):
+                example = source[index]
+                if example[label] < 0:
+                    continue
+                path = f"{urllib.parse.quote(split, safe='')}/{index // 10_000}/{index}"
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
+                (root / path).write_bytes(example[image])
+                domain = _text(features, "domain", example) if "domain" in features else ""
+                rows.append((path, _text(features, label, example), domain, split))
+        pd.DataFrame(rows, columns=["path", "label", "domain", "part"]).to_csv(root / "rows.csv", index=False)
+
+    table = pd.read_csv(cached_tree(folder, unpack) / "rows.csv", dtype=str, keep_default_na=False)
     domain = "the feature 'domain'"
     if "domain" not in features:
         domain = "its name" if by_config else "its split"
@@ -72,7 +74,7 @@ def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
     log.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
     if "domain" in features or by_config:
         splits = sorted(table["part"].unique())
-        log.report(
+        log.remarks += counted(
             "splits_pooled",
             splits if len(splits) > 1 else [],
             f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account, folded, plain_domain
+from pdg_jax.data.manifest import Account, folded, held_out_names, plain_domain
 from pdg_jax.data.readers.id_names import id_kind
 from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.patients import Ids, column_ids, differs_within_groups
@@ -57,11 +57,6 @@ class SpareColumns:
 
     def ids(self, rows: pd.DataFrame) -> list[Ids]:
         return [column_ids(self.kinds[name], name, cells) for name, cells in self.cells(rows, self.kinds).items()]
-
-
-def held_out_names(config: DataConfig) -> set[str]:
-    lists = (config.target, config.validation_domains)
-    return {plain_domain(name) for each in lists for name in (each, *each.split(","))} - {""}
 
 
 def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, log: Account) -> None:

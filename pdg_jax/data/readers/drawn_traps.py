@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pdg_jax.data.readers.cached_trees import building_whole
+from pdg_jax.data.inventory import cached_tree
+from pdg_jax.data.readers.synthetic import DETAIL, SIDE
 from pdg_jax.errors import require
 from pdg_jax.files.storage import cache_folder
 
@@ -20,9 +21,6 @@ ARTIFACTS = {"lobed": ("dark_corner", "ruler"), "round": ("bubbles", "hair")}
 LOBE_DEPTHS = {"lobed": (0.2, 0.35), "round": (0.0, 0.05)}
 CLEAN, CLEAN_SHARE, TARGET = "clean", 0.2, "reversed"
 USUAL_COUNT = 500
-SIDE = 32
-# Images are drawn this many times larger and then shrunk, for smooth edges.
-DETAIL = 3
 CANVAS = SIDE * DETAIL
 
 
@@ -32,10 +30,7 @@ def traps_folder(name: str, bias: float, repeat: int) -> Path:
     require(count.isdecimal() and int(count) >= 10, f"synthetic:traps:N takes a number of 10 or more, not {count!r}.")
     require(bias <= 1, f"data.trap_bias runs from 0 to 1, and is {bias:g}.")
     folder = cache_folder("synthetic") / f"traps-{int(count)}-bias{bias}-repeat{repeat}"
-    with building_whole(folder) as scratch:
-        if scratch:
-            _write(scratch, int(count), bias, repeat)
-    return folder
+    return cached_tree(folder, lambda root: _write(root, int(count), bias, repeat))
 
 
 def _write(root: Path, count: int, bias: float, repeat: int) -> None:

@@ -12,6 +12,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from pdg_jax.data.images import decoding
 from pdg_jax.errors import brief
 from pdg_jax.files import buckets
@@ -37,8 +40,6 @@ def read_bytes(file: str) -> bytes:
     if not found:
         url = url_of(file)
         return _from_bucket(url) if url else decoding.read(file)
-    import pyarrow as pa
-
     shard, column, row = Path(found[1]), found[2], int(found[3])
     try:
         status = shard.stat()
@@ -69,8 +70,6 @@ def reading_threads(file: str) -> int:
 @functools.lru_cache(maxsize=2)
 def _opened(shard: Path, version: tuple[int, ...]) -> tuple[Any, list[int]]:
     """The file, and the first row of each of its row groups."""
-    import pyarrow.parquet as pq
-
     file = pq.ParquetFile(shard)
     sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
     return file, list(itertools.accumulate(sizes, initial=0))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pdg_jax.data.manifest import MAX_ROWS, folded
+from pdg_jax.data.manifest import MAX_ROWS, folded, indexed
 from pdg_jax.data.readers.outlines import outline, place_of
 from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder
 from pdg_jax.errors import bucket_url, listing
@@ -105,7 +105,7 @@ class Finder:
         files = self._below.get(folded(name), [])
         # A name that many folders have is narrowed by the nearest folder, without a visit to each of them.
         if wanted and len(files) > 1:
-            files = self._by_folder.get((wanted[-1], folded(name)), files)
+            files = self._by_folder.get(f"{wanted[-1]}/{folded(name)}", files)
         agreeing = {}
         for file in files:
             own = [folded(each) for each in self._relative(file).split(os.sep)[:-1]]  # noqa: PTH206 - a Path is slow
@@ -119,19 +119,15 @@ class Finder:
     def _below(self) -> dict[str, list[str]]:
         """Every file under the root, by its spellings. Only a cell that is not where it says brings on this walk."""
         files = list(itertools.islice(all_files(self.root, pass_locked=True), MOST_SEARCHED + 1))
-        index: dict[str, list[str]] = {}
-        for file in files if len(files) <= MOST_SEARCHED else ():
-            for spelling in _spellings(file.rpartition(os.sep)[2]):
-                index.setdefault(spelling, []).append(file)
-        return index
+        return indexed(files if len(files) <= MOST_SEARCHED else (), _spellings)
 
     @functools.cached_property
-    def _by_folder(self) -> dict[tuple[str, str], list[str]]:
-        index: dict[tuple[str, str], list[str]] = {}
-        for spelling, files in self._below.items():
-            for file in files if len(files) > 1 else ():
-                index.setdefault((folded(file.rsplit(os.sep, 2)[-2]), spelling), []).append(file)
-        return index
+    def _by_folder(self) -> dict[str, list[str]]:
+        """The files by `FOLDER/SPELLING`, for the names that several have."""
+        shared = dict.fromkeys(file for files in self._below.values() if len(files) > 1 for file in files)
+        return indexed(
+            shared, lambda file: (f"{folded(file.rsplit(os.sep, 2)[-2])}/{each}" for each in _spellings(file))
+        )
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}")
@@ -160,17 +156,13 @@ class _Listing:
         self.prefix = f"{folder}{os.sep}"
         self.exists = _is_folder(folder)
         self.names = {entry.name for entry in _entries(folder) if not is_folder(entry)}
-        self.loose: dict[str, list[str]] | None = None
+
+    @functools.cached_property
+    def _by_spelling(self) -> dict[str, list[str]]:
+        return indexed((self.prefix + name for name in sorted(self.names)), _spellings)
 
     def matches(self, name: str) -> list[str]:
-        if name in self.names:
-            return [self.prefix + name]
-        if self.loose is None:
-            self.loose = {}
-            for each in sorted(self.names):
-                for spelling in _spellings(each):
-                    self.loose.setdefault(spelling, []).append(each)
-        return [self.prefix + each for each in self.loose.get(folded(name), [])]
+        return [self.prefix + name] if name in self.names else self._by_spelling.get(folded(name), [])
 
 
 def _cut(cell: str) -> tuple[str, str]:
@@ -179,7 +171,8 @@ def _cut(cell: str) -> tuple[str, str]:
     return folder + slash, name
 
 
-def _spellings(name: str) -> list[str]:
+def _spellings(file: str) -> list[str]:
+    name = file.rpartition(os.sep)[2]
     stem, dot, extension = folded(name).rpartition(".")
     return [folded(name), folded(stem)] if dot + extension in EXTENSIONS else [folded(name)]
 

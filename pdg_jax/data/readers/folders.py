@@ -10,8 +10,8 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import Account, check_rows, folded, infers_roles
+from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.manifest import Account, check_rows, folded, held_out_names, infers_roles
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.levels import (
     WRAPPER,
@@ -67,7 +67,7 @@ class Contents:
 def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFrame:
     """Without `data.levels`, the folders' names and depths decide, and the domains that the config names."""
     levels, infers = config.levels, infers_roles(config)
-    domains = [] if config.benchmark else f"{config.target},{config.validation_domains}".split(",")
+    held_out = set[str]() if config.benchmark else held_out_names(config)
     root, files = contents.root, contents.images
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
     require_utf8_names(files)
@@ -76,12 +76,12 @@ def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFr
     counts = collections.Counter(folders)
     if levels:
         roles = given_roles(counts, levels)
-    elif roles := split_folders_as_domains(counts, domains):
+    elif roles := split_folders_as_domains(counts, held_out):
         log.say("The top folders are domains, since data.target or data.validation_domains names one.")
     else:
         roles = inferred_roles(counts, log)
         if infers and roles:
-            roles = with_patient_folders(roles, counts, domains, log)
+            roles = with_patient_folders(roles, counts, held_out, log)
     _refuse_strays(
         contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
@@ -160,7 +160,7 @@ def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, 
     kinds = sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels"))
     # `raw` beside `cooked` is a class, and so is `photos` beside `drawings`.
     if len(kinds) > 1 or re.fullmatch("(?i)images|imgs|masks|labels", "".join(kinds)):
-        log.report(
+        log.remarks += counted(
             "unlikely_class",
             kinds,
             f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}.",
@@ -174,14 +174,14 @@ def _remark_on_other_files(contents: Contents, config: DataConfig, log: Account)
     undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
     converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
     lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
-    log.report(
+    log.remarks += counted(
         "formats_unread",
         map(printable, sorted(lost)),
         f"file(s) under {contents.root} are images in a format that cannot be read.",
         "Convert them to PNG, or leave them out with data.skip_unreadable=True.",
         Outcome.QUESTION,
     )
-    log.report(
+    log.remarks += counted(
         "files_ignored",
         [printable(file) for file in others if file not in lost],
         f"file(s) under {contents.root} have no image's extension, and are left out.",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, Manifest, folded
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.sheets import whole_numbers
@@ -73,7 +73,7 @@ def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Se
         log.say(f"The label map turns {listing(changes, 12)}.")
     labels = rows["label"].map(renamed)
     dropped = listing(sorted(old or "a blank" for old, new in renamed.items() if not new))
-    log.report(
+    log.remarks += counted(
         "labels_dropped",
         names[labels == ""],
         f"image(s) are left out, because the label map drops {dropped}.",

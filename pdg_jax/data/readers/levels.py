@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.split_names import SplitName, has_pair, split_name, split_names
 from pdg_jax.errors import listing, require, unknown
@@ -51,14 +51,14 @@ def given_roles(folders: Iterable[Folder], levels: str) -> dict[Folder, Roles]:
     return found
 
 
-def split_folders_as_domains(images: dict[Folder, int], domains: Iterable[str]) -> dict[Folder, Roles]:
-    """The roles in a `split/class` tree whose top folders the config names among `domains`. Empty for any other tree.
+def split_folders_as_domains(images: dict[Folder, int], held_out: set[str]) -> dict[Folder, Roles]:
+    """The roles in a `split/class` tree whose top folders are among the `held_out` domains. Empty for any other tree.
 
     Every top folder is then a domain. A validation or test folder that the config does not name keeps its split.
     """
-    tops, asked = {folder[0] for folder in images if folder}, set(map(plain_domain, domains))
+    tops = {folder[0] for folder in images if folder}
     splits = split_names(tops)
-    named = {name for name in splits if plain_domain(name) in asked}
+    named = {name for name in splits if plain_domain(name) in held_out}
     if not named or len({each.split for each in splits.values()}) < 2:
         return {}
     if len(splits) < len(tops) and not has_pair(splits):
@@ -113,7 +113,7 @@ def inferred_roles(images: dict[Folder, int], log: Account) -> dict[Folder, Role
     if wrappers:
         log.say(f"Folders that only wrap others are passed through: {listing(sorted({at[-1] for at in wrappers}))}.")
     unusual = {each[-1] for each in wrappers if not is_usual_wrapper(each)}
-    log.report(
+    log.remarks += counted(
         "folders_passed_through",
         sorted(unusual) if depth == 2 else [],
         f"folder name(s) are taken to only wrap others ({listing(sorted(unusual))}), so the classes are "
@@ -218,7 +218,7 @@ class _Tree:
 def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> None:
     for parent, named in tree.splits.items():
         merged = collections.Counter(named.values())
-        log.report(
+        log.remarks += counted(
             "split_folders_merged",
             sorted("/".join((*parent, name)) for name, each in named.items() if merged[each] > 1),
             "folders name the same split as another beside them, and are read as one with it.",
@@ -235,7 +235,7 @@ def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> 
         f"The split folders of {listing(sorted(above))} have no class folders under them. Sort the images into class "
         "folders, or list them in a table. If these are the classes, set data.levels=class/split.",
     )
-    log.report(
+    log.remarks += counted(
         "classes_above_splits",
         sorted(above),
         f"folder(s) are taken to be classes, since their split folders have none: {listing(sorted(above))}.",

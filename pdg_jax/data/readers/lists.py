@@ -52,7 +52,7 @@ def _spaced(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
     header = first[0].split()
     if folded(config.path_column) in map(folded, header[:1]):
         cut = ((number, _cells(line, len(header))) for number, (line,) in itertools.islice(rows, 1, None))
-        return Sheet(path, header, cut, f"The first line of {path} has the headings, with spaces between them.")
+        return Sheet(path, header, cut, layout=f"The first line of {path} has the headings, with spaces between them.")
     line, after_label = first[0], first[0].split(maxsplit=1)[-1]
     if not finder.find(line).files and has_image_extension(after_label) and finder.find(after_label).files:
         return _sheet(path, config, ((number, line.split(maxsplit=1)) for number, (line,) in rows), 2, 1)
@@ -87,4 +87,6 @@ def _sheet(path: Path, config: DataConfig, rows: Iterator[Row], width: int, at: 
     """With more than two columns nothing says which is the label, so they are known by number."""
     header = [config.label_column if width == 2 else f"column {index + 1}" for index in range(width)]
     header[at] = config.path_column
-    return Sheet(path, header, rows, f"{path} is a list with no heading, whose column {at + 1} names the images.")
+    return Sheet(
+        path, header, rows, layout=f"{path} is a list with no heading, whose column {at + 1} names the images."
+    )

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, check_rows, folded
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sheets import FIRST_ROWS, Table
@@ -47,8 +49,6 @@ class Shards(Table):
     """`path` is the one file, or the folder that `files` lie under."""
 
     files: Sequence[Path]
-    # The column with the images' bytes, or blank for a table of paths.
-    image_column: str
 
     @classmethod
     def open(cls, path: Path, files: Sequence[Path], path_column: str, together: bool = True) -> "Shards":
@@ -64,11 +64,11 @@ class Shards(Table):
             for file in files[: None if together else 1]
             for name in [*schemas[file].names, *_partitions(path, file)]
         )
-        return cls(path, list(dict.fromkeys(names)), files, _image_column(path, schemas[files[0]], path_column))
+        layout = f"{path} is read as {len(files):,} Parquet file(s)."
+        image_column = _image_column(path, schemas[files[0]], path_column)
+        return cls(path, list(dict.fromkeys(names)), files, layout=layout, image_column=image_column)
 
     def first_cells(self, positions: Sequence[int]) -> dict[int, list[str]]:
-        import pyarrow as pa
-
         found: dict[int, list[str]] = {}
         left = {self.header[at]: at for at in positions}
         for file in self.files:
@@ -170,7 +170,7 @@ class Shards(Table):
             found["domain"] = shards.map(rests)
             domains = sorted(set(rests.values()))
             log.say(f"The domain is in the shards' names: {listing(domains)}.")
-            log.report(
+            log.remarks += counted(
                 "domains_from_shards",
                 domains,
                 f"names of shards or of their folders are taken to be domains: {listing(domains)}.",
@@ -182,9 +182,6 @@ class Shards(Table):
 
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Any]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with pq.ParquetFile(file) as opened:
             yield opened
@@ -223,14 +220,10 @@ def _words(shard: str) -> list[str]:
 
 
 def _is_bytes(kind: Any) -> bool:
-    import pyarrow as pa
-
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
 def _image_column(path: Path, schema: Any, path_column: str) -> str:
-    import pyarrow as pa
-
     structs = [
         each.name for each in schema if pa.types.is_struct(each.type) and each.type.get_field_index("bytes") >= 0
     ]

@@ -4,7 +4,7 @@ import collections
 import re
 import shlex
 import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 
 from pdg_jax.data.manifest import Account, folded, plain_domain
 from pdg_jax.data.readers.id_names import LIKELY_IN_PATH, PART_IN_PATH, PATIENT_IN_PATH
@@ -22,7 +22,7 @@ MOST_NUMBERED_CLASSES, MOST_IMAGES_OF_PATIENT = 10, 30
 
 
 def with_patient_folders(
-    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: Sequence[str], log: Account
+    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: set[str], log: Account
 ) -> dict[Folder, Roles]:
     """Mends roles that make patients the classes or the domains, or asks. `held_out` are the domains a config names."""
     if not all("domain" in each for each in roles.values()):
@@ -37,7 +37,7 @@ def with_patient_folders(
     for folder, each in roles.items():
         pairs[each["domain"][1], each["class"][1]] += images[folder]
     upper, lower = ({pair[at] for pair in pairs} for at in (0, 1))
-    are_domains = bool(set(map(plain_domain, upper)) & set(map(plain_domain, held_out)))
+    are_domains = bool(set(map(plain_domain, upper)) & held_out)
     small = statistics.median(pairs.values()) <= MOST_IMAGES_OF_PATIENT
     if _are_ids(upper) and not are_domains:
         return _renamed(roles, {"domain": ""})
@@ -129,14 +129,10 @@ def _renamed(roles: dict[Folder, Roles], changes: dict[str, str]) -> dict[Folder
 
 
 def _are_ids(names: Collection[str]) -> bool:
-    return _most(bool(PATIENT_IN_PATH.match(name) or PART_IN_PATH.match(name)) for name in names)
+    return statistics.fmean(bool(PATIENT_IN_PATH.match(name) or PART_IN_PATH.match(name)) for name in names) > 0.5
 
 
 def _may_be_ids(names: Collection[str], small: bool) -> bool:
     if all_numbers(names):
         return small and len(names) > MOST_NUMBERED_CLASSES
-    return len(names) > 3 and _most(bool(LIKELY_IN_PATH.fullmatch(name)) for name in names)
-
-
-def _most(flags: Iterable[bool]) -> bool:
-    return statistics.fmean(flags) > 0.5
+    return len(names) > 3 and statistics.fmean(bool(LIKELY_IN_PATH.fullmatch(name)) for name in names) > 0.5

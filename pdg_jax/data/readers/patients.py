@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.identity import linked_rows, numbered
 from pdg_jax.data.manifest import Account, folded
 from pdg_jax.data.readers import embedded, id_names
@@ -161,7 +161,7 @@ def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
 
 def _without_placeholders(ids: Ids, paths: pd.Series, log: Account) -> Ids:
     missing = are_placeholders(ids.cells, NO_ID)
-    log.report(
+    log.remarks += counted(
         "placeholder_ids",
         paths[missing] if ids.kind != IdKind.LIKELY else [],
         f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, which is read as a blank.",
@@ -182,7 +182,7 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Acc
             if kind == IdKind.PATIENT or FEWEST_IDS <= ids.nunique() < (ids != "").sum():
                 places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
     unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
-    log.report(
+    log.remarks += counted(
         "anonymous_dicom",
         unknown if "folder" not in rows and "group" not in rows and not config.group_pattern else [],
         "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together.",
@@ -253,7 +253,7 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
         layouts = rows["levels"].unique() if "levels" in rows else []
         pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
         yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
-        log.report(
+        log.remarks += counted(
             "folders_below_classes",
             paths[used.index],
             f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients.",

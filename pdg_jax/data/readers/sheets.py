@@ -8,7 +8,7 @@ import itertools
 import re
 import shlex
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -40,6 +40,10 @@ class NoHeader(UserError):
 class Table(abc.ABC):
     path: Path
     header: Sequence[str]
+    # A sentence on how the file is read.
+    layout: str = field(kw_only=True)
+    # The column with the images' bytes, or blank for a table of paths.
+    image_column: str = field(default="", kw_only=True)
 
     @abc.abstractmethod
     def read(self, columns: dict[str, int]) -> pd.DataFrame:
@@ -72,8 +76,6 @@ class Sheet(Table):
     """A table whose header has been found. `rows` yields each later row once, with its number in the file."""
 
     rows: Iterator[Row]
-    # Where the header is, in words.
-    layout: str
 
     def filled_rows(self) -> Iterator[Row]:
         """Without blank rows and repeats of the header."""
@@ -149,9 +151,9 @@ def open_sheet(
     misplaced = [f"row {each}: {row[at]}" for each, row in above if is_data(row) and sum(map(bool, row)) > 1]
     require(not misplaced, f"{path}: images are listed above the header. Move row {number} up:{bullets(misplaced)}")
     if workbook:
-        return Sheet(path, header, rows, f"The headings are in row {number} of the sheet {name!r} of {path}.")
+        return Sheet(path, header, rows, layout=f"The headings are in row {number} of the sheet {name!r} of {path}.")
     rows = without_swallowed_rows(path, itertools.chain([(number, header)], rows), name, is_data)
-    return Sheet(path, next(rows)[1], rows, f"The headings are in row {number} of {path}.")
+    return Sheet(path, next(rows)[1], rows, layout=f"The headings are in row {number} of {path}.")
 
 
 def _image_headings(rows: Sequence[Row], header: Sequence[str], names_image: Callable[[str], bool]) -> Iterator[str]:

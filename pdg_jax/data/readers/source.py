@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Self
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, Manifest, as_asked, folded
 from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, SpareColumns, ask_about_sites
 from pdg_jax.data.readers.finder import Finder
@@ -180,7 +180,7 @@ class TreeSource(Source):
         if lacks_groups and parents.nunique() >= FEWEST_FOLDERS:
             log.say("Each folder is taken as a group, unless data.group_pattern=none.")
             log.remarks, groups = [each for each in log.remarks if each.kind != "ids_in_names"], parents
-        log.report(
+        log.remarks += counted(
             "folders_unread",
             sorted(folders),
             f"folder name(s) under {root} are none of the model's classes, so no image has a label.",
@@ -218,7 +218,7 @@ class TableSource(Source):
             source = self.with_keys(path_column=error.headings[0])
             opened = source.open()
         rows = table_rows(*opened, source.config, log)
-        log.report(
+        log.remarks += counted(
             "files_ignored",
             self._unlisted(rows["file"]),
             f"image file(s) under {self.path} are in none of its Parquet files, and are left out.",
@@ -307,7 +307,7 @@ class TableSource(Source):
             columns = {} if self.shards or not unread else self.open()[0].read(unread)
             values = {name: set(map(folded, columns[name].unique())) - {""} for name in columns}
             likely = [name for name, cells in values.items() if len(cells) > 1 and cells <= known]
-            log.report(
+            log.remarks += counted(
                 "unread_label_column",
                 likely or unread,
                 f"column(s) of {self.path} are not read, and none is called {config.label_column!r}, so no image has "

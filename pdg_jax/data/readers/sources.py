@@ -147,10 +147,11 @@ def _read_sources(config: DataConfig) -> Manifest:
         if manifest.domains != (ONLY_DOMAIN,):
             own_domains[folded(source.name)].update(map(folded, manifest.domains))
     log.stop_if_refused()
-    parts, owners = [], list[pd.DataFrame]()
+    parts, owners = [], collections.defaultdict[str, set[str]](set)
     for source, manifest in zip(config.sources, manifests, strict=True):
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
-        owners.append(pd.DataFrame({"source": folded(source.name), "group": rows["group"].unique()}))
+        for group in rows["group"].unique():
+            owners[group].add(folded(source.name))
         parts.append(
             rows.assign(
                 path=(prefix + rows["path"]).where(rows["path"] != rows["file"].map(as_urls), rows["path"]),
@@ -161,8 +162,7 @@ def _read_sources(config: DataConfig) -> Manifest:
         )
         whole = f", and all of it is the split {source.part}" if source.part else ""
         log.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{whole}.")
-    groups = pd.concat(owners).drop_duplicates()["group"]
-    if shared := sorted(set(groups[groups.duplicated()]) - {""}):
+    if shared := sorted(group for group, names in owners.items() if group and len(names) > 1):
         log.say(f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}.")
     rows = pd.concat(parts, ignore_index=True)
     # Two tables of one source may number their images alike.

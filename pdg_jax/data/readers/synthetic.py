@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pdg_jax.data.readers.cached_trees import building_whole
+from pdg_jax.data.inventory import cached_tree
 from pdg_jax.errors import require
 from pdg_jax.files.storage import cache_folder
 
@@ -24,10 +24,7 @@ def shapes_folder(name: str) -> Path:
         f"Unknown data synthetic:{name}. Use synthetic:shapes or synthetic:traps.",
     )
     folder = cache_folder("synthetic") / f"shapes-{count or 150}"
-    with building_whole(folder) as scratch:
-        if scratch:
-            write_shapes(scratch, int(count or 150))
-    return folder
+    return cached_tree(folder, lambda root: write_shapes(root, int(count or 150)))
 
 
 def write_shapes(root: Path, count: int) -> None:

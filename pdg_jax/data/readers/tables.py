@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import Account, check_classes, folded, infers_roles
-from pdg_jax.data.readers.columns import SpareColumns, ask_for_domain, held_out_names, named_columns
+from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.manifest import Account, check_classes, folded, held_out_names, infers_roles
+from pdg_jax.data.readers.columns import SpareColumns, ask_for_domain, named_columns
 from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.labels import mapped, parse_map
 from pdg_jax.data.readers.lists import open_list
@@ -19,12 +19,9 @@ from pdg_jax.data.readers.patient_folders import folder_below
 from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
 from pdg_jax.data.readers.placeholders import NO_DOMAIN, NO_LABEL, are_placeholders
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
-from pdg_jax.data.readers.supplied_split import named_splits, split_column, splits_by_folder
+from pdg_jax.data.readers.supplied_split import NO, YES, named_splits, split_column, splits_by_folder
 from pdg_jax.errors import bucket_url, bullets, listing, require
 from pdg_jax.files.copies import url_of
-
-TICKED = ("1", "true", "yes", "x")
-UNTICKED = ("0", "false", "no", "")
 
 
 def _image_folder(path: Path, config: DataConfig) -> Path:
@@ -60,7 +57,7 @@ def table_rows(
     path, label_map, infers = table.path, parse_map(config.label_map), infers_roles(config)
     unlabelled = blank_labels and not config.label_column
     one_hot = [] if unlabelled else one_hot_columns(table, config, label_map)
-    needed = ["path"] * (not _image_column(table)) + ["label"] * (not (one_hot or unlabelled))
+    needed = ["path"] * (not table.image_column) + ["label"] * (not (one_hot or unlabelled))
     columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
     columns |= named_columns(table, config, needed, log)
     if "path" in needed and "path" not in columns:
@@ -73,14 +70,12 @@ def table_rows(
     seeks_split = infers and "split" not in columns and bool(config.split_column)
     if seeks_split and (heading := split_column(spare.cells(rows, spare.splits), log)):
         headings["split"], rows["split"] = heading, spare.cells(rows, [heading])[heading]
+    log.say(table.layout)
     if isinstance(table, Shards):
-        log.say(f"{path} is read as {len(table.files):,} Parquet file(s).")
         if infers:
             table.refuse_bare_numbers(rows, headings, label_map, log)
         open_roles = [role for role in ("split", "domain") if role not in rows and getattr(config, f"{role}_column")]
         rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, log))
-    else:
-        log.say(table.layout)
     _describe_columns(table, headings, log)
     if "domain" not in rows:
         log.say("No column gives a domain.")
@@ -117,13 +112,9 @@ def table_rows(
     return rows
 
 
-def _image_column(table: Table) -> str:
-    return table.image_column if isinstance(table, Shards) else ""
-
-
 def _describe_columns(table: Table, headings: dict[str, str], log: Account) -> None:
-    if _image_column(table):
-        log.say(f"The images are stored in the column {_image_column(table)!r}.")
+    if table.image_column:
+        log.say(f"The images are stored in the column {table.image_column!r}.")
     else:
         log.say(f"The image is named by the column {headings['path']!r}.")
     if one_hot := [repr(heading) for role, heading in headings.items() if role.startswith("is ")]:
@@ -181,10 +172,10 @@ def _from_one_hot(
 ) -> pd.Series:
     """A row with no 1 gets a blank label, if it is allowed. Zeros say "none of these", and empty cells say nothing."""
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
-    ticked = cells.isin(TICKED)
+    ticked = cells.isin(YES)
     ticks = ticked.sum(axis=1)
     may_be_blank = ((cells == "").all(axis=1) & empty_allowed) | zeros_allowed
-    wrong = (ticks > 1) | ((ticks == 0) & ~may_be_blank) | ~(ticked | cells.isin(UNTICKED)).all(axis=1)
+    wrong = (ticks > 1) | ((ticks == 0) & ~may_be_blank) | ~(ticked | cells.isin(NO)).all(axis=1)
     _refuse(
         path,
         f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
@@ -224,13 +215,15 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
     elif config.skip_unreadable:
         note = "row(s) of the table have no image, and are skipped."
         named = _row_names(with_causes(missing))
-        log.report("files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note)
+        log.remarks += counted(
+            "files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note
+        )
     else:
         cure = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
         _refuse(path, f"{absent} ({cure})", with_causes(missing), log)
     fault = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
     _refuse(path, fault, with_causes(counts > 1), log)
-    log.report(
+    log.remarks += counted(
         "paths_replaced",
         _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),
         f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
@@ -265,7 +258,7 @@ def _without_repeats(path: Path, rows: pd.DataFrame, log: Account) -> pd.DataFra
             differs = repeated[role].map(folded).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
             _refuse(path, f"repeat an image with another {role}", cells[differs], log)
-    log.report(
+    log.remarks += counted(
         "rows_repeated",
         _row_names(rows["path"][rows["file"].duplicated()]),
         f"row(s) of {path} repeat an earlier one, and are left out.",

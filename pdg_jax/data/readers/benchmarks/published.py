@@ -1,12 +1,11 @@
 """Finding a benchmark's files wherever its archives unpacked them, and comparing them with the published counts."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
 
-from pdg_jax.data.readers.walking import image_files
+from pdg_jax.data.readers.walking import all_files, is_image
 from pdg_jax.errors import UserError, listing
 
 
@@ -26,14 +25,12 @@ class Files:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.images: dict[str, str] = {}
-        for file in image_files(root):
-            self.images.setdefault(stem(file), file)
-        self.tables = sorted(
-            Path(folder, name)
-            for folder, _, names in os.walk(root, followlinks=True)
-            for name in names
-            if name.lower().endswith((".csv", ".txt", ".xls", ".xlsx")) and not name.startswith((".", "~"))
-        )
+        self.tables: list[Path] = []
+        for file in all_files(root):
+            if is_image(file):
+                self.images.setdefault(stem(file), file)
+            elif file.lower().endswith((".csv", ".txt", ".xls", ".xlsx")) and not stem(file).startswith("~"):
+                self.tables.append(Path(file))
 
     def named(self, name: str) -> list[Path]:
         return [table for table in self.tables if table.name.lower() == name.lower()]

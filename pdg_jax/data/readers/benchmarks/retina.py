@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome
+from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.benchmarks import messidor_errata
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
@@ -32,7 +32,7 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     parts = [_source(name, folder, log).assign(domain=name) for name, folder in folders.items() if folder]
     require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
     others = [each for each in sorted(root.iterdir()) if each.is_dir() and each not in folders.values()]
-    log.report(
+    log.remarks += counted(
         "folders_ignored",
         [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
         f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
