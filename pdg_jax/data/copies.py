@@ -1,4 +1,4 @@
-"""Which of a data set's images are one picture. The search runs once, and its answer is cached beside the images."""
+"""Which of a data set's images are copies of each other. The search's result is cached beside the images."""
 
 import contextlib
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from pdg_jax.data.prepare import Prepared
 from pdg_jax.errors import UserError
 from pdg_jax.files.storage import read_tensors, write_tensors
 
-# Rename it when the search changes its answers.
+# Rename it when the search changes its results.
 CACHED = "copies-1.safetensors"
 
 

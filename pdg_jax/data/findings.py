@@ -1,4 +1,4 @@
-"""What a check of the data found. It has three outcomes: a question that stops the command, a mend, or a fact."""
+"""What a check of the data found. It is a question that stops the command, a fix that was applied, or a fact."""
 
 import enum
 import logging
@@ -12,11 +12,11 @@ log = logging.getLogger(__name__)
 
 
 class Outcome(enum.StrEnum):
-    # Only the user can settle it. The advice names the key that does.
+    # Only the user can answer it. The advice names the key to set.
     QUESTION = "question"
-    # It was put right, and the message says how.
+    # It was fixed, and the message says how.
     MENDED = "mended"
-    # No default could mend it.
+    # No default could fix it.
     FACT = "fact"
 
 
@@ -28,7 +28,7 @@ class Finding:
     advice: str
     examples: list[Any] = field(default_factory=list)
     outcome: Outcome = Outcome.FACT
-    # If it bears on a score: a sentence for results.json, the report and the model card. It names no file or group.
+    # If it affects a score: a sentence for results.json, the report and the model card. It names no file or group.
     note: str = ""
 
 
@@ -42,17 +42,17 @@ def counted(
 
 
 def require_answers(findings: Iterable[Finding]) -> None:
-    """Refuses with all the open questions at once, so that the second try works."""
-    questions = [_in_words(each) for each in findings if each.outcome == Outcome.QUESTION]
+    """Refuses with all the open questions at once, so that one more try is enough."""
+    questions = [_question_text(each) for each in findings if each.outcome == Outcome.QUESTION]
     if len(questions) == 1:
         raise UserError(questions[0])
     if questions:
         numbered = "".join(f"\n{number}. {text}" for number, text in enumerate(questions, 1))
-        raise UserError(f"Settle these {len(questions)} questions, and give the command again:{numbered}")
+        raise UserError(f"Answer these {len(questions)} questions, and run the command again:{numbered}")
 
 
 def settle(findings: Iterable[Finding]) -> None:
-    """Refuses if any is a question. Otherwise logs what was mended, and the facts."""
+    """Refuses if any is a question. Otherwise logs what was fixed, and the facts."""
     findings = list(findings)
     require_answers(findings)
     for each in findings:
@@ -64,7 +64,7 @@ def notes_of(findings: Iterable[Finding]) -> list[str]:
     return list(dict.fromkeys(each.note for each in findings if each.note))
 
 
-def _in_words(question: Finding) -> str:
+def _question_text(question: Finding) -> str:
     examples = [listing(example, 3, " " if question.kind == "unreadable" else ", ") for example in question.examples]
     unnamed = [example for example in examples if example not in question.message + question.advice]
     shown = f"\n     {listing(unnamed, 8, chr(10) + '     ')}" if unnamed else ""

@@ -1,4 +1,4 @@
-"""The rule by which the images of a patient, or other group, make one label and one answer."""
+"""The rule by which the images of a patient, or other group, get one label and one prediction."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -29,7 +29,7 @@ def rule_findings(config: DataConfig, manifest: Manifest) -> Iterator[Finding]:
             "mixed_groups", count, f"{message}, so each group counts as its worst image.", "", [], Outcome.MENDED
         )
     else:
-        message += ", and no class is known to be the worse, so there are no scores or answers by group."
+        message += ", and no class is known to be the worse, so there are no scores or predictions by group."
         advice = "For those, set data.positive or data.classes; or data.group_rule=mean, for the commonest label."
         yield Finding("mixed_groups", count, message, advice, outcome=Outcome.MENDED, note=message)
 

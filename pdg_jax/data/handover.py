@@ -1,4 +1,4 @@
-"""Prepared images on their way between hosts, in a bucket or on a shared disk.
+"""Copying prepared images between hosts, through a bucket or a shared disk.
 
 The inventory is sent last, and what arrives is checked against it, so an unfinished or damaged copy is never used.
 """
@@ -8,7 +8,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from pdg_jax.data.inventory import INVENTORY, is_whole, write_inventory
+from pdg_jax.data.inventory import INVENTORY, is_intact, write_inventory
 from pdg_jax.errors import bucket_url
 from pdg_jax.files import buckets
 from pdg_jax.files.copies import in_parallel
@@ -50,15 +50,15 @@ def fetch(place: str, folder: Path) -> bool:
     try:
         get(INVENTORY)
         in_parallel(get, _names(folder))
-        whole = is_whole(folder)
+        intact = is_intact(folder)
     except (FileNotFoundError, ValueError, TypeError):
-        whole = False
-    if not whole:
+        intact = False
+    if not intact:
         log.warning("The prepared images in %s are damaged.", place)
         shutil.rmtree(folder)
         folder.mkdir()
         return False
-    # With this disk's times, so that later runs need not read every file to trust it.
+    # Record this disk's modification times, so that later runs can verify the files without reading them.
     (folder / INVENTORY).unlink()
     write_inventory(folder)
     return True

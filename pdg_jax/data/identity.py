@@ -1,4 +1,4 @@
-"""What makes two images the same picture or the same patient's: in one data set, or across time, by stored keys."""
+"""What makes two images the same picture or the same patient's: within a data set, or by stored keys."""
 
 import hashlib
 import re
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
-from pdg_jax.data.manifest import Manifest, folded, plain_domain, skeleton
+from pdg_jax.data.manifest import Manifest, folded, loose_name, plain_domain
 from pdg_jax.data.near_copies import matching_hashes
 
 # The key of a row that has no file or no group.
@@ -85,8 +85,8 @@ def patient_ids(manifest: Manifest, scope: str) -> pd.Series:
     """
     groups, domains = manifest.rows["group"], manifest.rows["domain"]
     ids = bare_ids(groups, manifest.sources)
-    # A spreadsheet may have shortened 007 to 7. If they are two patients, tying them does no harm.
-    ids = ids.map({name: skeleton(name, "group") or name for name in ids.unique()})
+    # A spreadsheet may have shortened 007 to 7. If they are two patients, keeping them together does no harm.
+    ids = ids.map({name: loose_name(name, "group") or name for name in ids.unique()})
     if scope == "domain":
         return _in_domain(ids, domains)
     if scope == "auto" and manifest.sources:

@@ -25,12 +25,12 @@ def write_inventory(folder: Path) -> None:
 def discard_if_damaged(folder: Path) -> None:
     """Takes the lock of `storage.building`, so that it never removes what another process has just built."""
     with filelock.FileLock(f"{folder}.lock"):
-        if folder.exists() and not is_whole(folder):
+        if folder.exists() and not is_intact(folder):
             log.warning("The cache in %s is damaged or incomplete, so the images are prepared again.", folder)
             shutil.rmtree(folder)
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Reads only the files whose size or modification time has changed."""
     try:
         entries = json.loads((folder / INVENTORY).read_bytes())

@@ -1,6 +1,7 @@
-"""The one gate for leaks: no picture, near copy or patient is on two sides of training, validation and target.
+"""The leak gate: no picture, near copy or patient is in more than one of training, validation and target.
 
-The side that is scored gives way. So the held-out images never decide what trains, and a score is always on new images.
+Such images are tied, and are removed from the later side. So the held-out images never decide what is trained on, and
+a score is always on new images.
 """
 
 import enum
@@ -14,7 +15,7 @@ from pdg_jax.errors import listing
 
 
 class Side(enum.IntEnum):
-    """In the order in which a model meets them."""
+    """The parts of a split, in the order in which a model sees them."""
 
     TRAINING = 0
     VALIDATION = 1
@@ -56,7 +57,7 @@ def leak_findings(
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.MENDED, note)
             else:
                 message += " None is left to score."
-                yield Finding(kind, len(leaked), message, _way_on(side), examples, Outcome.QUESTION)
+                yield Finding(kind, len(leaked), message, _advice_for_empty(side), examples, Outcome.QUESTION)
 
 
 def scope_question(domains: Sequence[str], others: str) -> Finding:
@@ -70,14 +71,14 @@ def scope_question(domains: Sequence[str], others: str) -> Finding:
     )
 
 
-def _way_on(side: int) -> str:
-    cure = (
-        "Draw validation anew with --config.data.split=stratified (and no data.validation_domains)."
+def _advice_for_empty(side: int) -> str:
+    fix = (
+        "Draw a new validation split with --config.data.split=stratified (and no data.validation_domains)."
         if side == Side.VALIDATION
         else "Hold out other images with data.target."
     )
     return (
-        f"{cure} If the groups are not patients, set data.group_column=''; if the pictures only look alike, set "
+        f"{fix} If the groups are not patients, set data.group_column=''; if the pictures only look alike, set "
         "data.near_copies=False."
     )
 

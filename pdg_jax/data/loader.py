@@ -1,6 +1,7 @@
 """Batches of bytes for the device, through Grain.
 
-A row depends on (seed, step, row) alone. So workers and processes change nothing, and resuming is slicing.
+A row depends on (seed, step, row) alone. So the number of workers or hosts changes nothing, and a run can resume at
+any step.
 """
 
 import functools
@@ -16,7 +17,7 @@ from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.augment import augment, preset_of
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.data.records import Records
-from pdg_jax.data.workers import made_ahead
+from pdg_jax.data.workers import prefetched
 
 # How many uniform numbers each row carries for `colour.augment_colour`.
 DRAWS = 18
@@ -75,8 +76,8 @@ class TrainingBatches:
 def training_stream(
     batches: TrainingBatches, start: int, stop: int, workers: int
 ) -> AbstractContextManager[Iterator[Any]]:
-    """Steps `start` to `stop`, made ahead by threads, or by `workers` processes."""
-    return made_ahead(batches, range(start, stop), len(batches.rows) * 3 * batches.size**2, workers)
+    """Steps `start` to `stop`, prefetched by threads, or by `workers` processes."""
+    return prefetched(batches, range(start, stop), len(batches.rows) * 3 * batches.size**2, workers)
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class PlainImages:
         """Batches that are padded with black. Of each, this process gets the rows `own`."""
         make, starts = functools.partial(self._batch, size, own), range(0, len(self), batch_size)
         workers = workers if len(self) >= FEWEST_FOR_WORKERS else 0
-        with made_ahead(make, starts, len(own) * 3 * size**2, workers) as stream:
+        with prefetched(make, starts, len(own) * 3 * size**2, workers) as stream:
             yield from stream
 
     def _batch(self, size: int, own: range, start: int) -> np.ndarray:

@@ -24,11 +24,11 @@ TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0
 
 @dataclass
 class Account:
-    """What a reader has to tell, gathered as it goes. The fields become those of the manifest."""
+    """How a reader understood the data, and what it found. Both go into the manifest."""
 
     reading: list[str] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
-    # Whether a question is open without whose answer there can be no manifest.
+    # Whether an open question makes a manifest impossible.
     refused: bool = False
 
     def say(self, sentence: str) -> None:
@@ -41,7 +41,7 @@ class Account:
         self.add(kind, message, advice, Outcome.QUESTION)
 
     def refuse(self, message: str, advice: str = "") -> None:
-        """The reader goes on as far as it can, and `stop_if_refused` then lists this with the other questions."""
+        """The reader continues as far as it can, and `stop_if_refused` then lists this with the other questions."""
         self.ask("refused", message, advice)
         self.refused = True
 
@@ -153,8 +153,8 @@ def infers_roles(config: DataConfig) -> bool:
     return config.infer_roles and not config.benchmark
 
 
-def as_asked(findings: Iterable[Finding], config: DataConfig) -> tuple[Finding, ...]:
-    """Where no questions are asked, they are told as facts."""
+def waive_questions(findings: Iterable[Finding], config: DataConfig) -> tuple[Finding, ...]:
+    """Unless the config `infers_roles`, questions are only reported, as facts."""
     outcomes = {} if infers_roles(config) else {Outcome.QUESTION: Outcome.FACT}
     return tuple(dataclasses.replace(each, outcome=outcomes.get(each.outcome, each.outcome)) for each in findings)
 
@@ -177,7 +177,7 @@ def check_classes(count: int) -> None:
 
 
 def folded(name: str) -> str:
-    """What two spellings of one name share.
+    """The normal form that all spellings of one name share.
 
     People vary case and spacing, macOS decomposes accents, East Asian keyboards give full-width characters, pasted
     text brings invisible ones, and pandas writes 1 as 1.0.
@@ -188,8 +188,8 @@ def folded(name: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name) if name.endswith("0") and "." in name else name
 
 
-def skeleton(name: str, role: str) -> str:
-    """What names share that differ only by a leading zero, a full stop or a dash, and so may or may not be one."""
+def loose_name(name: str, role: str) -> str:
+    """Also drops leading zeros, full stops and dashes. Names that differ only in those may or may not be the same."""
     name = folded(name)
     if role == "label" and re.fullmatch(r"[+-]?\d*[.,]?\d+", name):
         return str(float(name.replace(",", ".")))
@@ -221,7 +221,7 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
 
 
 def _one_spelling(names: pd.Series, role: str, log: Account) -> pd.Series:
-    """The commonest spelling stands for all, unless it has characters that only look like another's."""
+    """Replaces each name by its commonest spelling, preferring one with no look-alike characters."""
     if role == "label" and (plain := _plain_numbers(names.unique())):
         examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
         log.say(f"Labels are read as plain numbers: {examples}.")

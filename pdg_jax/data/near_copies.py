@@ -1,14 +1,14 @@
 """Images that are one picture saved twice: resized, re-compressed, or changed in brightness.
 
-All retinas are a bright disc, so a likeness of outline proves nothing. The search has three steps:
+All retinas are a bright disc, so similar outlines prove nothing. The search has three steps:
 
 1. Every pair is compared by its outline, a block at a time. Most pairs end here.
 2. Each image keeps the few earlier images whose texture is most like its own. So memory is linear, even where all
-   are alike, and a set of any size still hangs together: each of its members is linked to an earlier one.
+   are alike, and a set of any size stays connected: each of its members is linked to an earlier one.
 3. Those candidates are confirmed on their hues, and on fine detail, place by place.
 
 A model keeps no pixels of its training images, only a `picture_hash` of each. That allows the first two steps alone,
-so it asks for a closer likeness.
+with stricter thresholds.
 """
 
 import functools
@@ -23,24 +23,24 @@ from scipy.cluster.hierarchy import DisjointSet
 from pdg_jax.files.progress import with_progress
 from pdg_jax.files.threads import threaded
 
-# Outlines and textures are the lowest frequencies of a thumbnail. Copies' cosines lie above the LEAST values.
+# Outlines and textures are the lowest frequencies of a thumbnail. Copies' cosines lie above the MIN values.
 THUMBNAIL, OUTLINE_FREQUENCIES, TEXTURE_FREQUENCIES = 48, 16, 24
-LEAST_OUTLINE, LEAST_TEXTURE = 0.96, 0.7
+MIN_OUTLINE, MIN_TEXTURE = 0.96, 0.7
 BLOCK, CANDIDATES = 2048, 4
 # Copies' hues have a cosine above this, unless one is nearly grey: its chroma is below GREY levels (RMS).
-LEAST_HUE, GREY = 0.9, 3
+MIN_HUE, GREY = 0.9, 3
 # Detail is compared at this side, or the smaller image's, in windows of this many pixels.
 DETAIL_SIDE, WINDOW = 128, 7
 # A window has detail if that exceeds the pair's noise, which is taken to lie between these grey levels (RMS).
-LEAST_NOISE, MOST_NOISE = 0.4, 1.5
+MIN_NOISE, MAX_NOISE = 0.4, 1.5
 # The shares of the windows with any detail, and of those with strong detail, in which copies may disagree.
-MOST_FAINT, MOST_STRONG = 0.09, 0.025
+MAX_FAINT, MAX_STRONG = 0.09, 0.025
 # Where under half the windows have strong detail, as behind a cataract, copies' shading also correlates above this.
-LEAST_SHADING = 0.99
+MIN_SHADING = 0.99
 # If both have a grain that is stronger than noise, copies' grains correlate above this.
-LEAST_GRAIN = 0.3
-# A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MOST values.
-HASH_BITS, MOST_OUTLINE_BITS, MOST_TEXTURE_BITS = 256, 24, 25
+MIN_GRAIN = 0.3
+# A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MAX values.
+HASH_BITS, MAX_OUTLINE_BITS, MAX_TEXTURE_BITS = 256, 24, 25
 MARGIN_BITS = 15
 HASH_BYTES = 2 * HASH_BITS // 8
 
@@ -79,14 +79,14 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
                 sets.merge(later, earlier)
     numbers = np.array([sets[place] for place in range(len(rows))], int)
     doubtful = np.zeros(len(rows), bool)
-    for own, others, alike in _alike_hashes(hashes, hashes, MOST_TEXTURE_BITS + MARGIN_BITS):
+    for own, others, alike in _alike_hashes(hashes, hashes, MAX_TEXTURE_BITS + MARGIN_BITS):
         doubtful[own] |= (alike & (numbers[own, None] != numbers[others])).any(1)
     hashes[doubtful] = 0
     return numbers, hashes
 
 
 def picture_hash(image: Image.Image) -> np.ndarray:
-    """Bytes from which a near copy is recognised, and no picture can be made. Any size of the image serves, such as a
+    """Bytes from which a near copy is recognised, and no picture can be made. Any size of the image works, such as a
     preview. A flat image has only zeros, which match nothing."""
     return _hash(*_signatures(image))
 
@@ -94,7 +94,7 @@ def picture_hash(image: Image.Image) -> np.ndarray:
 def matching_hashes(own: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a row of `own` and a row of `others` that are near copies. A row has at most one pair in each block."""
     pairs = [np.zeros((2, 0), int)]
-    for rows, columns, alike in _alike_hashes(own, others, MOST_TEXTURE_BITS):
+    for rows, columns, alike in _alike_hashes(own, others, MAX_TEXTURE_BITS):
         pairs.append(np.stack([rows, columns[alike.argmax(1)]])[:, alike.any(1)])
     starts, ends = np.hstack(pairs)
     return starts, ends
@@ -109,14 +109,14 @@ def _alike_hashes(own: np.ndarray, others: np.ndarray, texture_bits: int) -> Ite
         for first in range(0, len(other_rows), BLOCK):
             columns = other_rows[first : first + BLOCK]
             other_outlines, other_textures = _signs(others[columns])
-            alike = outlines @ other_outlines.T >= HASH_BITS - 2 * MOST_OUTLINE_BITS
+            alike = outlines @ other_outlines.T >= HASH_BITS - 2 * MAX_OUTLINE_BITS
             near = np.flatnonzero(alike.any(1))
             yield rows[near], columns, alike[near] & (textures[near] @ other_textures.T >= HASH_BITS - 2 * texture_bits)
 
 
 def _hash(outline: np.ndarray, texture: np.ndarray) -> np.ndarray:
     """The signs of random projections. Two vectors differ in a share of them that is their angle over pi."""
-    if min(np.linalg.norm(outline), np.linalg.norm(texture)) < LEAST_OUTLINE:
+    if min(np.linalg.norm(outline), np.linalg.norm(texture)) < MIN_OUTLINE:
         return np.zeros(HASH_BYTES, np.uint8)
     return np.packbits([_projections(len(each)) @ each > 0 for each in (outline, texture)])
 
@@ -140,7 +140,7 @@ def _signatures(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     outline = (fft.dctn(grey, norm="ortho")[:OUTLINE_FREQUENCIES, :OUTLINE_FREQUENCIES] * weights).ravel()
     # With local contrast evened out, faint vessels count as much as the disc's rim.
     detail = _band_pass(grey)
-    evened = detail / np.sqrt(_local_mean(detail**2) + LEAST_NOISE**2)
+    evened = detail / np.sqrt(_local_mean(detail**2) + MIN_NOISE**2)
     texture = fft.dctn(evened, norm="ortho")[:TEXTURE_FREQUENCIES, :TEXTURE_FREQUENCIES].ravel()
     return outline / max(np.linalg.norm(outline), 100), texture / max(np.linalg.norm(texture), 1)
 
@@ -152,7 +152,7 @@ def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[
     partners = np.zeros(scores.shape, int)
     for first in range(0, start + 1, BLOCK):
         other = slice(first, first + BLOCK)
-        alike = outlines[own] @ outlines[other].T > LEAST_OUTLINE
+        alike = outlines[own] @ outlines[other].T > MIN_OUTLINE
         if first == start:
             alike = np.tril(alike, -1)
         down, across = np.flatnonzero(alike.any(1)), np.flatnonzero(alike.any(0))
@@ -161,34 +161,32 @@ def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[
         named = np.hstack([partners[down], np.broadcast_to(first + across, found.shape)])
         best = np.argpartition(-pooled, range(CANDIDATES), axis=1)[:, :CANDIDATES]
         scores[down], partners[down] = np.take_along_axis(pooled, best, 1), np.take_along_axis(named, best, 1)
-    return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > LEAST_TEXTURE)]
+    return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > MIN_TEXTURE)]
 
 
 def _hues_agree(first: Image.Image, second: Image.Image) -> bool:
     small = (np.asarray(image.resize((8, 8), Image.Resampling.BOX), np.float32) for image in (first, second))
     one, other = (pixels - pixels.mean(2, keepdims=True) for pixels in small)
     chromas = np.sqrt([np.mean(one**2), np.mean(other**2)])
-    return bool(chromas.min() < GREY or np.mean(one * other) > LEAST_HUE * chromas.prod())
+    return bool(chromas.min() < GREY or np.mean(one * other) > MIN_HUE * chromas.prod())
 
 
 def _has_detail(detail: np.ndarray) -> bool:
-    return bool(np.median(_local_mean(detail**2)) > MOST_NOISE**2)
+    return bool(np.median(_local_mean(detail**2)) > MAX_NOISE**2)
 
 
 def _shadings_agree(first: Image.Image, second: Image.Image) -> bool:
     small = [np.asarray(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
     one, other = (pixels.ravel() - pixels.mean() for pixels in small)
-    return bool(one @ other >= LEAST_SHADING * np.linalg.norm(one) * np.linalg.norm(other))
+    return bool(one @ other >= MIN_SHADING * np.linalg.norm(one) * np.linalg.norm(other))
 
 
 def _grains_agree(first: Image.Image, second: Image.Image, side: int) -> bool:
     """In a small picture an edge outweighs all else in its windows. What a median filter removes has only corners."""
     pixels = (_pixels(image.convert("L"), side) for image in (first, second))
-    one, other = ((each - ndimage.median_filter(each, 3)).clip(-2 * MOST_NOISE, 2 * MOST_NOISE) for each in pixels)
+    one, other = ((each - ndimage.median_filter(each, 3)).clip(-2 * MAX_NOISE, 2 * MAX_NOISE) for each in pixels)
     energies, grainy = (np.sum(one**2), np.sum(other**2)), np.count_nonzero((one != 0) | (other != 0))
-    return bool(
-        min(energies) <= MOST_NOISE**2 * grainy or np.sum(one * other) > LEAST_GRAIN * np.sqrt(np.prod(energies))
-    )
+    return bool(min(energies) <= MAX_NOISE**2 * grainy or np.sum(one * other) > MIN_GRAIN * np.sqrt(np.prod(energies)))
 
 
 def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:
@@ -196,12 +194,12 @@ def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:
     energies = _local_mean(one**2).clip(0), _local_mean(other**2).clip(0)
     shared = _local_mean(one * other)
     # Noise differs everywhere alike, so the median window tells its size. Twice that is rare.
-    noise = np.clip(2 * np.median(energies[0] + energies[1] - 2 * shared), LEAST_NOISE**2, MOST_NOISE**2)
+    noise = np.clip(2 * np.median(energies[0] + energies[1] - 2 * shared), MIN_NOISE**2, MAX_NOISE**2)
     apart = shared < 0.5 * np.sqrt(energies[0] * energies[1])
     # Faint vessels differ in many windows, and two small lesions in a few, but strongly.
-    detailed, strong = (np.maximum(*energies) > floor for floor in (noise, MOST_NOISE**2))
+    detailed, strong = (np.maximum(*energies) > floor for floor in (noise, MAX_NOISE**2))
     return bool(
-        (apart & detailed).sum() <= MOST_FAINT * detailed.sum() and (apart & strong).sum() <= MOST_STRONG * strong.sum()
+        (apart & detailed).sum() <= MAX_FAINT * detailed.sum() and (apart & strong).sum() <= MAX_STRONG * strong.sum()
     )
 
 

@@ -14,7 +14,7 @@ OPPOSITES = (
 
 
 def positive_indices(listed: str, classes: Sequence[str]) -> tuple[int, ...]:
-    """Those that `data.positive` lists, or else the one that the names settle. A name with a comma can stand alone."""
+    """Those that `data.positive` lists, or else the one that the names imply. A name with a comma can stand alone."""
     known = {folded(each): index for index, each in enumerate(classes)}
     names = [listed] if folded(listed) in known else [name.strip() for name in listed.split(",") if name.strip()]
     if not names:

@@ -17,7 +17,7 @@ from pdg_jax.errors import UserError, brief
 
 DATASET = "prepared_images/1.0.0"
 # TFDS holds a shard in memory while it writes, and a reader keeps each shard's file open.
-SHARD_ROWS, MOST_SHARDS = 512, 256
+SHARD_ROWS, MAX_SHARDS = 512, 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Records:
             (self.folder / INVENTORY).unlink(missing_ok=True)
             raise UserError(
                 f"The cached images in {self.folder} cannot be read: {brief(error)}\n"
-                "Give the same command again, which prepares them anew."
+                "Run the same command again, which rebuilds the cache."
             ) from error
 
 
@@ -65,7 +65,7 @@ def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:
 
     # These records may take the place of damaged ones that are still open.
     _reader.cache_clear()
-    rows = max(SHARD_ROWS, math.ceil(count / MOST_SHARDS))
+    rows = max(SHARD_ROWS, math.ceil(count / MAX_SHARDS))
 
     def shard() -> Iterator[tuple[int, dict[str, bytes]]]:
         return ((index, {"image": image}) for index, image in enumerate(itertools.islice(encoded, rows)))

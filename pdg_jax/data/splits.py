@@ -1,4 +1,4 @@
-"""Which rows train, which validate, and which are scored."""
+"""Which rows are for training, which for validation, and which are scored."""
 
 import base64
 import enum
@@ -27,7 +27,7 @@ class Use(enum.IntFlag):
     TRAIN = 1
     VALIDATION = 2
     TARGET = 4
-    # The part of a held-out domain that would have validated. Only the oracle rule reads it.
+    # The part of a held-out domain that would have been its validation split. Only the oracle rule reads it.
     ORACLE = 8
 
 
@@ -49,7 +49,7 @@ class Split:
 
     @classmethod
     def of(cls, manifest: Manifest, uses: np.ndarray, order: np.ndarray, **fields: Any) -> "Split":
-        """From each row's `Use`. Training rows take the `content_order`, since batches are drawn by place."""
+        """From each row's `Use`. Training rows take the `content_order`, since batches are drawn by position."""
         domains, names = manifest.rows["domain"], _target_names(manifest, uses)
 
         def by_name(use: Use, names: pd.Series) -> dict[str, np.ndarray]:
@@ -132,7 +132,7 @@ def split_rows(
         digests: Of each row's file.
         usable: Whether each row's image can be read.
         ties: A number that the rows of one patient or picture share. By default, groups and identical files are tied.
-        earlier: The `Side` on which the model that the run continues met each row.
+        earlier: The `Side` on which the model that the run continues saw each row.
     """
     rows = manifest.rows.assign(digest=numbered(digests, b""), key=file_keys(digests))
     ties = tied_rows(rows) if ties is None else ties
@@ -158,7 +158,7 @@ def split_rows(
     if config.benchmark or not config.remove_leaks:
         removed = (sides != Side.UNUSED) & (rows["earlier"].to_numpy() < sides)
         if drawn_fraction:
-            # DomainBed's permutation knows nothing of groups or copies. Those that it parted do not validate.
+            # DomainBed's permutation knows nothing of groups or copies. Those that it divides leave validation.
             source, units = uses & (Use.TRAIN | Use.VALIDATION) > 0, np.full(len(rows), -1)
             units[source] = tied_rows(rows[source])
             removed |= (sides == Side.VALIDATION) & np.isin(units, units[uses & Use.TRAIN > 0])
@@ -184,9 +184,9 @@ def _drawn_uses(
         if config.split == "domainbed":
             chosen[part] = _domainbed_out(rows[part], manifest.domains, fraction, seed)
         elif not config.draw_by_content and part.any():
-            chosen[part] = _stratified_out(_with_lots_by_place(rows[part], seed), fraction)
+            chosen[part] = _stratified_out(_with_ranks_by_position(rows[part], seed), fraction)
         elif len(members := order[(part & usable)[order]]):
-            chosen[members] = _stratified_out(_with_lots_by_content(rows.iloc[members], seed), fraction)
+            chosen[members] = _stratified_out(_with_ranks_by_content(rows.iloc[members], seed), fraction)
         return chosen
 
     supplied, drawn_fraction = source & (rows["split"] == "validation").to_numpy(), 0.0
@@ -212,7 +212,7 @@ def _target_names(manifest: Manifest, uses: np.ndarray) -> pd.Series:
 
 
 def scored_parts(manifest: Manifest) -> dict[str, np.ndarray]:
-    """The row numbers of each part of data that are only scored: its domains, parted by their split folders or shards.
+    """The row numbers of each part of data that are only scored: its domains, divided by their split folders or shards.
 
     A part is called DOMAIN:FOLDER, or by one of the two names if the other adds nothing.
     """
@@ -240,31 +240,31 @@ def _domainbed_out(rows: pd.DataFrame, domains: tuple[str, ...], fraction: float
     return out
 
 
-def _with_lots_by_content(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """What validated the earlier model is visited first, and what trained it never."""
-    # The keys are already random. An odd multiplier permutes them anew for each seed.
-    lots = (rows["key"].to_numpy() * (np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | 1)) / 2**64
-    lots = np.where(rows["earlier"] == Side.TRAINING, np.nan, lots - (rows["earlier"] == Side.VALIDATION))
-    return rows.assign(unit=pd.factorize(rows["unit"])[0], lot=lots)
+def _with_ranks_by_content(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Low ranks are tried first. The earlier model's validation rows rank lowest, and its training rows have none."""
+    # The keys are already random. An odd multiplier permutes them differently for each seed.
+    ranks = (rows["key"].to_numpy() * (np.random.default_rng(seed).integers(2**64, dtype=np.uint64) | 1)) / 2**64
+    ranks = np.where(rows["earlier"] == Side.TRAINING, np.nan, ranks - (rows["earlier"] == Side.VALIDATION))
+    return rows.assign(unit=pd.factorize(rows["unit"])[0], rank=ranks)
 
 
-def _with_lots_by_place(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """For a run that stored no split, and so must draw the same one again."""
-    lots = np.zeros(len(rows))
+def _with_ranks_by_position(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Without `draw_by_content`: a row's rank depends on its position in its domain."""
+    ranks = np.zeros(len(rows))
     for name, members in rows.groupby("domain").indices.items():
-        lots[members] = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())]).random(len(members))
-    return rows.assign(unit=tied_rows(rows), lot=lots)
+        ranks[members] = np.random.default_rng([seed, zlib.crc32(ascii(name).encode())]).random(len(members))
+    return rows.assign(unit=tied_rows(rows), rank=ranks)
 
 
 def _stratified_out(rows: pd.DataFrame, fraction: float) -> np.ndarray:
-    """Visits each whole `unit` by its first `lot`, and takes it if its (domain, class) cells come nearer their share.
+    """Takes each `unit`, in order of its first `rank`, if that brings its (domain, class) cells nearer their share.
 
     scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
     """
     units, cells = rows["unit"].to_numpy(), rows.groupby(["domain", "label"]).ngroup().to_numpy()
     parts = pd.DataFrame({"unit": units, "cell": cells}).value_counts(sort=False).reset_index(name="rows")
     first_rows = np.unique(units, return_index=True)[1]
-    parts = parts.assign(lot=rows["lot"].to_numpy()[first_rows][parts["unit"]]).dropna().sort_values(["lot", "unit"])
+    parts = parts.assign(rank=rows["rank"].to_numpy()[first_rows][parts["unit"]]).dropna().sort_values(["rank", "unit"])
 
     totals = np.bincount(cells).tolist()
     taken = [0] * len(totals)

@@ -1,4 +1,4 @@
-"""Making batches ahead of the device, in threads or in processes."""
+"""Prefetching batches for the device, in threads or in processes."""
 
 import contextlib
 import logging
@@ -22,23 +22,22 @@ log = logging.getLogger(__name__)
 SHARED_MEMORY = Path("/dev/shm")
 # A worker has this many batches queued, and besides one that it is filling and one that is being read.
 QUEUED = 2
-# What threads may hold ready.
-MOST_BYTES_AHEAD = 2**31
+MAX_PREFETCH_BYTES = 2**31
 # A terminal or a scheduler sends these to the workers too.
-LEFT_TO_THE_RUN = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextlib.contextmanager
-def made_ahead(make: Callable[[int], Any], indices: range, batch_bytes: int, workers: int) -> Iterator[Iterator[Any]]:
+def prefetched(make: Callable[[int], Any], indices: range, batch_bytes: int, workers: int) -> Iterator[Iterator[Any]]:
     """`map(make, indices)`, by up to `workers` processes or else by a thread for each core."""
     batches = grain.MapDataset.range(indices.start, indices.stop, indices.step).map(make)
     with contextlib.ExitStack() as stack:
-        if workers := fitting_workers(workers, batch_bytes):
+        if workers := workers_that_fit(workers, batch_bytes):
             stack.enter_context(_children_on_the_cpu())
             options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=QUEUED)
             stream = batches.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(options, _follow_parent)
         else:
-            threads = max(min(cores(), MOST_BYTES_AHEAD // batch_bytes), 1)
+            threads = max(min(cores(), MAX_PREFETCH_BYTES // batch_bytes), 1)
             stream = batches.to_iter_dataset(grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads + 1))
         iterator = stack.enter_context(contextlib.closing(iter(stream)))
         if workers:
@@ -47,7 +46,7 @@ def made_ahead(make: Callable[[int], Any], indices: range, batch_bytes: int, wor
         yield iterator
 
 
-def fitting_workers(wanted: int, batch_bytes: int) -> int:
+def workers_that_fit(wanted: int, batch_bytes: int) -> int:
     """As many as half of the free shared memory has room for. Past its end, a process dies with a bus error."""
     if not wanted or not SHARED_MEMORY.is_dir():
         return wanted
@@ -77,10 +76,10 @@ def _children_on_the_cpu() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """Grain's threads inherit this, and the workers from them. So a worker is safe in the seconds that it starts."""
+    """Grain's threads inherit this, and the workers from them. So no signal kills a worker while it starts."""
     # Starting Python's tracker would unblock them.
     resource_tracker.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, LEFT_TO_THE_RUN)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
@@ -94,6 +93,6 @@ def _follow_parent(index: int, count: int) -> None:
         parent.join()
         os._exit(1)
 
-    for number in LEFT_TO_THE_RUN:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, args=(multiprocessing.parent_process(),), daemon=True).start()

@@ -15,14 +15,14 @@ MB = 10**6
 def test_the_workers_fit_the_shared_memory(free, expected, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(workers, "SHARED_MEMORY", tmp_path)
     monkeypatch.setattr(workers.shutil, "disk_usage", lambda path: types.SimpleNamespace(free=free))
-    assert workers.fitting_workers(14, batch_bytes=96 * 224 * 224 * 3) == expected
+    assert workers.workers_that_fit(14, batch_bytes=96 * 224 * 224 * 3) == expected
     assert ("--shm-size" in caplog.text) == (expected < 14)
 
 
 def test_a_worker_outlives_signals_while_it_starts_and_can_start_jax_only_on_the_cpu(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     others = set(multiprocessing.active_children())
-    with workers.made_ahead(lambda _: os.environ["JAX_PLATFORMS"], range(2), batch_bytes=1, workers=1) as stream:
+    with workers.prefetched(lambda _: os.environ["JAX_PLATFORMS"], range(2), batch_bytes=1, workers=1) as stream:
         while not (children := set(multiprocessing.active_children()) - others):
             time.sleep(0.01)
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -9,7 +9,7 @@ from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED, Trait, parse_range
 from pdg_jax.data.prepare import Prepared
 
-# Each follows a number of images.
+# Each is printed after a count.
 DESCRIPTIONS = {
     Trait.WINDOWED: "DICOM image(s) are shown through their own window or table",
     Trait.STRETCHED: "image(s) are stretched from their darkest to their brightest value",
@@ -23,7 +23,7 @@ ADVICE = {
     Trait.FAULTY_TAGS: (Outcome.MENDED, "Look at them on audit's page. Correct the tags of any that look wrong."),
     Trait.BLANK: (Outcome.FACT, "They show the model nothing. Remove them or, for DICOM, correct their window."),
 }
-# Two bits more make values four times as large.
+# A ratio of brightness that suggests another bit depth: two more bits make values four times as large.
 OTHER_DEPTH = 3.5
 
 
@@ -62,7 +62,7 @@ def decoding_remarks(collection: Collection) -> Iterator[Finding]:
 
 
 def _other_depths(collection: Collection) -> Iterator[Finding]:
-    """A site whose brightest image is far darker than another's usual one may store fewer bits."""
+    """A site whose brightest image is far darker than another's typical one may store fewer bits."""
     low, high = parse_range(collection.prepared.grey_range)
     brightest = pd.Series(collection.prepared.levels[:, 1] - low).dropna()
     sites = brightest.groupby(collection.manifest.rows["domain"]).agg(["max", "median"])

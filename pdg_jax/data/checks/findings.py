@@ -7,7 +7,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_remarks
-from pdg_jax.data.checks.reading import reading_remarks
+from pdg_jax.data.checks.reading import reading_findings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.identity import numbered_alike, patient_ids
@@ -35,9 +35,9 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
     return [
         *dataset.unreadable_findings(),
         *(Finding("benchmark", 1, note, "", note=note) for note in dataset.manifest.notes),
-        *reading_remarks(dataset),
+        *reading_findings(dataset),
         *decoding_remarks(dataset),
-        # Until it is known whose ids they are, the gate's counts mean nothing.
+        # The leak gate's counts mean nothing until it is known whether recurring ids are the same patients.
         *(recurring or dataset.parts.findings),
         *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.sets)),
         *_missing_classes(rows, dataset.manifest.classes),
@@ -47,7 +47,7 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
 
 
 def _recurring_ids(dataset: Dataset) -> Iterator[Finding]:
-    """Ids that recur in several sources only tie more images. In a domain that is scored, they would empty it."""
+    """Ids that recur among the source domains do no harm. In a scored domain, the leak gate would remove them all."""
     manifest, config = dataset.manifest, dataset.config
     if config.group_scope == "auto" and not config.benchmark and config.infer_roles:
         alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"])
@@ -95,7 +95,7 @@ def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[F
 
 
 def domain_alone(rows: pd.DataFrame) -> dict[str, float]:
-    """The best scores that a guess from the domain alone can reach on these rows, beside those of a blind guess."""
+    """The best scores that a guess from the domain alone can reach on these rows, beside those of a constant guess."""
     counts = pd.crosstab(rows["domain"], rows["label"]).to_numpy()
     return {
         "accuracy": float(counts.max(1).sum() / counts.sum()),
@@ -118,5 +118,5 @@ def _shortcut(rows: pd.DataFrame) -> Iterator[Finding]:
             message,
             "A model can learn the site instead of the class. Set data.balance=sampling, and trust held-out sites "
             "over pooled validation scores.",
-            note=f"{message} Pooled validation scores may owe something to that.",
+            note=f"{message} Pooled validation scores may be inflated by that.",
         )

@@ -10,7 +10,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome, counted
-from pdg_jax.data.manifest import Manifest, as_asked, folded, indexed, skeleton
+from pdg_jax.data.manifest import Manifest, folded, indexed, loose_name, waive_questions
 from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
@@ -18,17 +18,17 @@ from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import listing
 from pdg_jax.labels import all_numbers
 
-# These part findings wherever they stand. The others do so only between names that are classes on their own.
+# The first always separate labels. The weak ones do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")
-# A long id that Excel has cut short, perhaps after its source's name.
+# A long id that Excel has rounded, perhaps after its source's name.
 SHORTENED_ID = re.compile(r"(.*[/ ])?\d([.,]\d+)?e\+\d\d")
 # Validation is called small below this share of the images that `data.validation_fraction` asks for.
 ENOUGH_VALIDATION = 0.25
 # A message spells out a whole label map for at most this many classes.
-MOST_IN_A_MAP = 40
+MAX_IN_A_MAP = 40
 
 
-def reading_remarks(dataset: Dataset) -> list[Finding]:
+def reading_findings(dataset: Dataset) -> list[Finding]:
     manifest, config = dataset.manifest, dataset.config
     findings = [
         *manifest.remarks,
@@ -38,12 +38,12 @@ def reading_remarks(dataset: Dataset) -> list[Finding]:
         *_domains_named_for_splits(dataset),
         *_validation(dataset),
     ]
-    return list(as_asked(findings, config))
+    return list(waive_questions(findings, config))
 
 
 def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
     """Names that may or may not be one: patients 007 and 7 can be two people, or one whom a spreadsheet shortened."""
-    alike = indexed(filter(None, names), lambda name: [skeleton(name, role)])
+    alike = indexed(filter(None, names), lambda name: [loose_name(name, role)])
     if sets := sorted(sorted(each) for each in alike.values() if len(each) > 1):
         examples = listing((" and ".join(map(repr, each)) for each in sets), 4, "; ")
         message = f"Some {role}s differ only by a leading zero, a full stop or a dash"
@@ -53,19 +53,19 @@ def near_spellings(names: Iterable[str], role: str) -> Iterator[Finding]:
 
 
 def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
-    """Classes that may be none. Those that `data.classes` or a label map names are meant."""
+    """Labels that may not be real classes. Those that `data.classes` or a label map names are intended."""
     classes = manifest.classes
     maps = (config.label_map, *(source.label_map for source in config.sources))
-    meant = {folded(name) for each in maps for name in parse_map(each).values()}
-    doubtful = [name for name in classes if folded(name) not in meant and not config.classes]
+    intended = {folded(name) for each in maps for name in parse_map(each).values()}
+    doubtful = [name for name in classes if folded(name) not in intended and not config.classes]
 
     def key(changes: dict[str, str]) -> str:
-        if len(classes) > MOST_IN_A_MAP:
+        if len(classes) > MAX_IN_A_MAP:
             return f"data.label_map with every class, as in {listing(map('='.join, changes.items()), 2, ',')}"
         return map_key(config.label_map, classes, changes)
 
-    def question(finding: Finding, way: str, changes: dict[str, str]) -> Finding:
-        advice = f"{way}, set {key(changes)}; to keep the classes as they are, {key({x: x for x in changes})}."
+    def question(finding: Finding, purpose: str, changes: dict[str, str]) -> Finding:
+        advice = f"{purpose}, set {key(changes)}; to keep the classes as they are, {key({x: x for x in changes})}."
         return dataclasses.replace(finding, advice=advice, outcome=Outcome.QUESTION, note="")
 
     for found in near_spellings(classes, "label"):
@@ -78,14 +78,14 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     for found in (
         *counted("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", ""),
         *counted("split_as_class", tests, f"class(es) are named like a test split: {listing(tests)}.", ""),
-        *several_findings(classes),
+        *multi_label_classes(classes),
     ):
         if changes := {name: "" for (name,) in found.examples if name in doubtful}:
             yield question(found, f"{found.advice} To leave out their images".strip(), changes)
 
 
 def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
-    """Two spellings of a site matter if one is held out, and the other trains."""
+    """Two spellings of a site matter if one is held out and the other is trained on."""
     for found in near_spellings(manifest.domains, "domain"):
         for key in ("target", "validation_domains"):
             held_out = named_domains(getattr(config, key), manifest, f"data.{key}")
@@ -98,25 +98,25 @@ def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
 
 
 def group_remarks(names: Iterable[str]) -> list[Finding]:
-    """On ids that may part one patient's images, or pool several patients'."""
+    """About ids that may separate one patient's images, or pool several patients'."""
     names = list(names)
     shortened = [name for name in names if SHORTENED_ID.fullmatch(folded(name))]
     return list(near_spellings(names, "group")) + counted(
         "shortened_ids",
         shortened,
         f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}.",
-        "Export that column as text, or name another with data.group_column; data.group_column='' does without groups.",
+        "Export that column as text, or name another with data.group_column; data.group_column='' turns groups off.",
         Outcome.QUESTION,
     )
 
 
-def several_findings(classes: Iterable[str]) -> Iterator[Finding]:
-    """Classes such as `Edema|Mass`, which come from a table that lists all of an image's findings in one cell."""
+def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
+    """Classes such as `Edema|Mass`, which come from a table that lists all of an image's labels in one cell."""
     bare = {name: folded(re.sub(r"""[][{}"']""", "", name)) for name in classes}
     alone, left = set(bare.values()), dict(bare)
     for separator in (*SEPARATORS, *WEAK_SEPARATORS):
         parts = {name: [each.strip() for each in text.split(separator) if each.strip()] for name, text in left.items()}
-        # `non melanoma` beside `melanoma` is one finding, so a space needs a class on every side.
+        # `non melanoma` beside `melanoma` is one label, so a space needs a class on every side.
         enough = all if separator == " " else any
         combined = [
             name
@@ -140,7 +140,7 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
     named = split_names(dataset.manifest.domains)
     domains = [name for name in dataset.sources if name in named and named[name].split != "train"]
     # Such a name may be a mere word, as in `test_bench`, or the config may have dealt with it.
-    meant = not config.split_column or config.levels or set(named) - set(dataset.sources)
+    intended = not config.split_column or config.levels or set(named) - set(dataset.sources)
     unsplit = set(rows["domain"][rows["split"] == ""].unique())
     doubtful = [name for name in domains if name in unsplit and (not named[name].rest or has_pair(named))]
     keys = {"target": config.target.split(","), "validation_domains": config.validation_domains.split(",")}
@@ -150,9 +150,9 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
     return counted(
         "split_as_domain",
         domains,
-        f"domain(s) are named like a validation or test split, and yet train: {listing(domains)}.",
+        f"domain(s) are named like a validation or test split, but are trained on: {listing(domains)}.",
         f"To hold them out, set {' and '.join(held_out)}; to train on them, data.split_column=''.",
-        Outcome.QUESTION if doubtful and not meant else Outcome.FACT,
+        Outcome.QUESTION if doubtful and not intended else Outcome.FACT,
         "domain(s) that are named like a validation or test split are among the sources.",
     )
 
@@ -162,31 +162,31 @@ def _validation(dataset: Dataset) -> Iterator[Finding]:
     validation, training = rows.iloc[dataset.validation_rows], rows.iloc[dataset.train_rows]
     total = len(training) + len(validation)
     if validation.empty:
-        cause, cure = _why_few_validate(training, fraction)
-        note = f"None of the {total:,} source images validates, so no step is selected and nothing is calibrated"
+        cause, fix = _why_validation_is_small(training, fraction)
+        note = f"None of the {total:,} source images is in validation, so no step is selected and nothing is calibrated"
         if fraction:
-            cure += " To train without validation, set data.validation_fraction=0."
+            fix += " To train without validation, set data.validation_fraction=0."
         outcome = Outcome.QUESTION if fraction else Outcome.FACT
-        yield Finding("no_validation", total, f"{note}: {cause}.", cure, outcome=outcome, note=f"{note}.")
+        yield Finding("no_validation", total, f"{note}: {cause}.", fix, outcome=outcome, note=f"{note}.")
     elif len(validation) < ENOUGH_VALIDATION * fraction * total:
-        cause, cure = _why_few_validate(training, fraction)
-        note = f"Only {len(validation):,} of the {total:,} source images validate"
-        yield Finding("little_validation", len(validation), f"{note}: {cause}.", cure, note=f"{note}.")
+        cause, fix = _why_validation_is_small(training, fraction)
+        note = f"Only {len(validation):,} of the {total:,} source images are in validation"
+        yield Finding("little_validation", len(validation), f"{note}: {cause}.", fix, note=f"{note}.")
     elif absent := sorted(set(training["label"].unique()) - set(validation["label"].unique())):
         note = f"No validation image is of the class {listing(absent)}, so selection and calibration do not see it."
         advice = "Add images of it from more patients, or raise data.validation_fraction."
         yield Finding("class_not_validated", len(absent), note, advice, [[name] for name in absent], note=note)
 
 
-def _why_few_validate(training: pd.DataFrame, fraction: float) -> tuple[str, str]:
+def _why_validation_is_small(training: pd.DataFrame, fraction: float) -> tuple[str, str]:
     if not fraction:
-        return "data.validation_fraction is 0, or the images named to validate are not usable", "Set it to 0.2."
+        return "data.validation_fraction is 0, or the given validation images are not usable", "Set it to 0.2."
     cells = training.groupby(["domain", "label"]).size()
     if cells.median() * fraction <= 0.5:
         return (
             f"each domain gives {fraction:.0%} of each class, and a domain typically has only {cells.median():.0f} "
             "image(s) of one",
-            "Let whole domains validate with data.validation_domains, merge the domains (data.domain_column=''), or "
+            "Validate on whole domains with data.validation_domains, merge the domains (data.domain_column=''), or "
             "raise data.validation_fraction.",
         )
     return (

@@ -1,4 +1,4 @@
-"""The host's share of augmentation: geometry, and TrivialAugment. `colour` does the rest on the device."""
+"""The augmentation that runs on the host: geometry, and TrivialAugment. `colour` does the rest on the device."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from pdg_jax.config import DataConfig
 Flips = Literal["none", "horizontal", "both"]
 
 # Where a flip would change the label, so could a steeper rotation or shear.
-MOST_DEGREES_WITHOUT_FLIPS = 30
+MAX_DEGREES_WITHOUT_FLIPS = 30
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,10 @@ PAPERS_PRESETS = ("domainbed", "medical")
 
 
 def flips_of(config: DataConfig) -> Flips:
-    """The flips that training takes to keep the label."""
+    """The flips that are assumed not to change the label."""
     if config.flips != "auto":
         return config.flips
-    # The default preset meets tasks that nobody has looked at, in which left may differ from right. There
-    # `training.flips` decides.
+    # On a user's own task left may differ from right, so there `training.flips` decides.
     if config.augmentation == "trivial" and config.benchmark:
         return "horizontal"
     preset = PRESETS[config.augmentation]
@@ -59,7 +58,7 @@ def preset_of(config: DataConfig) -> Preset:
         return Preset(flips=flips, crop="none")
     if crop == "auto":
         crop = "square" if config.benchmark and config.augmentation in PAPERS_PRESETS else "own_shape"
-    rotation = min(preset.rotation, MOST_DEGREES_WITHOUT_FLIPS) if flips == "none" else preset.rotation
+    rotation = min(preset.rotation, MAX_DEGREES_WITHOUT_FLIPS) if flips == "none" else preset.rotation
     return replace(preset, flips=flips, crop=crop, rotation=rotation)
 
 
@@ -130,10 +129,10 @@ TRIVIAL: dict[str, Callable[[Image.Image, float], Image.Image]] = {
     "equalise": lambda image, s: ImageOps.equalize(image),
 }
 
-_SLOPE = math.tan(math.radians(MOST_DEGREES_WITHOUT_FLIPS))
+_SLOPE = math.tan(math.radians(MAX_DEGREES_WITHOUT_FLIPS))
 # These shears leave the centre in place. Those above leave a corner, and so carry one half of the image into the other.
 TRIVIAL_WITHOUT_FLIPS = TRIVIAL | {
     "shear_x": lambda image, s: _affine(image, 1, _SLOPE * s, -_SLOPE * s * image.height / 2, 0, 1, 0),
     "shear_y": lambda image, s: _affine(image, 1, 0, 0, _SLOPE * s, 1, -_SLOPE * s * image.width / 2),
-    "rotate": lambda image, s: image.rotate(MOST_DEGREES_WITHOUT_FLIPS * s),
+    "rotate": lambda image, s: image.rotate(MAX_DEGREES_WITHOUT_FLIPS * s),
 }

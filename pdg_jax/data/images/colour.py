@@ -1,4 +1,4 @@
-"""The device's share of augmentation. Each function is determined by numbers that the loader drew for each row."""
+"""Augmentation on the device. Each function is determined by numbers that the loader drew for each row."""
 
 from typing import NamedTuple
 

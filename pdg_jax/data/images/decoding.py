@@ -71,7 +71,8 @@ class Recipe:
     grey_range: str = EACH_IMAGE
     # Which of a file's several frames is the picture. With None, such a file is unreadable.
     frame: int | None = None
-    # Models of earlier releases saw large JPEGs decoded at 1/2 to 1/8 of their size, which no array can match.
+    # Whether a large JPEG is decoded at 1/2 to 1/8 of its size by Pillow's `draft`, and 16-bit photos by their top
+    # bytes. An array then gives slightly different pixels than its file.
     draft_decoder: bool = False
 
     def __str__(self) -> str:
@@ -104,7 +105,7 @@ class Recipe:
             return (0, 2**16 - 1) if fills_16_bits(values) else (content.min(), content.max())
         low, high = parse_range(self.grey_range)
         darkest, brightest = levels_of(values)
-        # Whoever gives a range may mean to hide much. A fitted one holds all of the images that the model knows.
+        # A user's range may clip much on purpose. A fitted one covers every training image, so it is checked harder.
         fitted, black = self.grey_range.startswith(FITTED), low + NEARLY_BLACK * (high - low)
         white = np.count_nonzero(values > high) > (0.5 if fitted else 0.9) * np.count_nonzero(values > black)
         if white or brightest < (black if fitted and darkest < brightest else low):
@@ -118,7 +119,7 @@ class Recipe:
         return low, high
 
 
-# The first frame, as earlier releases decoded it.
+# Takes a file's first page, whatever the others hold.
 DRAFT_RECIPE = Recipe(frame=0, draft_decoder=True)
 
 
@@ -135,9 +136,9 @@ def levels_of(values: np.ndarray) -> tuple[float, float]:
     valid = values[np.abs(values) < 1e30] if values.dtype.kind == "f" else values.ravel()
     if not valid.size:
         return 0, 0
-    spared = min(8 + valid.size // 5000, valid.size // 100)
-    ordered = np.partition(valid, (spared, valid.size - 1 - spared))
-    return float(ordered[spared]), float(ordered[-1 - spared])
+    skipped = min(8 + valid.size // 5000, valid.size // 100)
+    ordered = np.partition(valid, (skipped, valid.size - 1 - skipped))
+    return float(ordered[skipped]), float(ordered[-1 - skipped])
 
 
 def fills_16_bits(values: np.ndarray) -> bool:
@@ -197,7 +198,7 @@ def _from_pillow(image: Image.Image, recipe: Recipe) -> bytes:
         if name := getattr(image, "filename", ""):
             return read(name)
     buffer = io.BytesIO()
-    with _naming_faults():
+    with _as_unreadable():
         upright = to_rgb(ImageOps.exif_transpose(image), recipe)
         upright.info.clear()
         upright.save(buffer, "PPM")
@@ -213,7 +214,7 @@ def read(path: str | os.PathLike[str]) -> bytes:
 
 
 def check_size(path: str | os.PathLike[str] | bytes) -> None:
-    """Refuses too many pixels from the header alone. Any other fault shows when the file is decoded."""
+    """Refuses too many pixels from the header alone. Any other error shows when the file is decoded."""
     try:
         with io.BytesIO(path) if isinstance(path, bytes) else Path(path).open("rb") as file:
             if is_dicom(file.read(132)):
@@ -231,7 +232,7 @@ def check_size(path: str | os.PathLike[str] | bytes) -> None:
 
 
 @contextlib.contextmanager
-def _naming_faults() -> Iterator[None]:
+def _as_unreadable() -> Iterator[None]:
     try:
         yield
     except UnreadableImage:
@@ -257,7 +258,7 @@ def stored_side(size: int) -> int:
 
 
 def compact(raw: bytes, size: int, preprocess: str | Recipe = "none") -> bytes:
-    """A file's bytes as a plain RGB image that is quick to decode, after decoding all of it to find any fault."""
+    """A file's bytes as a plain RGB image that is quick to decode, after decoding all of it to find any damage."""
     return compact_with_traits(raw, size, Recipe.parse(preprocess) if isinstance(preprocess, str) else preprocess)[0]
 
 
@@ -301,11 +302,11 @@ def resize(image: Image.Image, size: int) -> np.ndarray:
 def open_rgb(raw: bytes, side: int, traits: set[Trait], recipe: Recipe = DRAFT_RECIPE) -> tuple[Image.Image, bool]:
     """Returns the upright RGB image, and whether `decode(raw)` gives the same one. Adds to `traits`.
 
-    From the earlier decoder, a large JPEG may come back smaller, though never with a side below `side`.
+    With `draft_decoder`, a large JPEG may come back smaller, though never with a side below `side`.
     """
     if not raw:
         raise UnreadableImage("is empty")
-    with _naming_faults():
+    with _as_unreadable():
         return (_dicom(raw, traits, recipe), False) if is_dicom(raw) else _ordinary(raw, side, traits, recipe)
 
 
@@ -338,7 +339,7 @@ def _at_frame(raw: bytes, traits: set[Trait], recipe: Recipe) -> Image.Image:
     image = _opened(raw)
     if not getattr(image, "is_animated", False):
         return image
-    # The earlier decoder took the first page, whatever it and the others held.
+    # This recipe takes the first page, even if that is only a preview.
     if recipe.draft_decoder and recipe.frame == 0:
         traits.update([] if image.format == "MPO" else [Trait.SEVERAL_FRAMES])
         return image
@@ -402,7 +403,7 @@ def stretch(values: np.ndarray, bounds: tuple[float, float] | None = None) -> np
 
 
 def _deep_colour(image: Any, raw: bytes, recipe: Recipe) -> np.ndarray | None:
-    """The upright 16-bit RGB or RGBA samples of a file that Pillow would spoil; None for any other file.
+    """The upright 16-bit RGB or RGBA samples of a file that Pillow would decode wrongly; None for any other file.
 
     Pillow keeps only the top 8 bits of colour, which leaves 12-bit values nearly black. It also garbles 16-bit planes.
     """
@@ -413,9 +414,9 @@ def _deep_colour(image: Any, raw: bytes, recipe: Recipe) -> np.ndarray | None:
         raise UnreadableImage("is an animation in 16-bit colour; save the frame that you want as a file of its own")
     if image.format == "TIFF" and image.tag_v2.get(PLANAR_TAG) == 2:
         planes = _extra("imagecodecs", "has 16-bit colour planes").tiff_decode(raw, index=page)
-        return _turned(np.moveaxis(planes[: len(image.mode)], 0, -1), image.tag_v2.get(ORIENTATION_TAG))
-    top_bytes_serve = recipe.draft_decoder and recipe.grey_range == EACH_IMAGE
-    if top_bytes_serve and np.asarray(_opened(raw, page))[..., :3].max() >= SENSOR_RANGE >> 8:
+        return _upright(np.moveaxis(planes[: len(image.mode)], 0, -1), image.tag_v2.get(ORIENTATION_TAG))
+    top_bytes_suffice = recipe.draft_decoder and recipe.grey_range == EACH_IMAGE
+    if top_bytes_suffice and np.asarray(_opened(raw, page))[..., :3].max() >= SENSOR_RANGE >> 8:
         return None
     if image.format == "JPEG2000":
         return _extra("imagecodecs", "is JPEG 2000 of more than 8 bits a colour").jpeg2k_decode(raw)
@@ -462,7 +463,7 @@ def _unpacked_as(raw: bytes, rawmode: str, page: int = 0) -> np.ndarray:
     return np.asarray(ImageOps.exif_transpose(image))
 
 
-def _turned(samples: np.ndarray, orientation: int | None) -> np.ndarray:
+def _upright(samples: np.ndarray, orientation: int | None) -> np.ndarray:
     """Undoes an EXIF orientation."""
     if orientation in (5, 6, 7, 8):
         samples = samples.swapaxes(0, 1)
@@ -537,7 +538,7 @@ def _stored_frame(dataset: Any, index: int) -> np.ndarray:
     """The stored values, or RGB. pydicom leaves decompression to Pillow, which lacks what `_missing_codec` names.
 
     imagecodecs fills that gap. Of pydicom's own plug-ins for it, pylibjpeg-libjpeg is under the GPL, and GDCM aborts
-    the process on a damaged file. They serve only where imagecodecs is absent.
+    the process on a damaged file. They are used only where imagecodecs is absent.
     """
     from pydicom import pixels, uid
 
@@ -598,7 +599,7 @@ def _grey_pipeline(stored: np.ndarray, dataset: Any, traits: set[Trait], recipe:
     """Stored values to 8 bits through the modality, VOI and presentation transforms of DICOM PS3.3 C.11.
 
     pydicom's functions for these miss functional groups and padding, wrap round in 8-bit tables, and give a range that
-    depends on the rescaling. docs/data.md says why highdicom does not serve either.
+    depends on the rescaling. docs/data.md says why highdicom does not fit either.
     """
     padding = _padding(stored, dataset)
     values, signed = _modality(stored, dataset, traits)

@@ -8,10 +8,10 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED
 from pdg_jax.data.prepare import Prepared, Preparing
 
-# New images may be a little darker or brighter than any that trained. This keeps the darkest from looking black, too.
+# New images may be a little darker or brighter than any training image. This keeps the darkest from looking black, too.
 MARGIN = 1 / 8
-# So few deep images among 8-bit ones are strays, which say little about the next.
-FEWEST_TO_FIT = 10
+# Fewer high-bit-depth images than this among 8-bit ones are exceptions, from which no range can be fitted.
+MIN_TO_FIT = 10
 TOP = 2**16 - 1
 
 
@@ -35,7 +35,7 @@ def fitted_range(levels: np.ndarray) -> str:
     """From the darkest and brightest value of each image, which are NaN if it has no need of a range."""
     deep = levels[~np.isnan(levels[:, 0])]
     # Photos that fill their 16 bits share a range already.
-    if len(deep) < min(FEWEST_TO_FIT, len(levels) / 2) or (deep == (0, TOP)).all() or np.ptp(deep) == 0:
+    if len(deep) < min(MIN_TO_FIT, len(levels) / 2) or (deep == (0, TOP)).all() or np.ptp(deep) == 0:
         return EACH_IMAGE
     darkest, brightest = deep.min(), deep.max()
     low, high = darkest - MARGIN * np.ptp(deep), brightest + MARGIN * np.ptp(deep)

@@ -36,8 +36,8 @@ def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: 
     return columns
 
 
-class SpareColumns:
-    """The columns that have no role by the config, and yet may matter. Their first cells decide which are read."""
+class UnusedColumns:
+    """The columns that have no role by the config, but may matter. Their first cells decide which are read."""
 
     def __init__(self, table: Table, columns: dict[str, int], every: bool, sites: re.Pattern[str] = SITE_HEADING):
         unread = [at for at, name in enumerate(table.header) if name.strip() and at not in columns.values()]
@@ -50,10 +50,10 @@ class SpareColumns:
     @property
     def positions(self) -> dict[str, int]:
         """For `Table.read`."""
-        return {f"spare {name}": self.first[name][0] for name in self.headings}
+        return {f"unused {name}": self.first[name][0] for name in self.headings}
 
     def cells(self, rows: pd.DataFrame, headings: Iterable[str]) -> dict[str, pd.Series]:
-        return {name: whole_numbers(rows[f"spare {name}"]) for name in headings}
+        return {name: whole_numbers(rows[f"unused {name}"]) for name in headings}
 
     def ids(self, rows: pd.DataFrame) -> list[Ids]:
         return [column_ids(self.kinds[name], name, cells) for name, cells in self.cells(rows, self.kinds).items()]
@@ -69,17 +69,17 @@ def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, 
         )
 
 
-def ask_for_domain(spare: SpareColumns, rows: pd.DataFrame, split: str, config: DataConfig, log: Account) -> None:
+def ask_for_domain(unused: UnusedColumns, rows: pd.DataFrame, split: str, config: DataConfig, log: Account) -> None:
     """For a table with no domain. `split` is the heading of its split, whose `test` needs no `data.target`."""
     wanted = held_out_names(config)
-    columns = spare.cells(rows, [name for name in spare.headings if name != split])
+    columns = unused.cells(rows, [name for name in unused.headings if name != split])
     if holding := [name for name, cells in columns.items() if wanted & set(map(plain_domain, cells.unique()))]:
         log.refuse(
             f"The held-out domain, {config.target or config.validation_domains}, is a value of the column "
             f"{either(holding)}, which is not read as the domain.",
             f"Set {keys_for('domain', holding)}.",
         )
-    elif sites := [name for name in spare.sites if name in columns and columns[name].nunique() > 1]:
+    elif sites := [name for name in unused.sites if name in columns and columns[name].nunique() > 1]:
         log.ask(
             "unread_domain_column",
             f"The column {either(sites)} may say which site each image is from.",

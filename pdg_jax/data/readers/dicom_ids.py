@@ -19,16 +19,16 @@ from pdg_jax.files.threads import threaded
 TAGS = ["PatientID", "StudyInstanceUID"]
 # Both tags come early, so only this much of a bucket's object is fetched.
 HEADER_BYTES = 1 << 16
-# One id on this many files, which are all that a domain has, is an anonymiser's and no patient's.
+# One id on this many files, which are all that a domain has, comes from an anonymiser.
 TOO_MANY_FOR_ONE = 10
 
 
 def dicom_ids(files: pd.Series, names: pd.Series, domains: pd.Series) -> pd.DataFrame:
-    """`TAGS`, for those of the files that are DICOM. An id that tells no patient from another is blank."""
+    """`TAGS`, for those of the files that are DICOM. An id that does not identify a patient becomes blank."""
     names = names.str.lower()
     named = names.str.endswith(DICOM_EXTENSIONS)
     unnamed = files[~names.map(has_image_extension).astype(bool) & (files != "")]
-    # Parquet may store images with no names. The first then speaks for all.
+    # Parquet may store images with no names. If the first is not DICOM, none is taken to be.
     inside = unnamed[unnamed.map(embedded.file_on_disk) != unnamed]
     if not importlib.util.find_spec("pydicom"):
         return pd.DataFrame(columns=TAGS, dtype=str)
@@ -65,5 +65,5 @@ def _tags(file: str) -> list[str] | None:
     except BucketError:
         raise
     except Exception:
-        # A damaged file can raise anything. Decoding it names the fault.
+        # A damaged file can raise anything. The error is reported when it is decoded.
         return None

@@ -17,16 +17,16 @@ from pdg_jax.files.storage import cache_folder
 
 # The artifacts that go with each class in training.
 ARTIFACTS = {"lobed": ("dark_corner", "ruler"), "round": ("bubbles", "hair")}
-# How deep a spot's lobes are, as a share of its radius. The ranges do not meet, so the outline always tells the class.
+# How deep a spot's lobes are, as a share of its radius. The ranges do not overlap, so the outline decides the class.
 LOBE_DEPTHS = {"lobed": (0.2, 0.35), "round": (0.0, 0.05)}
 CLEAN, CLEAN_SHARE, TARGET = "clean", 0.2, "reversed"
-USUAL_COUNT = 500
+DEFAULT_COUNT = 500
 CANVAS = SIDE * DETAIL
 
 
 def traps_folder(name: str, bias: float, repeat: int) -> Path:
     """The tree of `synthetic:traps[:N]`, with N images of each class in the sources, and N more in the target."""
-    count = name.partition(":")[2] or str(USUAL_COUNT)
+    count = name.partition(":")[2] or str(DEFAULT_COUNT)
     require(count.isdecimal() and int(count) >= 10, f"synthetic:traps:N takes a number of 10 or more, not {count!r}.")
     require(bias <= 1, f"data.trap_bias runs from 0 to 1, and is {bias:g}.")
     folder = cache_folder("synthetic") / f"traps-{int(count)}-bias{bias}-repeat{repeat}"

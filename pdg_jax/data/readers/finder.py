@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pdg_jax.data.manifest import MAX_ROWS, folded, indexed
-from pdg_jax.data.readers.outlines import outline, place_of
+from pdg_jax.data.readers.bucket_mirror import mirror, place_of
 from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder
 from pdg_jax.errors import bucket_url, listing
 from pdg_jax.files.copies import url_of
@@ -17,9 +17,9 @@ from pdg_jax.files.copies import url_of
 # From the top of a disk, a home folder or a server.
 ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
 # A search gives up on a folder with more files than this, since it could not tell that a name is unique.
-MOST_SEARCHED = 2 * MAX_ROWS
+MAX_SEARCHED = 2 * MAX_ROWS
 # Folders whose files have the images' names, and are not the images. A class may be called `mask`.
-COMPANIONS = re.compile(r"(.*[ _-])?(segmentations?|thumb(nail)?s|annotations|ground[ _-]?truth)|masks|labels|gt")
+COMPANION_FOLDER = re.compile(r"(.*[ _-])?(segmentations?|thumb(nail)?s|annotations|ground[ _-]?truth)|masks|labels|gt")
 
 
 class Found(NamedTuple):
@@ -55,13 +55,13 @@ class Finder:
         return has_image_extension(cell) or any(map(has_image_extension, self.find(cell).files))
 
     def cause(self, cell: str) -> str:
-        """Why `find` gives no one file, or only a namesake, to follow the cell in a message."""
+        """Why `find` gives no single file, or only a namesake. In a message, this follows the cell."""
         files = self.find(cell).files
         if len(files) == 1:
             return f"is not there, and {self._relative(files[0])} may be a mask, a thumbnail or another row's image"
         if files:
-            cure = "its extension" if len({Path(file).parent for file in files}) == 1 else "its folder"
-            return f"could be {listing(map(self._relative, files), 3, ' or ')}; add {cure}"
+            fix = "its extension" if len({Path(file).parent for file in files}) == 1 else "its folder"
+            return f"could be {listing(map(self._relative, files), 3, ' or ')}; add {fix}"
         folder, name = _cut(cell)
         alike = self._below.get(folded(name)) or self._below.get(folded(Path(name).stem))
         if alike:
@@ -93,7 +93,7 @@ class Finder:
                 return False
             unasked = set(folded(self._relative(found.files[0])).split(os.sep)[:-1]) - set(folder.split("/"))  # noqa: PTH206
             doubtful = len(claims[found.files[0]]) > 1 if found.moved else most or folder in in_place
-            return doubtful or any(map(COMPANIONS.fullmatch, unasked))
+            return doubtful or any(map(COMPANION_FOLDER.fullmatch, unasked))
 
         return [found._replace(namesake=True) if is_namesake(folder, found) else found for folder, found in rows]
 
@@ -117,9 +117,9 @@ class Finder:
 
     @functools.cached_property
     def _below(self) -> dict[str, list[str]]:
-        """Every file under the root, by its spellings. Only a cell that is not where it says brings on this walk."""
-        files = list(itertools.islice(all_files(self.root, pass_locked=True), MOST_SEARCHED + 1))
-        return indexed(files if len(files) <= MOST_SEARCHED else (), _spellings)
+        """Every file under the root, by its spellings. Only a cell that is not where it says triggers this walk."""
+        files = list(itertools.islice(all_files(self.root, pass_locked=True), MAX_SEARCHED + 1))
+        return indexed(files if len(files) <= MAX_SEARCHED else (), _spellings)
 
     @functools.cached_property
     def _by_folder(self) -> dict[str, list[str]]:
@@ -139,7 +139,7 @@ class Finder:
         if not url:
             return None
         if not f"{url}/".startswith(f"{root}/"):
-            return outline(url, names_only=True, deep=False)
+            return mirror(url, names_only=True, deep=False)
         return place_of(url) if ABSOLUTE.match(folder) else None
 
     def _folder(self, relative: Path) -> Path:

@@ -26,7 +26,7 @@ from pdg_jax.data.readers.patient_folders import folder_below, levels_key, level
 from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.data.readers.walking import all_files, is_image, is_paperwork, printable
+from pdg_jax.data.readers.walking import all_files, is_document, is_image, printable
 from pdg_jax.errors import as_urls, bullets, listing, require
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
@@ -65,7 +65,7 @@ class Contents:
 
 
 def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFrame:
-    """Without `data.levels`, the folders' names and depths decide, and the domains that the config names."""
+    """Without `data.levels`, roles are inferred from the folders' names and depths, and the held-out domains."""
     levels, infers = config.levels, infers_roles(config)
     held_out = set[str]() if config.benchmark else held_out_names(config)
     root, files = contents.root, contents.images
@@ -82,7 +82,7 @@ def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFr
         roles = inferred_roles(counts, log)
         if infers and roles:
             roles = with_patient_folders(roles, counts, held_out, log)
-    _refuse_strays(
+    _refuse_misplaced(
         contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
     )
 
@@ -99,7 +99,7 @@ def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFr
         rows["group"] = find_groups(rows.assign(**_below_classes(roles, folders)), root, config, log)
     if not levels:
         _ask_about_unlikely_classes(roles, config, log)
-    _remark_on_other_files(contents, config, log)
+    _report_other_files(contents, config, log)
     return rows
 
 
@@ -116,12 +116,14 @@ def _described(role: str, used: dict[Folder, tuple[int, str]]) -> str:
     return f"The {role} is folder level {where}: {listing(sorted(names))}."
 
 
-def _refuse_strays(contents: Contents, levels: str, roles: dict[Folder, Roles], strays: dict[str, Folder]) -> None:
-    if not strays:
+def _refuse_misplaced(
+    contents: Contents, levels: str, roles: dict[Folder, Roles], misplaced: dict[str, Folder]
+) -> None:
+    if not misplaced:
         return
     root = contents.root
-    require(not levels, f"{len(strays)} image(s) lie less deep than data.levels, {levels}, says:{bullets(strays)}")
-    splits = sorted({"/".join(folder) for folder in set(strays.values()) if any(map(split_name, folder))})
+    require(not levels, f"{len(misplaced)} image(s) have fewer folders than data.levels={levels}:{bullets(misplaced)}")
+    splits = sorted({"/".join(folder) for folder in set(misplaced.values()) if any(map(split_name, folder))})
     require(
         not splits or roles,
         f"The folders {listing(splits)} in {root} are named for splits, and have no class folders under them. Sort "
@@ -133,10 +135,10 @@ def _refuse_strays(contents: Contents, levels: str, roles: dict[Folder, Roles], 
     )
     layout = "domain/class" if any("domain" in each for each in roles.values()) else "class"
     require(
-        not strays,
-        f"Most images in {root} lie in {layout} folders, but {len(strays)} do not"
+        not misplaced,
+        f"Most images in {root} lie in {layout} folders, but {len(misplaced)} do not"
         + (f", among them those of the split folder(s) {listing(splits)}" if splits else "")
-        + f". Move these, or list the images in a table:{bullets(strays)}",
+        + f". Move these, or list the images in a table:{bullets(misplaced)}",
     )
 
 
@@ -169,8 +171,8 @@ def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, 
         )
 
 
-def _remark_on_other_files(contents: Contents, config: DataConfig, log: Account) -> None:
-    others = [file for file in contents.parquet + contents.others if not is_paperwork(file)]
+def _report_other_files(contents: Contents, config: DataConfig, log: Account) -> None:
+    others = [file for file in contents.parquet + contents.others if not is_document(file)]
     undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
     converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
     lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
@@ -184,7 +186,7 @@ def _remark_on_other_files(contents: Contents, config: DataConfig, log: Account)
     log.remarks += counted(
         "files_ignored",
         [printable(file) for file in others if file not in lost],
-        f"file(s) under {contents.root} have no image's extension, and are left out.",
+        f"file(s) under {contents.root} have no image extension, and are left out.",
         "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
-        note="file(s) among the images have no image's extension, and are left out.",
+        note="file(s) among the images have no image extension, and are left out.",
     )

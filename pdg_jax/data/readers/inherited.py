@@ -85,11 +85,11 @@ def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]
         return known | given | ours if ours else {}
 
     marked = {name for cell, name in ours.items() if cell == folded(MARKED.format(name))}
-    doubtful = found & set(map(folded, renamed_classes(classes, inherited) | marked))
+    ambiguous = found & set(map(folded, renamed_classes(classes, inherited) | marked))
     has_codes, has_classes = found & set(inherited) - set(known), found & set(known) - set(inherited)
     as_codes = ",".join(_pairs(inherited)) or "CODE=CLASS,..."
     require(
-        not doubtful or (has_codes and not has_classes),
+        not ambiguous or (has_codes and not has_classes),
         f"The labels of {config.path} may be the model's classes, or codes that are mapped to them. Say which, with "
         f"--config.data.label_map={','.join(_pairs(known | _only(inherited, has_codes)))} or "
         f"--config.data.label_map={as_codes}",

@@ -14,7 +14,7 @@ from pdg_jax.errors import bullets, listing, require
 
 
 def parse_map(pairs: Sequence[str]) -> dict[str, str]:
-    """New labels by folded old ones, which are read as a table's cells are. A blank is a label like any other."""
+    """Maps normalised old labels, read like a table's cells, to new ones. A blank is a label like any other."""
     require(not pairs or "=" in pairs[-1], "data.label_map takes FROM=TO pairs, as in MEL=melanoma,NV=benign,unsure=.")
     label_map: dict[str, str] = {}
     pieces: list[str] = []

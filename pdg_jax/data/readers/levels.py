@@ -15,7 +15,7 @@ Folder = tuple[str, ...]
 Roles = dict[str, tuple[int, str]]
 
 ROLES = ("domain", "split", "class", "group", "*")
-# Names that say only that images are inside.
+# Generic folder names, which are neither a domain nor a class.
 WRAPPER = re.compile(
     r"((all|raw|jpeg|original)[ _-]?)?(images?|imgs?|pictures|photos|files|data(set)?|jpe?g|png|dicom|raw)"
 )
@@ -122,7 +122,7 @@ def inferred_roles(images: dict[Folder, int], log: Account) -> dict[Folder, Role
         "folder, and domain/class makes it the domain.",
         Outcome.MENDED,
     )
-    _remark_on_splits(tree, found, log)
+    _report_splits(tree, found, log)
     return found
 
 
@@ -146,13 +146,13 @@ class _Tree:
         self.splits = {
             parent: self._split_children(parent) for parent, names in self.children.items() if len(names) > 1
         }
-        # By level, the names that stand beside others and so tell them apart. `train` may be a class.
-        self.telling: dict[int, set[str]] = collections.defaultdict(set)
+        # By level, the names that have siblings, and so distinguish images. `train` may be a class.
+        self.distinctive: dict[int, set[str]] = collections.defaultdict(set)
         self.lone: dict[int, set[str]] = collections.defaultdict(set)
         for parent, names in self.children.items():
             if not self.splits.get(parent):
-                (self.telling if len(names) > 1 else self.lone)[len(parent)].update(map(folded, names))
-        self.all_telling = set[str]().union(*self.telling.values())
+                (self.distinctive if len(names) > 1 else self.lone)[len(parent)].update(map(folded, names))
+        self.all_distinctive = set[str]().union(*self.distinctive.values())
         self.wrappers: set[Folder] = set()
 
     def levels(self, folder: Folder) -> tuple[list[tuple[int, str]], tuple[int, str] | None]:
@@ -192,7 +192,7 @@ class _Tree:
 
     def _lone_split(self, folder: Folder) -> SplitName | None:
         named = len(self.children[folder[:-1]]) == 1 and split_name(folder[-1])
-        if not named or folded(folder[-1]) in self.telling[len(folder) - 1]:
+        if not named or folded(folder[-1]) in self.distinctive[len(folder) - 1]:
             return None
         if named.rest and (len(folder) == 1 or folder not in self.children):
             return None
@@ -203,19 +203,19 @@ class _Tree:
         if len(self.children[folder[:-1]]) > 1:
             return False
         # An archive often unpacks into a folder of its own name.
-        if at and name == folded(folder[-2]) and not self.telling[at]:
+        if at and name == folded(folder[-2]) and not self.distinctive[at]:
             return True
-        if name in self.all_telling:
+        if name in self.all_distinctive:
             return False
         if WRAPPER.fullmatch(name):
             return True
         inside = set(map(folded, self.children.get(folder, ())))
-        if self.telling[at]:
-            return bool(inside & self.telling[at])
+        if self.distinctive[at]:
+            return bool(inside & self.distinctive[at])
         return bool(inside) and (below_a_level or len(self.lone[at]) == 1)
 
 
-def _remark_on_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> None:
+def _report_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> None:
     for parent, named in tree.splits.items():
         merged = collections.Counter(named.values())
         log.remarks += counted(

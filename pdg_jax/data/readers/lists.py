@@ -1,4 +1,4 @@
-"""Lists with no heading, such as DomainNet's: on each line an image, and perhaps its label."""
+"""Lists with no header row, such as DomainNet's: on each line an image, and perhaps its label."""
 
 import itertools
 import re
@@ -87,6 +87,4 @@ def _sheet(path: Path, config: DataConfig, rows: Iterator[Row], width: int, at: 
     """With more than two columns nothing says which is the label, so they are known by number."""
     header = [config.label_column if width == 2 else f"column {index + 1}" for index in range(width)]
     header[at] = config.path_column
-    return Sheet(
-        path, header, rows, layout=f"{path} is a list with no heading, whose column {at + 1} names the images."
-    )
+    return Sheet(path, header, rows, layout=f"{path} is a list with no header, whose column {at + 1} names the images.")

@@ -101,7 +101,7 @@ class Shards(Table):
         count, partitions = opened.metadata.num_rows, _partitions(self.path, file)
         shard = file.name if file == self.path else file.relative_to(self.path).as_posix()
         wanted = {role: self.header[at] for role, at in columns.items() if self.header[at] != self.image_column}
-        needed = {name for role, name in wanted.items() if not role.startswith("spare ")}
+        needed = {name for role, name in wanted.items() if not role.startswith("unused ")}
         lacking = {*needed, self.image_column} - {*opened.schema_arrow.names, *partitions, ""}
         require(
             not lacking,
@@ -134,11 +134,11 @@ class Shards(Table):
                     named.update(_class_names(file, opened, headings[role]).values())
             bare = [name for name in rows[role].unique() if name.isdigit() and name not in named]
             if named and bare:
-                cure = "Give each number its class with data.label_map" if role == "label" else "Write the files alike"
+                fix = "Give each number its class with data.label_map" if role == "label" else "Write the files alike"
                 log.refuse(
                     f"{self.path}: {listing(rows['shard'][rows[role].isin(bare)].unique(), 3)} has bare numbers in "
                     f"the column {headings[role]!r}, for which other files have names.",
-                    f"{cure}.",
+                    f"{fix}.",
                 )
 
     def named_by_shards(self, shards: pd.Series, roles: Sequence[str], log: Account) -> dict[str, pd.Series]:
@@ -187,7 +187,7 @@ def _opened(file: Path) -> Iterator[Any]:
             yield opened
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise UserError(
-            f"{file} cannot be read as Parquet ({brief(error)}). If it is cut short, or only Git LFS's pointer to the "
+            f"{file} cannot be read as Parquet ({brief(error)}). If it is truncated, or only Git LFS's pointer to the "
             "file, download it again."
         ) from error
 

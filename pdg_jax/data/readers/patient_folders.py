@@ -18,13 +18,13 @@ DIAGNOSIS = re.compile(
     r"|controls?|melanoma|pneumonia|covid(-?19)?)"
 )
 # Classes may be numbered too, but there are then few of them, or each has many images.
-MOST_NUMBERED_CLASSES, MOST_IMAGES_OF_PATIENT = 10, 30
+MAX_NUMBERED_CLASSES, MAX_IMAGES_OF_PATIENT = 10, 30
 
 
 def with_patient_folders(
     roles: dict[Folder, Roles], images: dict[Folder, int], held_out: set[str], log: Account
 ) -> dict[Folder, Roles]:
-    """Mends roles that make patients the classes or the domains, or asks. `held_out` are the domains a config names."""
+    """Fixes or questions roles that make patients the classes or domains. `held_out` are the domains a config names."""
     if not all("domain" in each for each in roles.values()):
         if _are_ids(classes := {each["class"][1] for each in roles.values()}):
             log.ask(
@@ -38,14 +38,14 @@ def with_patient_folders(
         pairs[each["domain"][1], each["class"][1]] += images[folder]
     upper, lower = ({pair[at] for pair in pairs} for at in (0, 1))
     are_domains = bool(set(map(plain_domain, upper)) & held_out)
-    small = statistics.median(pairs.values()) <= MOST_IMAGES_OF_PATIENT
+    small = statistics.median(pairs.values()) <= MAX_IMAGES_OF_PATIENT
     if _are_ids(upper) and not are_domains:
         return _renamed(roles, {"domain": ""})
     # In site/patient/class, the classes lie deeper still.
     classes_below = any(not re.search(r"\d", name) for name in map(folder_below, roles, roles.values()) if name)
     disjoint = classes_are_disjoint(pairs)
     numbered = all(re.search(r"\d", name) for name in lower)
-    many = numbered and small and len(lower) > MOST_NUMBERED_CLASSES
+    many = numbered and small and len(lower) > MAX_NUMBERED_CLASSES
     if (_are_ids(lower) or (disjoint and many)) and len(upper) > 1 and not (classes_below or are_domains):
         return _renamed(roles, {"domain": "class", "class": ""})
 
@@ -72,7 +72,7 @@ def with_patient_folders(
 
 
 def _ask_about_top_folder(roles: dict[Folder, Roles], log: Account) -> None:
-    """`north/mole/left` may have one domain, or be wrapped in a folder that says nothing."""
+    """`north/mole/left` may have one domain, or be wrapped in a meaningless folder."""
     folder, own = next(iter(roles.items()))
     tops = {folder[: each["domain"][0]] for folder, each in roles.items()}
     top = folder[: own["domain"][0]]
@@ -86,7 +86,7 @@ def _ask_about_top_folder(roles: dict[Folder, Roles], log: Account) -> None:
 
 
 def folder_below(folder: Folder, roles: Roles) -> str:
-    """The first name below the class that says something. Blank if there is none."""
+    """The first name below the class that is no wrapper or split. Blank if there is none."""
     at = _level_below(folder, roles)
     return folder[at] if at else ""
 
@@ -134,5 +134,5 @@ def _are_ids(names: Collection[str]) -> bool:
 
 def _may_be_ids(names: Collection[str], small: bool) -> bool:
     if all_numbers(names):
-        return small and len(names) > MOST_NUMBERED_CLASSES
+        return small and len(names) > MAX_NUMBERED_CLASSES
     return len(names) > 3 and statistics.fmean(bool(LIKELY_IN_PATH.fullmatch(name)) for name in names) > 0.5

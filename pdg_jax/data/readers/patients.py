@@ -22,13 +22,13 @@ from pdg_jax.errors import UserError, listing
 
 NO_PATTERN = "none"
 # With fewer folders than these in a class, validation would be one or two of them, which may be subtypes or batches.
-FEWEST_NUMBERED_FOLDERS, FEWEST_NAMED_FOLDERS = 4, 10
-# Numbers in file or folder names may be patients if there are at least so many, with at most so many images each.
-FEWEST_IDS, MOST_IMAGES_OF_ID = 10, 30
+MIN_NUMBERED_FOLDERS, MIN_NAMED_FOLDERS = 4, 10
+# Numbers in file or folder names may be patients if there are enough, each with few images.
+MIN_IDS, MAX_IMAGES_OF_ID = 10, 30
 
 
 class Ids(NamedTuple):
-    """The ids that one place gives."""
+    """The ids from one place: a column, a DICOM tag, or a part of the path."""
 
     kind: IdKind
     # A heading or a tag, which tells these ids from those of another place.
@@ -46,7 +46,7 @@ def column_ids(kind: IdKind, heading: str, cells: pd.Series) -> Ids:
 def find_groups(
     rows: pd.DataFrame, root: Path, config: DataConfig, log: Account, columns: Sequence[Ids] = ()
 ) -> pd.Series:
-    """The widest group of each row, so that no two images of one patient are parted. Blank for a row with none.
+    """The widest group of each row, so that a patient's images are never separated. Blank for a row with none.
 
     `rows` have a `file`, and perhaps a `path`, `label`, `domain`, the `group` that the config leads to, and the
     `folder` below their class's. `columns` are a table's unread columns of ids.
@@ -58,15 +58,15 @@ def find_groups(
     places = stated + ([_matched(rows, paths, config.group_pattern)] if has_pattern else [])
     # A column that the user chose by name is the group, even if the patient is known too.
     chosen = bool(stated) and config.group_column != DataConfig.group_column
-    seeks = bool(config.group_column) and not chosen
+    infers_group = bool(config.group_column) and not chosen
     for each in columns if config.group_column else ():
-        if each.kind == IdKind.PART or (each.kind == IdKind.PATIENT and seeks):
+        if each.kind == IdKind.PART or (each.kind == IdKind.PATIENT and infers_group):
             # A column called `group` may be of lesions, and the patient's id is then the better name.
             is_wider = each.kind == IdKind.PATIENT and stated and _spans(each.cells, stated[0].cells)
             places.insert(0 if is_wider else len(places), each)
-    if seeks and (_patients(places, rows.index) == "").any():
+    if infers_group and (_patients(places, rows.index) == "").any():
         places += _in_files(rows, paths, config, log)
-    if seeks and not config.group_pattern and "folder" in rows:
+    if infers_group and not config.group_pattern and "folder" in rows:
         places += _folders_below_classes(rows[_patients(places, rows.index) == ""], paths, config, log)
     places = sorted((each for each in places if (each.cells != "").any()), key=lambda each: each.kind != IdKind.PATIENT)
     groups = _merged(places, rows.index)
@@ -88,14 +88,16 @@ def find_groups(
     elif chosen and (patients := [each.name for each in wider if each.kind == IdKind.PATIENT]):
         note = "A patient's images are in several groups, and so may be on two sides of the split."
         log.add("groups_part_patients", note, f"To tie them, set {keys_for('group', patients)}.", note=note)
-    elif seeks and likely and all(each.kind != IdKind.PATIENT for each in places):
+    elif infers_group and likely and all(each.kind != IdKind.PATIENT for each in places):
         otherwise = next((each.name for each in columns if each.kind == IdKind.PART), "")
         log.ask(
             "unread_group_column",
             f"Several images share a value in the column {either(likely)}.",
             f"If those are of one patient, set {keys_for('group', likely)}; if not, {keys_for('group', [otherwise])}.",
         )
-    elif seeks and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.remarks):
+    elif (
+        infers_group and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.remarks)
+    ):
         _ask_about_names(rows[groups == ""], paths[groups == ""], log)
     return groups
 
@@ -179,7 +181,7 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Acc
     if not config.group_pattern:
         for kind, pattern in ((IdKind.PATIENT, id_names.PATIENT_IN_PATH), (IdKind.PART, id_names.PART_IN_PATH)):
             ids = _unlike_classes(ids_in(paths, pattern), rows)
-            if kind == IdKind.PATIENT or FEWEST_IDS <= ids.nunique() < (ids != "").sum():
+            if kind == IdKind.PATIENT or MIN_IDS <= ids.nunique() < (ids != "").sum():
                 places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
     unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
     log.remarks += counted(
@@ -244,9 +246,9 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
     if not used.duplicated().any():
         return []
     names = sorted(used.unique())
-    fewest = FEWEST_NUMBERED_FOLDERS if all(re.search(r"\d", name) for name in names) else FEWEST_NAMED_FOLDERS
+    fewest = MIN_NUMBERED_FOLDERS if all(re.search(r"\d", name) for name in names) else MIN_NAMED_FOLDERS
     # A few names that every class has, such as 40X and 100X, are no patients either.
-    if used.groupby(rows["label"][used.index]).nunique().median() >= fewest and len(names) > FEWEST_NUMBERED_FOLDERS:
+    if used.groupby(rows["label"][used.index]).nunique().median() >= fewest and len(names) > MIN_NUMBERED_FOLDERS:
         where = f"the folder below the class, as in {names[0]}"
         return [Ids(IdKind.PATIENT, "folder", where, used.reindex(paths.index, fill_value=""))]
     if not config.levels:
@@ -276,7 +278,7 @@ def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: Account) -> None
         scope = folders if is_bare else rows.get("domain", pd.Series("", rows.index))
         keys = scope[ids.index].astype(object) + "/" + ids
         shared, count = keys[keys.duplicated(keep=False)], ids.nunique()
-        plenty = count >= max(FEWEST_IDS, 2 * cells) and len(ids) <= MOST_IMAGES_OF_ID * count
+        plenty = count >= max(MIN_IDS, 2 * cells) and len(ids) <= MAX_IMAGES_OF_ID * count
         if len(shared) > len(paths) / 4 and (plenty if is_bare else count > 2):
             example = listing(paths[shared.index[shared == shared.iloc[0]]], 2, " and ")
             yes = shlex.quote(pattern.pattern)

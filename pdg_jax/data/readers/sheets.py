@@ -22,7 +22,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *WORKBOOKS)
 DELIMITERS = ",;\t|"
 # Titles and notes may take this many rows above the header.
 HEADER_WITHIN = 50
-# So many rows show what a column holds.
+# This many rows are sampled to see what a column holds.
 FIRST_ROWS = 200
 
 Row = tuple[int, Sequence[str]]
@@ -57,7 +57,7 @@ class Table(abc.ABC):
         return bool(column) and folded(column) in map(folded, self.header)
 
     def position(self, column: str, key: str) -> int:
-        """Where a column is. An exact spelling settles a tie."""
+        """Where a column is. An exact spelling breaks a tie."""
         alike = [index for index, name in enumerate(self.header) if folded(name) == folded(column)]
         if not alike:
             raise UserError(f"{self.path}: {unknown('column', column, filter(None, self.header))} Set {key}.")
@@ -117,7 +117,7 @@ def open_sheet(
     """
     require(path.is_file(), f"{path} does not exist.")
     workbook = path.suffix.lower() in WORKBOOKS
-    found, widest, faults, tops = {}, list[str](), [], []
+    found, widest, errors, tops = {}, list[str](), [], []
     for name, rows in readings(path, encoding, sheet).items():
         above: list[Row] = []
         tops.append(above)
@@ -130,11 +130,11 @@ def open_sheet(
                 widest = max(widest, [cell for cell in row if cell.strip()], key=len)
         except UserError as error:
             # Under another delimiter, the quotation marks may pair up.
-            faults.append(error)
+            errors.append(error)
     if not found:
-        require(widest or faults, f"{path} is empty.")
-        if faults:
-            raise faults[0]
+        require(widest or errors, f"{path} is empty.")
+        if errors:
+            raise errors[0]
         headings = [each for top in tops for each in _image_headings(top, widest, names_image)]
         raise NoHeader(f"{path}: {unknown('column', column, widest)}{key and f' Set {key}.'}", headings)
     require(
@@ -194,7 +194,7 @@ def _rows_inside(row: Sequence[str], delimiter: str) -> Iterator[Sequence[str]]:
 
 def _open_quote(path: Path, number: int) -> str:
     return (
-        f"{path}: a quotation mark in row {number} opens a cell that takes in the rows after it. Close or remove it, "
+        f"{path}: a quotation mark in row {number} opens a cell that includes the rows after it. Close or remove it, "
         "or save the table again from a spreadsheet."
     )
 

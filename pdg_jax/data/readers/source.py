@@ -14,23 +14,23 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, Manifest, as_asked, folded
-from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, SpareColumns, ask_about_sites
+from pdg_jax.data.manifest import Account, Manifest, folded, waive_questions
+from pdg_jax.data.readers.bucket_mirror import TABLES
+from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, UnusedColumns, ask_about_sites
 from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.folders import Contents, require_utf8_names, tree_rows
 from pdg_jax.data.readers.labels import parse_map, relabelled
-from pdg_jax.data.readers.outlines import TABLES
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.patients import ask_about_recurring_ids, find_groups, parent_folders
 from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, either, keys_for, whole_numbers
 from pdg_jax.data.readers.tables import one_hot_columns, open_table, table_rows
-from pdg_jax.data.readers.walking import all_files, image_files, is_image, is_paperwork, printable
+from pdg_jax.data.readers.walking import all_files, image_files, is_document, is_image, printable
 from pdg_jax.errors import UserError, bullets, listing, require
 
 logger = logging.getLogger(__name__)
 
 # Fewer folders of unlabelled images than this are unlikely to be one for each patient.
-FEWEST_FOLDERS = 10
+MIN_FOLDERS = 10
 
 
 class ImageFile(NamedTuple):
@@ -56,7 +56,7 @@ class Source(abc.ABC):
         if may_lack_labels and (manifest := self._read_partly_labelled(set(map(folded, known)))):
             return manifest
         manifest = self.read()
-        manifest = dataclasses.replace(manifest, remarks=as_asked(manifest.remarks, self.config))
+        manifest = dataclasses.replace(manifest, remarks=waive_questions(manifest.remarks, self.config))
         return manifest.with_grades(self.config.classes) if self.config.classes else manifest
 
     def files(self) -> Iterator[ImageFile]:
@@ -152,10 +152,10 @@ class TreeSource(Source):
         for file in all_files(self.root):
             if is_image(file):
                 yield ImageFile(printable(file), file)
-            elif not is_paperwork(file):
+            elif not is_document(file):
                 ignored.append(printable(file))
         if ignored:
-            logger.warning("%d file(s) have no image's extension, and are left out:%s", len(ignored), bullets(ignored))
+            logger.warning("%d file(s) have no image extension, and are left out:%s", len(ignored), bullets(ignored))
 
     def fits_group_pattern(self, pattern: str) -> bool:
         return any(re.search(pattern, Path(file).relative_to(self.root).as_posix()) for file in image_files(self.root))
@@ -177,7 +177,7 @@ class TreeSource(Source):
         groups, parents = find_groups(rows, root, config, log), parent_folders(rows["path"])
         # If these folders are not patients, the only cost is that more images are kept together.
         lacks_groups = config.group_column and not config.group_pattern and (groups == "").all()
-        if lacks_groups and parents.nunique() >= FEWEST_FOLDERS:
+        if lacks_groups and parents.nunique() >= MIN_FOLDERS:
             log.say("Each folder is taken as a group, unless data.group_pattern=none.")
             log.remarks, groups = [each for each in log.remarks if each.kind != "ids_in_names"], parents
         log.remarks += counted(
@@ -287,14 +287,14 @@ class TableSource(Source):
         columns = self._positions(table, ["path", "group", "domain"])
         if config.group_column not in (DataConfig.group_column, ""):
             columns["group"] = table.position(config.group_column, "data.group_column")
-        spare = SpareColumns(table, columns, every=False, sites=ANY_SITE_HEADING)
-        cells = table.read(columns | spare.positions).reset_index(drop=True)
+        unused = UnusedColumns(table, columns, every=False, sites=ANY_SITE_HEADING)
+        cells = table.read(columns | unused.positions).reset_index(drop=True)
         rows = rows.assign(**{role: whole_numbers(cells[role]) for role in columns if role != "path"})
-        rows["group"] = find_groups(rows, finder.root, config, log, spare.ids(cells))
+        rows["group"] = find_groups(rows, finder.root, config, log, unused.ids(cells))
         if "domain" not in columns and "group" not in columns:
             ask_about_recurring_ids(rows, finder.root, config, log)
         if "domain" not in columns and config.domain_column and config.group_scope != "all":
-            ask_about_sites(self.path, spare.cells(cells, spare.sites), rows["group"], log)
+            ask_about_sites(self.path, unused.cells(cells, unused.sites), rows["group"], log)
         return rows
 
     def _read_partly_labelled(self, known: set[str]) -> Manifest:

@@ -15,10 +15,10 @@ from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
+from pdg_jax.data.readers.bucket_mirror import TABLES, mirror
 from pdg_jax.data.readers.drawn_traps import traps_folder
 from pdg_jax.data.readers.folders import Contents
 from pdg_jax.data.readers.labels import relabelled
-from pdg_jax.data.readers.outlines import TABLES, outline
 from pdg_jax.data.readers.source import ImageFile, SingleImage, Source, TableSource, TreeSource
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.data.readers.walking import all_files
@@ -28,7 +28,7 @@ SCHEMES = ("tfds:", "synthetic:")
 
 
 def anchored(config: DataConfig) -> DataConfig:
-    """With a path that means the same from any working folder."""
+    """Returns the config with an absolute path."""
     if url := bucket_url(config.path):
         return dataclasses.replace(config, path=url)
     relative = [each for each in config.sources if not _is_absolute(each.path)]
@@ -107,9 +107,9 @@ class _Benchmark(Source):
 
 
 def _read_tfds(config: DataConfig) -> Manifest:
-    from pdg_jax.data.readers.catalogue import read_catalogue
+    from pdg_jax.data.readers.tfds_datasets import read_tfds
 
-    return relabelled(read_catalogue(config.path.removeprefix("tfds:")), config)
+    return relabelled(read_tfds(config.path.removeprefix("tfds:")), config)
 
 
 def _read_synthetic(config: DataConfig) -> Manifest:
@@ -160,8 +160,8 @@ def _read_sources(config: DataConfig) -> Manifest:
                 split=source.part or rows["split"],
             )
         )
-        whole = f", and all of it is the split {source.part}" if source.part else ""
-        log.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{whole}.")
+        part = f", and all of it is the split {source.part}" if source.part else ""
+        log.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{part}.")
     if shared := sorted(group for group, names in owners.items() if group and len(names) > 1):
         log.say(f"Groups belong to their source, so these names stand for different ones in each: {listing(shared)}.")
     rows = pd.concat(parts, ignore_index=True)
@@ -190,7 +190,7 @@ def _source_path(source: SourceConfig, config: DataConfig) -> str:
 
 def existing(name: str) -> Path:
     if url := bucket_url(name):
-        path = outline(url)
+        path = mirror(url)
         require(path.exists(), f"{url} does not exist.")
         return path
     path = Path(name).expanduser().absolute()

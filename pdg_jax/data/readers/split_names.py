@@ -42,7 +42,7 @@ def split_name(name: str) -> SplitName | None:
 
 
 def split_names(names: Iterable[str]) -> dict[str, SplitName]:
-    """Those of `names` that name a split. `eval` validates, unless another name does: then it is the test."""
+    """Those of `names` that name a split. `eval` is validation, or the test if another name is validation."""
     named = {name: found for name in names if (found := split_name(name))}
     validating = [name for name, found in named.items() if found.split == "validation"]
     evaluating = [name for name in validating if "eval" in name.lower()]

@@ -43,7 +43,7 @@ def split_column(columns: dict[str, pd.Series], log: Account) -> str:
             marks_tests = splits == {"test"} and values - {*named} == {""}
             is_split = len(splits) > 1 or marks_tests or (is_usual and (len(values) > 1 or splits != {"train"}))
         else:
-            # `is_valid` may mark sound images, and `test` a positive test.
+            # `is_valid` may mark usable images, and `test` a positive test.
             is_split = len(splits) > 1 and bool(re.match(r"i[sn][ _-]?(train|test)", folded(heading)))
         if is_split:
             sure[heading] = cells.map(named)
@@ -57,7 +57,7 @@ def split_column(columns: dict[str, pd.Series], log: Account) -> str:
         log.ask(
             "unread_split_column",
             f"The column {either(headings)} may give the split.",
-            f"To follow it, set {keys_for('split', headings)}; to draw a split anew, data.split_column=''.",
+            f"To follow it, set {keys_for('split', headings)}; to draw a new split, data.split_column=''.",
         )
     elif coded:
         log.ask(

@@ -9,11 +9,11 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.manifest import Account, check_classes, folded, held_out_names, infers_roles
-from pdg_jax.data.readers.columns import SpareColumns, ask_for_domain, named_columns
+from pdg_jax.data.readers.bucket_mirror import mirror
+from pdg_jax.data.readers.columns import UnusedColumns, ask_for_domain, named_columns
 from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.labels import mapped, parse_map
 from pdg_jax.data.readers.lists import open_list
-from pdg_jax.data.readers.outlines import outline
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.patient_folders import folder_below
 from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
@@ -28,7 +28,7 @@ def _image_folder(path: Path, config: DataConfig) -> Path:
     """Where the paths of the table at `path` start."""
     folder = (path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser()
     url = bucket_url(config.image_folder) or bucket_url(url_of(folder) or "")
-    return outline(url, names_only=True) if url and url != url_of(path) else folder
+    return mirror(url, names_only=True) if url and url != url_of(path) else folder
 
 
 def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tuple[Sheet | Shards, Finder]:
@@ -52,7 +52,7 @@ def table_rows(
 ) -> pd.DataFrame:
     """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has.
 
-    It reads on past a fault, so that one refusal lists them all.
+    It continues after an error, so that one refusal lists them all.
     """
     path, label_map, infers = table.path, parse_map(config.label_map), infers_roles(config)
     unlabelled = blank_labels and not config.label_column
@@ -62,14 +62,14 @@ def table_rows(
     columns |= named_columns(table, config, needed, log)
     if "path" in needed and "path" not in columns:
         log.stop_if_refused()
-    spare = SpareColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
-    rows = table.read(columns | (spare.positions if infers else {}))
+    unused = UnusedColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
+    rows = table.read(columns | (unused.positions if infers else {}))
     require(len(rows), f"{path} has a header and no rows.")
     rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
     headings = {role: table.header[at].strip() for role, at in columns.items()}
-    seeks_split = infers and "split" not in columns and bool(config.split_column)
-    if seeks_split and (heading := split_column(spare.cells(rows, spare.splits), log)):
-        headings["split"], rows["split"] = heading, spare.cells(rows, [heading])[heading]
+    infers_split = infers and "split" not in columns and bool(config.split_column)
+    if infers_split and (heading := split_column(unused.cells(rows, unused.splits), log)):
+        headings["split"], rows["split"] = heading, unused.cells(rows, [heading])[heading]
     log.say(table.layout)
     if isinstance(table, Shards):
         if infers:
@@ -80,7 +80,7 @@ def table_rows(
     if "domain" not in rows:
         log.say("No column gives a domain.")
         if infers and config.domain_column == DataConfig.domain_column:
-            ask_for_domain(spare, rows, headings.get("split", ""), config, log)
+            ask_for_domain(unused, rows, headings.get("split", ""), config, log)
 
     if one_hot:
         rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels, log)
@@ -92,21 +92,21 @@ def table_rows(
     _refuse(path, "have a blank path", rows["path"][rows["path"] == ""], log)
     if "domain" in rows:
         blank = (rows["domain"] == "") | (infers & are_placeholders(rows["domain"], NO_DOMAIN))
-        fault = "have a blank domain, or a placeholder (fill it in, or pool all sites with data.domain_column='')"
-        _refuse(path, fault, rows["path"][blank], log)
+        problem = "have a blank domain, or a placeholder (fill it in, or pool all sites with data.domain_column='')"
+        _refuse(path, problem, rows["path"][blank], log)
     if "split" in headings:
         rows["split"] = _splits(path, headings["split"], rows["split"], log)
     rows = _with_files(path, rows[rows["path"] != ""], finder, config, log)
     if not len(rows):
         log.stop_if_refused()
     paths = relative_paths(rows, finder.root) if infers else rows["path"]
-    if seeks_split and "split" not in rows:
+    if infers_split and "split" not in rows:
         rows = rows.assign(**splits_by_folder(rows, paths, log))
     if "split" not in rows:
         log.say("No column gives a split.")
     if infers:
         folders = _folders_below_classes(rows, paths)
-        rows["group"] = find_groups(rows.assign(**folders), finder.root, config, log, spare.ids(rows))
+        rows["group"] = find_groups(rows.assign(**folders), finder.root, config, log, unused.ids(rows))
     rows = _without_repeats(path, rows, log)
     log.stop_if_refused()
     return rows
@@ -129,9 +129,9 @@ def _row_names(cells: pd.Series) -> pd.Series:
     return pd.Series(names, cells.index, dtype=object)
 
 
-def _refuse(path: Path, fault: str, cells: pd.Series, log: Account) -> None:
+def _refuse(path: Path, problem: str, cells: pd.Series, log: Account) -> None:
     if len(cells):
-        log.refuse(f"{path}: {len(cells)} row(s) {fault}:{bullets(_row_names(cells))}")
+        log.refuse(f"{path}: {len(cells)} row(s) {problem}:{bullets(_row_names(cells))}")
 
 
 def _with_classes(path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, log: Account) -> pd.DataFrame:
@@ -148,9 +148,9 @@ def _with_classes(path: Path, rows: pd.DataFrame, config: DataConfig, blank_labe
     stay_blank = (rows["label"] == "") & ("" not in label_map)
     if not blank_labels:
         key = shlex.quote(",".join([*config.label_map, "="]))
-        fault = f"have a blank label{placeholders and f', or the placeholder {placeholders}'}"
-        cure = f"data.label_map={key} leaves them out, and '=CLASS' in its place gives them a class"
-        _refuse(path, f"{fault} ({cure})", rows["path"][stay_blank], log)
+        problem = f"have a blank label{placeholders and f', or the placeholder {placeholders}'}"
+        fix = f"data.label_map={key} leaves them out, and '=CLASS' in its place gives them a class"
+        _refuse(path, f"{problem} ({fix})", rows["path"][stay_blank], log)
     if label_map:
         kept = mapped(rows[~stay_blank], config.label_map, path, _row_names(rows["path"][~stay_blank]), log)
         rows = rows.assign(label=rows["label"].where(stay_blank, kept["label"])).dropna(subset="label")
@@ -187,8 +187,8 @@ def _from_one_hot(
 
 def _splits(path: Path, heading: str, cells: pd.Series, log: Account) -> pd.Series:
     named = named_splits(heading, cells.unique())
-    fault = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
-    _refuse(path, fault, cells[~cells.isin(list(named))], log)
+    problem = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
+    _refuse(path, problem, cells[~cells.isin(list(named))], log)
     if renamed := [f"{name} as {split}" for name, split in sorted(named.items()) if name != split]:
         log.say(f"Splits are read by their names: {listing(renamed)}.")
     return cells.map(lambda cell: named.get(cell, ""))
@@ -219,10 +219,10 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
             "files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note
         )
     else:
-        cure = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
-        _refuse(path, f"{absent} ({cure})", with_causes(missing), log)
-    fault = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
-    _refuse(path, fault, with_causes(counts > 1), log)
+        fix = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
+        _refuse(path, f"{absent} ({fix})", with_causes(missing), log)
+    problem = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
+    _refuse(path, problem, with_causes(counts > 1), log)
     log.remarks += counted(
         "paths_replaced",
         _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),

@@ -16,7 +16,7 @@ EXTENSIONS = (
     *(".heic", ".heif", ".avif"),
 )
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
-PAPERWORK = re.compile(
+DOCUMENT = re.compile(
     r"(readme|licen[cs]e|copying|notice|dicomdir|icon\r).*"
     r"|.*\.(db|ini|txt|md|rst|csv|tsv|xlsx?|jsonl?|xml|ya?ml|html?|pdf|docx?|log|py|ipynb|sh|url|lnk|identifier)",
     re.IGNORECASE | re.DOTALL,
@@ -74,9 +74,9 @@ def _is_bare_dicom(file: Path) -> bool:
         return is_dicom(opened.read(132))
 
 
-def is_paperwork(file: str) -> bool:
+def is_document(file: str) -> bool:
     """Whether nobody would expect this file to be read as an image."""
-    return bool(PAPERWORK.fullmatch(file.rpartition(os.sep)[2]))
+    return bool(DOCUMENT.fullmatch(file.rpartition(os.sep)[2]))
 
 
 def printable(file: str) -> str:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.reading import near_spellings, reading_remarks, several_findings
+from pdg_jax.data.checks.reading import multi_label_classes, near_spellings, reading_findings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.manifest import Account, Manifest
 from pdg_jax.data.readers.labels import mapped
@@ -16,7 +16,7 @@ def remarks(keys=None, **columns):
     columns = {name: np.resize(values, 60) for name, values in ({"label": ["a", "b"]} | columns).items()}
     manifest, config = Manifest.create(pd.DataFrame({"file": range(60)} | columns)), DataConfig(**keys or {})
     parts = split_rows(manifest, config, 0, np.arange(60).astype("S16"), np.ones(60, bool))
-    return {each.kind: each for each in reading_remarks(Dataset(manifest, None, parts, config=config))}
+    return {each.kind: each for each in reading_findings(Dataset(manifest, None, parts, config=config))}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_names_that_truly_differ_are_none(role):
     ],
 )
 def test_several_findings_in_a_cell_are_named_with_their_separator(label, separator):
-    found = list(several_findings(["mass", "edema", label]))
+    found = list(multi_label_classes(["mass", "edema", label]))
     assert [f"separator {separator!r}" in each.message for each in found] == [True] * bool(separator)
 
 

@@ -135,7 +135,7 @@ def test_deep_colour_is_turned_upright(orientation):
     tagged = raw[:33] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + raw[33:]
     expected = decoded(saved(Image.fromarray(decoded(raw).astype(np.uint8)), "PNG", exif=exif))
     np.testing.assert_array_equal(decoded(tagged), expected)
-    np.testing.assert_array_equal(decoding._turned(decoded(raw), orientation), expected)
+    np.testing.assert_array_equal(decoding._upright(decoded(raw), orientation), expected)
 
 
 @pytest.mark.parametrize(

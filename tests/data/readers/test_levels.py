@@ -89,7 +89,7 @@ def test_what_each_level_becomes(tmp_path, folders, expected, remarks):
         ("site1/train site1/test site2/train", {}, r"site1, site2 have no class folders"),
         ("train/x train/y test", {}, r"split folder\(s\) test"),
         ("train/x test/x extra/x", {}, "but not extra beside them"),
-        ("x y", {"levels": "domain/class"}, "less deep"),
+        ("x y", {"levels": "domain/class"}, "fewer folders"),
         ("a/x", {"levels": "split/class"}, "a should be train"),
         ("a/x", {"levels": "domain/clas"}, "Did you mean class"),
         ("x y", {"label_map": ("x=1",)}, r"lacks \(y\)"),

@@ -9,8 +9,10 @@ import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
+from pdg_jax.labels import LabelSpace
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.seen import Seen
 from pdg_jax.sweeps import launch
@@ -137,3 +139,23 @@ def test_a_sweep_of_sources_trains_and_follows_them_when_they_move(config, tmp_p
     picture(moved / "south/scans/0.png", 99)
     with pytest.raises(UserError, match=r"data\.sources gives have changed"):
         pdg_jax.train(pdg_jax.load_config(config, keys | {"data.path": moved, "data.target": "south"}), run)
+
+
+def test_a_blank_label_is_no_class(tmp_path):
+    for name in ("a.png", "b.png", "c.png"):
+        picture(tmp_path / name)
+    (tmp_path / "labels.csv").write_text("path,label\na.png,mole\nb.png,\nc.png,wart\n")
+    manifest = open_source(DataConfig(path=str(tmp_path / "labels.csv"))).manifest("optional")
+    assert manifest.space == LabelSpace(("mole", "wart"))
+    assert manifest.labels.known.tolist() == [True, False, True]
+    with pytest.raises(UserError, match=r"(?s)1 image\(s\) have a blank or unknown label.*b\.png"):
+        Manifest.create(manifest.rows)
+
+
+def test_groups_line_up_with_files_when_a_label_map_drops_a_class(tmp_path):
+    for index, folder in enumerate(("mole/ann", "unsure/bob", "wart/cy")):
+        picture(tmp_path / folder / f"{index}.png")
+    source = open_source(
+        DataConfig(path=str(tmp_path), levels="class/group", label_map=("mole=a", "wart=b", "unsure="))
+    )
+    assert source.groups(Account())["group"].tolist() == [each.file.split("/")[-2] for each in source.files()]

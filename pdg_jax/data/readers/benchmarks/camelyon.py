@@ -25,7 +25,7 @@ LABELS = {"0": "normal", "1": "tumour", "non-tumor": "normal", "tumor": "tumour"
 
 
 def camelyon17(root: Path, config: DataConfig) -> Manifest:
-    """The official splits: centres 0, 3 and 4 train, centre 1 selects, centre 2 tests.
+    """The official splits: centres 0, 3 and 4 for training, 1 for validation, and 2 for the test.
 
     The in-distribution validation patches play no part in selection, and are scored as `center_N:test`.
     """
@@ -74,5 +74,5 @@ def _official(rows: pd.DataFrame, log: Account) -> Manifest:
         group="slide " + rows["group"],
         split=part.map({"train": "train", "center_1": "validation"}).fillna("test"),
     )
-    log.say("The domain is the centre, and the group the slide. Centre 1 validates, and centre 2 is the test.")
+    log.say("The domain is the centre, and the group the slide. Centre 1 is validation, and centre 2 the test.")
     return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED), log)

@@ -51,14 +51,14 @@ def stem(path: str) -> str:
 
 
 def differences(name: str, found: pd.Series, published: Mapping[str, int]) -> list[str]:
-    """A note, if the rows of any part do not number what was published."""
+    """A note, if any part has another number of rows than was published."""
     counts = {plain(str(part)): count for part, count in found.value_counts().items()}
-    faults = [
+    mismatches = [
         f"{part} has {counts.get(plain(part), 0):,} images, not {count:,}"
         for part, count in published.items()
         if counts.get(plain(part), 0) != count
     ]
-    faults += [f"{part} is not part of it" for part in found.unique() if plain(part) not in map(plain, published)]
-    if not faults:
+    mismatches += [f"{part} is not part of it" for part in found.unique() if plain(part) not in map(plain, published)]
+    if not mismatches:
         return []
-    return [f"This is not the published {name}, so scores are not comparable: {listing(faults, 12, '; ')}."]
+    return [f"This is not the published {name}, so scores are not comparable: {listing(mismatches, 12, '; ')}."]

@@ -16,7 +16,7 @@ from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import cache_folder, fingerprint
 
 
-def read_catalogue(names: str) -> Manifest:
+def read_tfds(names: str) -> Manifest:
     """Names are comma-separated. The domain is the `domain` feature, else the config's name, else the split."""
     builders = [_builder(name.strip()) for name in names.split(",")]
     log = Account()
@@ -78,8 +78,8 @@ def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
             "splits_pooled",
             splits if len(splits) > 1 else [],
             f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",
-            "Score on a held-out domain, since this set's own test images may train.",
-            note="splits of a TFDS set are pooled, so its own test images may train.",
+            "Score on a held-out domain, since this set's own test images may be trained on.",
+            note="splits of a TFDS set are pooled, so its own test images may be trained on.",
         )
     if unlabelled := builder.info.splits.total_num_examples - len(table):
         message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."

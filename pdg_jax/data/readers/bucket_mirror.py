@@ -19,8 +19,8 @@ def place_of(url: str) -> Path:
     return copies.place_of(url, copies.shared_space("data"))
 
 
-def outline(url: str, *, names_only: bool = False, deep: bool = True) -> Path:
-    """Of a folder or one object. The path exists only if the bucket has something there."""
+def mirror(url: str, *, names_only: bool = False, deep: bool = True) -> Path:
+    """Mirrors a folder or one object. The path exists only if the bucket has something there."""
     path = place_of(url)
 
     def extent_of(name: str) -> Extent | None:
