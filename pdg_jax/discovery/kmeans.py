@@ -17,6 +17,7 @@ from scipy.optimize import linear_sum_assignment
 Points = Float[Array, "rows width"]
 Centres = Float[Array, "clusters width"]
 
+MAX_ITERATIONS, TOLERANCE = 300, 1e-4
 # Distances are small differences of large products, which a GPU's or TPU's default precision would blur.
 _dot = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
@@ -41,29 +42,21 @@ def pca(points: Points, count: int, dimensions: int) -> Points:
     return _dot(centred, components[:, ::-1][:, :dimensions])
 
 
-@functools.partial(jax.jit, static_argnames=("count", "clusters", "restarts", "iterations"))
-def kmeans(
-    points: Points,
-    count: int,
-    clusters: int,
-    key: Array,
-    restarts: int = 10,
-    iterations: int = 300,
-    tolerance: float = 1e-4,
-) -> KMeansResult:
+@functools.partial(jax.jit, static_argnames=("count", "clusters", "restarts"))
+def kmeans(points: Points, count: int, clusters: int, key: Array, restarts: int = 10) -> KMeansResult:
     """The best of several runs of Lloyd's algorithm from greedy k-means++ starts.
 
     The runs advance together, so that each pass over the points serves all of them. A run stops when its centres'
-    squared movement falls to `tolerance` times the mean variance. A cluster can end empty only if there are fewer
+    squared movement falls to `TOLERANCE` times the mean variance. A cluster can end empty only if there are fewer
     distinct points than clusters.
     """
     points, mean = _centred(points, count)
     cloud = _Cloud(points, jnp.square(points).sum(1), jnp.arange(len(points)) < count)
-    threshold = tolerance * cloud.norms.sum() / (count * points.shape[1])
+    threshold = TOLERANCE * cloud.norms.sum() / (count * points.shape[1])
 
     def run(key: Array) -> KMeansResult:
         _, _, centres = jax.lax.while_loop(
-            lambda carry: (carry[0] < iterations) & (carry[1] > threshold),
+            lambda carry: (carry[0] < MAX_ITERATIONS) & (carry[1] > threshold),
             lambda carry: (carry[0] + 1, *_lloyd(cloud, carry[2])),
             (0, jnp.array(jnp.inf, jnp.float32), _seed(cloud, count, clusters, key)),
         )

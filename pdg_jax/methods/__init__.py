@@ -3,12 +3,11 @@
 import functools
 import hashlib
 import importlib
-import logging
 import sys
 from pathlib import Path
 from types import ModuleType
 
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, require, unknown
 from pdg_jax.methods.base import Method
 from pdg_jax.methods.baselines.adversarial import CDANN, DANN, MMLD
 from pdg_jax.methods.baselines.alignment import CORAL, MMD
@@ -16,8 +15,7 @@ from pdg_jax.methods.baselines.contrastive import CAD, SelfReg
 from pdg_jax.methods.baselines.dominant_features import RSC, SD
 from pdg_jax.methods.baselines.invariance import IRM, Fishr
 from pdg_jax.methods.baselines.mldg import MLDG
-from pdg_jax.methods.baselines.risk_spread import EQRM, VREx
-from pdg_jax.methods.baselines.worst_group import GroupDRO
+from pdg_jax.methods.baselines.risk_spread import EQRM, GroupDRO, VREx
 from pdg_jax.methods.erm import ERM, Probe
 from pdg_jax.methods.mixing import Mixup
 from pdg_jax.methods.prompts.doprompt import DoPrompt
@@ -25,10 +23,6 @@ from pdg_jax.methods.prompts.epvt import EPVT
 from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.methods.prompts.pldg import PLDG
 
-log = logging.getLogger(__name__)
-
-# `Method` once had these, though the manual never did.
-REMOVED_HOOKS = ("after_clustering", "folded", "for_prediction", "training_prompts")
 METHODS: dict[str, type[Method]] = {
     kind.__name__.lower(): kind
     for kind in (
@@ -57,10 +51,6 @@ def method_class(name: str) -> type[Method]:
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise UserError(f"{home} has no subclass of pdg_jax.Method named {attribute}.")
     require("__dataclass_fields__" in vars(kind), f"Decorate {attribute} with @dataclasses.dataclass(frozen=True).")
-    if unused := [hook for hook in REMOVED_HOOKS if hasattr(kind, hook)]:
-        log.warning(
-            "%s defines %s, which pdg_jax does not call. See docs/adding-a-method.md.", attribute, listing(unused)
-        )
     return kind
 
 

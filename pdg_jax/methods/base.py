@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 from flax import nnx
@@ -86,7 +86,7 @@ class Discovery:
 
     clusters: int
     blocks: tuple[int, ...]
-    # None means every epoch.
+    # None means every epoch. The run trains as plain ERM until the first of these.
     epochs: tuple[int, ...] | None
     statistic: str = "class_token"
     centre_classes: bool = False
@@ -103,6 +103,7 @@ class Method:
     Attributes:
         min_domains: The fewest source domains for which the loss is defined.
         min_rows: The fewest images of each domain that it needs in a batch.
+        sliceable: Whether, after `prepare`, the loss is a mean over rows, which allows gradient accumulation.
 
     Example:
         >>> import dataclasses, pdg_jax
@@ -120,8 +121,11 @@ class Method:
 
     min_domains: ClassVar[int] = 1
     min_rows: ClassVar[int] = 1
+    sliceable: ClassVar[bool] = False
     # False for the probe, which only fits its head before the first step.
     takes_steps: ClassVar[bool] = True
+    # Whether `modules` adds a prompt for each domain, as `model.prompts()`. That needs a backbone with tokens.
+    has_domain_prompts: ClassVar[bool] = False
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         """Returns the loss, the new state, and scalars to log.
@@ -139,11 +143,6 @@ class Method:
     def pooled(self) -> bool:
         """Whether batches are drawn from all training images, rather than equally from each domain."""
         return self.discovery is not None
-
-    @property
-    def sliceable(self) -> bool:
-        """Whether, after `prepare`, the loss is a mean over rows, so that its gradient can be summed over slices."""
-        return False
 
     @property
     def discovery(self) -> Discovery | None:
@@ -179,6 +178,25 @@ class Method:
         """The model's answer for standardised images."""
         features = model.backbone(images)
         return Prediction(model.head(features), features)
+
+    # The remaining hooks serve the prompt methods. Other methods keep these defaults.
+
+    @property
+    def always_prompted(self) -> bool:
+        """Whether the backbone only ever trains with prompts, so that MIRO must compare it with prompts too."""
+        return False
+
+    def prompt_entry(self, depth: int) -> int:
+        """The number of blocks, out of `depth`, that run before the prompts are appended."""
+        return 0
+
+    def with_discovery(self, chosen: Discovery) -> Self:
+        """A copy whose automatic clustering settings are replaced by `chosen`."""
+        return self
+
+    def finished(self) -> "Method":
+        """The method whose modules and `predict` make up the trained model. A bare `Method` is a plain classifier."""
+        return Method() if type(self).predict is Method.predict else self
 
 
 # A function with the arguments and the result of `Method.loss`.

@@ -13,15 +13,12 @@ from pdg_jax.models.classifier import Classifier
 class ERM(Method):
     """Cross-entropy. Balanced sampling counts the domains equally; pooled sampling is the fair control for PLDG."""
 
+    sliceable: ClassVar[bool] = True
     sampling: Literal["balanced", "pooled"] = "balanced"
 
     @property
     def pooled(self) -> bool:
         return self.sampling == "pooled"
-
-    @property
-    def sliceable(self) -> bool:
-        return True
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)

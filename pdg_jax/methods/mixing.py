@@ -59,11 +59,8 @@ class Mixup(Method):
     """Each domain is mixed, row by row, with the next in a random ring. Each pair draws its own Beta(alpha, alpha)."""
 
     min_domains: ClassVar[int] = 2
+    sliceable: ClassVar[bool] = True
     alpha: float = at_least(1e-3, 0.2)
-
-    @property
-    def sliceable(self) -> bool:
-        return True
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
         ring_key, share_key = jax.random.split(key)

@@ -11,9 +11,8 @@ from jax import Array
 
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Method, Prediction
-from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.architecture import AnyArchitecture, Architecture
-from pdg_jax.models.arrays import Binder, Params, parameters, variables
+from pdg_jax.models.arrays import Binder, Params
 from pdg_jax.models.backbone import Images
 from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Classifier, Logits, Task
@@ -51,7 +50,7 @@ class Model(Classifier):
 
     def __init__(self, backbone: Any, method: Method, task: Task, dropout_rate: float, key: Array) -> None:
         if isinstance(backbone, ViT):
-            task = dataclasses.replace(task, token_width=backbone.token_width)
+            task = dataclasses.replace(task, token_width=backbone.architecture.width)
         super().__init__(backbone, task, dropout_rate, rngs_for(key, "head"))
         self.method = method
         for name, module in method.modules(task, rngs_for(key, "method")).items():
@@ -109,16 +108,4 @@ class ModelSpec:
 
 
 def finished_method(method: Method) -> Method:
-    """The method whose modules and `predict` make the trained model. For most, that is the plain classifier."""
-    if isinstance(method, PromptModel):
-        return dataclasses.replace(method, generator=False)
-    return Method() if type(method).predict is Method.predict else method
-
-
-def finished_arrays(model: Model) -> Params:
-    """The arrays that a model of `finished_method` needs, among others.
-
-    Generated prompts are multiplied out. Weight averaging needs that: the mean of the factors is not the mean prompt.
-    """
-    prompts = {"prompts.tokens": model.prompts()} if isinstance(model.method, PromptModel) else {}
-    return parameters(model) | variables(model) | prompts
+    return method.finished()

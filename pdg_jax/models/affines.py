@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.kernels import Kernels, standardise_tokens
 from pdg_jax.models.layers import LayerNorm, linear
 
 
@@ -95,23 +95,15 @@ def _before_scale(layer: Any, scale: Any) -> Linear:
     return Linear(layer.kernel[...] * scale[...], layer.bias[...] * scale[...])
 
 
-def _standardised(x: Array, epsilon: float, dtype: str) -> tuple[Array, Array]:
-    """Each token with mean 0 and variance 1, and the inverse of the deviation that it had."""
-    wide = x.astype(jnp.float32)
-    centred = wide - wide.mean(-1, keepdims=True)
-    inverse = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
-    return (centred * inverse).astype(dtype), inverse
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnames=("epsilon", "dtype"))
 def _standardise(x: Array, epsilon: float, dtype: str) -> Array:
-    return _standardised(x, epsilon, dtype)[0]
+    return standardise_tokens(x, epsilon, dtype)[0]
 
 
 @_standardise.defjvp
 def _standardise_derivative(epsilon: float, dtype: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """In terms of the output alone. Without the barrier, XLA keeps the input and computes the output again from it."""
-    unit, inverse = jax.lax.optimization_barrier(_standardised(primals[0], epsilon, dtype))
+    unit, inverse = jax.lax.optimization_barrier(standardise_tokens(primals[0], epsilon, dtype))
     wide, change = unit.astype(jnp.float32), tangents[0].astype(jnp.float32)
     change = change - change.mean(-1, keepdims=True) - wide * (wide * change).mean(-1, keepdims=True)
     return unit, (inverse * change).astype(dtype)

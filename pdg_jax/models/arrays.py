@@ -46,12 +46,10 @@ class Binder:
 
         Its random streams, such as Dropout's, start from `key`. So they need no place in a checkpoint.
         """
-        flat = []
-        for index, (path, variable) in enumerate(self.entries):
-            if isinstance(variable, nnx.RngState):
-                flat.append((path, _restarted(variable, index, key)))
-            else:
-                flat.append((path, arrays[_dotted(path)]))
+        flat = [
+            (path, _restarted(variable, index, key) if isinstance(variable, nnx.RngState) else arrays[_dotted(path)])
+            for index, (path, variable) in enumerate(self.entries)
+        ]
         return nnx.merge(self.graph, nnx.from_flat_state(flat))
 
 

@@ -171,20 +171,25 @@ def attend_once(
     return kernels.product("bhi,ihd->bhd", kernels.product("bhk,bki->bhi", weights, tokens), value_kernel)
 
 
+_ACTIVATIONS = {
+    # `jax.nn.gelu` computes the exact form with erfc, which is several times slower on a CPU.
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))),
+    "gelu_tanh": lambda x: jax.nn.gelu(x, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "silu": lambda x: x * jax.nn.sigmoid(x),
+}
+
+
 def activate(x: Array, name: str) -> Array:
+    return _ACTIVATIONS[name](x.astype(jnp.float32)).astype(x.dtype)
+
+
+def standardise_tokens(x: Array, epsilon: float, dtype: str = "float32") -> tuple[Array, Array]:
+    """Each token with mean 0 and variance 1, and the inverse of its standard deviation.
+
+    The variance takes two passes, because Flax's one-pass formula loses digits on large activations.
+    """
     wide = x.astype(jnp.float32)
-    if name == "quick_gelu":
-        return (wide * jax.nn.sigmoid(1.702 * wide)).astype(x.dtype)
-    if name == "silu":
-        return (wide * jax.nn.sigmoid(wide)).astype(x.dtype)
-    if name == "gelu_tanh":
-        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
-    # `jax.nn.gelu` writes the exact form with erfc, which is several times slower on a CPU.
-    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
-
-
-def normalise(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
-    """LayerNorm with the two-pass variance; Flax's default formula loses digits on large activations."""
-    x = x.astype(jnp.float32)
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon) * scale + bias
+    centred = wide - wide.mean(-1, keepdims=True)
+    inverse = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + epsilon)
+    return (centred * inverse).astype(dtype), inverse

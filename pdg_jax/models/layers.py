@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from pdg_jax.models.kernels import FULL_PRECISION, Kernels, normalise
+from pdg_jax.models.kernels import FULL_PRECISION, Kernels, standardise_tokens
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float = 0.02) -> nnx.Param:
@@ -44,7 +44,7 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Array) -> Array:
-        return normalise(x, self.scale[...], self.bias[...], self.epsilon)
+        return standardise_tokens(x, self.epsilon)[0] * self.scale[...] + self.bias[...]
 
 
 class Perceptron(nnx.Module):

@@ -129,10 +129,6 @@ class ViT(nnx.Module):
         return self.architecture.feature_width
 
     @property
-    def token_width(self) -> int:
-        return self.architecture.width
-
-    @property
     def depth(self) -> int:
         return self.architecture.depth
 

@@ -7,8 +7,6 @@ from pdg_jax.config import AUTO, TrainConfig
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import require
 from pdg_jax.methods.base import Method
-from pdg_jax.methods.model import finished_method
-from pdg_jax.methods.prompts.base import PromptModel
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def budget(
     unit = math.lcm(pools, layout.size)
     if train.batch_size == AUTO:
         usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
-        batch = unit * max(usual // unit, math.ceil(rows * pools / unit))
+        batch = _multiple_of(unit, usual, at_least=rows * pools)
     else:
         batch = _given_batch(train.batch_size, method, pools, layout)
     epoch = steps_per_epoch(images, batch)
@@ -48,7 +46,7 @@ def budget(
     steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
     if may_shrink_batch(train, method, pretrained):
         seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
-        small = unit * max(seen // WANTED_STEPS // unit, math.ceil(max(SMALLEST_BATCH, rows * pools) / unit))
+        small = _multiple_of(unit, seen // WANTED_STEPS, at_least=max(SMALLEST_BATCH, rows * pools))
         if small < batch:
             batch, steps, epoch = small, seen // small, steps_per_epoch(images, small)
     if shared:
@@ -72,15 +70,20 @@ def steps_per_epoch(images: int, batch: int) -> int:
     return max(images // batch, 1)
 
 
+def _multiple_of(unit: int, wanted: int, at_least: int) -> int:
+    """The largest multiple of `unit` up to `wanted`, or the smallest that reaches `at_least` if that is more."""
+    return unit * max(wanted // unit, math.ceil(at_least / unit))
+
+
 def _given_batch(wanted: int, method: Method, pools: int, layout: Layout) -> int:
-    """The largest batch up to `wanted` that both the pools and the devices divide, or else the smallest that works."""
+    """The configured batch size, rounded so that the sampled domains (`pools`) and the devices both divide it."""
     require(
         wanted >= method.min_rows * pools,
         f"train.batch_size={wanted} is too small for {method.min_rows} image(s) from each of {pools} source domains. "
         f"Use at least {method.min_rows * pools}.",
     )
     unit = math.lcm(pools, layout.size)
-    batch = unit * max(wanted // unit, math.ceil(method.min_rows * pools / unit))
+    batch = _multiple_of(unit, wanted, at_least=method.min_rows * pools)
     if batch != wanted - wanted % pools:
         log.warning(
             "Rounding train.batch_size %s from %d to %d, so that %d devices%s get equal shares. "
@@ -103,10 +106,11 @@ def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
 
 def erm_steps(method: Method, epoch: int) -> int:
     """The updates that come before the first clustering, and so have no prompts."""
-    return min(method.cluster_epochs) * epoch if isinstance(method, PromptModel) and method.discovery else 0
+    discovery = method.discovery
+    return min(discovery.epochs) * epoch if discovery and discovery.epochs else 0
 
 
 def averaging_start(method: Method, steps: int, epoch: int) -> int:
     """Prompts that stood for other clusters must not be averaged in. Clusters that only a loss reads do no harm."""
-    prompted = type(finished_method(method)) is not Method
+    prompted = type(method.finished()) is not Method
     return max(clustering_steps(method, steps, epoch), default=0) if prompted else 0

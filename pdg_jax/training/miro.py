@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from pdg_jax.methods.base import Batch, FeatureSource, Loss, Outcome, State
-from pdg_jax.methods.prompts.doprompt import DoPrompt
+from pdg_jax.methods.base import Batch, FeatureSource, Loss, Method, Outcome, State
 from pdg_jax.models.architecture import AnyArchitecture, Architecture
 from pdg_jax.models.backbone import Images, Prompt, with_prompt
 from pdg_jax.models.classifier import Classifier
@@ -39,13 +38,11 @@ class Variances(nnx.Module):
         return jax.nn.softplus(self.variances[...]) + LEAST_VARIANCE
 
 
-def with_miro(loss: Loss, weight: float, pretrained: ViT | ResNet) -> Loss:
-    """loss + weight * L_miro, for a model whose `miro` is `Variances`."""
+def with_miro(method: Method, weight: float, pretrained: ViT | ResNet) -> Loss:
+    """The method's loss + weight * L_miro, for a model whose `miro` is `Variances`."""
 
     def penalised(model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
-        # A backbone that always trains with prompts is compared under them.
-        always_prompted = isinstance(model.method, DoPrompt) and not model.method.gate
-        prompt = model.prompts()[batch.domains] if always_prompted else None
+        prompt = model.prompts()[batch.domains] if method.always_prompted else None
         ours = _layers(model.backbone, batch.images, prompt)
         theirs = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
         penalty = jnp.stack([_penalty(*each) for each in zip(ours, theirs, model.miro(), strict=True)]).sum() / 2
@@ -53,7 +50,7 @@ def with_miro(loss: Loss, weight: float, pretrained: ViT | ResNet) -> Loss:
             # This saves the method a pass of its own.
             source = FeatureSource(model.backbone, batch.images)
             batch = batch._replace(features=model.backbone.pool(ours[-1]), feature_source=source)
-        value, state, metrics = loss(model, state, batch, step, key)
+        value, state, metrics = method.loss(model, state, batch, step, key)
         return value + weight * penalty, state, metrics | {"miro": penalty}
 
     return penalised

@@ -16,7 +16,6 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require
 from pdg_jax.inference.predictor import have_order
 from pdg_jax.labels import all_numbers
-from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
@@ -100,7 +99,7 @@ def check_needs_no_tokens(experiment: Experiment) -> None:
     """Refuses what cannot be done with a ResNet."""
     model = experiment.settings.model
     require(
-        not isinstance(experiment.method, PromptModel),
+        not experiment.method.has_domain_prompts,
         f"{experiment.method_name} adds prompts to a ViT's tokens, and {model.pretrained} is a ResNet, which has none. "
         "Choose a ViT, such as facebook/dinov2-small, or a method without prompts, such as erm.",
     )

@@ -14,18 +14,17 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from pdg_jax.config import Settings
+from pdg_jax.config import Settings, TrainConfig
 from pdg_jax.data.images.colour import augment_colour
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Loss, Method, Outcome
+from pdg_jax.methods.base import Batch, Loss, Method
 from pdg_jax.methods.erm import ERM
-from pdg_jax.methods.model import Model, ModelSpec, finished_arrays, finished_method, rngs_for
+from pdg_jax.methods.model import Model, ModelSpec, rngs_for
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params, arrays_of, parameters, variables, within
 from pdg_jax.models.lora import LoRA, changed_by, is_attention
 from pdg_jax.models.resnet import StoredStatistic
-from pdg_jax.training.averaging import updated_average
 from pdg_jax.training.budget import erm_steps
 from pdg_jax.training.miro import Variances, with_miro
 from pdg_jax.training.optim import create_optimizer, rates_of
@@ -66,7 +65,8 @@ class RunStep:
             devices=list(layout.mesh.devices.flat),
         )
         self.erm_steps = erm_steps(self.method, self.task.steps_per_epoch)
-        self._finished_names = list(dataclasses.replace(spec, method=finished_method(self.method)).shapes)
+        self._finished_names = list(dataclasses.replace(spec, method=self.method.finished()).shapes)
+        self.compiled_finished: Callable[[RunState], Params] = layout.jit(self.finished)
 
     def _build(self, key: Array, pretrained: Params) -> Model:
         model: Any = self.spec.build(key, pretrained)
@@ -123,13 +123,13 @@ class RunStep:
         return self.layout.jit(self._initial_state, out_shardings=self.shardings)
 
     def finished(self, state: TrainState) -> Params:
-        """The arrays of the model that predicts: LoRA merged, prompts multiplied out, training's own modules gone."""
-        arrays = finished_arrays(self._merged(self.train_step.bind(state.params | state.variables)))
+        """The arrays of the trained model: LoRA is merged, and modules that only serve training are dropped."""
+        model = self._merged(self.train_step.bind(state.params | state.variables))
+        arrays = parameters(model) | variables(model)
+        if self.method.has_domain_prompts:
+            # Weight averaging needs the prompts themselves: the means of a generator's factors give another prompt.
+            arrays["prompts.tokens"] = model.prompts()
         return {name: arrays[name] for name in self._finished_names}
-
-    @functools.cached_property
-    def compiled_finished(self) -> Callable[[RunState], Params]:
-        return self.layout.jit(self.finished)
 
     def _merged(self, model: Any) -> Any:
         if self.settings.model.tune == "lora":
@@ -139,22 +139,16 @@ class RunStep:
     def loss(self, state: RunState, method: Method | None = None) -> Loss:
         """The loss of `method`, by default the run's, with MIRO's penalty, on the backbone with LoRA merged."""
         method = method or self.method
-        loss: Loss = method.loss
+        loss: Any = method.loss
         if self.settings.train.miro:
             pretrained = self.train_step.bind(state.params | state.variables | state.anchor).backbone
-            loss = with_miro(loss, self.settings.train.miro, pretrained)
-
-        def on_merged(model: Any, *arguments: Any) -> Outcome:
-            # MIRO asks the model's method whether it has prompts.
-            model.method = method
-            return loss(self._merged(model), *arguments)
-
-        return on_merged
+            loss = with_miro(method, self.settings.train.miro, pretrained)
+        return lambda model, *arguments: loss(self._merged(model), *arguments)
 
     def update(self, state: RunState, batch: Batch, key: Array) -> tuple[RunState, Metrics]:
         state, metrics = self.train_step.update(state, batch, key, self.loss(state))
         if state.average:
-            average = updated_average(state.average, self.finished(state), state.step, self.settings.train)
+            average = _updated_average(state.average, self.finished(state), state.step, self.settings.train)
             state = state.replace(average=average)
         return state, metrics
 
@@ -191,3 +185,13 @@ class RunStep:
         layout = self.layout
         inputs, outputs = (self.shardings, layout.rows, layout.replicated), (self.shardings, layout.replicated)
         return layout.jit(step, in_shardings=inputs, out_shardings=outputs, donate_argnums=0)
+
+
+def _updated_average(average: Params, weights: Params, done: Array, config: TrainConfig) -> Params:
+    """The uniform mean since `train.average_from` or, for SWAD, since the last evaluation, after `done` updates."""
+    since_start, since_evaluation = jnp.maximum(done - config.average_from, 0), (done - 1) % config.eval_every
+    earlier = since_evaluation if config.average == "swad" else since_start
+    return {
+        name: jnp.where(earlier == 0, weights[name], mean + (weights[name] - mean) / (earlier + 1))
+        for name, mean in average.items()
+    }

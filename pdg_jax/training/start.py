@@ -12,7 +12,6 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.choosing import candidate_views, choose, is_open
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.methods.model import keys_of, rngs_for
-from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params, parameters
 from pdg_jax.models.kernels import Kernels
@@ -30,7 +29,7 @@ def with_discovery_settled(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
     plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
-    if not (plan and is_open(plan) and isinstance(experiment.method, PromptModel)):
+    if not (plan and is_open(plan)):
         return experiment
     assert isinstance(architecture, Architecture)
     params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))

@@ -81,12 +81,9 @@ def make_train_step(
         "This model's method has no loss. To train a loaded model further, give its backbone to create_model.",
     )
     runtime = parse_section(RuntimeConfig, {"fsdp": fsdp, "slice_size": slice_size, "deterministic": deterministic})
-    names = [name for name in parameters(model) if (trainable or _unless_frozen(model))(name)]
+    trainable = trainable or (lambda name: model.method.group(name) != "frozen")
+    names = list(filter(trainable, parameters(model)))
     return TrainStep(model, optimizer, names, choose_layout(runtime, devices), slice_size, seed)
-
-
-def _unless_frozen(model: Model) -> Callable[[str], bool]:
-    return lambda name: model.method.group(name) != "frozen"
 
 
 class TrainStep:

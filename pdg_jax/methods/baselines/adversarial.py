@@ -27,12 +27,9 @@ class DANN(Method):
     """Loss = CE + penalty * CE(G(reverse(z)), domain). Every step updates everything; DomainBed's alternates."""
 
     min_domains: ClassVar[int] = 2
+    sliceable: ClassVar[bool] = True
     penalty: float = at_least(0, 0.1)
     discriminator_width: int = at_least(1, 256)
-
-    @property
-    def sliceable(self) -> bool:
-        return True
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         return {"discriminator": Perceptron((task.width, *[self.discriminator_width] * 2, task.domains), rngs)}
@@ -47,17 +44,13 @@ class DANN(Method):
         return risk + self.penalty * domain_loss, state, {"risk": risk, "domain_loss": domain_loss}
 
 
-class ClassTable(nnx.Module):
-    def __init__(self, task: Task, rngs: nnx.Rngs) -> None:
-        self.rows = normal(rngs, (task.classes, task.width), std=1.0)
-
-
 @dataclass(frozen=True)
 class CDANN(DANN):
     """G sees reverse(z) + E[y], so the table E helps it. Each class in the batch counts equally in its loss."""
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        return super().modules(task, rngs) | {"class_table": ClassTable(task, rngs)}
+        modules = super().modules(task, rngs)
+        return modules | {"class_table": nnx.Dict(rows=normal(rngs, (task.classes, task.width), std=1.0))}
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
         """Each row's weight, scaled to a mean of 1."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,8 @@ from pdg_jax.models.classifier import Classifier, Logits
 class SD(Method):
     """Spectral decoupling: Loss = CE + penalty * mean(logits^2) (Pezeshki and others; arXiv 2011.09468)."""
 
+    sliceable: ClassVar[bool] = True
     penalty: float = at_least(0, 0.1)
-
-    @property
-    def sliceable(self) -> bool:
-        return True
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)

@@ -1,7 +1,7 @@
 """What the prompt methods share: their parameters, and where their domains come from."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from flax import nnx
 from jax import Array
@@ -18,6 +18,8 @@ from pdg_jax.models.prompts import PromptGenerator, PromptTokens
 
 @dataclass(frozen=True)
 class PromptModel(Method):
+    sliceable: ClassVar[bool] = True
+    has_domain_prompts: ClassVar[bool] = True
     domains: Literal["given", "discovered"] = "given"
     generator: bool = False
     prompt_length: int = at_least(1, 4)
@@ -37,24 +39,24 @@ class PromptModel(Method):
         require(min(self.cluster_epochs, default=-1) >= 0, "method.cluster_epochs takes one epoch or more, from 0 up.")
 
     @property
-    def sliceable(self) -> bool:
-        return True
-
-    @property
     def discovery(self) -> Discovery | None:
         if self.domains == "given":
             return None
         blocks = (self.cluster_block,)
         return Discovery(self.clusters, blocks, self.cluster_epochs, self.cluster_statistic, self.centre_classes)
 
-    def with_discovery(self, chosen: Discovery) -> "PromptModel":
-        """Returns a copy with the automatic clustering settings replaced by `chosen`."""
+    def with_discovery(self, chosen: Discovery) -> Self:
         statistic: Any = chosen.statistic
         return replace(self, clusters=chosen.clusters, cluster_block=chosen.blocks[0], cluster_statistic=statistic)
 
+    def finished(self) -> Self:
+        """The trained model stores the prompts themselves, and not the generator's factors."""
+        return replace(self, generator=False)
+
     def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
-        """With one given prompt for all images, in place of the adapter's."""
-        return model.backbone.encode(model.backbone.embed(images), prompt)
+        """The features when every image gets `prompt` instead of the adapter's."""
+        backbone, start = model.backbone, self.prompt_entry(model.backbone.depth)
+        return backbone.encode(backbone.advance(backbone.embed(images), 0, start), prompt, start)
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         shape = (task.domains, self.prompt_length, task.token_width or task.width)

@@ -28,7 +28,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from pdg_jax.config import at_least
 from pdg_jax.methods.base import Batch, Outcome, Prediction, State
@@ -36,7 +36,7 @@ from pdg_jax.methods.mixing import draw_partners, draw_share, mix
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.classifier import Classifier, Logits, Task
-from pdg_jax.models.prompts import Prompts, adapt, weight_loss
+from pdg_jax.models.prompts import AdapterScores, Prompts, adapt, weight_loss
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class DoPrompt(PromptModel):
 
         z = jax.lax.stop_gradient(model.backbone.encode(x))
         q, scores = adapt(model.adapter, z, prompts)
-        with_own, with_q = classify_together(model, batch, self._own_pass(model, batch, x, prompts), (x, q))
+        with_own, with_q = classify_together(model, batch, self._own_inputs(model, batch, x, prompts), (x, q))
 
         l_prompt = self._l_prompt(model.task, batch, with_own).mean()
         l_adapt = model.task.cross_entropy(with_q, batch.labels).mean()
         l_w = weight_loss(scores, batch.domains)
 
         terms = {"prompt_loss": l_prompt, "adapted_loss": l_adapt, "weight_loss": l_w}
-        return l_prompt + self.adapted_loss * l_adapt + self.weight_loss * l_w, state, terms | _size_of(prompts)
+        return l_prompt + self.adapted_loss * l_adapt + self.weight_loss * l_w, state, terms | _norm_of(prompts)
 
     def predict(self, model: Classifier, images: Images) -> Prediction:
         x, prompts = model.backbone.embed(images), model.prompts()
@@ -75,7 +75,7 @@ class DoPrompt(PromptModel):
             return self._predict_without_adapter(model, x, prompts)
         z = model.backbone.encode(x)
         q, scores = adapt(model.adapter, z, prompts)
-        features = self._gated(model, z, model.backbone.encode(x, q))
+        features = self._apply_gate(model, z, model.backbone.encode(x, q))
         return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
 
     # L_prompt, with mixup or without.
@@ -87,7 +87,8 @@ class DoPrompt(PromptModel):
         partners = draw_partners(batch.domains, partner_key)
         return batch._replace(extras=mix(batch, partners, draw_share(self.mixup_alpha, share_key)))
 
-    def _own_pass(self, model: Classifier, batch: Batch, x: Tokens, prompts: Prompts) -> tuple[Tokens, Prompt]:
+    def _own_inputs(self, model: Classifier, batch: Batch, x: Tokens, prompts: Prompts) -> tuple[Tokens, Prompt]:
+        """The inputs of L_prompt: each image's tokens, mixed if `mixup` is set, and the prompt of its own domain."""
         own, mixture = prompts[batch.domains], batch.extras
         if not self.mixup:
             return x, own
@@ -103,31 +104,55 @@ class DoPrompt(PromptModel):
 
     # The gate.
 
-    def _gated(self, model: Classifier, z: Features, prompted: Features) -> Features:
-        return z + model.prompts.gate[...] * (prompted - z) if self.gate else prompted
+    @property
+    def always_prompted(self) -> bool:
+        return not self.gate
 
     def _gated_loss(self, model: Classifier, state: State, batch: Batch) -> Outcome:
-        """A coin gives each image L_prompt or L_adapt, at odds of 1 to `adapted_loss`, so that two passes suffice."""
-        x, prompts = model.backbone.embed(batch.images), model.prompts()
-        chance = 1 / (1 + self.adapted_loss) if self.adapter else 1.0
-        own = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, 2), chance))(batch.keys)
-        own_x, prompt = self._own_pass(model, batch, x, prompts)
-        x = jnp.where(own[:, None, None], own_x, x)
+        """Each image trains on L_prompt or on L_adapt, chosen at random, so that two passes suffice:
 
-        z, l_w = model.backbone.encode(x), jnp.zeros(())
+            1. own  = true with probability 1 / (1 + adapted_loss), and always without an adapter
+            2. z'   = z + g (f(x, P) - z),  with P = P[d] if own, and otherwise Q
+            3. loss = CE(h(z'), y) + weight_loss * L_w
+
+        With mixup, an image that takes L_prompt is mixed, in z too, and so is its label.
+        """
+        prompts = model.prompts()
+        own = self._choose_paths(batch)
+        features, scores = self._gated_features(model, batch, prompts, own)
+
+        logits = model.head(model.drop(features, batch.keys))
+        l_prompt, l_adapt = self._l_prompt(model.task, batch, logits), model.task.cross_entropy(logits, batch.labels)
+        l_chosen = jnp.where(own, l_prompt, l_adapt).mean()
+        l_w = jnp.zeros(()) if scores is None else weight_loss(scores, batch.domains)
+
+        terms = {"prompt_loss": l_chosen, "weight_loss": l_w, "gate": model.prompts.gate[0]}
+        return l_chosen + self.weight_loss * l_w, state, terms | _norm_of(prompts)
+
+    def _choose_paths(self, batch: Batch) -> Bool[Array, " batch"]:
+        """Whether each image takes L_prompt. The key is folded with 2 because dropout uses 0 and 1."""
+        probability = 1 / (1 + self.adapted_loss) if self.adapter else 1.0
+        return jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, 2), probability))(batch.keys)
+
+    def _gated_features(
+        self, model: Classifier, batch: Batch, prompts: Prompts, own: Bool[Array, " batch"]
+    ) -> tuple[Features, AdapterScores | None]:
+        """z' for each image, and the adapter's scores if there is an adapter."""
+        x = model.backbone.embed(batch.images)
+        own_x, prompt = self._own_inputs(model, batch, x, prompts)
+        x = jnp.where(own[:, None, None], own_x, x)
+        z, scores = model.backbone.encode(x), None
         if self.adapter:
             q, scores = adapt(model.adapter, jax.lax.stop_gradient(z), prompts)
-            prompt, l_w = jnp.where(own[:, None, None], prompt, q), weight_loss(scores, batch.domains)
-        logits = model.head(model.drop(self._gated(model, z, model.backbone.encode(x, prompt)), batch.keys))
-        l_prompt, l_adapt = self._l_prompt(model.task, batch, logits), model.task.cross_entropy(logits, batch.labels)
-        l_either = jnp.where(own, l_prompt, l_adapt).mean()
+            prompt = jnp.where(own[:, None, None], prompt, q)
+        return self._apply_gate(model, z, model.backbone.encode(x, prompt)), scores
 
-        terms = {"prompt_loss": l_either, "weight_loss": l_w, "gate": model.prompts.gate[0]}
-        return l_either + self.weight_loss * l_w, state, terms | _size_of(prompts)
+    def _apply_gate(self, model: Classifier, z: Features, prompted: Features) -> Features:
+        return z + model.prompts.gate[...] * (prompted - z) if self.gate else prompted
 
     def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
         prompted = super().features_with(model, images, prompt)
-        return self._gated(model, model.backbone(images), prompted) if self.gate else prompted
+        return self._apply_gate(model, model.backbone(images), prompted) if self.gate else prompted
 
     # The ablations.
 
@@ -140,9 +165,9 @@ class DoPrompt(PromptModel):
 
     def _loss_without_l_adapt(self, model: Classifier, state: State, batch: Batch) -> Outcome:
         x, prompts = model.backbone.embed(batch.images), model.prompts()
-        (with_own,) = classify_together(model, batch, self._own_pass(model, batch, x, prompts))
+        (with_own,) = classify_together(model, batch, self._own_inputs(model, batch, x, prompts))
         l_prompt = self._l_prompt(model.task, batch, with_own).mean()
-        terms = {"prompt_loss": l_prompt} | _size_of(prompts)
+        terms = {"prompt_loss": l_prompt} | _norm_of(prompts)
         if not self.adapter:
             return l_prompt, state, terms
         _, scores = adapt(model.adapter, jax.lax.stop_gradient(model.backbone.encode(x)), prompts)
@@ -154,7 +179,7 @@ class DoPrompt(PromptModel):
         # The head is affine, so the mean feature gives the mean logits.
         features = jnp.stack([model.backbone.encode(x, prompt) for prompt in shared]).mean(0)
         if self.gate:
-            features = self._gated(model, model.backbone.encode(x), features)
+            features = self._apply_gate(model, model.backbone.encode(x), features)
         return Prediction(model.head(features), features)
 
 
@@ -168,5 +193,5 @@ def classify_together(model: Classifier, batch: Batch, *passes: tuple[Tokens, Pr
     return [model.head(model.drop(features[:, index], batch.keys, draw=index)) for index in range(len(passes))]
 
 
-def _size_of(prompts: Prompts) -> dict[str, Array]:
+def _norm_of(prompts: Prompts) -> dict[str, Array]:
     return {"prompt_norm": jnp.linalg.norm(prompts, axis=-1).mean()}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
@@ -13,7 +12,7 @@ from pdg_jax.methods.base import Batch, Outcome, Prediction, State
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.backbone import Features, Images, TokenBackbone, Tokens
 from pdg_jax.models.classifier import Classifier
-from pdg_jax.models.kernels import normalise
+from pdg_jax.models.kernels import standardise_tokens
 from pdg_jax.models.prompts import adapt, weight_loss
 from pdg_jax.models.vit import ViT
 
@@ -31,17 +30,20 @@ class FastPrompt(PromptModel):
     # Half of DoPrompt's, as the cross-entropy is.
     weight_loss: float = at_least(0, 0.5)
 
-    def _enter(self, backbone: TokenBackbone, images: Images) -> tuple[Tokens, int, Features]:
-        """The tokens that the prompts join, the block that they go into, and what the adapter reads."""
-        depth = backbone.depth
+    def prompt_entry(self, depth: int) -> int:
         start = depth // 3 if self.entry_block == AUTO else self.entry_block
         require(start < depth, f"method.entry_block must be below the backbone's {depth} blocks.")
+        return start
+
+    def _enter(self, backbone: TokenBackbone, images: Images) -> tuple[Tokens, int, Features]:
+        """The tokens to which the prompts are appended, the block that they enter, and the adapter's input."""
+        start = self.prompt_entry(backbone.depth)
         tokens = backbone.advance(backbone.embed(images), 0, start)
         if not start:
             return tokens, start, jax.lax.stop_gradient(backbone.encode(tokens))
         summary = backbone.summary(tokens) if isinstance(backbone, ViT) else tokens[:, 0]
         # The residual stream's scale differs from block to block and from backbone to backbone.
-        return tokens, start, jax.lax.stop_gradient(normalise(summary, jnp.ones(()), jnp.zeros(()), 1e-6))
+        return tokens, start, jax.lax.stop_gradient(standardise_tokens(summary, 1e-6)[0])
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         prompts = model.prompts()
@@ -60,7 +62,3 @@ class FastPrompt(PromptModel):
         adapted, scores = adapt(model.adapter, seen, model.prompts())
         features = model.backbone.encode(tokens, adapted, start)
         return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))
-
-    def features_with(self, model: Classifier, images: Images, prompt: Float[Array, "length width"]) -> Features:
-        tokens, start, _ = self._enter(model.backbone, images)
-        return model.backbone.encode(tokens, prompt, start)

@@ -27,6 +27,9 @@ class SitePrompt(Method):
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         return {"site_prompt": PromptTokens(1, self.prompt_length, self.prompt_width, rngs)}
 
+    def prompt_entry(self, depth: int) -> int:
+        return self.entry_block
+
     def enter(self, model: Classifier, images: Images) -> Tokens:
         """The part of the pass that the prompt does not change."""
         return model.backbone.advance(model.backbone.embed(images), 0, self.entry_block)
