@@ -43,7 +43,8 @@ def resolve(
     require(
         len(dataset.sources) >= method.min_domains,
         f"{experiment.method_name} needs at least {method.min_domains} source domains, and the data have "
-        f"{len(dataset.sources)}: {listing(dataset.sources)}. erm and pldg need no domains.",
+        f"{len(dataset.sources)}: {listing(dataset.sources)}. Add a domain, or use a method that needs none, such as "
+        "erm or pldg.",
     )
     require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
     batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)

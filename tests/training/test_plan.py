@@ -3,6 +3,7 @@
 import logging
 import types
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -14,7 +15,7 @@ from pdg_jax.methods import METHODS, method_class
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.budget import averaging_start, budget
 from pdg_jax.training.plan import resolve
-from tests.support import ROOT, tiny_config
+from tests.support import ROOT, losses_of, shapes_copy, tiny_config, train_until
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,25 @@ def test_the_average_begins_with_the_first_update_after_the_last_clustering():
 def test_a_given_batch_is_rounded_to_the_domains_and_the_devices(method, wanted, domains, batches):
     train, layouts = TrainConfig(batch_size=wanted), [types.SimpleNamespace(size=size) for size in (1, 4, 8, 32)]
     assert [budget(train, method_class(method)(), True, 5000, domains, each)[0] for each in layouts] == batches
+
+
+@pytest.mark.parametrize("method", ["coral", "mmd", "vrex", "groupdro", "fishr", "dann", "mldg", "eqrm"])
+def test_a_method_that_compares_domains_is_refused_on_a_single_one(method):
+    dataset = types.SimpleNamespace(sources=("chalk",), train_rows=range(100))
+    with pytest.raises(pdg_jax.UserError, match=f"{method} needs at least 2 source domains, and the data have 1"):
+        resolve(Experiment.parse(tiny_config(method)), dataset, Layout.create(1))
+    with pytest.raises(pdg_jax.UserError, match="2 or more for this method"):
+        pdg_jax.create_model(method, "", classes=2)
+
+
+@pytest.mark.usefixtures("quick_runs")
+def test_a_single_domain_run_that_was_once_accepted_still_resumes(tmp_path, monkeypatch):
+    config = tiny_config("coral", {"data.path": shapes_copy(tmp_path) / "chalk", "data.target": "", "train.steps": 4})
+    with monkeypatch.context() as patch:
+        patch.setattr(METHODS["coral"], "min_domains", 1)
+        train_until(2, config, tmp_path / "run")
+    pdg_jax.train(config, tmp_path / "run")
+    assert np.isfinite(losses_of(tmp_path / "run")).tolist() == [True] * 4
 
 
 COLUMNS = ["domain", "group", "label"]

@@ -19,8 +19,9 @@ BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
 @dataclass(frozen=True)
 class Alignment(Method):
-    """Loss = mean_k R_k + gamma * mean over pairs of distance(Z_k, Z_k'). With one domain the penalty is 0."""
+    """Loss = mean_k R_k + gamma * mean over pairs of distance(Z_k, Z_k'), where Z_k are domain k's features."""
 
+    min_domains: ClassVar[int] = 2
     gamma: float = at_least(0, 0.1)
 
     def distances(self, features: ByDomain) -> Pairs:
@@ -31,7 +32,7 @@ class Alignment(Method):
         count = model.task.domains
         risk = domain_risks(logits, batch, model.task).mean()
         pairs = jnp.triu(self.distances(by_domain(features, model.task)), 1)
-        penalty = pairs.sum() / max(count * (count - 1) // 2, 1)
+        penalty = pairs.sum() / max(count * (count - 1) // 2, 1)  # A stored run may have a single domain.
         return risk + self.gamma * penalty, state, {"risk": risk, "penalty": penalty}
 
 

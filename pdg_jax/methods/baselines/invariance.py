@@ -49,6 +49,7 @@ class Fishr(Method):
     rho is 0 before `start_step`, by default 30% of the run. Dividing by 1 - ema is no bias correction: it is constant.
     """
 
+    min_domains: ClassVar[int] = 2
     min_rows: ClassVar[int] = 2
     penalty: float = at_least(0, 1000.0)
     start_step: int = auto_or_at_least(0, AUTO)

@@ -22,6 +22,7 @@ BISECTIONS = 24
 class GroupDRO(Method):
     """q_k <- q_k * exp(eta * R_k), normalised; then Loss = sum_k q_k * R_k with the new q held constant."""
 
+    min_domains: ClassVar[int] = 2
     eta: float = at_least(0, 0.01)
 
     def initial_state(self, task: Task) -> State:
@@ -40,6 +41,7 @@ class VREx(Method):
     rho is 1, not 0, before `switch_step`, and `penalty` from then on.
     """
 
+    min_domains: ClassVar[int] = 2
     penalty: float = at_least(0, 10.0)
     switch_step: int = at_least(0, 500)
 

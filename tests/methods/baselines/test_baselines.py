@@ -17,6 +17,8 @@ from pdg_jax.methods.baselines.risk_spread import smoothed_quantile
 from pdg_jax.methods.mixing import draw_ring
 from tests.support import Case, tiny_backbone
 
+PROMPT_METHODS = [name for name, kind in methods.METHODS.items() if kind.has_domain_prompts]
+
 
 def losses(logits, labels):
     return -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
@@ -41,6 +43,15 @@ def test_erm_weighs_classes_when_asked():
     assert case.loss() == pytest.approx(
         (losses(case.head(case.features), case.labels) * (case.labels + 1)).mean(), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("name", ["irm", "selfreg", "sd", "rsc", "mmld"])
+def test_each_baseline_that_accepts_a_single_domain_differs_from_erm_on_it(name):
+    accepting = {each for each, kind in methods.METHODS.items() if kind.min_domains == 1}
+    assert accepting - {"irm", "selfreg", "sd", "rsc", "mmld"} == {"erm", "probe", *PROMPT_METHODS}
+    # MMLD's domains are its clusters, however many source domains there are.
+    case = Case(methods.METHODS[name](), domains=3 if name == "mmld" else 1)
+    assert case.loss() != pytest.approx(losses(case.head(case.features), case.labels).mean(), rel=1e-4)
 
 
 def test_coral():

@@ -178,7 +178,7 @@ def test_the_gate_blends_the_prompted_prediction_with_the_plain_one(adapter):
         np.testing.assert_allclose(found, 0.7 * case.features + 0.3 * prompted, atol=1e-5)
 
 
-def test_behind_an_open_gate_the_coin_is_unbiased_for_epvts_two_terms():
+def test_behind_an_open_gate_the_random_choice_is_unbiased_for_epvts_two_terms():
     keys = {"mixup_alpha": 5, "adapted_loss": 3, "weight_loss": 0}
     case = with_gate(Case(EPVT(gate=True, **keys)), 1)
     batch = case.method.prepare(case.batch, case.task, case.key)
@@ -202,6 +202,16 @@ def test_fastprompts_single_pass_is_unbiased_for_doprompts_loss():
     draws = np.asarray(jax.jit(jax.vmap(loss))(jax.random.split(case.key, 200)))
     assert draws.std() > 0
     assert abs(draws.mean() - Case(DoPrompt()).loss() / 2) < 4 * draws.std() / np.sqrt(len(draws))
+
+
+def test_a_single_prompt_enters_fastprompt_where_the_adapters_would():
+    case = Case(FastPrompt(entry_block=1))
+    first = case.params["prompts.tokens"][0]
+    # With identical prompts, the adapter's mixture is that prompt.
+    model = case.bind(case.params | {"prompts.tokens": np.stack([first] * 3)})
+    found = jax.jit(lambda: case.method.features_with(model, case.images, first))()
+    np.testing.assert_allclose(found, jax.jit(lambda: case.method.predict(model, case.images).features)(), atol=1e-5)
+    assert [each.prompt_entry(12) for each in (FastPrompt(), case.method, DoPrompt())] == [4, 1, 0]
 
 
 def test_dropout_keeps_the_mean_and_draws_a_new_mask_for_each_pass():
