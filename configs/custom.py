@@ -2,7 +2,7 @@
 
     pdg-jax --config custom --config.data.path=FOLDER_OR_TABLE --config.data.target=DOMAIN
 
-For dermoscopy and other images with no up or side, add --config.data.augmentation=gentle. See docs/training.md.
+For dermoscopy and other images with no fixed orientation, add --config.data.augmentation=gentle. See docs/training.md.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,7 @@
 
     pdg-jax --config domainbed_resnet:coral --config.data.path=$DATA --config.data.target=sketch
 
-For another data set, also set data.benchmark; docs/backbones.md has the keys. DomainBed's mean over PACS's targets is
+For another data set, also set data.benchmark; docs/benchmarks.md has the keys. DomainBed's mean over PACS's targets is
 85.5% for ERM, after a search over these settings. We have not run it at full size.
 """
 

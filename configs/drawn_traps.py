@@ -1,4 +1,4 @@
-"""Drawn spots beside artifacts that give the class away in training, and mislead at the target. Needs no download.
+"""Synthetic spots beside artifacts that predict the class in training and mislead at the target. Needs no download.
 
     pdg-jax --config drawn_traps:pldg --config.data.trap_bias=0.9
 

@@ -2,7 +2,7 @@
 
     pdg-jax --config melanoma:pldg --config.data.path=$DATA
 
-The papers' split has lesions on both sides; --config.data.split=stratified has none.
+The papers' split has some lesions in both training and validation; --config.data.split=stratified has none.
 The paper's mean AUC is 78.2 for ERM and 83.7 for PLDG. We have not run it at full size.
 """
 

@@ -13,7 +13,7 @@ from pdg_jax import default_config
 def get_config(method: str = "doprompt") -> ConfigDict:
     config = default_config(method)
     config.data.update(benchmark="vlcs", target="VOC2007", target_part="in", split="domainbed")
-    # DomainBed reads truncated files in part. We leave any out, and count them in the results.
+    # DomainBed reads truncated files in part. Here they are skipped, and counted in the results.
     config.data.skip_unreadable = True
     config.train.swad_tolerance = 0.2
     config.model.pretrained = "torchvision:vit_b_16"

@@ -1,1 +1,1 @@
-"""The machine: its mesh of devices, the kernels that suit it, and batched passes."""
+"""The hardware: the device mesh, the choice of kernels, batched forward passes, and coordination between processes."""

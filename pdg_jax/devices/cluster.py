@@ -1,4 +1,4 @@
-"""Joining a run's other processes: where the coordinator listens, and which of a node's cards each task takes."""
+"""Joining a run's other processes: where the coordinator listens, and which of a node's GPUs each task takes."""
 
 import ipaddress
 import logging
@@ -13,20 +13,20 @@ from pdg_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
-# As `local_device_ids`, this keeps JAX from hiding any card. With None, a Slurm task would get one.
-ALL_CARDS: tuple[int, ...] = ()
+# As `local_device_ids`, this keeps JAX from hiding any GPU. With None, a Slurm task would get one.
+ALL_GPUS: tuple[int, ...] = ()
 
 
 def join_cluster(runtime: RuntimeConfig) -> None:
-    """Only on request, because JAX's own search for a cluster uses the network."""
+    """Joins only if the config asks for it, because JAX's own search for a cluster uses the network."""
     if jax.distributed.is_initialized() or not (runtime.distributed or runtime.processes > 1):
         return
-    # It would take SIGTERM for itself; see `signals`.
+    # JAX's preemption service would intercept SIGTERM, which `signals` handles.
     jax.config.update("jax_enable_preemption_service", False)
     if not runtime.coordinator:
         require(runtime.processes == 1, "runtime.processes needs runtime.coordinator=HOST:PORT, that of process 0.")
         try:
-            jax.distributed.initialize(local_device_ids=_cards_of_slurm_task())
+            jax.distributed.initialize(local_device_ids=_gpus_of_slurm_task())
         except ValueError as error:
             raise UserError(
                 f"runtime.distributed found no Slurm job or TPU pod ({error}). Under Slurm, start the command with "
@@ -36,7 +36,7 @@ def join_cluster(runtime: RuntimeConfig) -> None:
     require(runtime.process < runtime.processes, "runtime.process counts from 0, and is below runtime.processes.")
     host, _, port = runtime.coordinator.rpartition(":")
     require(host and port.isdigit(), f"runtime.coordinator takes HOST:PORT, not {runtime.coordinator!r}.")
-    everywhere = runtime.process == 0 and _hides_behind_loopback(host.strip("[]"))
+    everywhere = runtime.process == 0 and _resolves_to_loopback(host.strip("[]"))
     if everywhere:
         log.info("Here %s resolves to a loopback address, so the coordinator listens on every interface.", host)
     jax.distributed.initialize(
@@ -49,10 +49,10 @@ def join_cluster(runtime: RuntimeConfig) -> None:
     )
 
 
-def _hides_behind_loopback(host: str) -> bool:
-    """Whether other hosts know this name by an address that this one does not: Debian maps its own to 127.0.1.1."""
+def _resolves_to_loopback(host: str) -> bool:
+    """Whether a real host name resolves to loopback here, as Debian's own does, so that other hosts cannot connect."""
     if re.fullmatch(r"[\d.]+|.*:.*|(.*\.|ip6-)?localhost\d?(\.localdomain\d?)?\.?|ip6-loopback", host.lower()):
-        return False  # An address, or a name for loopback itself, means what it says.
+        return False  # An IP address or an explicit name for loopback is used as given.
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -62,8 +62,8 @@ def _hides_behind_loopback(host: str) -> bool:
     return any(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
-def _cards_of_slurm_task() -> tuple[int, ...] | None:
-    """This task's equal share of its node's cards, numbered among those that it sees. None leaves them to JAX."""
+def _gpus_of_slurm_task() -> tuple[int, ...] | None:
+    """This task's equal share of its node's GPUs, numbered among those that it sees. None lets JAX choose."""
     environment = os.environ
     # mpirun starts its own daemons as a Slurm step, whose tasks are not the run's processes.
     not_by_srun = "SLURM_STEP_TASKS_PER_NODE" not in environment or "OMPI_MCA_orte_hnp_uri" in environment
@@ -73,19 +73,19 @@ def _cards_of_slurm_task() -> tuple[int, ...] | None:
     counts = {int(each.partition("(")[0]) for each in environment["SLURM_STEP_TASKS_PER_NODE"].split(",")}
     tasks = max(counts)
     visible = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES") or ""
-    cards = len(visible.replace(",", " ").split())
-    on_node = int(environment.get("SLURM_GPUS_ON_NODE") or cards)
-    # With --gpus-per-task or --gpu-bind, Slurm shows a task only its own cards.
-    bound = environment.get("SLURM_GPUS_PER_TASK") == str(cards) or cards == 1 or 0 < cards < on_node
+    gpus = len(visible.replace(",", " ").split())
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE") or gpus)
+    # With --gpus-per-task or --gpu-bind, Slurm shows a task only its own GPUs.
+    bound = environment.get("SLURM_GPUS_PER_TASK") == str(gpus) or gpus == 1 or 0 < gpus < on_node
     if tasks == 1 or bound:
-        return ALL_CARDS
-    if not cards or len(counts) > 1:
-        return None  # One card each, so that all tasks have as many.
+        return ALL_GPUS
+    if not gpus or len(counts) > 1:
+        return None  # One GPU each, so that all tasks have the same number.
     require(
-        cards >= tasks,
-        f"This node has {tasks} tasks for {cards} cards. Give srun one task for each node, or one for each card.",
+        gpus >= tasks,
+        f"This node has {tasks} tasks for {gpus} GPUs. Give srun one task for each node, or one for each GPU.",
     )
-    share, task = cards // tasks, int(environment["SLURM_LOCALID"])
-    if cards % tasks and task == 0:
-        log.warning("%d tasks cannot share this node's %d cards equally, so %d stay idle.", tasks, cards, cards % tasks)
+    share, task = gpus // tasks, int(environment["SLURM_LOCALID"])
+    if gpus % tasks and task == 0:
+        log.warning("%d tasks cannot share this node's %d GPUs equally, so %d stay idle.", tasks, gpus, gpus % tasks)
     return tuple(range(task * share, (task + 1) * share))

@@ -1,4 +1,4 @@
-"""Fitting a run to its machines: the kernels and their cache, the slices and the loader's workers."""
+"""Settings that depend on the hardware: kernels, the compilation cache, gradient accumulation and loader workers."""
 
 import dataclasses
 import functools
@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 
 # On a CPU, slices of about this many tokens keep the products efficient and the activations small.
 CPU_SLICE_TOKENS = 800
-MOST_WORKERS = 32
+MAX_WORKERS = 32
 
 
 def enable_compilation_cache() -> None:
-    """The cache only saves time, so work goes on without one."""
+    """The cache only saves time, so a run continues without it if it cannot be written."""
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        # Only process 0 stores programs. With JAX 0.12, its stored step deadlocks with the others' new one.
+        # Only process 0 stores programs. With JAX 0.12, its cached step deadlocks with the others' fresh one.
         jax.config.update("jax_enable_compilation_cache", False)
         return
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -44,7 +44,7 @@ def enable_compilation_cache() -> None:
 
 
 def choose_layout(runtime: RuntimeConfig, devices: Sequence[Any] | None = None) -> Layout:
-    """On `devices`, or on all. It has only the workers that `runtime` names; `with_workers` chooses more."""
+    """A layout on `devices`, by default all. Automatic `runtime.workers` means none here; see `with_workers`."""
     layout = Layout.create(runtime.fsdp, devices=devices) if devices else Layout.create(runtime.fsdp)
     return dataclasses.replace(layout, deterministic=runtime.deterministic, workers=max(runtime.workers, 0))
 
@@ -53,11 +53,11 @@ def with_workers(runtime: RuntimeConfig, layout: Layout) -> Layout:
     """For training: on an accelerator, a loader process for most cores. Threads suffice for a CPU's step."""
     if runtime.workers != AUTO or layout.platform == "cpu":
         return layout
-    return dataclasses.replace(layout, workers=min(max(cores() - 2, 0), MOST_WORKERS))
+    return dataclasses.replace(layout, workers=min(max(cores() - 2, 0), MAX_WORKERS))
 
 
 def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: AnyArchitecture) -> Kernels:
-    """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a trial."""
+    """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a check."""
     ampere_or_later = layout.platform == "gpu" and _capability(layout.mesh.local_devices[0]) >= 8
     native = ampere_or_later or layout.platform == "tpu"
     bfloat16 = runtime.precision == "bfloat16" or (runtime.precision == "auto" and native)
@@ -115,7 +115,7 @@ def _cudnn_works(heads: int, size: int, tokens: int) -> bool:
 
 
 def choose_slices(slice_size: int, layout: Layout, tokens: int | None, batch_size: int) -> int:
-    """Into how many equal slices to cut a batch. Their gradients are summed, so the step is the same."""
+    """The number of equal slices (micro-batches) for gradient accumulation, which does not change the update."""
     per_device = max(batch_size // layout.size, 1)
     counts = [count for count in range(1, per_device + 1) if per_device % count == 0]
     if slice_size > 0:

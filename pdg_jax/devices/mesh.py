@@ -1,6 +1,6 @@
 """The device mesh and where arrays live on it.
 
-Losses are written over the global batch, so `NamedSharding` is all there is to data parallelism and FSDP.
+Losses are written over the global batch, so data parallelism and FSDP need nothing but `NamedSharding`.
 """
 
 import collections
@@ -17,7 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from pdg_jax.errors import require
 from pdg_jax.models.kernels import AXES
 
-# Below this many entries, gathering a tensor costs more than its copies do.
+# Below this many entries, gathering a tensor costs more than replicating it.
 SMALLEST_SHARDED = 4096
 
 
@@ -39,9 +39,9 @@ class Layout:
         require(
             min(counts) == max(counts),
             f"The processes have {min(counts)} to {max(counts)} devices, and each reads an equal share of a batch. "
-            "Give them all as many, or start one process for each card.",
+            "Give them all the same number, or start one process for each GPU.",
         )
-        # Ordered by process, so that each process holds one run of a batch's rows.
+        # Ordered by process, so that each process holds a contiguous range of a batch's rows.
         grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(-1, fsdp)
         # Under JAX's default, explicit axes, prompts cannot be indexed by domain.
         return cls(Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES)))
@@ -70,7 +70,7 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """`jax.jit` for these devices: it sets the compiler's options, and shows the mesh to the model's layers."""
+        """`jax.jit` for these devices: it sets the compiler's options, and lets the model's layers see the mesh."""
 
         @functools.wraps(function, updated=())
         def on_mesh(*arguments: Any, **named: Any) -> Any:
@@ -111,7 +111,7 @@ class Layout:
         )
 
     def put_state(self, tree: Any) -> Any:
-        """Places host arrays that every process holds whole."""
+        """Shards host arrays, of which every process holds a full copy, over the devices."""
         return jax.tree.map(
             lambda leaf, sharding: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__),
             tree,
@@ -123,12 +123,12 @@ class Layout:
         return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(self.rows, leaf), tree)
 
     def fetch(self, tree: Any) -> Any:
-        """Whole copies on the host. Every process must call this."""
+        """Full copies on the host. Every process must call this."""
 
-        def whole(leaf: jax.Array) -> np.ndarray:
+        def to_host(leaf: jax.Array) -> np.ndarray:
             return np.array(leaf if leaf.is_fully_addressable else jax.device_put(leaf, self.replicated))
 
-        return jax.tree.map(whole, tree)
+        return jax.tree.map(to_host, tree)
 
     def round_up(self, rows: int) -> int:
         return math.ceil(rows / self.size) * self.size

@@ -14,7 +14,7 @@ from pdg_jax.files.progress import Progress
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
 
-# For each device. A CPU is quickest while the activations fit its caches.
+# The size of a batch on each device. A CPU is fastest while the activations fit its caches.
 CPU_TOKENS, ACCELERATOR_TOKENS, MOST_IMAGES = 1024, 16_384, 128
 
 
@@ -27,7 +27,7 @@ class ImageSource(Protocol):
 
 @functools.lru_cache(maxsize=4)
 def _compiled(function: Callable[[Params, Any], Any], layout: Layout) -> Any:
-    """So that a process compiles a model once: for validation, for the final scores, and when it is opened again."""
+    """Cached, so that validation, the final scores and a reloaded model share one compilation."""
     return layout.jit(function, out_shardings=layout.replicated)
 
 
@@ -41,7 +41,7 @@ class BatchedForward:
         self.function = _compiled(function, layout)
 
     def stream(self, params: Params, batches: Iterable[np.ndarray]) -> Iterator[Any]:
-        """Each batch is sent to the device before the last one's outputs are fetched."""
+        """Each batch is sent to the device before the previous one's outputs are fetched."""
         running: collections.deque[Any] = collections.deque()
         stop = stop_request()
         for images in batches:
@@ -55,13 +55,13 @@ class BatchedForward:
     def over(self, params: Params, images: ImageSource, title: str = "Running the model") -> Any:
         """The outputs for these images, of which there is at least one."""
         batches = images.batches(self.size, self.batch_size, own_rows(self.batch_size), self.layout.workers)
-        whole = None
+        results = None
         with Progress(title, len(images)) as progress:
             for index, outputs in enumerate(self.stream(params, batches)):
-                if whole is None:
-                    whole = jax.tree.map(lambda part: np.empty((len(images), *part.shape[1:]), part.dtype), outputs)
-                for into, part in zip(jax.tree.leaves(whole), jax.tree.leaves(outputs), strict=True):
+                if results is None:
+                    results = jax.tree.map(lambda part: np.empty((len(images), *part.shape[1:]), part.dtype), outputs)
+                for into, part in zip(jax.tree.leaves(results), jax.tree.leaves(outputs), strict=True):
                     window = into[index * self.batch_size : (index + 1) * self.batch_size]
                     window[...] = part[: len(window)]
                 progress.advance(min(self.batch_size, len(images) - progress.done))
-        return whole
+        return results

@@ -1,4 +1,4 @@
-"""How the processes of a run agree, through the key-value store of JAX's coordinator.
+"""Communication between the processes of a run, through the key-value store of JAX's coordinator.
 
 A collective would time out while process 0 prepares images, and Python handles no signal during one. Every process
 must make the same calls in the same order, from its main thread.
@@ -21,23 +21,23 @@ from jax._src.distributed import global_state
 
 from pdg_jax.errors import Interrupted, UserError, listing, require
 
-# The pause between two looks at the store doubles from the first to the second of these, in seconds.
+# The interval for polling the store doubles from the shortest to the longest, in seconds.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.002, 0.25
 # A network file system may take this many seconds to show a new file to another host.
 SECONDS_TO_APPEAR = 15
 
 _exchanges = itertools.count()
-# The attribute that marks an error of which every process knows.
+# The attribute that marks an error which has been sent to every process.
 _SHARED = "known_to_all_processes"
 
 
 def several() -> bool:
-    """Whether this is one of several processes. Asking starts no backend in a single one."""
+    """Whether this is one of several processes. In a single process, this does not initialise a JAX backend."""
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
 def store() -> Any:
-    """JAX has no public name for it. Orbax reaches it in this way too."""
+    """The coordinator's key-value store. JAX has no public API for it, and Orbax reaches it in this way too."""
     return global_state.client
 
 
@@ -56,7 +56,7 @@ def gathered(value: Any) -> list[Any]:
 def together() -> Iterator[None]:
     """All processes leave at the same time, and a `UserError` or `OSError` in one is raised in all.
 
-    Blocks may nest, and may call `gathered`. A process that waits in a collective hears of no error, so nothing that
+    Blocks may nest, and may call `gathered`. A process that waits in a collective receives no error, so nothing that
     fails in one process alone may come before a collective in the same block.
     """
     try:
@@ -72,7 +72,7 @@ def together() -> Iterator[None]:
 
 
 def require_shared_folder(folder: Path) -> None:
-    """Stops every process unless all see what process 0 writes in `folder`, which exists there."""
+    """Raises in every process unless all see what process 0 writes in `folder`, which must exist on its host."""
     if not several():
         return
     first = jax.process_index() == 0
@@ -111,7 +111,7 @@ def _wait_for_all(exchange: int) -> list[dict[str, Any]]:
         time.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE)
     if exchange:
-        # Whoever has posted to this exchange has read the one before.
+        # Every process has posted to this exchange, and so has finished reading the previous one.
         store().key_value_delete(f"pdg_jax/exchange/{exchange - 1}/{jax.process_index()}")
     by_process = {int(key.rpartition("/")[2]): json.loads(text) for key, text in found}
     return [by_process[index] for index in sorted(by_process)]

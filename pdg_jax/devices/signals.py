@@ -1,10 +1,10 @@
 """SIGTERM or Ctrl-C to any process stops all the processes of a run.
 
 Between `defer` and `stop_deferring` the run has work to save. Its processes then count the points at which they could
-stop, and agree on the first that none has passed. At any other time a stop unwinds the run from wherever it is.
+stop, and agree on the first that none has passed. At any other time, a stop raises an exception wherever the run is.
 
-Python handles no signal during a compilation or a collective, so a thread watches for them too. It speaks for its
-process through the coordinator's store, which costs a step nothing.
+Python handles no signal during a compilation or a collective, so a thread watches for signals too. It tells the other
+processes through the coordinator's key-value store, which does not slow the training step.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ from pdg_jax.devices.processes import store
 from pdg_jax.errors import STOPPED, Interrupted
 
 STOPS = (signal.SIGINT, signal.SIGTERM)
-# Between two looks for another process's signal, and between two looks while they agree.
-LOOK_SECONDS, AGREEING_SECONDS = 0.25, 0.02
-# A process with nothing to save gets this long to unwind, and is then ended where it is.
+# Polling intervals: for another process's signal, and while the processes agree on where to stop.
+POLL_SECONDS, AGREEING_SECONDS = 0.25, 0.02
+# A process with nothing to save gets this long to unwind, and then exits by force.
 UNWINDING_SECONDS = 5.0
-# The other processes abort if the coordinator's ends before them.
+# The other processes abort if the coordinator exits before them, so it waits this long.
 COORDINATOR_SECONDS = 1.0
 
 _runs = itertools.count()
@@ -41,7 +41,7 @@ class PassAbandoned(Exception):
 
 
 class _Unwinding(SystemExit):
-    """A `SystemExit`, because no `except Exception` and no event loop keeps that from passing."""
+    """A `SystemExit`, because neither `except Exception` nor an event loop swallows that."""
 
 
 class StopRequest:
@@ -49,8 +49,8 @@ class StopRequest:
         self.signal = 0
         self._received = self._raised = self._deferring = False
         self._joined, self._ended = threading.Event(), threading.Event()
-        # Where several processes write to each other in the store.
-        self._folder: str | None = None
+        # With several processes, the prefix of this run's keys in the store.
+        self._prefix: str | None = None
         # Keeps the run from passing a point while the processes choose one.
         self._lock = threading.Lock()
         self._points_passed = 0
@@ -73,7 +73,7 @@ class StopRequest:
             return self._last_point is not None and self._points_passed >= self._last_point
 
     def stop_deferring(self) -> bool:
-        """Once all is saved. Returns whether a stop came meanwhile, which the caller must then raise."""
+        """Call this once all is saved. Returns whether a signal arrived meanwhile, which the caller must then raise."""
         with self._lock:
             self._deferring = False
             if self.signal:
@@ -96,7 +96,7 @@ class StopRequest:
 
     def _watch(self, wakeup: int, can_interrupt: bool) -> None:
         while not self._ended.is_set() and not self._must_act():
-            if select.select([wakeup], [], [], LOOK_SECONDS)[0] and (number := os.read(wakeup, 1)[0]) in STOPS:
+            if select.select([wakeup], [], [], POLL_SECONDS)[0] and (number := os.read(wakeup, 1)[0]) in STOPS:
                 self.signal = self.signal or number
             if not self.signal and (messages := self._read("chosen")):
                 self.signal = messages[0]["signal"]
@@ -114,17 +114,17 @@ class StopRequest:
             self._exit()
 
     def _must_act(self) -> bool:
-        """Ctrl-C never ends a single process by force: that may be a notebook's."""
+        """Ctrl-C never ends a single process by force: it may be a notebook's kernel."""
         return self.signal == signal.SIGTERM or bool(self.signal and _one_of_several())
 
     def _choose(self) -> None:
-        """The processes save only if all are deferring. If one is not, no step is unsaved, or only the first."""
+        """Agrees on where to stop. The processes save only if all are deferring; otherwise at most one step is lost."""
         if self._last_point is not None or self._deadline is not None:
             return
         own = self._points_passed + 1 if self._deferring and not self._raised else None
         self._write("chosen", {"signal": self.signal, "point": own})
         points: list[Any] = [own]
-        while self._folder and None not in points and len(points) < global_state.num_processes:
+        while self._prefix and None not in points and len(points) < global_state.num_processes:
             if self._ended.wait(AGREEING_SECONDS):
                 return
             points = [each["point"] for each in self._read("chosen")]
@@ -140,25 +140,25 @@ class StopRequest:
             sys.stdout.flush()
             self._write("left", True)
             deadline = (self._deadline or 0) + COORDINATOR_SECONDS
-            while self._folder and len(self._read("left")) < global_state.num_processes and time.monotonic() < deadline:
+            while self._prefix and len(self._read("left")) < global_state.num_processes and time.monotonic() < deadline:
                 time.sleep(AGREEING_SECONDS)
-            if self._folder and global_state.process_id == 0:
+            if self._prefix and global_state.process_id == 0:
                 time.sleep(COORDINATOR_SECONDS)
         finally:
             os._exit(128 + self.signal)
 
     def _write(self, topic: str, message: Any) -> None:
-        if self._folder:
-            key = f"{self._folder}/{topic}/{global_state.process_id}"
+        if self._prefix:
+            key = f"{self._prefix}/{topic}/{global_state.process_id}"
             store().key_value_set(key, json.dumps(message), allow_overwrite=True)
 
     def _read(self, topic: str) -> list[Any]:
-        found = store().key_value_dir_get(f"{self._folder}/{topic}/") if self._folder else []
+        found = store().key_value_dir_get(f"{self._prefix}/{topic}/") if self._prefix else []
         return [json.loads(text) for _, text in found]
 
     @contextlib.contextmanager
     def _listening(self) -> Iterator[None]:
-        # Python lets only the main thread handle signals. A run in another still hears of the other processes'.
+        # Python lets only the main thread handle signals. A run in another thread still polls other processes.
         in_main = threading.current_thread() is threading.main_thread()
         with contextlib.ExitStack() as stack:
             reading, writing = os.pipe()
@@ -182,8 +182,8 @@ class StopRequest:
                     self._end_unwound()
 
     def _end_unwound(self) -> NoReturn:
-        """It replaces any error on the way, such as that of a collective which another process has left."""
-        if not self._folder:
+        """Ends the run. This replaces any error raised while unwinding, such as that of an abandoned collective."""
+        if not self._prefix:
             raise Interrupted(STOPPED, self.signal) from None
         self._choose()
         self._exit()
@@ -191,7 +191,7 @@ class StopRequest:
     def _join(self, join_cluster: Callable[[], None]) -> None:
         join_cluster()
         if _one_of_several():
-            self._folder = f"pdg_jax/stop/{next(_runs)}"
+            self._prefix = f"pdg_jax/stop/{next(_runs)}"
         self._joined.set()
 
 
@@ -200,9 +200,9 @@ _current: contextvars.ContextVar[StopRequest] = contextvars.ContextVar("stop_req
 
 @contextlib.contextmanager
 def stoppable(join_cluster: Callable[[], None]) -> Iterator[None]:
-    """Surrounds a run. It calls `join_cluster` itself, since a stop during that must wait to tell the others.
+    """Wraps a run. It calls `join_cluster` itself, since a signal during that call must wait to tell the others.
 
-    A stop with nothing to save raises `Interrupted` in a single process, and ends each of several.
+    A stop with nothing to save raises `Interrupted` in a single process, and makes each of several processes exit.
     """
     request = StopRequest()
     token = _current.set(request)
@@ -215,7 +215,7 @@ def stoppable(join_cluster: Callable[[], None]) -> Iterator[None]:
 
 
 def stop_request() -> StopRequest:
-    """That of the run in this thread. Outside a run, one that never comes."""
+    """The stop request of the run in this thread. Outside a run, one that is never due."""
     return _current.get(None) or StopRequest()
 
 

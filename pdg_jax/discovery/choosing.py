@@ -22,6 +22,7 @@ CLUSTER_COUNTS, RESAMPLES = (2, 3, 4, 5, 6), 6
 
 
 def is_open(discovery: Discovery) -> bool:
+    """Whether any setting is still automatic."""
     return AUTO in (discovery.clusters, *discovery.blocks) or discovery.statistic == "auto"
 
 
@@ -31,13 +32,13 @@ def candidate_views(discovery: Discovery, depth: int) -> list[View]:
 
 
 def check_enough_to_choose(discovery: Discovery, images: int) -> None:
-    require(images >= 4 * max(discovery.clusters, 2), "There are too few images to choose how to cluster them.")
+    require(images >= 4 * max(discovery.clusters, 2), "There are too few images to choose the clustering settings.")
 
 
 def choose(
     discovery: Discovery, features: dict[View, np.ndarray], classes: np.ndarray, seed: int, layout: Layout
 ) -> Discovery:
-    """Settles what is AUTO, by the highest stability less NMI with the classes. No domain label is read."""
+    """Resolves the AUTO settings to those with the highest `clustering_score`. No domain label is read."""
     check_enough_to_choose(discovery, len(classes))
     counts = CLUSTER_COUNTS if discovery.clusters == AUTO else (discovery.clusters,)
     scores = {}
@@ -53,7 +54,7 @@ def choose(
 
 
 def clustering_score(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
-    """Clusters random halves and assigns all points by each: their mean NMI with one another, less with the classes."""
+    """Stability (the mean NMI between clusterings fitted on random halves) minus their mean NMI with the classes."""
     rng, fit = np.random.default_rng(seed), compiled(kmeans, layout, count=len(points) // 2, clusters=clusters)
     labellings = []
     for resample in range(RESAMPLES):

@@ -1,4 +1,4 @@
-"""Clustering features, and how far clusters agree with other labellings."""
+"""Clustering features, and measuring how well clusters agree with other labellings."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from pdg_jax.discovery.kmeans import kmeans, pca, relabel
 from pdg_jax.errors import require
 
 DIMENSIONS = 256
-# Above this NMI with the classes, clusters say more about what is shown than about how.
+# Above this NMI with the classes, the clusters reflect the images' content more than their style.
 CLASS_LIKE = 0.3
 
 
@@ -25,7 +25,7 @@ def without_class_means(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=32)
 def compiled(function: Callable[..., Any], layout: Layout, **static: int) -> Callable[..., Any]:
-    """With the layout's compiler options, so that a deterministic run finds the same clusters again."""
+    """Compiled with the layout's options, so that a deterministic run finds the same clusters again."""
     return layout.jit(functools.partial(function, **static))
 
 
@@ -63,17 +63,17 @@ def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, prev
 def agreements(
     labels: np.ndarray, classes: np.ndarray, domains: np.ndarray, previous: np.ndarray | None
 ) -> dict[str, float]:
-    """NMI with the classes, with the true domains if there are several, and with the clustering before."""
+    """NMI with the classes, with the true domains if there are several, and with the previous clustering."""
     scores = {"nmi_class": nmi(labels, classes)}
     scores |= {"nmi_domain": nmi(labels, domains)} if domains.any() else {}
     return scores | ({} if previous is None else {"nmi_previous": nmi(labels, previous, "arithmetic")})
 
 
 def notes_on_clusters(labels: np.ndarray | None, classes: np.ndarray) -> list[str]:
-    """For a run's results. Clustering otherwise would be another method than the one asked for, so it is only told."""
+    """A note for the results if the clusters follow the classes. Correcting that would change the method."""
     if labels is None or (agreement := nmi(labels, classes)) <= CLASS_LIKE:
         return []
-    return [f"The clusters follow the classes (NMI {agreement:.2f}), so they do not stand for domains."]
+    return [f"The clusters follow the classes (NMI {agreement:.2f}), so they do not represent domains."]
 
 
 def nmi(first: np.ndarray, second: np.ndarray, normaliser: str = "geometric") -> float:

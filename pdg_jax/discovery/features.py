@@ -32,7 +32,7 @@ def check_depth(views: Sequence[View], architecture: AnyArchitecture) -> None:
 class Embedder:
     """Statistics of the residual stream, with no prompt, dropout or augmentation.
 
-    A ResNet's patches are the places of its feature map. Where there is no class token, the mean patch stands for it.
+    A ResNet's patches are the positions of its feature map. Where there is no class token, the mean patch replaces it.
     """
 
     def __init__(self, architecture: AnyArchitecture, kernels: Kernels, layout: Layout, views: Sequence[View]) -> None:

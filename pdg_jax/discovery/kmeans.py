@@ -1,6 +1,6 @@
 """PCA and k-means on the device.
 
-Rows may be sharded. So that their count can divide the devices, only the first `count` are real and the rest padding.
+Rows may be sharded, and so padded to a multiple of the number of devices. Only the first `count` are real.
 """
 
 import functools
@@ -18,7 +18,7 @@ Points = Float[Array, "rows width"]
 Centres = Float[Array, "clusters width"]
 
 MAX_ITERATIONS, TOLERANCE = 300, 1e-4
-# Distances are small differences of large products, which a GPU's or TPU's default precision would blur.
+# Distances are small differences of large products, which a GPU's or TPU's default precision would lose.
 _dot = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 
 
@@ -51,23 +51,23 @@ def kmeans(points: Points, count: int, clusters: int, key: Array, restarts: int 
     distinct points than clusters.
     """
     points, mean = _centred(points, count)
-    cloud = _Cloud(points, jnp.square(points).sum(1), jnp.arange(len(points)) < count)
-    threshold = TOLERANCE * cloud.norms.sum() / (count * points.shape[1])
+    data = _Data(points, jnp.square(points).sum(1), jnp.arange(len(points)) < count)
+    threshold = TOLERANCE * data.norms.sum() / (count * points.shape[1])
 
     def run(key: Array) -> KMeansResult:
         _, _, centres = jax.lax.while_loop(
             lambda carry: (carry[0] < MAX_ITERATIONS) & (carry[1] > threshold),
-            lambda carry: (carry[0] + 1, *_lloyd(cloud, carry[2])),
-            (0, jnp.array(jnp.inf, jnp.float32), _seed(cloud, count, clusters, key)),
+            lambda carry: (carry[0] + 1, *_lloyd(data, carry[2])),
+            (0, jnp.array(jnp.inf, jnp.float32), _seed(data, count, clusters, key)),
         )
-        distances = cloud.distances(centres)
+        distances = data.distances(centres)
         return KMeansResult(distances.argmin(0), centres + mean, distances.min(0).sum())
 
     runs = jax.vmap(run)(jax.random.split(key, restarts))
     return jax.tree.map(lambda leaf: leaf[runs.inertia.argmin()], runs)
 
 
-class _Cloud(NamedTuple):
+class _Data(NamedTuple):
     points: Points
     norms: Float[Array, " rows"]
     real: Bool[Array, " rows"]
@@ -78,32 +78,32 @@ class _Cloud(NamedTuple):
         return jnp.where(self.real, jnp.maximum(squared, 0), 0)
 
 
-def _seed(cloud: _Cloud, count: int, clusters: int, key: Array) -> Centres:
+def _seed(data: _Data, count: int, clusters: int, key: Array) -> Centres:
     """Adds centres one by one: the best of a few points drawn in proportion to their squared distance."""
 
     def add(nearest: Array, draws: Array) -> tuple[Array, Array]:
         # Inverting the cumulative sum makes the draw independent of the padding, and so of the device count.
         cumulative = jnp.cumsum(nearest)
-        candidates = cloud.points[jnp.minimum(jnp.searchsorted(cumulative, draws * cumulative[-1]), count - 1)]
-        outcomes = jnp.minimum(nearest, cloud.distances(candidates))
+        candidates = data.points[jnp.minimum(jnp.searchsorted(cumulative, draws * cumulative[-1]), count - 1)]
+        outcomes = jnp.minimum(nearest, data.distances(candidates))
         best = outcomes.sum(1).argmin()
         return outcomes[best], candidates[best]
 
     draws = jax.random.uniform(key, (clusters, 2 + int(math.log(clusters))))
-    first = cloud.points[jnp.minimum(draws[0, :1] * count, count - 1).astype(int)]
-    _, others = jax.lax.scan(add, cloud.distances(first)[0], draws[1:])
+    first = data.points[jnp.minimum(draws[0, :1] * count, count - 1).astype(int)]
+    _, others = jax.lax.scan(add, data.distances(first)[0], draws[1:])
     return jnp.concatenate([first, others])
 
 
-def _lloyd(cloud: _Cloud, centres: Centres) -> tuple[Array, Centres]:
-    """One update and how far it moved. The first empty cluster, if any, restarts at the worst-served point."""
-    distances = cloud.distances(centres)
+def _lloyd(data: _Data, centres: Centres) -> tuple[Array, Centres]:
+    """The squared movement and the new centres. The first empty cluster restarts at the most distant point."""
+    distances = data.distances(centres)
     indices = jnp.arange(len(centres))
-    members = ((distances.argmin(0) == indices[:, None]) & cloud.real).astype(jnp.float32)
+    members = ((distances.argmin(0) == indices[:, None]) & data.real).astype(jnp.float32)
     sizes = members.sum(1, keepdims=True)
-    moved = jnp.where(sizes > 0, _dot(members, cloud.points) / jnp.maximum(sizes, 1), centres)
+    moved = jnp.where(sizes > 0, _dot(members, data.points) / jnp.maximum(sizes, 1), centres)
     restart = (sizes == 0) & (indices == sizes.argmin())[:, None]
-    moved = jnp.where(restart, cloud.points[distances.min(0).argmax()], moved)
+    moved = jnp.where(restart, data.points[distances.min(0).argmax()], moved)
     return jnp.where(restart.any(), jnp.inf, jnp.square(moved - centres).sum()), moved
 
 

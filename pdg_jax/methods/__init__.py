@@ -1,4 +1,4 @@
-"""The objectives, by the names that configs use."""
+"""The training methods, by the names that configs use."""
 
 import functools
 import hashlib
@@ -31,7 +31,7 @@ METHODS: dict[str, type[Method]] = {
         *(VREx, SD, RSC, EQRM),
     )
 }
-# The classes' defaults are those that the DoPrompt paper recommends. The PLDG paper left DomainBed's in place.
+# DomainBed's defaults, which the PLDG paper used. The classes default to what the DoPrompt paper recommends.
 CODE_DEFAULTS = {
     "irm": {"penalty": 100.0},
     "mldg": {"beta": 1.0},
@@ -41,30 +41,30 @@ CODE_DEFAULTS = {
 
 
 def method_class(name: str) -> type[Method]:
-    """One of ours, or the user's own as `package.module.Class` or `path/to/file.py:Class`."""
+    """A built-in method by its name, or the user's own as `package.module.Class` or `path/to/file.py:Class`."""
     if name in METHODS:
         return METHODS[name]
-    home, _, attribute = name.rpartition(":" if ":" in name else ".")
-    if not home:
+    module, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not module:
         raise unknown("method", name, METHODS)
-    kind = getattr(_module(home), attribute, None)
+    kind = getattr(_import(module), attribute, None)
     if not (isinstance(kind, type) and issubclass(kind, Method)):
-        raise UserError(f"{home} has no subclass of pdg_jax.Method named {attribute}.")
+        raise UserError(f"{module} has no subclass of pdg_jax.Method named {attribute}.")
     require("__dataclass_fields__" in vars(kind), f"Decorate {attribute} with @dataclasses.dataclass(frozen=True).")
     return kind
 
 
-def _module(home: str) -> ModuleType:
-    if home.endswith(".py"):
-        require(Path(home).is_file(), f"The method's file, {home}, does not exist.")
-        return _file_module(Path(home).resolve(), Path(home).read_bytes())
-    # `python -m` looks in the working folder by itself, but the installed command does not.
+def _import(module: str) -> ModuleType:
+    if module.endswith(".py"):
+        require(Path(module).is_file(), f"The method's file, {module}, does not exist.")
+        return _file_module(Path(module).resolve(), Path(module).read_bytes())
+    # `python -m` searches the working directory, but the installed command does not.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return importlib.import_module(home)
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UserError(f"Cannot import the method's module {home}: {error}") from error
+        raise UserError(f"Cannot import the method's module {module}: {error}") from error
 
 
 @functools.cache

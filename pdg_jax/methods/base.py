@@ -20,7 +20,7 @@ Outcome = tuple[Float[Array, ""], State, dict[str, Array]]
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class FeatureSource:
-    """The very backbone and images from which a batch's `features` were computed."""
+    """The backbone and images from which a batch's `features` were computed. They are compared by identity."""
 
     backbone: Any
     images: Any
@@ -29,16 +29,16 @@ class FeatureSource:
 class Batch(NamedTuple):
     """The images of one step, on all devices together.
 
-    With balanced sampling its rows come domain by domain, as many from each.
+    With balanced sampling its rows are ordered by domain, with the same number from each.
 
     Attributes:
         images: Standardised for the backbone.
         labels: Each image's class, counted from 0.
         domains: Each image's source domain, counted from 0; for a method that discovers its domains, its cluster.
-        keys: A random key for each image. What is drawn from these does not depend on how the batch is split.
+        keys: A random key for each image. Draws from these do not depend on how the batch is split.
         extras: Whatever `Method.prepare` adds, with one row for each image.
-        features: The prompt-free features, if MIRO has had to compute them already. Read them through `forward`,
-            which knows whether they are still those of `images`.
+        features: The prompt-free features, if MIRO has already computed them. Read them through `forward`,
+            which recomputes them if `images` have changed.
         feature_source: Internal.
 
     Example:
@@ -59,11 +59,11 @@ class Batch(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What a model says of a batch of images.
+    """A model's outputs for a batch of images.
 
     Attributes:
         logits: (images, classes), not calibrated.
-        features: (images, width): what the head saw.
+        features: (images, width): the head's input.
         domain_weights: (images, domains): the adapter's weight for each source domain or cluster, if there is one.
 
     Example:
@@ -81,7 +81,7 @@ class Prediction(NamedTuple):
 class Discovery:
     """When and how the training images are clustered into domains. Blocks count from 1, and epochs from 0.
 
-    AUTO for the clusters or the block, and "auto" for the statistic, are settled before the first step.
+    AUTO for the clusters or the block, and "auto" for the statistic, are resolved before the first step.
     """
 
     clusters: int
@@ -150,7 +150,7 @@ class Method:
         return None
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        """Further Flax NNX modules, which become attributes of the model."""
+        """Additional Flax NNX modules, which become attributes of the model."""
         return {}
 
     def group(self, parameter: str) -> str:
@@ -163,7 +163,7 @@ class Method:
         return {}
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
-        """Work on the whole batch, such as mixing, before it may be cut into slices."""
+        """Transforms the whole batch, as mixup does, before gradient accumulation splits it into slices."""
         return batch
 
     def resets_optimizer(self, task: Task, step: Array) -> Array | bool:
@@ -175,7 +175,7 @@ class Method:
         return None
 
     def predict(self, model: Classifier, images: Images) -> Prediction:
-        """The model's answer for standardised images."""
+        """The model's prediction for standardised images."""
         features = model.backbone(images)
         return Prediction(model.head(features), features)
 
@@ -204,7 +204,7 @@ Loss = Callable[[Classifier, State, Batch, Array, Array], Outcome]
 
 
 def by_domain(rows: Shaped[Array, "batch *rest"], task: Task) -> Shaped[Array, "domains rows *rest"]:
-    """A balanced batch's rows as (domains, rows of each, ...)."""
+    """A balanced batch's rows as (domains, rows per domain, ...)."""
     return rows.reshape(task.domains, -1, *rows.shape[1:])
 
 

@@ -11,7 +11,7 @@ from pdg_jax.models.classifier import Classifier
 
 @dataclass(frozen=True)
 class ERM(Method):
-    """Cross-entropy. Balanced sampling counts the domains equally; pooled sampling is the fair control for PLDG."""
+    """Cross-entropy. Balanced sampling weights the domains equally; pooled sampling is the fair control for PLDG."""
 
     sliceable: ClassVar[bool] = True
     sampling: Literal["balanced", "pooled"] = "balanced"

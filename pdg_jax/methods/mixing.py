@@ -15,7 +15,7 @@ from pdg_jax.models.classifier import Classifier, Logits, Task
 
 
 class Mixture(NamedTuple):
-    """Row i is `share` of image i and the rest of its partner, whose label and domain come with it."""
+    """Row i is share * image i + (1 - share) * its partner. `labels` and `domains` are the partner's."""
 
     images: Images
     share: Float[Array, " batch"]
@@ -28,16 +28,16 @@ class Mixture(NamedTuple):
 
 
 def draw_ring(domains: int, key: Array) -> Int[Array, " domains"]:
-    """Each domain's successor in one random circle of them all."""
+    """Each domain's successor in a random cyclic order of all domains."""
     order = jax.random.permutation(key, domains)
     return jnp.zeros(domains, int).at[order].set(jnp.roll(order, -1))
 
 
 def draw_partners(domains: Int[Array, " batch"], key: Array) -> Int[Array, " batch"]:
-    """For each row, one drawn uniformly from the rows of other domains, or itself if there is none."""
-    foreign = domains[:, None] != domains
-    lots = jnp.where(foreign, jax.random.uniform(key, foreign.shape), -1)
-    return jnp.where(foreign.any(1), lots.argmax(1), jnp.arange(len(domains)))
+    """For each row, a partner drawn uniformly from the rows of other domains, or itself if there is none."""
+    other_domain = domains[:, None] != domains
+    scores = jnp.where(other_domain, jax.random.uniform(key, other_domain.shape), -1)
+    return jnp.where(other_domain.any(1), scores.argmax(1), jnp.arange(len(domains)))
 
 
 def draw_share(alpha: float, key: Array) -> Float[Array, ""]:
@@ -64,10 +64,10 @@ class Mixup(Method):
 
     def prepare(self, batch: Batch, task: Task, key: Array) -> Batch:
         ring_key, share_key = jax.random.split(key)
-        each = len(batch.labels) // task.domains
-        partners = (draw_ring(task.domains, ring_key)[:, None] * each + jnp.arange(each)).ravel()
+        rows = len(batch.labels) // task.domains
+        partners = (draw_ring(task.domains, ring_key)[:, None] * rows + jnp.arange(rows)).ravel()
         shares = jax.random.beta(share_key, self.alpha, self.alpha, (task.domains,))
-        mixture = mix(batch, partners, jnp.repeat(shares, each))
+        mixture = mix(batch, partners, jnp.repeat(shares, rows))
         return batch._replace(images=mixture.images, extras=mixture)
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:

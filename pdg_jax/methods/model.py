@@ -21,13 +21,13 @@ from pdg_jax.models.vit import ViT
 
 
 def keys_of(seed: int) -> tuple[Array, Array]:
-    """For initialisation, and for the steps."""
+    """Two random keys: one for initialisation, and one for the training steps."""
     first, second = jax.random.split(jax.random.key(seed))
     return first, second
 
 
 def rngs_for(key: Array, part: str) -> nnx.Rngs:
-    """Each part of a model has its own stream, so that all methods start from the same backbone and head."""
+    """Each part of a model has its own random stream, so that all methods start from the same backbone and head."""
     return nnx.Rngs(jax.random.fold_in(key, ("backbone", "head", "method", "lora").index(part)))
 
 
@@ -37,7 +37,7 @@ class Model(Classifier):
     Attributes:
         backbone: From standardised images to features.
         head: From features to logits.
-        method: The `Method` that trains it and predicts with it. That method's modules are further attributes.
+        method: The `Method` that trains it and predicts with it. That method's modules are attributes too.
         task: Has `classes`, `domains` and `width`.
 
     Example:
@@ -62,7 +62,7 @@ class Model(Classifier):
         return self.predict(images).logits
 
     def predict(self, images: Images) -> Prediction:
-        """The same, with the features and the adapter's weights."""
+        """The logits of the same images, with the features and the adapter's weights."""
         require(
             jax.numpy.issubdtype(images.dtype, jax.numpy.floating),
             f"The model takes float images in 0..1, and these are {images.dtype}. Divide bytes by 255.",
@@ -72,7 +72,7 @@ class Model(Classifier):
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that a `Model` on one of our backbones is, apart from its arrays."""
+    """Everything that defines a `Model` on a built-in backbone, apart from its arrays."""
 
     architecture: AnyArchitecture
     method: Method
@@ -83,7 +83,7 @@ class ModelSpec:
     evaluating: bool = False
 
     def build(self, key: Array, pretrained: Params | None = None) -> Model:
-        """The backbone has the parameters `pretrained`, or is drawn."""
+        """The backbone has the parameters `pretrained`, or is initialised at random."""
         if pretrained:
             backbone = backbone_binder(self.architecture, self.kernels)(pretrained)
         else:

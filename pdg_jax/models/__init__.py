@@ -1,1 +1,1 @@
-"""The networks: a ViT, the prompt modules, and the classifier that holds them."""
+"""The networks: a ViT, a ResNet, the prompt modules, and the classifier that holds them."""

@@ -7,10 +7,11 @@ Every scale and shift of the activations moves into a neighbouring dense layer, 
     the values' bias passes through attention unchanged, since its weights sum to 1, and joins the output's bias
     the keys' bias adds the same to each of a query's scores, which the softmax ignores
 
-The last two do not hold everywhere: a norm after the attention needs the values' bias, and rotary positions the keys'.
+The last two have exceptions: a norm after the attention needs the values' bias, and rotary positions need the keys'.
 
-Their gradients then come from the kernels' gradients, with no pass over the activations. The backward pass keeps only
-u, which the dense layer needs anyway, so the matrix products can add to the residual stream in place.
+The gradients of the scales and shifts then come from the kernels' gradients, with no pass over the activations. The
+backward pass keeps only u, which the dense layer needs anyway, so the matrix products can add to the residual stream
+in place.
 """
 
 import functools
@@ -80,7 +81,7 @@ def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
 
 
 def _shifted_bias(shift: Any, layer: Any) -> Array:
-    """The bias with which `layer` gives for x what it gave for x + shift."""
+    """The bias b' for which x W + b' = (x + shift) W + b, where W and b are those of `layer`."""
     bias = (shift[:, None] * layer.kernel[...]).sum(0)
     return bias if layer.bias is None else bias + layer.bias[...]
 
@@ -102,7 +103,7 @@ def _standardise(x: Array, epsilon: float, dtype: str) -> Array:
 
 @_standardise.defjvp
 def _standardise_derivative(epsilon: float, dtype: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """In terms of the output alone. Without the barrier, XLA keeps the input and computes the output again from it."""
+    """Needs only the output. Without the barrier, XLA would keep the input and recompute the output from it."""
     unit, inverse = jax.lax.optimization_barrier(standardise_tokens(primals[0], epsilon, dtype))
     wide, change = unit.astype(jnp.float32), tangents[0].astype(jnp.float32)
     change = change - change.mean(-1, keepdims=True) - wide * (wide * change).mean(-1, keepdims=True)

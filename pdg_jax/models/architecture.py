@@ -1,4 +1,4 @@
-"""What a backbone is, apart from its weights: a ViT's `Architecture`, or a `ResNetArchitecture`."""
+"""The description of a backbone, without its weights: a ViT's `Architecture`, or a `ResNetArchitecture`."""
 
 import dataclasses
 import math
@@ -19,9 +19,9 @@ SIZES = {"mini": (64, 3, 4), "Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 1
 Pooling = Literal["class", "mean", "mean_then_norm", "class_and_mean", "attention"]
 
 
-def _added(default: Any) -> Any:
-    """A field that is stored only when it departs from its default, so that older files describe one model alike."""
-    return dataclasses.field(default=default, metadata={"added": True})
+def _optional(default: Any) -> Any:
+    """A field that `to_json` omits at its default. Stored digests cover that JSON, so new fields must not alter it."""
+    return dataclasses.field(default=default, metadata={"optional": True})
 
 
 class _Standardising:
@@ -59,24 +59,24 @@ class Architecture(_Standardising):
     std: tuple[float, ...] = IMAGENET_STD
     # How the library that the weights came from resizes position embeddings.
     antialias_positions: bool = True
-    resize_positions: Literal["bicubic", "bilinear"] = _added("bicubic")
+    resize_positions: Literal["bicubic", "bilinear"] = _optional("bicubic")
 
-    class_token: bool = _added(True)
-    pooling: Pooling = _added("class")  # noqa: RUF009
+    class_token: bool = _optional(True)
+    pooling: Pooling = _optional("class")  # noqa: RUF009
     # Whether there is a table of position embeddings.
-    learned_positions: bool = _added(True)
+    learned_positions: bool = _optional(True)
     # Rotary positions; see `models.rotary`.
-    rotary: Literal["none", "dinov3", "eva02"] = _added("none")
-    rotary_base: float = _added(0.0)
+    rotary: Literal["none", "dinov3", "eva02"] = _optional("none")
+    rotary_base: float = _optional(0.0)
     # EVA-02 scales the patches' coordinates to a grid of this side. 0 leaves them as they are.
-    rotary_grid: int = _added(0)
+    rotary_grid: int = _optional(0)
     # False where `qkv_bias` gives a bias to the queries and the values only, as in BEiT.
-    key_bias: bool = _added(True)
+    key_bias: bool = _optional(True)
     # down(activation(gate(x)) * up(x)). With SiLU, that is SwiGLU.
-    gated_mlp: bool = _added(False)
-    # A further LayerNorm before the last layer of the attention, or of the MLP.
-    attention_norm: bool = _added(False)
-    mlp_norm: bool = _added(False)
+    gated_mlp: bool = _optional(False)
+    # An extra LayerNorm before the last layer of the attention, or of the MLP.
+    attention_norm: bool = _optional(False)
+    mlp_norm: bool = _optional(False)
 
     def __post_init__(self) -> None:
         below = max(self.grid, 1) * self.patch_size
@@ -103,7 +103,7 @@ class Architecture(_Standardising):
 
     @property
     def leading_tokens(self) -> int:
-        """Those before the patches."""
+        """The number of tokens before the patches."""
         return self.class_token + self.registers
 
     @property
@@ -128,7 +128,7 @@ class Architecture(_Standardising):
         return {
             each.name: getattr(self, each.name)
             for each in dataclasses.fields(self)
-            if not (each.metadata.get("added") and getattr(self, each.name) == each.default)
+            if not (each.metadata.get("optional") and getattr(self, each.name) == each.default)
         }
 
     @classmethod
@@ -140,13 +140,13 @@ class Architecture(_Standardising):
 class ResNetArchitecture(_Standardising):
     """A 7 x 7 stem and a max pool, then stages of residual blocks. Each stage but the first halves the side."""
 
-    # For each stage, its number of blocks and the channels that they put out.
+    # For each stage, its number of blocks and their output channels.
     blocks: tuple[int, ...]
     widths: tuple[int, ...]
     # For each stage, the channels inside its bottleneck blocks. Empty for basic blocks, which are two 3 x 3 layers.
     inner_widths: tuple[int, ...] = ()
     stem_width: int = 64
-    # Of a bottleneck's 3 x 3 layer; above 1 in ResNeXt.
+    # The number of groups in a bottleneck's 3 x 3 convolution; above 1 in ResNeXt.
     groups: int = 1
     image_size: int = 224
     mean: tuple[float, ...] = IMAGENET_MEAN

@@ -1,7 +1,7 @@
-"""A Flax module's arrays as flat dictionaries, and the way back.
+"""A Flax module's arrays as flat dictionaries, and modules rebuilt from such dictionaries.
 
-Their names are dotted paths, such as "backbone.blocks.0.query.kernel". Stored files use the same names, so they depend
-on no class of Flax.
+Their names are dotted paths, such as "backbone.blocks.0.query.kernel". Stored files use the same names, so they do not
+depend on Flax's classes.
 """
 
 from collections.abc import Mapping
@@ -24,12 +24,12 @@ def arrays_of(module: nnx.Module, kind: nnx.filterlib.Filter) -> Params:
 
 
 def parameters(module: nnx.Module) -> Params:
-    """What gradients train."""
+    """The arrays that gradients train."""
     return arrays_of(module, nnx.Param)
 
 
 def variables(module: nnx.Module) -> Params:
-    """What the module updates by itself, such as BatchNorm's statistics. Random streams are not kept: see `Binder`."""
+    """The other arrays, such as BatchNorm's statistics, except for random streams: see `Binder`."""
     return arrays_of(module, nnx.Not((nnx.Param, nnx.RngState)))
 
 
@@ -44,7 +44,7 @@ class Binder:
     def __call__(self, arrays: Mapping[str, Any], key: Array | None = None) -> Any:
         """A copy with these parameters and variables; others in `arrays` are ignored.
 
-        Its random streams, such as Dropout's, start from `key`. So they need no place in a checkpoint.
+        Its random streams, such as Dropout's, start from `key`, so checkpoints need not store them.
         """
         flat = [
             (path, _restarted(variable, index, key) if isinstance(variable, nnx.RngState) else arrays[_dotted(path)])

@@ -1,4 +1,4 @@
-"""What a method may ask of a backbone. Any Flax NNX module that has these members is one."""
+"""The interface of a backbone. Any Flax NNX module that has these members is one."""
 
 from typing import Protocol, runtime_checkable
 
@@ -11,7 +11,7 @@ from pdg_jax.models.taps import tap
 Images = Float[Array, "batch height width 3"]
 Tokens = Float[Array, "batch tokens width"]
 Features = Float[Array, "batch width"]
-# One for each image, or one for all.
+# One prompt for each image, or one for all images.
 Prompt = Float[Array, "*batch length width"]
 
 

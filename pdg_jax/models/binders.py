@@ -1,4 +1,4 @@
-"""From an architecture of either kind, and its arrays, to the Flax module."""
+"""Builds the Flax module of a ViT or a ResNet from its architecture and arrays."""
 
 import functools
 

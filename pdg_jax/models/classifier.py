@@ -17,7 +17,7 @@ Logits = Float[Array, "batch classes"]
 
 @dataclass(frozen=True)
 class Task:
-    """The facts of a run that a method may depend on."""
+    """The properties of a run that a method may depend on."""
 
     classes: int
     domains: int
@@ -26,9 +26,9 @@ class Task:
     lr: float = 0.0
     steps_per_epoch: int = 1
     class_weights: tuple[float, ...] = ()
-    # The parameters that the optimiser leaves alone.
+    # The parameters that the optimiser does not update.
     frozen: frozenset[str] = frozenset()
-    # Of the backbone's tokens, and so of a prompt, where that is not the features' `width`.
+    # The width of the backbone's tokens, and so of a prompt. None means `width`, the width of the features.
     token_width: int | None = None
 
     def cross_entropy(self, logits: Logits, labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
@@ -38,7 +38,7 @@ class Task:
 
 
 class Classifier(nnx.Module):
-    """A `Backbone`, a linear head, and a method's own modules as further attributes."""
+    """A `Backbone`, a linear head, and a method's own modules as extra attributes."""
 
     def __init__(self, backbone: Any, task: Task, dropout_rate: float, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
@@ -51,5 +51,5 @@ class Classifier(nnx.Module):
         return dropout(features, self.dropout_rate, keys, draw)
 
     def __getattr__(self, name: str) -> Any:
-        """Tells type checkers that there are further attributes, and a method's author which one is absent."""
+        """Tells type checkers that there are extra attributes, and tells a method's author which one is missing."""
         raise AttributeError(f"The model has no {name!r}. A method adds its own modules in `modules`.")

@@ -40,7 +40,7 @@ def _native(x: FeatureMap, kernel: Kernel, stride: int, kernels: Kernels) -> Fea
 
 
 def _by_products(x: FeatureMap, kernel: Kernel, stride: int, kernels: Kernels) -> FeatureMap:
-    """The same result, as the sum of one matrix product for each place in the window."""
+    """The same result, as the sum of one matrix product for each position in the kernel."""
     side, _, inputs, outputs = kernel.shape
     groups, windows = x.shape[3] // inputs, _windows(x, side, stride)
     if groups == 1:
@@ -67,7 +67,7 @@ def _differentiate_by_products(
 
 
 def _windows(x: FeatureMap, side: int, stride: int) -> list[FeatureMap]:
-    """For each place in a square window, row by row, what the window sees there as it slides over the padded map."""
+    """For each position in the kernel, row by row, the strided slice of the padded map that it multiplies."""
     batch, height, width, channels = x.shape
     if side > 1:
         x = jnp.pad(x, ((0, 0), (side // 2, side // 2), (side // 2, side // 2), (0, 0)))

@@ -22,18 +22,18 @@ AXES = ("data", "fsdp")
 
 @dataclass(frozen=True)
 class Kernels:
-    """Choices that change speed and memory, and results by rounding only."""
+    """Choices that affect speed and memory, and change results only by rounding."""
 
-    # Of the large products' inputs and results.
+    # The dtype of the inputs and results of the large matrix products.
     dtype: Literal["float32", "bfloat16"] = "float32"
-    # "xla" takes the padded route of "cudnn" on any device.
+    # "xla" runs the same padded code path as "cudnn", but on any device.
     attention: Literal["matmul", "cudnn", "xla"] = "matmul"
     remat: bool = False
     # bfloat16 for a CPU: `dtype` stays float32, and only a dense layer's two inputs are rounded.
     narrow_inputs: bool = False
-    # Of the tokens that pass from block to block.
+    # The dtype of the residual stream.
     residual: Literal["float32", "bfloat16"] = "float32"
-    # See `models.affines`. It trades work on activations for work on weights, which pays at an accelerator's batch.
+    # See `models.affines`. It trades work on activations for work on weights, which pays off with large batches.
     absorb_affines: bool = False
     # For a CPU: a convolution's gradients are computed by matrix products. See `models.convolution`.
     product_gradients: bool = False
@@ -46,7 +46,7 @@ class Kernels:
 
     @property
     def precision(self) -> jax.lax.Precision | None:
-        """Left to itself, a GPU rounds the inputs of a float32 product."""
+        """By default, a GPU would round the inputs of a float32 product to TF32."""
         return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
 
     def product(self, equation: str, left: Array, right: Array) -> Array:
@@ -65,7 +65,7 @@ FULL_PRECISION = Kernels()
 
 
 def _devices() -> int:
-    """Over how many devices the batch that is being traced is split."""
+    """The number of devices over which the batch being traced is sharded."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.size if mesh.axis_names == AXES else 1
 
@@ -75,12 +75,12 @@ def _can_split(x: Array) -> bool:
 
 
 def gathered(weight: Array) -> Array:
-    """A weight whole on every device, for the moment of its use. Without FSDP it already is."""
+    """All-gathers a weight that FSDP has sharded, just before it is used."""
     return jax.lax.with_sharding_constraint(weight, PartitionSpec()) if _devices() > 1 else weight
 
 
 def split_by_rows(x: Array) -> Array:
-    """Keeps each row on its device. Otherwise XLA may follow FSDP's weights, and exchange activations."""
+    """Keeps each row on its device. Otherwise XLA may shard activations like FSDP's weights, and exchange them."""
     return jax.lax.with_sharding_constraint(x, PartitionSpec(AXES)) if _can_split(x) else x
 
 
@@ -117,8 +117,8 @@ def attend(
         fused = functools.partial(_fused_attention, length=length, implementation=kernels.attention)
         if not _can_split(query):
             return fused(query, key, value)
-        # Each device attends within its own rows. Left to partition cuDNN's call, JAX would write a callback's
-        # address into the program, which would then never be found in the compilation cache.
+        # Each device attends within its own rows. If JAX partitioned the cuDNN call itself, it would write a
+        # callback's address into the program, which would then always miss the compilation cache.
         rows = PartitionSpec(AXES)
         return jax.shard_map(fused, in_specs=rows, out_specs=rows, check_vma=False)(query, key, value)
     query, key, value = (x.swapaxes(1, 2) for x in (query, key[:, :length], value[:, :length]))
@@ -163,25 +163,24 @@ def attend_once(
     key_kernel, value_kernel = (
         gathered(each.astype(kernels.dtype)).reshape(-1, *query.shape[1:]) for each in (key_kernel, value_kernel)
     )
-    sought = kernels.product("bhd,ihd->bhi", query / math.sqrt(query.shape[-1]), key_kernel)
-    scores = kernels.product("bhi,bki->bhk", sought, tokens).astype(jnp.float32)
+    projected = kernels.product("bhd,ihd->bhi", query / math.sqrt(query.shape[-1]), key_kernel)
+    scores = kernels.product("bhi,bki->bhk", projected, tokens).astype(jnp.float32)
     if length < tokens.shape[1]:
         scores = jnp.where(jnp.arange(tokens.shape[1]) < length, scores, -jnp.inf)
     weights = jax.nn.softmax(scores)
     return kernels.product("bhi,ihd->bhd", kernels.product("bhk,bki->bhi", weights, tokens), value_kernel)
 
 
-_ACTIVATIONS = {
-    # `jax.nn.gelu` computes the exact form with erfc, which is several times slower on a CPU.
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2))),
-    "gelu_tanh": lambda x: jax.nn.gelu(x, approximate=True),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "silu": lambda x: x * jax.nn.sigmoid(x),
-}
-
-
 def activate(x: Array, name: str) -> Array:
-    return _ACTIVATIONS[name](x.astype(jnp.float32)).astype(x.dtype)
+    wide = x.astype(jnp.float32)
+    if name == "quick_gelu":
+        return (wide * jax.nn.sigmoid(1.702 * wide)).astype(x.dtype)
+    if name == "silu":
+        return (wide * jax.nn.sigmoid(wide)).astype(x.dtype)
+    if name == "gelu_tanh":
+        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    # `jax.nn.gelu` computes the exact form with erfc, which is several times slower on a CPU.
+    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
 
 
 def standardise_tokens(x: Array, epsilon: float, dtype: str = "float32") -> tuple[Array, Array]:

@@ -65,7 +65,7 @@ class Perceptron(nnx.Module):
 def dropout(x: Array, rate: float, keys: Array, draw: int) -> Array:
     """Draws each row's mask from that row's key, so that slicing or sharding the batch changes nothing.
 
-    Uses of the same keys get different masks by their `draw`.
+    Calls with the same keys get different masks if their `draw` differs.
     """
     if rate == 0:
         return x

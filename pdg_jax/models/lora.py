@@ -27,7 +27,7 @@ class LowRank(nnx.Module):
 
 
 class LoRA(nnx.Module):
-    """W + AB, with no scale. A starts normal with deviation 1 / rank, and B at zero."""
+    """W + AB, with no scale factor. A starts normal with standard deviation 1 / rank, and B at zero."""
 
     def __init__(self, architecture: Architecture, rank: int, rngs: nnx.Rngs) -> None:
         self.blocks = nnx.List[Any]()

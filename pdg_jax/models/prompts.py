@@ -13,7 +13,7 @@ AdapterScores = Float[Array, "batch domains length"]
 
 
 class PromptTokens(nnx.Module):
-    """Free tokens for each domain."""
+    """A directly learned prompt for each domain."""
 
     def __init__(self, domains: int, length: int, width: int, rngs: nnx.Rngs) -> None:
         self.tokens = normal(rngs, (domains, length, width))
@@ -50,7 +50,7 @@ def adapt(
 
 
 def weight_loss(scores: AdapterScores, domains: Int[Array, " batch"]) -> Float[Array, ""]:
-    """Binary cross-entropy of every softmax weight against "this is the image's domain". Not the categorical one."""
+    """L_w: the binary, not categorical, cross-entropy of each softmax weight against the one-hot domain."""
     count = scores.shape[1]
     if count == 1:
         return jnp.zeros(())

@@ -22,7 +22,7 @@ EPSILON = 1e-5
 
 
 class StoredStatistic(nnx.Variable):
-    """Comes with the pretrained weights, and never changes."""
+    """A BatchNorm statistic that comes with the pretrained weights and never changes."""
 
 
 class ConvNorm(nnx.Module):

@@ -1,4 +1,4 @@
-"""The shapes of a ResNet's layers, from which both the module and the table of foreign tensors are made."""
+"""The shapes of a ResNet's layers, from which both the module and the table for weight conversion are built."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

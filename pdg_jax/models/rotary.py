@@ -1,6 +1,6 @@
-"""Rotary positions in two dimensions: a patch's query and key are turned by angles that follow its row and column.
+"""Rotary positions in two dimensions: a patch's query and key are rotated by angles that follow its row and column.
 
-A head of size d has d / 2 pairs of channels. Half of the pairs turn with the row and half with the column, by
+A head of size d has d / 2 pairs of channels. Half of the pairs rotate with the row and half with the column, by
 
     angle[k] = coordinate / base^(k / (d / 4)),    k < d / 4
 

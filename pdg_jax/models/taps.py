@@ -1,9 +1,9 @@
-"""Named points in a backbone's pass, at which heat maps read values and gradients.
+"""Named points in a backbone's forward pass, at which heat maps read values and gradients.
 
 With no listener, `tap` returns its value and leaves nothing in the compiled program. The names are:
 
     images        the backbone's input
-    prompt        the prompt, as it joins the tokens
+    prompt        the prompt, as it is appended to the tokens
     block         the number of the block that is about to run
     normed        a block's tokens after its first norm
     attention     the softmax's weights, (batch, heads, queries, keys)
@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
-# Takes a tap's name and value, and returns the value with which the pass goes on.
+# Takes a tap's name and value, and returns the value with which the pass continues.
 Listener = Callable[[str, Any], Any]
 
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)

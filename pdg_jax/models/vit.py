@@ -1,4 +1,4 @@
-"""A pre-norm vision transformer that accepts prompt tokens. Every family is this one, with its own `Architecture`."""
+"""A pre-norm vision transformer that accepts prompt tokens. An `Architecture` configures it for each family."""
 
 import functools
 from typing import Any
@@ -60,7 +60,7 @@ class Block(nnx.Module):
 
     def _attend_from_class(self, layers: Any, normed: Tokens, length: int, kernels: Kernels) -> Tokens:
         if self.architecture.rotary != "none":
-            # Each key is turned by its own angle, so all of them must be computed.
+            # Each key is rotated by its own angle, so all of them must be computed.
             return self._attend(layers, normed, length, kernels)[:, :1]
         query = _by_head(layers.query(normed[:, 0], kernels), self.architecture)
         attended = attend_once(query, normed, layers.key.kernel[...], layers.value.kernel[...], length, kernels)
@@ -108,7 +108,7 @@ def _add_branch(tokens: Tokens, branch: Tokens, scale: nnx.Param | None) -> Toke
 
 
 class ViT(nnx.Module):
-    """A `TokenBackbone`. Its pass is cut in two, `embed` and `encode`, so that several passes share the embedding."""
+    """A `TokenBackbone`. Its pass is split into `embed` and `encode`, so that several passes share the embedding."""
 
     def __init__(self, architecture: Architecture, rngs: nnx.Rngs, kernels: Kernels = FULL_PRECISION) -> None:
         width = architecture.width
@@ -179,7 +179,7 @@ class ViT(nnx.Module):
         return tap("output", tokens) if stop == self.depth else tokens
 
     def encode(self, tokens: Tokens, prompt: Prompt | None = None, start: int = 0) -> Features:
-        """The image's features. The prompt joins before block `start`, with no position of either kind."""
+        """The image's features. The prompt is appended before block `start`, with no learned or rotary position."""
         class_only = self.architecture.pooling == "class"
         return self.pool(self.advance(with_prompt(tokens, prompt), start, self.depth, class_only))
 
@@ -210,5 +210,5 @@ class ViT(nnx.Module):
 
 @functools.lru_cache(maxsize=8)
 def vit_binder(architecture: Architecture, kernels: Kernels = FULL_PRECISION) -> Binder:
-    """From parameters to a ViT. Tracing its initialisation takes long, so that is done once."""
+    """From parameters to a ViT. Cached, because tracing the initialisation is slow."""
     return Binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))

@@ -10,12 +10,12 @@ from pdg_jax.methods.base import Method
 
 log = logging.getLogger(__name__)
 
-CPU_BATCH, ACCELERATOR_BATCH, FEWEST_PER_DEVICE = 24, 64, 4
-# With no budget given: this many epochs, within these numbers of steps. From scratch, ten times as many.
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 5, 150, 5000
-# From a warm start, many small steps did better than few large ones on the same images; see docs/results.md.
+CPU_BATCH, ACCELERATOR_BATCH, MIN_PER_DEVICE = 24, 64, 4
+# With no budget given: this many epochs, clipped to these numbers of steps. From scratch, ten times as many.
+EPOCHS, MIN_STEPS, MAX_STEPS = 5, 150, 5000
+# After a warm start, many small batches scored better than a few large ones over the same number of images.
 WANTED_STEPS, SMALLEST_BATCH = 600, 6
-# A budget that all methods share has this many images of each domain in a batch, which is the most that ours need.
+# A budget shared by all methods puts this many images of each domain in a batch. No built-in method needs more.
 SHARED_ROWS = 2
 
 
@@ -30,28 +30,28 @@ def budget(
     if train.batch_size == AUTO:
         require(
             not shared or rows <= SHARED_ROWS,
-            f"This method needs {rows} images of each domain in a batch, and train.budget={train.budget} promises "
+            f"This method needs {rows} images of each domain in a batch, and train.budget={train.budget} guarantees "
             f"{SHARED_ROWS}. Set train.batch_size={rows * pools}, or more.",
         )
         rows = SHARED_ROWS if shared else rows
     unit = math.lcm(pools, layout.size)
     if train.batch_size == AUTO:
-        usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, FEWEST_PER_DEVICE * layout.size)
+        usual = CPU_BATCH if layout.platform == "cpu" else max(ACCELERATOR_BATCH, MIN_PER_DEVICE * layout.size)
         batch = _multiple_of(unit, usual, at_least=rows * pools)
     else:
         batch = _given_batch(train.batch_size, method, pools, layout)
     epoch = steps_per_epoch(images, batch)
     if train.steps != AUTO or train.epochs != AUTO:
         return batch, train.steps if train.steps != AUTO else train.epochs * epoch
-    steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, FEWEST_STEPS), MOST_STEPS)
+    steps = (1 if pretrained else 10) * min(max(EPOCHS * epoch, MIN_STEPS), MAX_STEPS)
     if may_shrink_batch(train, method, pretrained):
-        seen = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
-        small = _multiple_of(unit, seen // WANTED_STEPS, at_least=max(SMALLEST_BATCH, rows * pools))
+        total = max(EPOCHS * images, WANTED_STEPS * SMALLEST_BATCH)
+        small = _multiple_of(unit, total // WANTED_STEPS, at_least=max(SMALLEST_BATCH, rows * pools))
         if small < batch:
-            batch, steps, epoch = small, seen // small, steps_per_epoch(images, small)
+            batch, steps, epoch = small, total // small, steps_per_epoch(images, small)
     if shared:
         return batch, steps
-    # The budget is for the prompts, so any plain ERM before them comes on top.
+    # The budget counts steps with prompts, so any steps of plain ERM before them are added.
     steps += erm_steps(method, epoch)
     # A clustering in the last epoch would leave next to nothing to average, so the run ends before it, unless it
     # is the only one.
@@ -61,9 +61,9 @@ def budget(
 
 def may_shrink_batch(train: TrainConfig, method: Method, pretrained: bool) -> bool:
     """Whether small data get a smaller batch. A loss that compares the rows of a batch needs all of them."""
-    left_open = train.batch_size == train.steps == train.epochs == AUTO
+    automatic = train.batch_size == train.steps == train.epochs == AUTO
     wanted = train.warm_start and method.sliceable if train.budget == "auto" else train.budget == "small_batch"
-    return left_open and pretrained and wanted
+    return automatic and pretrained and wanted
 
 
 def steps_per_epoch(images: int, batch: int) -> int:
@@ -105,12 +105,15 @@ def clustering_steps(method: Method, steps: int, epoch: int) -> list[int]:
 
 
 def erm_steps(method: Method, epoch: int) -> int:
-    """The updates that come before the first clustering, and so have no prompts."""
+    """The number of updates before the first clustering, which train as plain ERM."""
     discovery = method.discovery
     return min(discovery.epochs) * epoch if discovery and discovery.epochs else 0
 
 
 def averaging_start(method: Method, steps: int, epoch: int) -> int:
-    """Prompts that stood for other clusters must not be averaged in. Clusters that only a loss reads do no harm."""
+    """The step after which weight averaging may start: the last clustering, if the trained model keeps prompts.
+
+    Prompts of earlier clusters must not be averaged in. Clusters that only the loss reads do no harm.
+    """
     prompted = type(method.finished()) is not Method
     return max(clustering_steps(method, steps, epoch), default=0) if prompted else 0

@@ -21,19 +21,19 @@ from pdg_jax.scoring.sampling import sample
 
 log = logging.getLogger(__name__)
 
-# The probe sees about this many images, shared equally among the classes, but at least the second of each.
-PROBED_IMAGES, PROBED_OF_EACH_CLASS = 280, 20
+# The probe sees about this many images, shared equally among the classes, but at least 20 of each.
+PROBED_IMAGES, PROBED_PER_CLASS = 280, 20
 # If a flip swaps two classes, one's recall and the other's mirrored recall add up to at most 1. So a probe that cannot
 # reach well over a half says nothing about what a flip does.
-FEWEST_OF_A_CLASS, LEAST_RECALL = 10, 0.65
+MIN_PER_CLASS, MIN_RECALL = 10, 0.65
 # The share of a class's recognised images that the probe may miss once they are mirrored.
-MOST_LOST = 0.2
+MAX_LOST = 0.2
 
 
 def with_flips_settled(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
-    """Turns on horizontal flips where the preset leaves them open, and the data show that they keep the label."""
+    """Turns on horizontal flips if `data.flips` is auto and a linear probe shows that they keep the label."""
     data = experiment.settings.data
     if data.flips != "auto" or data.augmentation != "trivial" or data.benchmark or not weights.params:
         return experiment
@@ -54,10 +54,10 @@ def _unproven_classes(weights: Weights, dataset: Dataset, kernels: Kernels, layo
     """The classes that a probe on the backbone's features misses, in plain images or in mirrored ones."""
     names, architecture = dataset.manifest.classes, weights.architecture
     by_class = {label: dataset.train_rows[dataset.train_labels == label] for label in np.unique(dataset.train_labels)}
-    if rare := [names[label] for label, rows in by_class.items() if len(rows) < FEWEST_OF_A_CLASS]:
+    if rare := [names[label] for label, rows in by_class.items() if len(rows) < MIN_PER_CLASS]:
         return rare
-    of_each = max(PROBED_IMAGES // len(by_class), PROBED_OF_EACH_CLASS)
-    rows = np.sort(np.concatenate([sample(each, of_each) for each in by_class.values()]))
+    per_class = max(PROBED_IMAGES // len(by_class), PROBED_PER_CLASS)
+    rows = np.sort(np.concatenate([sample(each, per_class) for each in by_class.values()]))
     bind = backbone_binder(architecture, kernels)
 
     def embed(params: Params, images: Array) -> list[Array]:
@@ -69,10 +69,10 @@ def _unproven_classes(weights: Weights, dataset: Dataset, kernels: Kernels, layo
     )
     labels = dataset.labels[rows]
     examples = Examples(plain, labels, np.zeros(len(rows)), dataset.ties[rows])
-    right, right_mirrored = (each == labels for each in out_of_fold_predictions(examples, len(names), mirrored))
-    recalls = {label: (right[labels == label].mean(), right_mirrored[labels == label].mean()) for label in by_class}
+    plain_hits, mirrored_hits = (each == labels for each in out_of_fold_predictions(examples, len(names), mirrored))
+    recalls = {label: (plain_hits[labels == label].mean(), mirrored_hits[labels == label].mean()) for label in by_class}
     return [
         names[label]
         for label, (recall, mirrored_recall) in recalls.items()
-        if min(recall, mirrored_recall) < LEAST_RECALL or mirrored_recall < (1 - MOST_LOST) * recall
+        if min(recall, mirrored_recall) < MIN_RECALL or mirrored_recall < (1 - MAX_LOST) * recall
     ]

@@ -1,4 +1,4 @@
-"""What a run tells as it goes: `metrics.jsonl`, TensorBoard, and a progress bar."""
+"""A run's training log: `metrics.jsonl`, TensorBoard, and a progress bar."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """Takes up after step `done`. Lines that a broken run wrote after its last checkpoint are dropped."""
+    """Resumes after step `done`. Lines that an interrupted run wrote after its last checkpoint are dropped."""
 
     def __init__(self, run: Path, done: int, steps: int, batch_size: int) -> None:
         kept = [line for line in read_metrics(run) if line["step"] <= done]

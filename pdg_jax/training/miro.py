@@ -21,21 +21,21 @@ from pdg_jax.models.classifier import Classifier
 from pdg_jax.models.resnet import ResNet
 from pdg_jax.models.vit import ViT
 
-LEAST_VARIANCE, FIRST_VARIANCE = 1e-5, 0.1
+MIN_VARIANCE, INITIAL_VARIANCE = 1e-5, 0.1
 
 
 class Variances(nnx.Module):
-    """One for each layer and channel. A ResNet's narrower layers use the start of their rows."""
+    """A learned variance for each layer and channel. A ResNet's narrower layers use the start of their rows."""
 
     def __init__(self, architecture: AnyArchitecture) -> None:
         if isinstance(architecture, Architecture):
             shape = (1 + len(_quarters(architecture.depth)), architecture.width)
         else:
             shape = (1 + len(architecture.widths), max(architecture.stem_width, *architecture.widths))
-        self.variances = nnx.Param(jnp.full(shape, math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE)), jnp.float32))
+        self.variances = nnx.Param(jnp.full(shape, math.log(math.expm1(INITIAL_VARIANCE - MIN_VARIANCE)), jnp.float32))
 
     def __call__(self) -> Array:
-        return jax.nn.softplus(self.variances[...]) + LEAST_VARIANCE
+        return jax.nn.softplus(self.variances[...]) + MIN_VARIANCE
 
 
 def with_miro(method: Method, weight: float, pretrained: ViT | ResNet) -> Loss:
@@ -43,21 +43,21 @@ def with_miro(method: Method, weight: float, pretrained: ViT | ResNet) -> Loss:
 
     def penalised(model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         prompt = model.prompts()[batch.domains] if method.always_prompted else None
-        ours = _layers(model.backbone, batch.images, prompt)
-        theirs = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
-        penalty = jnp.stack([_penalty(*each) for each in zip(ours, theirs, model.miro(), strict=True)]).sum() / 2
+        current = _layers(model.backbone, batch.images, prompt)
+        initial = jax.lax.stop_gradient(_layers(pretrained, batch.images, None))
+        penalty = jnp.stack([_penalty(*each) for each in zip(current, initial, model.miro(), strict=True)]).sum() / 2
         if prompt is None:
-            # This saves the method a pass of its own.
+            # The method can reuse these features, which saves a forward pass.
             source = FeatureSource(model.backbone, batch.images)
-            batch = batch._replace(features=model.backbone.pool(ours[-1]), feature_source=source)
+            batch = batch._replace(features=model.backbone.pool(current[-1]), feature_source=source)
         value, state, metrics = method.loss(model, state, batch, step, key)
         return value + weight * penalty, state, metrics | {"miro": penalty}
 
     return penalised
 
 
-def _penalty(own: Array, first: Array, variances: Array) -> Array:
-    gaps = jnp.square(own - first).mean(range(own.ndim - 1))
+def _penalty(current: Array, initial: Array, variances: Array) -> Array:
+    gaps = jnp.square(current - initial).mean(range(current.ndim - 1))
     variances = variances[: len(gaps)]
     return (gaps / variances + jnp.log(variances)).mean()
 

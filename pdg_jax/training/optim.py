@@ -18,7 +18,7 @@ class Rates(NamedTuple):
 
 
 def rates_of(config: OptimConfig, names: Iterable[str], group_of: Callable[[str], str], depth: int) -> dict[str, Rates]:
-    """For each parameter that trains. One whose rate is 0 is left out, so it has no gradient and no moments."""
+    """The rates of each trainable parameter. One whose learning rate is 0 is omitted, and gets no gradient."""
     groups = {
         "backbone": Rates(config.lr, config.weight_decay),
         "head": Rates(config.head_lr, config.head_weight_decay),
@@ -48,7 +48,7 @@ def _layers_above(name: str, depth: int) -> int:
 
 
 def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
-    """The factor on every rate. It rises so that the last warm-up step has 1; then stays, or falls as a cosine to 0."""
+    """The factor on every learning rate: a linear warm-up to 1, and then a constant or a cosine decay to 0."""
     warmup = config.warmup_steps
     cosine = config.schedule == "cosine"
     rest = optax.cosine_decay_schedule(1.0, max(steps - warmup, 1)) if cosine else optax.constant_schedule(1.0)
@@ -58,7 +58,7 @@ def schedule(config: OptimConfig, steps: int) -> optax.Schedule:
 
 
 def create_optimizer(config: OptimConfig, rates: dict[str, Rates], steps: int) -> optax.GradientTransformationExtraArgs:
-    """As PyTorch's: AdamW decays the weights apart from the moments, and Adam and SGD add the decay to the gradient.
+    """As in PyTorch, AdamW's weight decay is decoupled, while Adam and SGD add the decay to the gradient.
 
     Biases, norms and embeddings decay too.
     """

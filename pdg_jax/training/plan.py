@@ -1,4 +1,4 @@
-"""Settling what a config leaves to the run: the batch, the budget and the rates."""
+"""Resolving a config's automatic settings: the batch size, the number of steps and the learning rates."""
 
 import dataclasses
 import logging
@@ -23,7 +23,7 @@ from pdg_jax.training.budget import CPU_BATCH, averaging_start, budget, erm_step
 
 log = logging.getLogger(__name__)
 
-# At a batch of CPU_BATCH or more. Below it they fall with its square root.
+# Learning rates for a batch of CPU_BATCH or more. For a smaller batch they scale with the square root of its size.
 BACKBONE_RATES = {"all": 5e-6, "attention": 2e-5, "lora": 5e-5}
 RESNET_RATE = 2e-5
 SCRATCH_RATE, WARM_HEAD_RATE, COLD_HEAD_RATE = 1e-3, 1e-4, 5e-4
@@ -34,7 +34,7 @@ Section = TypeVar("Section")
 def resolve(
     experiment: Experiment, dataset: Dataset, layout: Layout, architecture: AnyArchitecture | None = None
 ) -> Experiment:
-    """The experiment with a value for each AUTO outside `runtime` and `method`; by default, for a ViT."""
+    """The experiment with a value for each AUTO outside `runtime` and `method`. No architecture means a ViT."""
     resnet = isinstance(architecture, ResNetArchitecture)
     if resnet:
         check_needs_no_tokens(experiment)
@@ -112,12 +112,13 @@ def check_needs_no_tokens(experiment: Experiment) -> None:
 
 
 def _steps_between_evaluations(train: TrainConfig, steps: int) -> int:
-    """The recipe was measured with the whole average, so that is its only candidate unless a curve is asked for."""
+    """The recipe was tuned with the final weight average, so only that is evaluated unless a curve is needed."""
     needs_curve = train.patience or train.track_targets
     return steps if train.average == "moving" and not needs_curve else math.ceil(steps / 5)
 
 
 def _filled(section: Section, **values: float) -> Section:
+    """`section` with these values in the fields that are AUTO."""
     chosen = {name: value for name, value in values.items() if getattr(section, name) == AUTO}
     return dataclasses.replace(section, **chosen)  # type: ignore[type-var]
 
@@ -126,14 +127,14 @@ def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
     """`data.positive` in the classes' own spelling, after checking what else needs an order or a positive class."""
     data, positive = settings.data, positive_indices(settings.data.positive, classes)
     ordered = have_order(classes, bool(data.classes))
-    cure = f"List {listing(classes, 12)} from the lowest grade, as in --config.data.classes=none,mild,severe"
+    advice = f"List {listing(classes, 12)} from the lowest grade, as in --config.data.classes=none,mild,severe"
     require(
         ordered or settings.train.metric != "kappa",
-        f"train.metric=kappa needs the classes' order, which their names do not give. {cure}",
+        f"train.metric=kappa needs the classes' order, which their names do not give. {advice}",
     )
     require(
         data.classes or all_numbers(classes) or positive or data.group_rule != "worst",
-        f"data.group_rule=worst needs data.positive, or the classes' order. {cure}",
+        f"data.group_rule=worst needs data.positive, or the classes' order. {advice}",
     )
     return ",".join(classes[index] for index in positive)
 

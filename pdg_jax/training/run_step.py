@@ -1,7 +1,7 @@
-"""A run's step: `make_train_step`'s, with what a config puts around it.
+"""The training step of a run: that of `make_train_step`, extended by the options of a config.
 
 Before it come colour augmentation and each image's cluster; inside it, LoRA and MIRO; after it, weight averaging.
-A run whose prompts wait for its first clustering takes plain ERM's step until then.
+A run whose first clustering comes after step 0 trains as plain ERM until then.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ class RunState(TrainState):
     clusters: Array | None
     # The running mean of the finished model's arrays, where they change and `train.average` asks for it.
     average: Params
-    # For MIRO, the first values of the backbone's parameters that change.
+    # For MIRO, the initial values of the backbone's parameters that change.
     anchor: Params
 
 
@@ -44,14 +44,14 @@ CompiledStep = Callable[[RunState, dict[str, Array], Array], tuple[RunState, Met
 
 
 class RunStep:
-    """`settings` are resolved: nothing in them is left to choose. `examples` counts the training images."""
+    """`settings` must be resolved, with no AUTO left. `examples` counts the training images."""
 
     def __init__(self, spec: ModelSpec, settings: Settings, layout: Layout, examples: int) -> None:
         self.spec, self.settings, self.layout, self.examples = spec, settings, layout, examples
         self.method, self.architecture = spec.method, spec.architecture
         model = nnx.eval_shape(lambda shapes: self._build(jax.random.key(0), shapes), spec.backbone_shapes)
         rates = rates_of(settings.optim, parameters(model), self._group, self.architecture.depth)
-        require(rates or not self.method.takes_steps, "Every rate is 0, so nothing would be trained.")
+        require(rates or not self.method.takes_steps, "Every learning rate is 0, so nothing would be trained.")
         frozen = frozenset(parameters(model)) - {changed_by(name) for name in rates}
         frozen |= frozenset(arrays_of(model, StoredStatistic))
         self.task = model.task = dataclasses.replace(model.task, frozen=frozen)
@@ -87,7 +87,7 @@ class RunStep:
 
     def _initial_state(self, key: Array, given: Params) -> RunState:
         model = self._build(key, within("backbone", given))
-        params = {name: given.get(name, drawn) for name, drawn in parameters(model).items()}
+        params = {name: given.get(name, initial) for name, initial in parameters(model).items()}
         core = self.train_step.initial_state(params, variables(model))
         changing = {
             name: value
@@ -112,9 +112,9 @@ class RunStep:
         return self.layout.of_state(self.abstract_state)
 
     def initial_state(self, key: Array, given: Params) -> RunState:
-        """Made already sharded, so that no device ever holds all of it.
+        """The state is created sharded, so that no device ever holds all of it.
 
-        `given` replace drawn parameters. They include all of the backbone, or none of it.
+        `given` replace randomly initialised parameters. They include all of the backbone, or none of it.
         """
         return self._compiled_initial_state(key, self.layout.put_state(given))
 
@@ -153,15 +153,15 @@ class RunStep:
         return state, metrics
 
     def erm_update(self, state: RunState, batch: Batch, key: Array) -> tuple[RunState, Metrics]:
-        """A step before the first clustering. It is not averaged, and the prompts and the adapter do not even decay.
+        """A step before the first clustering. It is not averaged, and the prompts and the adapter get no weight decay.
 
         The last such step clears the optimiser. Adam's count would otherwise be too high for their empty moments, and
         their first updates several times too large.
         """
-        waiting = {name: value for name, value in state.params.items() if name.startswith(("prompts.", "adapter."))}
+        unused = {name: value for name, value in state.params.items() if name.startswith(("prompts.", "adapter."))}
         state, metrics = self.train_step.update(state, batch, key, self.loss(state, ERM()))
         optimizer = jax.tree.map(lambda moment: jnp.where(state.step == self.erm_steps, 0, moment), state.optimizer)
-        return state.replace(params=state.params | waiting, optimizer=optimizer), metrics
+        return state.replace(params=state.params | unused, optimizer=optimizer), metrics
 
     def compiled_after(self, done: int) -> CompiledStep:
         """The step that follows `done` updates."""

@@ -1,4 +1,4 @@
-"""What a run starts from: a backbone, a choice of how to cluster, and perhaps a fitted head."""
+"""The start of a run: its automatic clustering settings, and its first state with an optional warm-started head."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_p
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.training.run_step import RunState, RunStep
 
-MOST_FOR_CHOOSING = 2000
+MAX_IMAGES_FOR_CHOOSING = 2000
 
 
 def with_discovery_settled(
@@ -33,7 +33,7 @@ def with_discovery_settled(
         return experiment
     assert isinstance(architecture, Architecture)
     params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))
-    rows = sample(dataset.train_rows, MOST_FOR_CHOOSING)
+    rows = sample(dataset.train_rows, MAX_IMAGES_FOR_CHOOSING)
     embedder = Embedder(architecture, kernels, layout, candidate_views(plan, architecture.depth))
     features = embedder(layout.put_state(_in_model(params)), PlainImages(dataset.prepared.records, rows))
     chosen = choose(plan, features, dataset.labels[rows], seed, layout)
@@ -45,7 +45,7 @@ def _in_model(backbone: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dataset) -> RunState:
-    """`inherited` are an earlier model's head and prompts, if the run goes on from one."""
+    """`inherited` are an earlier model's head and prompts, in continued training."""
     settings, architecture = step.settings, step.architecture
     state = step.initial_state(keys_of(settings.seed)[0], _in_model(weights.params) | inherited)
     if not settings.train.warm_start:
@@ -53,7 +53,7 @@ def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dat
 
     def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
         model, pixels = step.train_step.bind(params), architecture.from_bytes(images)
-        # Prompts that are only drawn would add noise. Trained ones belong to the features that the head must read.
+        # Untrained prompts would only add noise, but trained ones are part of the features that the head reads.
         trained_prompts = any(name.startswith("prompts.") for name in inherited)
         return step.method.predict(model, pixels).features if trained_prompts else model.backbone(pixels)
 

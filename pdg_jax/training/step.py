@@ -30,7 +30,7 @@ Metrics = dict[str, Array]
 class TrainState(struct.PyTreeNode):
     """Everything that a step changes. It is a pytree of arrays, so Orbax can save it."""
 
-    # Updates done.
+    # The number of updates done.
     step: Array
     params: Params
     # Flax's other variables, such as BatchNorm's statistics.
@@ -56,7 +56,7 @@ def make_train_step(
         model: From `create_model`. The step does not change it.
         optimizer: Any Optax transformation. It is given a flat dictionary of parameters, with names such as
             "backbone.blocks.0.query.kernel" and "head.bias", which `optax.partition` can label.
-        trainable: Says by its name whether a parameter trains. By default, all that the method does not freeze.
+        trainable: Given its name, says whether a parameter trains. By default, all that the method does not freeze.
         seed: For dropout and mixing.
         fsdp: As `runtime.fsdp`: over how many devices to split the state.
         slice_size: As `runtime.slice_size`: how many images a device takes at once. -1 chooses.
@@ -112,7 +112,7 @@ class TrainStep:
             "Save memory with runtime.remat=True or runtime.fsdp instead.",
         )
         if not model.task.frozen:
-            # A method that steps by itself, as MLDG does, must know what to leave alone.
+            # A method that takes inner steps, as MLDG does, must know which parameters are frozen.
             model = nnx.clone(model)
             model.task = dataclasses.replace(model.task, frozen=frozenset(parameters(model)) - set(trainable))
         self._model, self._optimizer, self._trainable = model, optax.with_extra_args_support(optimizer), trainable
@@ -135,7 +135,7 @@ class TrainStep:
                 its own share of the rows.
             labels: Each image's class, counted from 0.
             domains: Each image's domain or cluster, counted from 0. Needed if the model has several. The baselines
-                that compare domains take the rows domain by domain, as many from each.
+                that compare domains need the rows ordered by domain, with the same number from each.
 
         Returns:
             The new state, and the loss and its terms by name. Reading these waits for the device.
@@ -149,7 +149,7 @@ class TrainStep:
         return model
 
     def _checked(self, images: Any, labels: Any, domains: Any) -> tuple[Any, np.ndarray, np.ndarray]:
-        """JAX would take an index past the end for the last one, without a word."""
+        """Validates a batch on the host, because JAX would silently clamp an index that is out of range."""
         images = images if isinstance(images, jax.Array) else np.asarray(images)
         require(
             images.ndim == 4 and images.shape[-1] == 3 and (images.dtype == np.uint8 or images.dtype.kind in "fV"),
@@ -223,7 +223,7 @@ class TrainStep:
     def gradients(
         self, state: TrainState, batch: Batch, key: Array, loss: Loss | None = None
     ) -> tuple[Params, TrainState, Metrics]:
-        """The gradients, the state with what the loss itself changed, and what to log."""
+        """The gradients, the state with any changes made by the loss, and the metrics to log."""
         loss = loss or self.method.loss
         prepare_key, key = jax.random.split(key)
         batch = self.method.prepare(batch, self.task, prepare_key)
@@ -271,7 +271,7 @@ class TrainStep:
         return 1
 
     def _changes_state(self, loss: Loss, state: TrainState, batch: Batch, key: Array) -> bool:
-        """Traces the loss once more, to see whether it hands back the very arrays that it was given."""
+        """Traces the loss once more, to see whether it returns the same array objects that it was given."""
         if not jax.tree.leaves(state.method) and not arrays_of(self._model, nnx.Not(nnx.Param)):
             return False
         changes = []
@@ -290,7 +290,7 @@ class TrainStep:
 
 
 def _reset_where(reset: ArrayLike, fresh: Any, old: Any) -> Any:
-    """An optimiser's state, started again if `reset`. A schedule goes on."""
+    """The `fresh` optimiser state if `reset`, and otherwise the `old`. A schedule's count is never reset."""
 
     def is_schedule(part: Any) -> bool:
         return isinstance(part, optax.ScaleByScheduleState)

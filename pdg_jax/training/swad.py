@@ -7,13 +7,13 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-# The valley starts at a loss that is the lowest of this many, and ends at this many that are all too high.
+# The valley starts at a loss that is the lowest of the next 3, and ends at 6 in a row that exceed the threshold.
 START_PATIENCE, END_PATIENCE = 3, 6
 
 
 @dataclass
 class Valley:
-    """Takes each segment's mean weights and final validation loss. Holds a sum and the undecided segments."""
+    """Sums the segments that lie in the valley. A segment is the steps between two evaluations."""
 
     tolerance: float
     threshold: float | None = None
@@ -21,7 +21,7 @@ class Valley:
     # The step and loss of each undecided segment, and of each summed one.
     waiting: list[tuple[int, float]] = field(default_factory=list)
     summed: list[tuple[int, float]] = field(default_factory=list)
-    # By step; 0 is the sum.
+    # Each undecided segment's mean weights, by its step. The key 0 holds the sum.
     weights: dict[int, Arrays] = field(default_factory=dict)
 
     def add(self, step: int, weights: Arrays, loss: float) -> None:
@@ -45,7 +45,7 @@ class Valley:
             self.weights[0] = weights if total is None else {name: total[name] + weights[name] for name in total}
 
     def close(self) -> tuple[int, Arrays]:
-        """The last step that the result covers, and the result. The remaining windows are shorter."""
+        """The last step averaged, and the mean weights. Undecided segments are judged on the losses that remain."""
         if self.threshold is None:
             return self.waiting[-1][0], self.weights[self.waiting[-1][0]]
         while self.waiting and not self.ended:

@@ -17,7 +17,7 @@ from pdg_jax.devices.mesh import Layout
 
 @pytest.fixture
 def join(monkeypatch):
-    """Joins, and gives the address that the coordinator would listen on and the cards that JAX would use."""
+    """Joins, and gives the address that the coordinator would listen on and the GPUs that JAX would use."""
     runtime, settings = mock.Mock(), {}
     monkeypatch.setattr(distributed, "_jax", runtime)
     monkeypatch.setattr(distributed.config, "update", settings.__setitem__)
@@ -47,7 +47,7 @@ FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_GPUS_ON_NODE": "4"}
 
 
 @pytest.mark.parametrize(
-    ("tasks", "task", "more", "cards"),
+    ("tasks", "task", "more", "gpus"),
     [
         ("1(x2)", 0, FOUR, "all"),
         ("1(x2)", 0, {}, "all"),
@@ -64,17 +64,17 @@ FOUR = {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "SLURM_GPUS_ON_NODE": "4"}
         ("1(x2)", 0, FOUR | {"JAX_LOCAL_DEVICE_IDS": "1,2"}, "1,2"),
     ],
 )
-def test_slurms_tasks_share_their_nodes_cards(join, monkeypatch, tasks, task, more, cards):
+def test_slurms_tasks_share_their_nodes_gpus(join, monkeypatch, tasks, task, more, gpus):
     as_slurm_task(monkeypatch, tasks, task, more)
-    assert join(distributed=True)[1] == cards
+    assert join(distributed=True)[1] == gpus
 
 
-def test_idle_cards_get_a_warning_and_too_few_an_error(join, monkeypatch, caplog):
+def test_idle_gpus_get_a_warning_and_too_few_an_error(join, monkeypatch, caplog):
     as_slurm_task(monkeypatch, "3(x2)", 0, FOUR)
     join(distributed=True)
     assert "so 1 stay idle" in caplog.text
     as_slurm_task(monkeypatch, "8(x2)", 0, FOUR)
-    with pytest.raises(UserError, match="8 tasks for 4 cards"):
+    with pytest.raises(UserError, match="8 tasks for 4 GPUs"):
         join(distributed=True)
 
 

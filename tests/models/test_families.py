@@ -38,7 +38,7 @@ def test_the_features_are_timms_in_an_accelerators_arithmetic_and_in_onnx(family
 
 
 @pytest.mark.parametrize("family", ["dinov3", "eva02", "siglip"])
-def test_a_prompt_acts_as_registers_do_neither_turned_nor_pooled(family):
+def test_a_prompt_acts_as_registers_do_neither_rotated_nor_pooled(family):
     """Attention does not see the tokens' order. With the prompt the length is odd, so padding follows it."""
     weights = weights_of_family(family)
     model, params = weights.architecture, weights.params
@@ -51,7 +51,7 @@ def test_a_prompt_acts_as_registers_do_neither_turned_nor_pooled(family):
     assert np.abs(sample_of(prompted[0]) - np.array(FEATURES[family])).max() > 1e-3
 
 
-def test_an_architecture_is_stored_whole_and_an_old_family_as_the_first_release_stored_it():
+def test_an_architecture_survives_json_and_omits_optional_fields_at_their_defaults():
     for architecture in FAMILIES.values():
         assert architecture_from_json(json.loads(json.dumps(architecture.to_json()))) == architecture
     first = json.loads(next((ROOT / "tests/stored/1").rglob("backbone.json")).read_text())["architecture"]

@@ -68,6 +68,6 @@ def test_a_run_that_would_never_cluster_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("epochs", "steps"), [((4,), 850), ((1, 5), 500)])
 def test_a_budget_is_cut_short_for_a_late_clustering_only_if_there_was_an_earlier_one(epochs, steps, monkeypatch):
-    monkeypatch.setattr("pdg_jax.training.budget.MOST_STEPS", 450)
+    monkeypatch.setattr("pdg_jax.training.budget.MAX_STEPS", 450)
     train = TrainConfig(batch_size=10, average="moving")
     assert budget(train, PLDG(cluster_epochs=epochs), True, 1000, 1, Layout.create(1)) == (10, steps)

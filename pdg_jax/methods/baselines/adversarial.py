@@ -17,14 +17,17 @@ from pdg_jax.models.layers import Perceptron, normal
 
 
 def reverse(features: Features, strength: Array | float = 1.0) -> Features:
-    """The identity, whose gradient is multiplied by -strength."""
+    """Gradient reversal: the identity, whose gradient is multiplied by -strength."""
     constant = jax.lax.stop_gradient(features)
     return constant - strength * (features - constant)
 
 
 @dataclass(frozen=True)
 class DANN(Method):
-    """Loss = CE + penalty * CE(G(reverse(z)), domain). Every step updates everything; DomainBed's alternates."""
+    """Loss = CE + penalty * CE(G(reverse(z)), domain), where z are the features and G is the discriminator.
+
+    Every step updates all parameters, whereas DomainBed alternates between G and the rest.
+    """
 
     min_domains: ClassVar[int] = 2
     sliceable: ClassVar[bool] = True
@@ -46,7 +49,7 @@ class DANN(Method):
 
 @dataclass(frozen=True)
 class CDANN(DANN):
-    """G sees reverse(z) + E[y], so the table E helps it. Each class in the batch counts equally in its loss."""
+    """DANN in which G sees reverse(z) + E[y]. The class embedding E trains with G, whose loss is class-balanced."""
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         modules = super().modules(task, rngs)
@@ -66,8 +69,8 @@ class CDANN(DANN):
 class MMLD(Method):
     """Loss = CE + CE(G(reverse(z, a)), cluster) + a * entropy, with a = 2 / (1 + exp(-10 * epoch / epochs)) - 1.
 
-    Our adaptation to a ViT: each epoch clusters the mean and deviation of the patch tokens of blocks 1 and 2.
-    A row's weight in G's loss is inverse to its cluster's size.
+    Adapted to a ViT: each epoch clusters the mean and standard deviation of the patch tokens of blocks 1 and 2.
+    A row's weight in G's loss is inversely proportional to its cluster's size.
     """
 
     clusters: int = at_least(1, 3)
@@ -88,12 +91,11 @@ class MMLD(Method):
         epochs = -(-task.steps // task.steps_per_epoch)
         strength = jnp.tanh(5 * (step // task.steps_per_epoch) / epochs)
         features, logits = forward(model, batch)
-        guesses = model.discriminator(reverse(features, strength), dropout_rate=0.5, keys=batch.keys)
+        domain_logits = model.discriminator(reverse(features, strength), dropout_rate=0.5, keys=batch.keys)
+        domain_losses = cross_entropy(domain_logits, batch.domains)
         terms = {
             "risk": task.cross_entropy(logits, batch.labels).mean(),
-            "domain_loss": jnp.average(
-                cross_entropy(guesses, batch.domains), weights=1 / state["sizes"][batch.domains]
-            ),
+            "domain_loss": jnp.average(domain_losses, weights=1 / state["sizes"][batch.domains]),
             "entropy": -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(1).mean(),
         }
         return terms["risk"] + terms["domain_loss"] + strength * terms["entropy"], state, terms

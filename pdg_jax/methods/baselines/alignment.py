@@ -55,7 +55,7 @@ class MMD(Alignment):
 
     def distances(self, features: ByDomain) -> Pairs:
         domains, rows, width = features.shape
-        # The narrowest kernel magnifies rounding a thousand times: so centre first, and zero the diagonal.
+        # The narrowest kernel magnifies rounding errors a thousand times, so centre first and zero the diagonal.
         points = features.reshape(-1, width) - features.mean((0, 1))
         norms = jnp.square(points).sum(1)
         squared = norms[:, None] + norms - 2 * jnp.matmul(points, points.T, precision="highest")

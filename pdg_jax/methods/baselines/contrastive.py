@@ -34,7 +34,8 @@ def project(projector: Perceptron, x: Features) -> Features:
 class SelfReg(Method):
     """Pulls logits and features toward those of other images of the class, and toward mixtures of two of them.
 
-    Loss = CE + min(CE, 1) * (m * A + (1 - m) * M). The projector stays frozen, as behind the published scores.
+    Loss = CE + min(CE, 1) * (m * A + (1 - m) * M), where A is the distance to one other image and M to a mixture.
+    By default the projector is frozen, as in the code that produced the published scores.
     """
 
     train_projector: bool = False
@@ -48,7 +49,7 @@ class SelfReg(Method):
     def draw(
         self, labels: Int[Array, " batch"], key: Array
     ) -> tuple[Float[Array, ""], Int[Array, " batch"], Int[Array, " batch"]]:
-        """m and the two permutations."""
+        """The mixing weight m, and two permutations of the rows within their classes."""
         keys = jax.random.split(key, 3)
         first, second = (shuffle_within_classes(labels, each) for each in keys[1:])
         return jax.random.beta(keys[0], 0.5, 0.5), first, second
@@ -71,7 +72,7 @@ class SelfReg(Method):
 
 @dataclass(frozen=True)
 class CAD(Method):
-    """The unconditional contrastive bottleneck: -log of the chance that an image's neighbour is of another domain."""
+    """The unconditional contrastive bottleneck: -log of the probability that a neighbour is of another domain."""
 
     min_domains: ClassVar[int] = 2
     penalty: float = at_least(0, 0.1)
@@ -81,14 +82,14 @@ class CAD(Method):
         features, logits = forward(model, batch)
         similarity = jnp.matmul(features, features.T, precision="highest") / self.temperature
         others = ~jnp.eye(len(features), dtype=bool)
-        foreign = batch.domains[:, None] != batch.domains
+        other_domain = batch.domains[:, None] != batch.domains
 
         def log_sum(mask: Bool[Array, "batch batch"]) -> Array:
             # A finite floor keeps NaN out of the gradient of a row that is all masked.
             return jax.nn.logsumexp(jnp.where(mask, similarity, -1e30), axis=1)
 
-        counted = (others & (batch.labels[:, None] == batch.labels)).any(1) & foreign.any(1)
-        losses = jnp.where(counted, log_sum(others) - log_sum(foreign), 0) * self.temperature / 0.07
+        counted = (others & (batch.labels[:, None] == batch.labels)).any(1) & other_domain.any(1)
+        losses = jnp.where(counted, log_sum(others) - log_sum(other_domain), 0) * self.temperature / 0.07
         penalty = losses.sum() / jnp.maximum(counted.sum(), 1)
         risk = model.task.cross_entropy(logits, batch.labels).mean()
         return risk + self.penalty * penalty, state, {"risk": risk, "penalty": penalty}

@@ -1,4 +1,4 @@
-"""SD and RSC: keeping the classifier from resting on its few strongest features. Neither reads the domains."""
+"""SD and RSC: keeping the classifier from relying on its few strongest features. Neither uses the domains."""
 
 import math
 from dataclasses import dataclass
@@ -30,10 +30,10 @@ class SD(Method):
 
 @dataclass(frozen=True)
 class RSC(Method):
-    """Representation self-challenging: Loss = CE after zeroing the features that the answer most rests on.
+    """Representation self-challenging: Loss = CE after zeroing the features that the prediction relies on most.
 
     Those are the `feature_share` of an image's features with the largest gradient of its true logit. They are zeroed
-    in the `batch_share` of the images whose true probability that lowers most.
+    in the `batch_share` of the images for which this lowers the true class's probability most.
     """
 
     feature_share: float = at_least(0, 1 / 3)
@@ -48,10 +48,10 @@ class RSC(Method):
             return jnp.take_along_axis(scores, batch.labels[:, None], axis=1)[:, 0]
 
         features, logits = forward(model, batch)
-        slopes = jax.grad(lambda z: of_true_class(model.head(z)).sum())(features)
-        muted = model.head(jnp.where(among_largest(slopes, self.feature_share), 0, features))
-        falls = of_true_class(jax.nn.softmax(logits) - jax.nn.softmax(muted))
-        challenged = jnp.where(among_largest(falls, self.batch_share)[:, None], muted, logits)
+        gradients = jax.grad(lambda z: of_true_class(model.head(z)).sum())(features)
+        masked = model.head(jnp.where(among_largest(gradients, self.feature_share), 0, features))
+        drops = of_true_class(jax.nn.softmax(logits) - jax.nn.softmax(masked))
+        challenged = jnp.where(among_largest(drops, self.batch_share)[:, None], masked, logits)
         risk = model.task.cross_entropy(logits, batch.labels).mean()
         return model.task.cross_entropy(challenged, batch.labels).mean(), state, {"risk": risk}
 
@@ -59,7 +59,7 @@ class RSC(Method):
 def among_largest(values: Float[Array, "*rows count"], share: float) -> Bool[Array, "*rows count"]:
     """Whether each value reaches its row's 1 - `share` quantile. The largest always does.
 
-    The quantile is taken by rank, so that rounding cannot decide for a value that lies on it.
+    The quantile is taken by rank, so that rounding cannot exclude a value that lies exactly on it.
     """
     values = jax.lax.stop_gradient(values)
     rank = math.ceil(round((1 - share) * (values.shape[-1] - 1), 6))

@@ -36,8 +36,8 @@ class IRM(Method):
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)
         risk = domain_risks(logits, batch, model.task).mean()
-        slopes = by_domain((_residuals(logits, batch.labels) * logits).sum(1), model.task)
-        penalty = (slopes[:, ::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
+        gradients = by_domain((_residuals(logits, batch.labels) * logits).sum(1), model.task)
+        penalty = (gradients[:, ::2].mean(1) * gradients[:, 1::2].mean(1)).mean()
         weight = jnp.where(step < self.switch_step, 1.0, self.penalty)
         return risk + weight * penalty, state, {"risk": risk, "penalty": penalty}
 
@@ -46,7 +46,7 @@ class IRM(Method):
 class Fishr(Method):
     """Loss = CE + rho * the variance over domains of each domain's running variance of per-image head gradients.
 
-    rho is 0 before `start_step`, by default 30% of the run. Dividing by 1 - ema is no bias correction: it is constant.
+    rho is 0 before `start_step`, by default 30% of the run. Dividing by 1 - ema is a constant scale, not debiasing.
     """
 
     min_domains: ClassVar[int] = 2

@@ -20,7 +20,7 @@ from pdg_jax.models.classifier import Classifier
 class MLDG(Method):
     """For each pair (k, k') of a random ring: g = grad R_k, and g' = grad R_k' at theta - lr * g / (|g| + 1e-8).
 
-    The optimiser receives the mean of g + beta * g'. The inner step is that of a fresh Adam, so nearly a sign step.
+    The optimiser receives the mean of g + beta * g'. The inner step is Adam's first, so nearly a sign step.
     """
 
     min_domains: ClassVar[int] = 2
@@ -29,8 +29,8 @@ class MLDG(Method):
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         require(not arrays_of(model, nnx.BatchStat), "mldg runs copies of the model, so it cannot update a BatchNorm.")
         task, bind, everything = model.task, Binder(model), parameters(model) | variables(model)
-        live = {name: value for name, value in parameters(model).items() if name not in task.frozen}
-        fixed = jax.lax.stop_gradient(live)
+        trainable = {name: value for name, value in parameters(model).items() if name not in task.frozen}
+        fixed = jax.lax.stop_gradient(trainable)
         parts = jax.tree.map(lambda rows: by_domain(rows, task), batch._replace(features=None))
 
         @jax.value_and_grad
@@ -40,15 +40,15 @@ class MLDG(Method):
             return task.cross_entropy(logits, part.labels).mean()
 
         def add_pair(total: Params, pair: tuple[Array, Array]) -> tuple[Params, Array]:
-            inner, slope = risk(fixed, pair[0])
-            moved = jax.tree.map(lambda theta, g: theta - task.lr * g / (jnp.abs(g) + 1e-8), fixed, slope)
-            outer, next_slope = risk(moved, pair[1])
-            total = jax.tree.map(lambda t, g, h: t + (g + self.beta * h) / task.domains, total, slope, next_slope)
+            inner, first = risk(fixed, pair[0])
+            moved = jax.tree.map(lambda theta, g: theta - task.lr * g / (jnp.abs(g) + 1e-8), fixed, first)
+            outer, second = risk(moved, pair[1])
+            total = jax.tree.map(lambda t, g, h: t + (g + self.beta * h) / task.domains, total, first, second)
             return total, jnp.stack([inner, outer])
 
         pairs = (jnp.arange(task.domains), draw_ring(task.domains, key))
         gradient, risks = jax.lax.scan(add_pair, jax.tree.map(jnp.zeros_like, fixed), pairs)
         inner, outer = risks.mean(0)
-        # Zero in value, and its gradient is the one just computed.
-        carrier = sum((gradient[name] * (live[name] - fixed[name])).sum() for name in live)
-        return inner + self.beta * outer + carrier, state, {"risk": inner, "meta_risk": outer}
+        # This term is zero, but differentiating it gives the gradient just computed.
+        surrogate = sum((gradient[name] * (trainable[name] - fixed[name])).sum() for name in trainable)
+        return inner + self.beta * outer + surrogate, state, {"risk": inner, "meta_risk": outer}

@@ -59,8 +59,8 @@ class VREx(Method):
 class EQRM(Method):
     """Loss = mean_k R_k, and from `switch_step` on a quantile of the R_k (Eastwood and others; arXiv 2207.09944).
 
-    The switch is by default half-way. The optimiser then starts again, with the backbone's rate at `late_lr` and the
-    other rates in proportion.
+    The switch is by default half-way. The optimiser is then reset, the backbone's learning rate becomes `late_lr`,
+    and the other learning rates are scaled by the same factor.
     """
 
     min_domains: ClassVar[int] = 2
@@ -78,7 +78,7 @@ class EQRM(Method):
         return step == self._switch(task)
 
     def scales_update(self, task: Task, step: Array) -> Array:
-        # A frozen backbone has no rate to be in proportion to, so the head keeps its own.
+        # A frozen backbone's learning rate is 0, which gives no factor, so the head keeps its own rate.
         late = self.late_lr / task.lr if task.lr else 1.0
         return jnp.where(step < self._switch(task), 1.0, late)
 
@@ -89,12 +89,12 @@ class EQRM(Method):
 
 
 def smoothed_quantile(values: Float[Array, " count"], level: float) -> Float[Array, ""]:
-    """The quantile of a Gaussian kernel density estimate, whose bandwidth is 1.06 * deviation * count^-0.2.
+    """The quantile of a Gaussian kernel density estimate, whose bandwidth is 1.06 * std * count^-0.2.
 
     It is found by bisection between the quantiles of the lowest and the highest kernel. As in DomainBed, the gradient
-    is that of those two ends, with the answer's place between them held constant.
+    is that of those two ends, with the result's relative position between them held constant.
     """
-    # Equal values would have no bandwidth, and the root no gradient.
+    # The 1e-20 is for equal values, where the bandwidth would be 0 and the square root's gradient infinite.
     bandwidth = 1.06 * jnp.sqrt(values.var(ddof=1) + 1e-20) * len(values) ** -0.2
     lowest, span = values.min(), values.max() - values.min()
     offset = bandwidth * norm.ppf(level)

@@ -14,11 +14,11 @@ With f the backbone, h the head, P[k] the prompt of domain k, and an image x of 
 
 Prediction is h(f(x, Q)), so it needs no domain. EPVT, PLDG and the papers' ablations change this class's switches.
 
-The gate is ours, and only the recommended recipe has it. Every f(x, P) above becomes
+The gate is not in the papers, and only the recommended recipe turns it on. Every f(x, P) above becomes
 
     z + g (f(x, P) - z)                     with one learned number g, and the gradient going through z too
 
-g starts at 0, so the model starts as the pretrained one, and the prompts count only as far as the loss wants them.
+g starts at 0, so the model starts as the pretrained one, and the prompts take effect only as training raises g.
 """
 
 from dataclasses import dataclass
@@ -159,7 +159,7 @@ class DoPrompt(PromptModel):
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
         modules: dict[str, Any] = super().modules(task, rngs)
         if self.gate:
-            # As a part of the prompts, it trains at their rate.
+            # It is stored with the prompts, so that it has their learning rate.
             modules["prompts"].gate = nnx.Param(jnp.zeros(1))
         return modules if self.adapter else {"prompts": modules["prompts"]}
 

@@ -21,13 +21,13 @@ from pdg_jax.models.vit import ViT
 class FastPrompt(PromptModel):
     """Loss = CE(f(x, P[d] or Q)) + weight_loss * L_w, from one pass.
 
-    A coin gives each image its domain's prompt or the adapted one, so the first term is an unbiased estimate of
+    Each image gets its domain's prompt or the adapted one at random, so the first term is an unbiased estimate of
     (L_prompt + L_adapt) / 2. The adapter reads the class token after `entry_block` blocks, where the prompts then
-    enter; by default after a third of them. With `entry_block` 0 it reads a whole prompt-free pass, as in DoPrompt.
+    enter; by default after a third of them. With `entry_block` 0 it reads a full prompt-free pass, as in DoPrompt.
     """
 
     entry_block: int = auto_or_at_least(0, AUTO)
-    # Half of DoPrompt's, as the cross-entropy is.
+    # Half of DoPrompt's, because the cross-entropy is halved too.
     weight_loss: float = at_least(0, 0.5)
 
     def prompt_entry(self, depth: int) -> int:
@@ -47,8 +47,8 @@ class FastPrompt(PromptModel):
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         prompts = model.prompts()
-        tokens, start, seen = self._enter(model.backbone, batch.images)
-        adapted, scores = adapt(model.adapter, seen, prompts)
+        tokens, start, summary = self._enter(model.backbone, batch.images)
+        adapted, scores = adapt(model.adapter, summary, prompts)
         own = jax.vmap(lambda row_key: jax.random.bernoulli(jax.random.fold_in(row_key, 1)))(batch.keys)
         features = model.backbone.encode(tokens, jnp.where(own[:, None, None], prompts[batch.domains], adapted), start)
         terms = {
@@ -58,7 +58,7 @@ class FastPrompt(PromptModel):
         return terms["prompt_loss"] + self.weight_loss * terms["weight_loss"], state, terms
 
     def predict(self, model: Classifier, images: Images) -> Prediction:
-        tokens, start, seen = self._enter(model.backbone, images)
-        adapted, scores = adapt(model.adapter, seen, model.prompts())
+        tokens, start, summary = self._enter(model.backbone, images)
+        adapted, scores = adapt(model.adapter, summary, model.prompts())
         features = model.backbone.encode(tokens, adapted, start)
         return Prediction(model.head(features), features, jax.nn.softmax(scores, axis=1).mean(2))

@@ -1,4 +1,4 @@
-"""What a model becomes once `adapt` has given it a prompt for one site: h(f(x, P)), in one pass and with no adapter."""
+"""The model that `adapt --site-prompt` produces: h(f(x, P)) with one prompt, in one pass and with no adapter."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,14 +14,14 @@ from pdg_jax.models.prompts import PromptTokens
 
 @dataclass(frozen=True)
 class SitePrompt(Method):
-    """It only predicts, so no config can name it."""
+    """It has no loss, so it is not among the methods that a config can name."""
 
     NAME: ClassVar[str] = "site_prompt"
     PARAMETER: ClassVar[str] = "site_prompt.tokens"
 
     prompt_length: int = at_least(1, 4)
     prompt_width: int = at_least(1, 1)
-    # The prompt joins after this many blocks.
+    # The prompt is appended after this many blocks.
     entry_block: int = at_least(0, 0)
 
     def modules(self, task: Task, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
@@ -31,7 +31,7 @@ class SitePrompt(Method):
         return self.entry_block
 
     def enter(self, model: Classifier, images: Images) -> Tokens:
-        """The part of the pass that the prompt does not change."""
+        """The part of the forward pass that the prompt does not change."""
         return model.backbone.advance(model.backbone.embed(images), 0, self.entry_block)
 
     def finish(self, model: Classifier, tokens: Tokens) -> Prediction:
