@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 
+from pdg_jax.config import AUTO
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.mesh import Layout
@@ -23,6 +24,8 @@ from pdg_jax.scoring.sampling import sample
 from pdg_jax.training.run_step import RunState, RunStep
 
 MAX_IMAGES_FOR_CHOOSING = 2000
+# Random features are small and about to change. A head scaled up to fit them would make the first steps unstable.
+SCRATCH_C = 0.01
 
 
 def with_discovery_settled(
@@ -65,5 +68,8 @@ def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dat
         features, dataset.labels[rows], dataset.manifest.rows["domain"].to_numpy()[rows], dataset.ties[rows]
     )
     earlier = inherited if "head.kernel" in inherited else None
-    head = fit_probe(examples, step.task.classes, settings.train.probe_c, settings.data.balance != "none", earlier)
+    c = settings.train.probe_c
+    if c == AUTO and not weights.params and step.method.takes_steps:
+        c = SCRATCH_C
+    head = fit_probe(examples, step.task.classes, c, settings.data.balance != "none", earlier)
     return state.replace(params=state.params | step.layout.put_state(head))
