@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
 from pdg_jax.data.manifest import Manifest, folded, loose_name, plain_domain
-from pdg_jax.data.near_copies import matching_hashes
+from pdg_jax.data.near_copies import STORED_BYTES, matching_hashes
 
 # The key of a row that has no file or no group.
 NO_KEY = 0
@@ -23,7 +23,7 @@ class ImageKeys:
     # 64 bits of the digest of the file's bytes.
     files: np.ndarray
     # From `near_copies.picture_hash`.
-    pictures: np.ndarray
+    hashes: np.ndarray
     # Digests of the group's id: alone, and with its domain's name.
     groups: np.ndarray
     domains: np.ndarray
@@ -35,17 +35,22 @@ class ImageKeys:
         cls,
         rows: pd.DataFrame,
         digests: np.ndarray,
-        pictures: np.ndarray,
+        hashes: np.ndarray,
         sources: Sequence[str] = (),
         scope: str = "auto",
     ) -> "ImageKeys":
         """`rows` and `sources` are a manifest's, and `digests` are as `Prepared` has them."""
         ids = bare_ids(rows["group"], sources)
         groups = np.column_stack([_keys_of(ids), _keys_of(_in_domain(ids, rows["domain"]))])
-        return cls(file_keys(digests), pictures, groups, rows["domain"].to_numpy(), scope)
+        return cls(file_keys(digests), hashes, groups, rows["domain"].to_numpy(), scope)
+
+    @property
+    def pictures(self) -> np.ndarray:
+        """The part of each hash that a model stores."""
+        return self.hashes[:, :STORED_BYTES]
 
     def take(self, rows: np.ndarray) -> "ImageKeys":
-        return ImageKeys(self.files[rows], self.pictures[rows], self.groups[rows], self.domains[rows], self.scope)
+        return ImageKeys(self.files[rows], self.hashes[rows], self.groups[rows], self.domains[rows], self.scope)
 
 
 def file_keys(digests: np.ndarray) -> np.ndarray:
@@ -54,7 +59,7 @@ def file_keys(digests: np.ndarray) -> np.ndarray:
 
 def copy_sets(keys: ImageKeys) -> np.ndarray:
     """Numbers the images from 0 so that identical files and near copies share a number. It needs no pixels."""
-    own, other = matching_hashes(keys.pictures, keys.pictures)
+    own, other = matching_hashes(keys.hashes, keys.pictures)
     return linked_rows(_components(own, other, len(keys.files)), numbered(keys.files, NO_KEY))
 
 

@@ -1,4 +1,4 @@
-"""Images that are one picture saved twice: resized, re-compressed, or changed in brightness.
+"""Images that are one picture saved twice: resized, re-compressed, changed in brightness, mirrored or rotated.
 
 All retinas are a bright disc, so similar outlines prove nothing. The search has three steps:
 
@@ -7,13 +7,18 @@ All retinas are a bright disc, so similar outlines prove nothing. The search has
    are alike, and a set of any size stays connected: each of its members is linked to an earlier one.
 3. Those candidates are confirmed on their hues, and on fine detail, place by place.
 
+It runs on the images as they are, and then in their seven other orientations: mirrored, or rotated by right angles.
+
 A model keeps no pixels of its training images, only a `picture_hash` of each. That allows the first two steps alone,
 with stricter thresholds.
 """
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -42,14 +47,29 @@ MIN_GRAIN = 0.3
 # A hash has this many bits for the outline and for the texture. Of those, copies differ in at most the MAX values.
 HASH_BITS, MAX_OUTLINE_BITS, MAX_TEXTURE_BITS = 256, 24, 25
 MARGIN_BITS = 15
-HASH_BYTES = 2 * HASH_BITS // 8
+# Whether to transpose, then to flip top and bottom, and then to flip left and right. The first changes nothing.
+ORIENTATIONS = tuple(itertools.product((False, True), repeat=3))
+UPRIGHT, TURNED = [0], range(1, len(ORIENTATIONS))
+# A `picture_hash` has a part for each orientation. A model stores only the first.
+STORED_BYTES = 2 * HASH_BITS // 8
+HASH_BYTES = len(ORIENTATIONS) * STORED_BYTES
+# Seven more orientations give chance likenesses seven more tries, so their textures must agree more closely.
+MIN_TURNED_TEXTURE, MAX_TURNED_TEXTURE_BITS = 0.9, 12
+# A texture whose cosine with its own mirror image or rotation is above this is symmetric.
+MIN_SYMMETRY = 0.88
 
 
-def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a number for each row, which near copies share, and each row's `picture_hash`.
+class Copies(NamedTuple):
+    # A number for each row, which copies share.
+    sets: np.ndarray
+    # The same for copies in one orientation. A mirrored copy may rightly have another label, such as left for right.
+    upright_sets: np.ndarray
+    # Each row's `picture_hash`.
+    hashes: np.ndarray
 
-    A hash that is near another picture's here would match new ones by mistake, so it is blanked.
-    """
+
+def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -> Copies:
+    """A hash that is near another picture's here would match new ones by mistake, so it is blanked."""
     outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
     textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
     hashes = np.zeros((len(rows), HASH_BYTES), np.uint8)
@@ -66,23 +86,35 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
     def detail_of(place: int, side: int) -> np.ndarray:
         return _band_pass(_pixels(image_at(place).convert("L"), side))
 
+    def are_copies(later: int, earlier: int, orientation: int) -> bool:
+        one, other = Image.fromarray(_turned(np.asarray(image_at(later)), orientation)), image_at(earlier)
+        side = min(DETAIL_SIDE, *one.size, *other.size)
+        if not _hues_agree(one, other):
+            return False
+        detail = _turned(detail_of(later, side), orientation)
+        return (
+            _details_agree(detail, detail_of(earlier, side))
+            # If its detail is symmetric, only its shading is mirrored, as it is between two eyes with cataracts.
+            and not (orientation and _details_agree(detail, detail_of(later, side)))
+            and (_has_detail(detail) or _shadings_agree(one, other))
+            and _grains_agree(one, other, side)
+        )
+
     sets = DisjointSet(range(len(rows)))
-    for start in with_progress(range(0, len(rows), BLOCK), "Confirming copies", unit="block"):
-        for later, earlier in _candidates(outlines, textures, start):
-            if sets.connected(later, earlier):
-                continue
-            one, other = image_at(later), image_at(earlier)
-            side = min(DETAIL_SIDE, *one.size, *other.size)
-            if not (_hues_agree(one, other) and _details_agree(detail_of(later, side), detail_of(earlier, side))):
-                continue
-            if (_has_detail(detail_of(later, side)) or _shadings_agree(one, other)) and _grains_agree(one, other, side):
-                sets.merge(later, earlier)
-    numbers = np.array([sets[place] for place in range(len(rows))], int)
-    doubtful = np.zeros(len(rows), bool)
-    for own, others, alike in _alike_hashes(hashes, hashes, MAX_TEXTURE_BITS + MARGIN_BITS):
+
+    def merged(orientations: Sequence[int], task: str) -> np.ndarray:
+        for start in with_progress(range(0, len(rows), BLOCK), task, unit="block"):
+            for later, earlier, orientation in _candidates(outlines, textures, start, orientations):
+                if not sets.connected(later, earlier) and are_copies(later, earlier, orientation):
+                    sets.merge(later, earlier)
+        return np.array([sets[place] for place in range(len(rows))], int)
+
+    upright, numbers = merged(UPRIGHT, "Confirming copies"), merged(TURNED, "Confirming mirrored and rotated copies")
+    doubtful, stored = np.zeros(len(rows), bool), hashes[:, :STORED_BYTES]
+    for own, others, alike in _alike_hashes(stored, stored, MAX_TEXTURE_BITS + MARGIN_BITS):
         doubtful[own] |= (alike & (numbers[own, None] != numbers[others])).any(1)
     hashes[doubtful] = 0
-    return numbers, hashes
+    return Copies(numbers, upright, hashes)
 
 
 def picture_hash(image: Image.Image) -> np.ndarray:
@@ -92,10 +124,16 @@ def picture_hash(image: Image.Image) -> np.ndarray:
 
 
 def matching_hashes(own: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a row of `own` and a row of `others` that are near copies. A row has at most one pair in each block."""
-    pairs = [np.zeros((2, 0), int)]
-    for rows, columns, alike in _alike_hashes(own, others, MAX_TEXTURE_BITS):
-        pairs.append(np.stack([rows, columns[alike.argmax(1)]])[:, alike.any(1)])
+    """Pairs of a row of `own` and a row of `others` that are near copies.
+
+    Of a row's pairs in a block, only the first is given. Whole hashes in `own` match in any orientation, and
+    their first `STORED_BYTES` only upright.
+    """
+    pairs, stored = [np.zeros((2, 0), int)], others[:, :STORED_BYTES]
+    for orientation, part in enumerate(np.hsplit(own, own.shape[1] // STORED_BYTES)):
+        bits = MAX_TURNED_TEXTURE_BITS if orientation else MAX_TEXTURE_BITS
+        for rows, columns, alike in _alike_hashes(part, stored, bits):
+            pairs.append(np.stack([rows, columns[alike.argmax(1)]])[:, alike.any(1)])
     starts, ends = np.hstack(pairs)
     return starts, ends
 
@@ -118,7 +156,12 @@ def _hash(outline: np.ndarray, texture: np.ndarray) -> np.ndarray:
     """The signs of random projections. Two vectors differ in a share of them that is their angle over pi."""
     if min(np.linalg.norm(outline), np.linalg.norm(texture)) < MIN_OUTLINE:
         return np.zeros(HASH_BYTES, np.uint8)
-    return np.packbits([_projections(len(each)) @ each > 0 for each in (outline, texture)])
+    outlines, textures = (
+        np.stack([_turned_frequencies(each, at) for at in (*UPRIGHT, *TURNED)]) for each in (outline, texture)
+    )
+    signs = np.hstack([each @ _projections(each.shape[1]).T > 0 for each in (outlines, textures)])
+    signs[1:][textures[1:] @ texture > MIN_SYMMETRY] = False
+    return np.packbits(signs)
 
 
 @functools.cache
@@ -145,23 +188,53 @@ def _signatures(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     return outline / max(np.linalg.norm(outline), 100), texture / max(np.linalg.norm(texture), 1)
 
 
-def _candidates(outlines: np.ndarray, textures: np.ndarray, start: int) -> list[tuple[int, int]]:
-    """Pairs each image of the block at `start` with the earlier images that are most like it, the best first."""
-    own = slice(start, start + BLOCK)
-    scores = np.zeros((len(outlines[own]), CANDIDATES), np.float32)
+def _candidates(
+    outlines: np.ndarray, textures: np.ndarray, start: int, orientations: Sequence[int]
+) -> list[tuple[int, int, int]]:
+    """Pairs each image of the block at `start` with the earlier images that are most like it, the best first.
+
+    The third number is the orientation that the later image must take.
+    """
+    own = _unoriented(outlines[start : start + BLOCK])
+    scores = np.zeros((len(own), CANDIDATES), np.float32)
     partners = np.zeros(scores.shape, int)
     for first in range(0, start + 1, BLOCK):
-        other = slice(first, first + BLOCK)
-        alike = outlines[own] @ outlines[other].T > MIN_OUTLINE
-        if first == start:
-            alike = np.tril(alike, -1)
-        down, across = np.flatnonzero(alike.any(1)), np.flatnonzero(alike.any(0))
-        found = textures[own][down].astype(np.float32) @ textures[other][across].astype(np.float32).T
-        pooled = np.hstack([scores[down], found * alike[np.ix_(down, across)]])
-        named = np.hstack([partners[down], np.broadcast_to(first + across, found.shape)])
-        best = np.argpartition(-pooled, range(CANDIDATES), axis=1)[:, :CANDIDATES]
-        scores[down], partners[down] = np.take_along_axis(pooled, best, 1), np.take_along_axis(named, best, 1)
-    return [(start + int(place), int(partners[place, rank])) for place, rank in np.argwhere(scores > MIN_TEXTURE)]
+        possible = own @ _unoriented(outlines[first : first + BLOCK]).T > MIN_OUTLINE
+        possible = np.tril(possible, -1) if first == start else possible
+        rows, columns = np.flatnonzero(possible.any(1)), first + np.flatnonzero(possible.any(0))
+        for orientation in orientations:
+            alike = _turned_frequencies(outlines[start + rows], orientation) @ outlines[columns].T > MIN_OUTLINE
+            if first == start:
+                alike &= start + rows[:, None] > columns
+            down, across = rows[alike.any(1)], columns[alike.any(0)]
+            turned = _turned_frequencies(textures[start + down].astype(np.float32), orientation)
+            found = turned @ textures[across].astype(np.float32).T * alike[np.ix_(alike.any(1), alike.any(0))]
+            pooled = np.hstack([scores[down], found])
+            named = np.hstack([partners[down], np.broadcast_to(across * len(ORIENTATIONS) + orientation, found.shape)])
+            best = np.argpartition(-pooled, range(CANDIDATES), axis=1)[:, :CANDIDATES]
+            scores[down], partners[down] = np.take_along_axis(pooled, best, 1), np.take_along_axis(named, best, 1)
+    chosen = np.argwhere(scores > (MIN_TURNED_TEXTURE if any(orientations) else MIN_TEXTURE)).tolist()
+    return [(start + place, *divmod(int(partners[place, rank]), len(ORIENTATIONS))) for place, rank in chosen]
+
+
+def _unoriented(outlines: np.ndarray) -> np.ndarray:
+    """Without what an orientation changes. Two of these have a cosine at least as high as in any orientation."""
+    sizes = np.abs(outlines).reshape(-1, OUTLINE_FREQUENCIES, OUTLINE_FREQUENCIES)
+    below = np.tri(OUTLINE_FREQUENCIES, dtype=bool)
+    return np.where(below, np.maximum(sizes, sizes.mT), np.minimum(sizes, sizes.mT)).reshape(outlines.shape)
+
+
+def _turned_frequencies(vectors: np.ndarray, orientation: int) -> np.ndarray:
+    """The outlines or textures of the turned images. A flip negates the odd frequencies along its axis."""
+    (transposed, down, across), side = ORIENTATIONS[orientation], math.isqrt(vectors.shape[-1])
+    squares, odd = vectors.reshape(-1, side, side), np.arange(side) % 2 == 1
+    signs = np.where((down & odd)[:, None] ^ (across & odd), np.float32(-1), np.float32(1))
+    return ((squares.mT if transposed else squares) * signs).reshape(vectors.shape)
+
+
+def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    transposed, down, across = ORIENTATIONS[orientation]
+    return (pixels.swapaxes(0, 1) if transposed else pixels)[:: -1 if down else 1, :: -1 if across else 1]
 
 
 def _hues_agree(first: Image.Image, second: Image.Image) -> bool:

@@ -28,10 +28,11 @@ def checked_dataset(config, seed, image_size):
     return dataset
 
 
-def encoded(picture, form=0):
-    """Form 0 is the original. The others are near copies of it."""
+def encoded(picture, form=0, turn=0):
+    """Form 0 is the original. The others are near copies of it. Turns 1 to 7 mirror or rotate it."""
     coarse = np.random.default_rng(picture).integers(256, size=(12, 12, 3), dtype=np.uint8)
     image, buffer = Image.fromarray(coarse).resize((96, 96), Image.Resampling.BICUBIC), io.BytesIO()
+    image = image.transpose(Image.Transpose(turn - 1)) if turn else image
     image.resize((96 - 8 * form,) * 2).save(buffer, *(["JPEG"] if form else ["PNG"]), quality=90)
     return buffer.getvalue()
 
@@ -52,13 +53,14 @@ def drawn_truth(seed, supplied, count=90):
             "domain": np.array(SITES)[sites],
             "label": np.array(["no", "yes"])[patients // 3 % 2],
             "split": rng.choice(["train", "val", "test"], count, p=[0.4, 0.3, 0.3]) if supplied else "",
+            "turn": np.where((pictures != np.arange(count)) & (rng.random(count) < 0.5), rng.integers(1, 8, count), 0),
         }
     )
 
 
 def laid_out(truth, kind, root):
     root.mkdir()
-    images = [encoded(*each) for each in zip(truth["picture"], truth["form"], strict=True)]
+    images = [encoded(*each) for each in zip(truth["picture"], truth["form"], truth["turn"], strict=True)]
     columns = {"name": "path", "label": "label", "domain": "domain", "patient": "Patient ID"}
     columns |= {"split": "subset"} if truth["split"].any() else {}
     table = truth[list(columns)].rename(columns=columns)
@@ -112,7 +114,7 @@ def test_no_patient_or_picture_is_on_two_sides_in_any_order_of_the_rows(tmp_path
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("bundled", [False, True])
 def test_what_an_earlier_model_saw_is_not_scored_as_new(tmp_path, seed, bundled):
-    truth = drawn_truth(seed, supplied=False, count=120)
+    truth = drawn_truth(seed, supplied=False, count=120).assign(turn=0)
     first = checked_dataset(laid_out(truth[:40], "table", tmp_path / "first"), seed, 8)
     seen = Seen.of(first).without_groups() if bundled else Seen.of(first)
     # The later data have some of the same pictures, all saved again, and new images of some of the same patients.
@@ -125,6 +127,16 @@ def test_what_an_earlier_model_saw_is_not_scored_as_new(tmp_path, seed, bundled)
     known = truth.assign(patient=truth["name"]) if bundled else truth
     assert_apart(known, [trained + train, validation])
     assert_apart(known, [trained + train + validated + validation, target])
+
+
+def test_a_mirrored_copy_may_have_another_label(tmp_path):
+    truth = drawn_truth(0, supplied=False).assign(picture=range(90), form=0, turn=0)
+    for turn, expected in ((1, False), (0, True)):
+        copy = truth[:1].assign(name="image90.png", label="other", form=1, turn=turn)
+        config = laid_out(pd.concat([truth, copy]), "table", tmp_path / str(turn))
+        dataset = Collection.load(config, 8).split(config, 0)
+        assert dataset.copies.sets[0] == dataset.copies.sets[90]
+        assert ("copies_across_labels" in [each.kind for each in dataset_findings(dataset)]) == expected
 
 
 def test_a_stored_split_is_the_same_after_the_table_is_sorted(tmp_path):

@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 
 from pdg_jax.data import near_copies
 from pdg_jax.data.near_copies import find_near_copies, matching_hashes, picture_hash
+from pdg_jax.data.readers.synthetic import write_shapes
 
 
 def retina(seed, side=256, vessels=6, contrast=40):
@@ -27,8 +28,8 @@ def as_jpeg(image, quality=70):
     return Image.open(buffer).convert("RGB")
 
 
-def sets_of(images):
-    numbers, _ = find_near_copies(images.__getitem__, np.arange(len(images)))
+def sets_of(images, kind="sets"):
+    numbers = getattr(find_near_copies(images.__getitem__, np.arange(len(images))), kind)
     sets = (np.flatnonzero(numbers == each).tolist() for each in set(numbers))
     return sorted(each for each in sets if len(each) > 1)
 
@@ -44,6 +45,33 @@ def test_among_discs_with_different_vessels_only_the_planted_copies_are_found(mo
         images[3].resize((side * 2, side * 3 // 2)),
     ]
     assert sets_of(images) == [[3, 40, 43], [17, 41], [38, 42]]
+
+
+@pytest.mark.parametrize("turn", Image.Transpose)
+def test_a_mirrored_or_rotated_copy_is_found_by_its_pixels_and_by_its_hash(monkeypatch, turn):
+    monkeypatch.setattr(near_copies, "BLOCK", 4)
+    coarse = np.random.default_rng(0).integers(256, size=(9, 12, 12, 3), dtype=np.uint8)
+    images = [Image.fromarray(each).resize((120, 90)) for each in coarse]
+    copy = as_jpeg(images[6].transpose(turn), 90)
+    assert sets_of([*images, copy]) == [[6, 9]]
+    assert sets_of([*images, copy], "upright_sets") == []
+    stored = find_near_copies(images.__getitem__, np.arange(9)).hashes[:, : near_copies.STORED_BYTES]
+    assert [each.tolist() for each in matching_hashes(picture_hash(copy)[None], stored)] == [[0], [6]]
+
+
+def test_a_left_eye_is_no_copy_of_a_right_eye_unless_it_is_its_mirror_image():
+    right = [retina(seed) for seed in range(20)]
+    left = [retina(seed).transpose(Image.Transpose.FLIP_LEFT_RIGHT) for seed in range(19, 39)]
+    assert sets_of(right + left) == [[19, 20]]
+
+
+def test_drawn_shapes_are_no_mirrored_or_rotated_copies(tmp_path):
+    write_shapes(tmp_path, 150)
+    files = sorted(tmp_path.glob("*/*/*.png"))
+    found = find_near_copies(lambda row: Image.open(files[row]), np.arange(len(files)))
+    np.testing.assert_array_equal(found.sets, found.upright_sets)
+    own, other = matching_hashes(found.hashes, found.hashes)
+    np.testing.assert_array_equal(found.sets[own], found.sets[other])
 
 
 def test_one_shape_in_other_hues_is_no_copy_but_one_in_grey_is():
@@ -63,7 +91,7 @@ def test_frames_of_one_scene_are_one_set_though_each_has_few_candidates(monkeypa
     frames = [Image.fromarray(scene + rng.integers(4, size=scene.shape, dtype=np.uint8)) for _ in range(150)]
     assert sets_of(frames) == [list(range(150))]
     outlines, textures = map(np.stack, zip(*map(near_copies._signatures, frames), strict=True))
-    assert len(near_copies._candidates(outlines, textures, 64)) == 64 * near_copies.CANDIDATES
+    assert len(near_copies._candidates(outlines, textures, 64, near_copies.UPRIGHT)) == 64 * near_copies.CANDIDATES
 
 
 def test_hashes_recognise_a_copy_of_another_size_but_are_not_trusted_among_pictures_that_look_alike():
@@ -73,7 +101,7 @@ def test_hashes_recognise_a_copy_of_another_size_but_are_not_trusted_among_pictu
     ]
     images = [*(each.resize((96, 96)) for each in photos), Image.new("RGB", (32, 32)), *map(retina, range(30))]
     later = [as_jpeg(images[3].resize((70, 70))), images[9], images[7], *map(retina, range(30, 40))]
-    stored = find_near_copies(images.__getitem__, np.arange(len(images)))[1]
+    stored = find_near_copies(images.__getitem__, np.arange(len(images))).hashes
     pairs = matching_hashes(np.array([picture_hash(each) for each in later]), stored)
     assert [each.tolist() for each in pairs] == [[0, 2], [3, 7]]
 

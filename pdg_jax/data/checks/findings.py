@@ -39,7 +39,7 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
         *decoding_remarks(dataset),
         # The leak gate's counts mean nothing until it is known whether recurring ids are the same patients.
         *(recurring or dataset.parts.findings),
-        *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.sets)),
+        *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.upright_sets)),
         *_missing_classes(rows, dataset.manifest.classes),
         *_shortcut(rows[rows["role"] == "training"]),
         *_unnamed_positive(dataset.manifest.classes, config),
