@@ -22,7 +22,7 @@ def at_least(minimum: float, default: Any) -> Any:
 AUTO = -1
 # For `model.image_size=auto`, unless the run continues a model of another size.
 IMAGE_SIZE = 224
-# Fields of `DataConfig` that no config has. Only a stored run can have other values than the defaults.
+# Fields of `DataConfig` that no config has. Only a stored run's `pinned` gives them other values.
 PINNED_ONLY = ("infer_roles", "draw_by_content", "remove_leaks", "draft_decoder")
 
 
@@ -53,7 +53,9 @@ class SourceConfig:
         require(self.name.strip() and self.path, "Each of data.sources needs a name and a path.")
         for path in (self.path, self.image_folder or ""):
             require_served(path, f"The source {self.name!r}")
-        require("," not in self.name, f"The source {self.name!r} needs a name with no comma, for data.target's sake.")
+        require(
+            "," not in self.name, f"The source {self.name!r} needs a name with no comma, as data.target lists names."
+        )
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,11 @@ class DataConfig:
     amplitude_mix: float = at_least(0, 0.0)
     skip_unreadable: bool = False
     # The rest are `PINNED_ONLY`.
-    # Whether patients and splits are looked for, and doubts about them are asked.
+    # Whether patients and splits are looked for, and the user is asked where they are in doubt.
     infer_roles: bool = True
     # Whether validation is drawn by the files' content, or by their position in the data.
     draw_by_content: bool = True
-    # Whether the leak gate also covers near copies, supplied splits and targets.
+    # Whether the check for leaks also covers near copies, supplied splits and targets.
     remove_leaks: bool = True
     # Whether a large JPEG is decoded at a fraction of its size, as Pillow's `draft` does.
     draft_decoder: bool = False
@@ -110,6 +112,13 @@ class DataConfig:
         require_served(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
+
+    def location(self) -> dict[str, Any]:
+        """The fields that say where the images lie."""
+        return {key: getattr(self, key) for key in ("path", "image_folder", "sources", "levels")}
+
+    def left_at_default(self) -> set[str]:
+        return {key for key, default in vars(DataConfig()).items() if getattr(self, key) == default}
 
 
 @dataclass(frozen=True)
@@ -181,7 +190,7 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    """How the work is laid on the machine. These change results by rounding only, so a resumed run may alter them."""
+    """How the work runs on the machine. These change results by rounding only, so a resumed run may alter them."""
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "matmul", "cudnn"] = "auto"
@@ -196,6 +205,9 @@ class RuntimeConfig:
     coordinator: str = ""
     processes: int = at_least(1, 1)
     process: int = at_least(0, 0)
+
+
+FLOAT32 = RuntimeConfig(precision="float32")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ import numpy as np
 from scipy import special
 
 import pdg_jax
-from pdg_jax.config import DataConfig, parse_section
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.devices.passes import BatchedForward
@@ -23,12 +22,12 @@ from pdg_jax.inference.assessment import joined, own_dataset
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.prompts import adapt
 from pdg_jax.scoring.metrics import Scores
-from pdg_jax.store.run_folder import read_record
+from pdg_jax.store.run import Run
 
 
 def measure(run: Path) -> None:
-    record, trained = read_record(run), pdg_jax.load_model(run)
-    predictor, metric = trained.predictor, record["train"]["metric"]
+    stored, trained = Run(run), pdg_jax.load_model(run)
+    predictor, metric = trained.predictor, stored.settings.train.metric
 
     def outputs_of(params: Params, images: jax.Array) -> dict[str, Any]:
         """Each is the mean over the run's flips."""
@@ -47,7 +46,7 @@ def measure(run: Path) -> None:
         }
         return {name: each.reshape(*views.shape[:2], *each.shape[1:]).mean(1) for name, each in found.items()}
 
-    dataset = own_dataset(run, record, parse_section(DataConfig, record["data"]))
+    dataset = own_dataset(stored)
     rows = joined(dataset.parts.targets)
     forward = BatchedForward(outputs_of, predictor.architecture, trained.layout)
     outputs = forward.over(trained.placed, PlainImages(dataset.prepared.records, rows))

@@ -25,9 +25,8 @@ from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.metrics import Scores
-from pdg_jax.store.run_folder import read_record
+from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
-from pdg_jax.store.task import task_of_run
 
 
 def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,10 +81,10 @@ def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray
 
 
 def measure(run: Path, flags: argparse.Namespace) -> None:
-    record, trained = read_record(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
-    config = DataConfig(path=record["data"]["path"], target=record["data"]["target"])
-    site, _ = embed_site(trained, site_manifest(config, trained.classes, task_of_run(record)), config, Seen())
-    wishes = Wishes(record["train"]["metric"], flags.sensitivity if trained.calibration.positive else None, 0.9)
+    stored, trained = Run(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
+    config = DataConfig(path=stored.settings.data.path, target=stored.settings.data.target)
+    site, _ = embed_site(trained, site_manifest(config, trained.classes, stored.task.data_keys()), config, Seen())
+    wishes = Wishes(stored.settings.train.metric, flags.sensitivity if trained.calibration.positive else None, 0.9)
     draws = [draw(site, flags.labels, seed) for seed in range(flags.draws)]
     table = pd.DataFrame([try_default(trained, site, wishes, *each) for each in draws])
     table["gain"] = table["after"] - table["before"]

@@ -1,6 +1,7 @@
 """A tiny model, tiny data, and ways to run and stop them."""
 
 import functools
+import json
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from pdg_jax.models.classifier import Task
 from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.run import Run
 from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.training.journal import Journal
 
@@ -117,6 +119,18 @@ def losses_until(step, config, run):
     with mock.patch.object(Checkpoints, "save"):
         train_until(step, config, run)
     return losses_of(run)
+
+
+def record_of(run):
+    """Its config.json, as a user would read it."""
+    return json.loads(Path(run, "config.json").read_text())
+
+
+def run_with(folder, **parts):
+    """The run in `folder`, as if it had this `record` or these `results`."""
+    run = Run(folder)
+    vars(run).update(parts)
+    return run
 
 
 def weights_of(run):

@@ -293,7 +293,7 @@ def test_a_sweep_from_before_the_gate_stays_without(case, capsys):
         "    return pdg_jax.load_config(f'demo:{method}', {'method.gate': True} if method == 'pldg' else {})\n"
     )
     assert main(case.sweep_command.replace("demo:pldg", "gated.py:pldg").split()) == 0
-    assert "new runs too go without method.gate" in capsys.readouterr().err
+    assert "new runs too get method.gate=False" in capsys.readouterr().err
     assert read("sweep/sweep.json")["configs"]["pldg"]["method.gate"] is False
 
 

@@ -9,15 +9,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from pdg_jax.adaptation.adapting import Adapted, adapt_model, known_positive, with_positive
 from pdg_jax.adaptation.reading import site_manifest, with_site_group_rule
 from pdg_jax.adaptation.request import Request
-from pdg_jax.adaptation.source import SITE, source_of_bundle, source_of_run
-from pdg_jax.config import RuntimeConfig
+from pdg_jax.adaptation.source import SITE, source_of
+from pdg_jax.config import FLOAT32, DataConfig
 from pdg_jax.data.readers.inherited import renamed_classes
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
-from pdg_jax.deploy.card import earlier_card, site_card
+from pdg_jax.deploy.card import model_card, site_card
 from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
 from pdg_jax.errors import require
 from pdg_jax.files.arguments import SITE_BUNDLE, in_buckets, read, written_folder
@@ -25,15 +27,13 @@ from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import make_private, write_json
 from pdg_jax.inference.assessment import open_model
-from pdg_jax.inference.image_files import made_by_first_release
-from pdg_jax.inference.trained import TrainedModel, is_bundle
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.store import run_folder
-from pdg_jax.store.bundle import VERDICT, read_description
-from pdg_jax.store.task import TASK, stored_task
+from pdg_jax.store.opening import open_stored
+from pdg_jax.store.records import ModelTask
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +81,8 @@ def adapt(
         True
     """
     folder, destination = local_path(workdir, "--workdir"), local_path(out, "--out").resolve()
-    record = None if is_bundle(folder) else run_folder.read_record(folder)
-    finished = record is None or (folder / run_folder.RESULTS).exists()
-    require(finished, f"{folder} has not finished. Resume it with the command that began it.")
+    stored = open_stored(folder)
+    require(stored.finished, f"{folder} has not finished. Resume it with the command that began it.")
     require_empty(destination)
     check_path(data, "--data")
     require(
@@ -91,18 +90,18 @@ def adapt(
     )
     request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
-    # With no record, the model answers in float32, as the new bundle will.
-    config, runtime = reading_settings({"path": os.fspath(data)}, None, keys)
+    # The model answers in float32, as the new bundle will.
+    config, runtime = reading_settings(DataConfig(path=os.fspath(data)), FLOAT32, keys)
 
     enable_compilation_cache()
-    trained = open_model(folder, runtime).with_decoding(config)
+    trained = open_model(stored, runtime).with_decoding(config)
     require(
         not trained.graph,
         "This bundle's method has its own `predict`, and a bundle's code is never imported. "
         "Adapt the run that it was exported from.",
     )
-    task, described = stored_task(folder), {} if record else read_description(folder)
-    indices = known_positive(positive, trained, task, described.get("source") or {})
+    task = stored.task.data_keys()
+    indices = known_positive(positive, trained, task, {})
     task["positive"] = ",".join(trained.classes[index] for index in indices)
     if config.group_scope == "auto":
         config = dataclasses.replace(config, group_scope=task.get("group_scope", "auto"))
@@ -110,18 +109,20 @@ def adapt(
     trained = with_site_group_rule(trained, config, task, manifest)
     task |= {} if config.group_rule == "auto" else {"group_rule": config.group_rule}
     request.check(trained, manifest, indices)
-    source = source_of_run(folder, record, trained) if record else source_of_bundle(folder)
+    source = source_of(stored, trained)
     trained, source = with_positive(trained, source, indices)
     renamed = renamed_classes(trained.classes, *map(parse_map, (config.label_map, task.get("label_map", ()))))
-    adapted = adapt_model(trained, source, manifest, config, request, made_by_first_release(folder, record), renamed)
+    adapted = adapt_model(trained, source, manifest, config, request, stored.record.first_decoder, renamed)
 
     answers = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
     again = ["--workdir", os.fspath(workdir), *answers]
     account = adapted.account
-    account[VERDICT] = site_verdict(account, described.get(VERDICT))
+    account["verdict"] = site_verdict(account, stored.verdict)
     findings = site_summary(account)
-    account["summary"] = [*filter(None, [account[VERDICT]]), *findings, *next_steps(account, again, Path(out))]
-    _write(destination, adapted, trained, findings, functools.partial(earlier_card, folder, record), task)
+    account["summary"] = [*filter(None, [account["verdict"]]), *findings, *next_steps(account, again, Path(out))]
+    sensitivity = (sensitivity or source.summary.get("sensitivity")) if indices else None
+    adapted_task = replace(stored.task, **task, sensitivity=sensitivity or 0.0)
+    _write(destination, adapted, trained, findings, functools.partial(model_card, stored), adapted_task)
     log.info("Wrote %s. Open its report.html. Only its %s/ is safe to hand over.", out, SITE_BUNDLE)
     return account
 
@@ -132,15 +133,15 @@ def _write(
     as_it_came: TrainedModel,
     findings: list[str],
     old_card: Callable[[bool], str],
-    task: dict[str, Any],
+    task: ModelTask,
 ) -> None:
     model, account = adapted.model, adapted.account
     sections = site_sections(account, adapted.site, as_it_came, adapted.fitted)
 
     def card(has_onnx: bool) -> str:
-        return site_card(account[VERDICT], findings, assumptions(account), site_tables(account), old_card(has_onnx))
+        return site_card(account["verdict"], findings, assumptions(account), site_tables(account), old_card(has_onnx))
 
-    kernels = choose_kernels(RuntimeConfig(precision="float32"), model.layout, model.predictor.architecture)
+    kernels = choose_kernels(FLOAT32, model.layout, model.predictor.architecture)
     in_float32 = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
     with filling(destination) as folder:
         write_json(folder / SITE, account)
@@ -151,5 +152,4 @@ def _write(
         for path in (*folder.iterdir(), destination):
             with contextlib.suppress(PermissionError):
                 make_private(path)
-        described = {VERDICT: account[VERDICT], "source": adapted.source, TASK: task}
-        write_bundle(folder / SITE_BUNDLE, in_float32, card, described, adapted.seen)
+        write_bundle(folder / SITE_BUNDLE, in_float32, card, adapted.seen, adapted.source, task, account["verdict"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from msgspec.structs import replace
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_remarks
@@ -21,18 +22,19 @@ from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import joined, scored_parts
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import UserError, listing
 from pdg_jax.files.arguments import in_buckets, read, written_file
 from pdg_jax.files.paths import check_path, json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.inference.assessment import open_model, outputs_on, results_of, scored
-from pdg_jax.inference.results import stored_results
-from pdg_jax.inference.trained import TrainedModel, is_bundle
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_data import own_dataset, reading_of
 from pdg_jax.store import run_folder
+from pdg_jax.store.opening import open_stored
+from pdg_jax.store.records import Results
+from pdg_jax.store.run import Run
 from pdg_jax.store.seen import CANNOT_TELL, Seen
-from pdg_jax.store.task import task_of_run
 
 Parts = dict[str, np.ndarray]
 
@@ -62,17 +64,17 @@ def evaluate(
         >>> 0 <= pdg_jax.evaluate("runs/demo")["targets"]["poster"]["accuracy"] <= 1
         True
     """
-    run = local_path(workdir, "--workdir")
-    require(
-        not is_bundle(run),
-        f"{workdir} is a bundle, and evaluate needs the run. To score a bundle on labelled images, give them to adapt.",
-    )
-    record = run_folder.read_record(run)
-    file = output_file(out, ".json", _is_evaluation, run_folder.own_files(run, record)) if out else None
+    run = open_stored(local_path(workdir, "--workdir"))
+    if not isinstance(run, Run):
+        raise UserError(
+            f"{workdir} is a bundle, and evaluate needs the run. To score a bundle on labelled images, give them to "
+            "adapt."
+        )
+    file = output_file(out, ".json", _is_evaluation, run.own_files) if out else None
     if data is not None:
         check_path(data, "--data")
-    own = reading_of(os.fspath(data), record) if data else record["data"]
-    config, runtime = reading_settings(own, record, overrides or {})
+    own = reading_of(os.fspath(data), run) if data else run.settings.data
+    config, runtime = reading_settings(own, run.runtime, overrides or {})
     join_cluster(runtime)
     enable_compilation_cache()
     trained = open_model(run, runtime)
@@ -80,7 +82,7 @@ def evaluate(
         trained = trained.with_decoding(config)
     if config.group_rule != "auto":
         trained = trained.with_group_rule(config.group_rule)
-    results = (_on_other_data if data else _on_own_data)(run, record, trained, anchored(config))
+    results = (_on_other_data if data else _on_own_data)(run, trained, anchored(config)).to_json()
     if file and jax.process_index() == 0:
         write_json(file, results)
     return results
@@ -91,19 +93,19 @@ def _is_evaluation(file: Path) -> bool:
     return not of_a_run and json_with("selected_step", "validation", "targets")(file)
 
 
-def _on_own_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
-    dataset = own_dataset(run, record, config)
+def _on_own_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
+    dataset = own_dataset(run, config)
     validation, targets = (
         scored(trained, trained.calibration, dataset, parts, outputs_on(trained, dataset, parts))
         for parts in (dataset.parts.validation, dataset.parts.targets)
     )
-    return results_of(record, trained, trained.calibration, dataset, validation, targets)
+    return results_of(run.record, trained, trained.calibration, dataset, validation, targets)
 
 
-def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, config: DataConfig) -> dict[str, Any]:
+def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
     """Labels match the model's classes by name. The validation scores are the run's own."""
-    task, classes = task_of_run(record), trained.predictor.classes
-    config = with_task(config, classes, task)
+    task, classes = run.task, trained.predictor.classes
+    config = with_task(config, classes, task.data_keys())
     manifest = read_manifest(config)
     findings = [*manifest.remarks, *group_remarks(manifest.rows["group"].unique())]
     known = {folded(name): name for name in classes}
@@ -115,13 +117,13 @@ def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, con
     rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[folded(name)]))
     manifest = dataclasses.replace(manifest, rows=rows, classes=classes)
     decoding = trained.predictor.data_keys()
-    collection = Collection.unchecked(manifest, dataclasses.replace(config, **decoding), record["model"]["image_size"])
+    collection = Collection.unchecked(manifest, dataclasses.replace(config, **decoding), run.settings.model.image_size)
     if config.group_rule == "auto" and trained.predictor.group_rule != "worst":
-        config = dataclasses.replace(config, positive=task["positive"], classes=task.get("classes", ""))
+        config = dataclasses.replace(config, positive=task.positive, classes=task.classes)
         trained = trained.with_group_rule(group_rule(config, manifest))
         findings += rule_findings(config, manifest)
     parts = {name: members[collection.readable[members]] for name, members in scored_parts(manifest).items()}
-    new, not_new, on_leaks = _apart_from_seen(Seen.read(run), collection, parts)
+    new, not_new, on_leaks = _apart_from_seen(run.seen(), collection, parts)
     findings += [*collection.unreadable_findings(), *decoding_remarks(collection), *on_leaks]
     settle(findings)
 
@@ -129,14 +131,19 @@ def _on_other_data(run: Path, record: dict[str, Any], trained: TrainedModel, con
         scored(trained, trained.calibration, collection, each, outputs_on(trained, collection, each))
         for each in (new, not_new)
     )
-    results = results_of(record, trained, trained.calibration, collection, None, targets)
-    results["not_new"] = {name: part.block() for name, part in others.by_domain().items()} if others else {}
-    results["leaks_removed"] = len(joined(not_new))
-    results["notes"] += notes_of(findings)
-    earlier = stored_results(run, record) if (run / run_folder.RESULTS).exists() else {}
-    if earlier.get("group_rule") != results["group_rule"]:
-        earlier.pop("validation_by_group", None)
-    return results | {key: value for key, value in earlier.items() if "validation" in key}
+    results = results_of(run.record, trained, trained.calibration, collection, None, targets)
+    stored = {
+        key: getattr(run.results, key) for key in Results.__struct_fields__ if run.finished and "validation" in key
+    }
+    if stored and run.results.group_rule != results.group_rule:
+        del stored["validation_by_group"]
+    return replace(
+        results,
+        **stored,
+        not_new={name: part.block() for name, part in others.by_domain().items()} if others else {},
+        leaks_removed=len(joined(not_new)),
+        notes=[*results.notes, *notes_of(findings)],
+    )
 
 
 def _apart_from_seen(seen: Seen, collection: Collection, parts: Parts) -> tuple[Parts, Parts, list[Finding]]:

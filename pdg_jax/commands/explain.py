@@ -62,7 +62,7 @@ def explain(
     files = images.files()
     enable_compilation_cache()
     runtime = {key: value for key, value in overrides.items() if key.startswith("runtime.")}
-    trained = load_model(images.model, overrides=runtime).with_decoding(images.config)
+    trained = load_model(images.model.folder, overrides=runtime).with_decoding(images.config)
     chosen = None if for_class is None else class_number(for_class, trained.classes)
     kind = choose_map(trained, kind)
 

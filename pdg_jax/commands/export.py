@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from pdg_jax.config import RuntimeConfig
+from pdg_jax.config import FLOAT32
 from pdg_jax.deploy.bundling import require_empty, write_bundle
 from pdg_jax.deploy.card import model_card
 from pdg_jax.devices.hardware import enable_compilation_cache
@@ -12,11 +12,7 @@ from pdg_jax.errors import require
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.inference.assessment import open_model
-from pdg_jax.inference.results import stored_results
-from pdg_jax.inference.source_summary import source_summary
-from pdg_jax.store import run_folder
-from pdg_jax.store.seen import Seen
-from pdg_jax.store.task import TASK, task_of_run
+from pdg_jax.store.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +33,12 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         >>> (pdg_jax.export("runs/demo", "bundle") / "model.onnx").exists()
         True
     """
-    run, folder = local_path(workdir, "--workdir"), local_path(out, "--out").resolve()
-    record = run_folder.read_record(run)
-    require((run / run_folder.RESULTS).exists(), f"{run} has not finished. Resume it with the command that began it.")
+    run, folder = Run(local_path(workdir, "--workdir")), local_path(out, "--out").resolve()
+    task = run.task
+    require(run.finished, f"{run.folder} has not finished. Resume it with the command that began it.")
     require_empty(folder)
     enable_compilation_cache()
-    results, trained = stored_results(run, record), open_model(run, RuntimeConfig(precision="float32"))
-    described = {"source": source_summary(run, record), TASK: task_of_run(record)}
-    write_bundle(folder, trained, lambda has_onnx: model_card(record, results, has_onnx), described, Seen.read(run))
+    trained = open_model(run, FLOAT32)
+    write_bundle(folder, trained, lambda has_onnx: model_card(run, has_onnx), run.seen(), run.source_summary(), task)
     log.info("Wrote %s. Its README.md is the model card.", out)
     return folder

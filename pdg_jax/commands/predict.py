@@ -58,7 +58,7 @@ def predict(
     """
     overrides = overrides or {}
     images = NewImages.of(workdir, data, overrides)
-    folder, config = images.model, images.config
+    folder, config = images.model.folder, images.config
     table = output_file(out, ".csv", csv_between("path", "error"), images.spared)
     files = images.files()
     if groups is not None:

@@ -16,11 +16,10 @@ from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.mistakes import mistakes
 from pdg_jax.reporting.page import Item, Section, left_out, unless_damaged, write_report
 from pdg_jax.reporting.run_summary import run_summary
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.single import run_items
 from pdg_jax.reporting.sweep_sections import sweep_sections
 from pdg_jax.reporting.sweep_summary import sweep_summary
-from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.store import run_folder
 from pdg_jax.store.run_folder import LISTING
 
@@ -60,9 +59,9 @@ def page_and_summary(folder: str | os.PathLike[str], *, analyses: bool = True) -
         answers = sweep_summary(sweep)
         sections = sweep_sections(sweep) + list(_examples(sweep, analyses))
     else:
-        run = Run(root)
+        run = ReportedRun(root)
         answers = run_summary(run)
-        notes = run.results["notes"] if run.finished else []
+        notes = run.results.notes if run.finished else []
         sections = [Section("Run", [*notes, *run_items(run), *_with_images(run, analyses)])]
     page = write_report(root, f"Report on {root.resolve().name}", sections, answers)
     log.info("Wrote %s, and its tables and charts in %s.", page, root / "report")
@@ -71,24 +70,23 @@ def page_and_summary(folder: str | os.PathLike[str], *, analyses: bool = True) -
 
 def _examples(sweep: Comparison, analyses: bool) -> Iterator[Section]:
     """The first finished run of each method."""
-    runs: dict[str, Run] = {}
+    runs: dict[str, ReportedRun] = {}
     for run in (run for variant in sweep.variants for run in sweep.finished(variant)[:1]):
-        runs.setdefault(run.record["method"]["name"], run)
+        runs.setdefault(run.record.method["name"], run)
     for method, run in runs.items():
         name = re.split(r"[:.]", method)[-1]
         yield Section(f"One run of {name}", [*run_items(run), *_with_images(run, analyses)], f"{name}-")
 
 
-def _with_images(run: Run, analyses: bool) -> Iterator[Item]:
+def _with_images(run: ReportedRun, analyses: bool) -> Iterator[Item]:
     def items() -> Iterator[Item]:
-        data, runtime = reading_settings(run.record["data"], run.record, {})
-        dataset = own_dataset(run.folder, run.record, data)
+        dataset = own_dataset(run)
         trained = None
         if analyses:
             log.info("Analysing %s.", run.folder)
             enable_compilation_cache()
             try:
-                trained = open_model(run.folder, runtime)
+                trained = open_model(run, run.runtime)
             except UserError as error:
                 yield left_out("The heat maps and the analyses", error)
         yield from unless_damaged(mistakes(run, dataset, trained), "The galleries of mistakes")

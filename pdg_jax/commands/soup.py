@@ -8,22 +8,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import Settings, flatten, parse_section
+from msgspec.structs import replace
+
+from pdg_jax.config import flatten
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import listing, require
 from pdg_jax.files.arguments import readable
 from pdg_jax.files.paths import check_path
-from pdg_jax.inference.assessment import own_dataset
+from pdg_jax.inference.predictor import VIEWS
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store import run_folder
 from pdg_jax.store.checkpoint import Checkpoints
-from pdg_jax.store.seen import Seen
+from pdg_jax.store.records import RunRecord
+from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
 from pdg_jax.training.finish import finish
 
-# What gives the runs one start, one split and one model.
+# What gives the runs one start, one split and one model. Test-time flips follow the augmentation, which may differ.
 SHARED = (
     *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c"),
     *("data.target", "data.split", "data.validation_", "split.uses"),
@@ -47,59 +50,62 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     """
     require(not isinstance(runs, str | os.PathLike), "A soup needs a list of two runs or more, not one path.")
     check_path(out, "--out")
-    folders = [readable(run, "RUN") for run in runs]
-    require(len(folders) > 1, "A soup needs two runs or more.")
-    records = [run_folder.read_record(folder) for folder in folders]
-    for folder, record in zip(folders, records, strict=True):
-        _check(folder, record, records[0])
-    sections = run_folder.resolved_config(records[0])
-    settings = parse_section(Settings, {name: each for name, each in sections.items() if name != "method"})
+    parts = [Run(readable(run, "RUN")) for run in runs]
+    require(len(parts) > 1, "A soup needs two runs or more.")
+    for part in parts:
+        _check(part, parts[0])
+    record = _record_of_soup(parts)
 
     with holding(out, "--out") as target:
         _make_room(target)
-        dataset = own_dataset(folders[0], records[0], settings.data)
+        dataset = own_dataset(parts[0])
         enable_compilation_cache()
         total: dict[str, Any] = {}
-        for folder in folders:
-            trained = TrainedModel.open(folder, reading_settings({}, records[0], {})[1], Calibration())
+        for part in parts:
+            trained = TrainedModel.open(part, parts[0].runtime, Calibration())
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
-        mean = {name: value / len(folders) for name, value in total.items()}
-        kept = {key: records[0][key] for key in ("requested", "predictor", "training_images", "fingerprints")}
-        kept |= {
-            key: value
-            for key, value in records[0].items()
-            if key in (run_folder.EARLIER_MODEL, run_folder.SPLIT, "notes")
-        }
-        run_folder.write_record(target, sections, **kept, soup=len(folders))
+        mean = {name: value / len(parts) for name, value in total.items()}
+        run = Run.begin(target, record)
         with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
-        averaged = dataclasses.replace(trained, params=mean)
-        seen_earlier = list(map(Seen.read, folders)) if run_folder.EARLIER_MODEL in kept else []
-        results = finish(target, records[0], settings, averaged, dataset, seen_earlier)
+        predictor = dataclasses.replace(trained.predictor, flips=record.predictor.flips)
+        averaged = dataclasses.replace(trained, predictor=predictor, params=mean)
+        results = finish(run, averaged, dataset, [part.seen() for part in parts] if record.earlier_model else [])
         publish(target)
-        return results
+        return results.to_json()
+
+
+def _record_of_soup(parts: Sequence[Run]) -> RunRecord:
+    """The first run's, but with only the test-time flips that every run has."""
+    first, fewest = parts[0], min(parts, key=lambda part: len(VIEWS[part.predictor.flips]))
+    settings = dataclasses.replace(
+        first.settings,
+        data=dataclasses.replace(first.settings.data, flips=fewest.settings.data.flips),
+        model=dataclasses.replace(first.settings.model, test_flips=fewest.settings.model.test_flips),
+    )
+    return replace(first.record, settings=settings, predictor=fewest.predictor, soup=len(parts), machines=())
 
 
 def _make_room(target: Path) -> None:
     """A soup that was stopped before its end is made again."""
     taken = {name for name in (run_folder.RECORD, run_folder.LISTING, run_folder.RESULTS) if (target / name).exists()}
-    if taken == {run_folder.RECORD} and "soup" in run_folder.read_record(target):
-        shutil.rmtree(target / "checkpoints", ignore_errors=True)
+    if taken == {run_folder.RECORD} and Run(target).record.soup:
+        shutil.rmtree(target / run_folder.CHECKPOINTS, ignore_errors=True)
     else:
         require(not taken, f"{target} already holds a run or a sweep. Choose another --out.")
         run_folder.require_no_own_files(target, "--out")
 
 
-def _check(folder: Path, record: dict[str, Any], first: dict[str, Any]) -> None:
-    require((folder / run_folder.RESULTS).exists(), f"{folder} has not finished.")
-    own, other = flatten(record), flatten(first)
+def _check(run: Run, first: Run) -> None:
+    own, other = (flatten(each.record.to_json()) | {"predictor.flips": None} for each in (run, first))
+    require(run.finished, f"{run.folder} has not finished.")
     differing = sorted(key for key in own | other if key.startswith(SHARED) and own.get(key) != other.get(key))
     require(
         not differing,
-        f"The runs of a soup share their start, their split and their model, but {folder} differs in "
+        f"The runs of a soup share their start, their split and their model, but {run.folder} differs in "
         f"{listing(differing)}. Vary the rates, the augmentation or the steps instead.",
     )
     require(
         own.get("predictor.method.domains") != "discovered",
-        f"The prompts of {folder} stand for clusters of its own, so they cannot be averaged with another run's.",
+        f"The prompts of {run.folder} stand for clusters of its own, so they cannot be averaged with another run's.",
     )

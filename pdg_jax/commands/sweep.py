@@ -23,6 +23,7 @@ from pdg_jax.pretrained.default import AUTO_BACKBONE
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store import run_folder
+from pdg_jax.store.listing import Job, write_listing
 from pdg_jax.store.workdir import holding, publish
 from pdg_jax.sweeps import arrays, launch, plan, resuming
 from pdg_jax.sweeps.continuity import Begun
@@ -109,22 +110,19 @@ def sweep(
         require(
             not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own."
         )
-        resuming.check_reading(folder, data)
-        overrides |= resuming.keys_of_earlier_runs(folder, data)
+        begun = Begun.read(folder)
+        resuming.check_reading(begun, data)
         if base.model.pretrained == AUTO_BACKBONE and "model.pretrained" not in settings[0]:
-            overrides |= resuming.backbone_of_earlier_runs(folder)
-        if any(load(variant.method, {}).method.get("gate") for variant in variants):
-            overrides |= resuming.gate_of_earlier_runs(folder)
-        begun = Begun(folder)
+            overrides |= begun.default_backbone
         fixed = {*overrides, *settings[0]}
         given = {variant.name: fixed | set(variant.overrides) for variant in variants}
-        as_begun = begun.with_former_defaults(SHARED.name, Experiment.parse(base), fixed)
-        held_out = _targets(as_begun.settings.data, targets, rule)
+        pinned = begun.with_pinned(SHARED.name, Experiment.parse(base), fixed)
+        held_out = _targets(pinned.settings.data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
         budget = {} if "train.budget" in fixed or base.train.budget != "auto" else _shared_budget(planned, begun)
 
         def settled(variant: str, experiment: Experiment) -> Experiment:
-            return begun.with_former_defaults(variant, experiment, given.get(variant, fixed)).with_keys(budget)
+            return begun.with_pinned(variant, experiment, given.get(variant, fixed)).with_keys(budget)
 
         planned = begun.with_same_batches([(job, settled(job.variant, each)) for job, each in planned])
         experiments = {folder / job.folder: experiment for job, experiment in planned}
@@ -140,7 +138,7 @@ def sweep(
         _catch_up(folder)
         waiting = resuming.unfinished(folder, experiments, configs)
         _check_data(each for run, each in experiments.items() if not (run / run_folder.RECORD).exists())
-        plan.write_listing(folder, rule, [job for job, _ in planned], configs)
+        write_listing(folder, rule, [job for job, _ in planned], configs)
         publish(folder)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
         if launcher == "slurm":
@@ -168,7 +166,7 @@ def _require_finished(runs: Iterable[Path]) -> None:
     require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
 
 
-def _shared_budget(planned: Sequence[tuple[plan.Job, Experiment]], begun: Begun) -> dict[str, str]:
+def _shared_budget(planned: Sequence[tuple[Job, Experiment]], begun: Begun) -> dict[str, str]:
     """The budget that the sweep began with, or else the recipe's small batch if all its methods allow that."""
     stepping = [each for _, each in planned if each.method.takes_steps] or [each for _, each in planned]
     full = {

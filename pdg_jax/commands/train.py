@@ -26,7 +26,10 @@ from pdg_jax.pretrained.default import AUTO_BACKBONE, is_a_default
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.preparing import discard_handover, prepare_for
 from pdg_jax.runs.run_data import own_dataset
+from pdg_jax.runs.run_start import changed_keys, is_free, resumed_experiment, run_to_resume
 from pdg_jax.store import run_folder
+from pdg_jax.store.records import Results, RunRecord, as_json
+from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import following, holding, publish
 from pdg_jax.training.new_data import new_dataset
 
@@ -60,7 +63,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
             if jax.process_index() == 0:
                 publish(run)
                 discard_handover(run)
-        return results
+        return results.to_json()
 
 
 def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path:
@@ -77,13 +80,13 @@ def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path
     return run
 
 
-def _train_in(run: Path, requested: Experiment) -> dict[str, Any]:
+def _train_in(run: Path, requested: Experiment) -> Results:
     preparing = functools.partial(prepare_for, run)
     with together():
-        record = run_folder.earlier_record(run, requested.plain())
-        if record:
-            experiment = _resumed(record, requested)
-            dataset = own_dataset(run, record, experiment.settings.data, preparing)
+        resumed = run_to_resume(run, requested)
+        if resumed:
+            experiment = resumed_experiment(resumed.record, requested)
+            dataset = own_dataset(resumed, experiment.settings.data, preparing)
             findings = list(dataset.parts.findings)
         else:
             experiment = with_inherited(requested)
@@ -92,26 +95,14 @@ def _train_in(run: Path, requested: Experiment) -> dict[str, Any]:
             len(set(gathered(fingerprint([dataset.fingerprint, dataset.parts.to_json(dataset.order)])))) == 1,
             "The processes find different labels at data.path. Give each host the same data, or put them in a bucket.",
         )
-        settle(findings if not record else [each for each in findings if each.outcome != Outcome.QUESTION])
+        settle(findings if not resumed else [each for each in findings if each.outcome != Outcome.QUESTION])
 
-    # Only now, so that faults in the data are reported without waiting for Orbax and the rest to load.
-    from pdg_jax.inference.results import notes_on_metric
+    # Only now, so that errors in the data are reported without waiting for Orbax and the rest to load.
     from pdg_jax.training.run import train_run
 
-    if record:
-        for note in notes_on_metric(
-            experiment.settings.train.metric, dataset.manifest.classes, dataset.manifest.ordered
-        ):
-            log.warning("%s", note)
-    return train_run(run, requested, experiment, dataset, record, findings)
-
-
-def _resumed(record: dict[str, Any], requested: Experiment) -> Experiment:
-    """What the run chose at its start holds, on whatever devices it goes on and wherever its data now lie."""
-    config, now = run_folder.resolved_config(record), requested.plain()
-    free = {key: value for key, value in now["train"].items() if run_folder.is_free(f"train.{key}")}
-    data = now["data"] | config["data"] | run_folder.whereabouts(requested.settings.data)
-    return Experiment.parse(config | {"runtime": now["runtime"], "train": config["train"] | free, "data": data})
+    for note in resumed.record.caveats if resumed else ():
+        log.warning("%s", note)
+    return train_run(run, requested, experiment, dataset, resumed, findings)
 
 
 def default_workdir(config: ConfigDict) -> Path:
@@ -130,20 +121,19 @@ def _default_folder(experiment: Experiment) -> Path:
     requested, name = experiment.plain(), type(experiment.method).__name__.lower()
     for file in sorted(Path("runs").glob(f"{name}-????????/{run_folder.RECORD}")):
         with contextlib.suppress(UserError):
-            if _is_run_of(run_folder.read_record(file.parent), experiment):
+            if _is_run_of(Run(file.parent).record, experiment):
                 return file.parent
-    deciding = {key: value for key, value in flatten(requested).items() if not run_folder.is_free(key)}
-    return Path("runs", f"{name}-{fingerprint([deciding, run_folder.whereabouts(experiment.settings.data)])[:8]}")
+    deciding = {key: value for key, value in flatten(requested).items() if not is_free(key)}
+    return Path("runs", f"{name}-{fingerprint([deciding, as_json(experiment.settings.data.location())])[:8]}")
 
 
-def _is_run_of(record: dict[str, Any], experiment: Experiment) -> bool:
-    now, before = flatten(experiment.plain()), flatten(record["requested"])
+def _is_run_of(record: RunRecord, experiment: Experiment) -> bool:
+    now, before = flatten(experiment.plain()), flatten(record.requested)
     defaults = flatten(Experiment(Settings(), experiment.method_name, type(experiment.method)()).plain())
-    # The recipe sets the gate, so the command that began an ungated run now does too.
-    newer = [key for key in now.keys() - {*before, "method.gate"} if not run_folder.is_free(key)]
+    newer = [key for key in now.keys() - before.keys() if not is_free(key)]
     backbone = now["model.pretrained"] == AUTO_BACKBONE and is_a_default(before["model.pretrained"])
     return (
-        not run_folder.changed_keys(record, experiment.plain())
+        not changed_keys(record, experiment)
         and all(now[key] == defaults[key] for key in newer)
         and (backbone or now["model.pretrained"] == before["model.pretrained"])
         and now["data.path"] == before["data.path"]

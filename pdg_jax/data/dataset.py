@@ -12,16 +12,15 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.copies import Copies, find_copies
 from pdg_jax.data.findings import Finding, Outcome, require_answers
 from pdg_jax.data.identity import ImageKeys, linked_rows, numbered, patient_ids
-from pdg_jax.data.images.first_decoder import Change
 from pdg_jax.data.images.grey_range import prepare_in_one_range
 from pdg_jax.data.leaks import Side
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, changes_since_first_release, prepare
+from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, prepare
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, content_order, joined, named_domains, split_rows
-from pdg_jax.errors import bullets, require
+from pdg_jax.errors import bullets
 
-# Ends the fingerprint of data that have DICOM files or 16-bit colour, which the first release decoded by other rules.
+# Ends the fingerprint of data that have DICOM files or 16-bit colour, and names the rules that decode those.
 DECODER_MARK = "-decoder2"
 
 
@@ -85,28 +84,10 @@ class Collection:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the files' contents and labels, and not of where they are."""
-        return self._digest(self.prepared.faults) + (DECODER_MARK if self.prepared.revised else "")
+        return self.digest(self.prepared.faults) + (DECODER_MARK if self.prepared.deep_rows else "")
 
-    def fingerprint_for(self, recorded: str) -> str:
-        """The fingerprint to compare with the one that a run `recorded`.
-
-        Refuses a run of the first release whose files are unchanged, but would now be decoded differently.
-        """
-        if recorded == self.fingerprint or recorded.endswith(DECODER_MARK):
-            return self.fingerprint
-        changes = changes_since_first_release(self.manifest.rows["file"].tolist(), self.prepared)
-        flipped = {row for row, change in changes.items() if change != Change.PIXELS}
-        as_before = self._digest(set(self.prepared.faults) ^ flipped)
-        described = bullets(f"{self.manifest.rows['path'][row]} {change}" for row, change in changes.items())
-        require(
-            as_before != recorded or not changes,
-            f"This run was made by an earlier release, which decoded {len(changes):,} of its images differently:"
-            f"{described}\nIts scores would no longer be those of the images that it learnt from, so the run is left "
-            "as it is. Train again in another --workdir, or go on with the release that made it.",
-        )
-        return as_before
-
-    def _digest(self, unreadable: Iterable[int]) -> str:
+    def digest(self, unreadable: Iterable[int]) -> str:
+        """The fingerprint, without its mark, if these rows were the unreadable ones."""
         rows = self.manifest.rows[["label", "domain", "group", "split"]].iloc[self.order]
         # Installing a decoder can change which files are skipped, and so the splits.
         skipped = ",".join(map(str, np.flatnonzero(np.isin(self.order, list(unreadable)))))

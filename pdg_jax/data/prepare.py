@@ -17,7 +17,6 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data import handover
 from pdg_jax.data.images import decoding
 from pdg_jax.data.images.decoding import Trait
-from pdg_jax.data.images.first_decoder import Change, change_in
 from pdg_jax.data.images.recipes import recipe_of
 from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
@@ -50,8 +49,8 @@ class Prepared:
     levels: np.ndarray
 
     @property
-    def revised(self) -> list[int]:
-        """The rows of the kinds that the first release decoded by other rules."""
+    def deep_rows(self) -> list[int]:
+        """The rows of DICOM files and of 16-bit colour."""
         return sorted(self.traits.get(Trait.DICOM, []) + self.traits.get(Trait.DEEP_COLOUR, []))
 
 
@@ -134,25 +133,6 @@ def _opened(folder: Path) -> Prepared:
     return Prepared(
         Records.open(folder), digests, faults, traits, read_json(folder / "recipe.json")["grey_range"], levels
     )
-
-
-def changes_since_first_release(files: list[str], prepared: Prepared) -> dict[int, Change]:
-    """The rows that the first release decoded otherwise. Finding them decodes files twice, so the answer is cached."""
-    cached = prepared.records.folder / "changes.json"
-    with contextlib.suppress(OSError, UserError, ValueError):
-        return {int(row): Change(change) for row, change in read_json(cached).items()}
-
-    def change_of(row: int) -> Change:
-        try:
-            return change_in(embedded.read_bytes(files[row]))
-        except decoding.UnreadableImage:
-            return Change.NONE
-
-    rows = sorted([*prepared.revised, *prepared.faults])
-    found = zip(rows, threaded(change_of, with_progress(rows, "Comparing")), strict=True)
-    changes: dict[int, Change] = {row: change for row, change in found if change != Change.NONE}
-    write_json(cached, changes)
-    return changes
 
 
 def _state_of(files: list[str]) -> str:

@@ -13,11 +13,13 @@ from pdg_jax.deploy.graphs import is_large, serving_function, write_onnx, write_
 from pdg_jax.errors import require
 from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.results import describe_calibration
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
 from pdg_jax.store import bundle, run_folder
+from pdg_jax.store.records import BundleRecord, ModelTask
 from pdg_jax.store.seen import Seen
 
 SCRATCH = ".incomplete"
@@ -38,8 +40,10 @@ def write_bundle(
     destination: Path,
     trained: TrainedModel,
     card: Callable[[bool], str],
-    described: dict[str, Any],
     seen: Seen,
+    source: dict[str, Any],
+    task: ModelTask,
+    verdict: str | None = None,
 ) -> None:
     """Writes all of a bundle, or nothing. No file of it has an image, a group's id, a file's name or a local path.
 
@@ -47,8 +51,10 @@ def write_bundle(
         destination: A new or empty folder.
         trained: The model.
         card: Gives the model card, once it is told whether the bundle has an ONNX graph.
-        described: More keys for `bundle.json`: the source's summary, the task and any verdict.
         seen: What the model has learnt from. The bundle keeps the images' keys, and not the groups'.
+        source: As `Run.source_summary` gives it.
+        task: What the model's labels mean.
+        verdict: A sentence, if `adapt` found the model unfit for its site.
     """
     architecture, large = trained.predictor.architecture, is_large(trained)
     with filling(destination) as folder:
@@ -65,7 +71,16 @@ def write_bundle(
         write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
-        write_json(folder / bundle.DESCRIPTION, _description(trained) | described | {"sha256": digests})
+        record = BundleRecord(
+            served=_served(trained),
+            selected_step=trained.step,
+            predictor=_without_local_paths(trained.predictor).record(),
+            source=source,
+            task=task,
+            verdict=verdict,
+            sha256=digests,
+        )
+        bundle.write_bundle_record(folder, record)
         text = card((folder / "model.onnx").exists())
         (folder / "README.md").write_text(text + LARGE_MODEL if large else text, encoding="utf-8")
 
@@ -76,7 +91,7 @@ def filling(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
         yield Path(scratch)
-        # Another export may have ended here meanwhile.
+        # Another export may have finished here meanwhile.
         require_empty(folder)
         for each in sorted(Path(scratch).iterdir(), key=lambda each: each.name in (bundle.DESCRIPTION, SITE_BUNDLE)):
             each.rename(folder / each.name)
@@ -84,19 +99,17 @@ def filling(folder: Path) -> Iterator[Path]:
         shutil.rmtree(abandoned, ignore_errors=True)
 
 
-def _description(trained: TrainedModel) -> dict[str, Any]:
-    """The keys before `predictor` are for programs that serve the graphs."""
-    predictor, thresholds = trained.predictor, trained.calibration.set_thresholds
-    if predictor.method and predictor.has_own_code:
-        # The graph answers for a user's method, whose folder and settings may be local paths.
-        predictor = dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
+def _served(trained: TrainedModel) -> dict[str, Any]:
+    thresholds = trained.calibration.set_thresholds
     return {
-        "format": bundle.KIND,
-        "format_version": bundle.VERSION,
-        **predictor.summary(),
-        **describe_calibration(trained.calibration, predictor),
+        **trained.predictor.summary(),
+        **describe_calibration(trained.calibration, trained.predictor),
         "set_thresholds": None if thresholds is None else thresholds.tolist(),
-        "selected_step": trained.step,
-        "predictor": predictor.to_json(),
-        "predictor_digest": run_folder.predictor_digest(predictor.to_json()),
     }
+
+
+def _without_local_paths(predictor: Predictor) -> Predictor:
+    """The graph answers for a user's method, whose folder and settings may be local paths."""
+    if predictor.method and predictor.has_own_code:
+        return dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
+    return predictor

@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from pdg_jax.inference.results import rules_in_words, stored_results
+from pdg_jax.inference.results import rules_in_words, score_table
 from pdg_jax.runs.run_start import architecture_of
 from pdg_jax.scoring.calibration import FAMILIAR_SHARE
-from pdg_jax.scoring.score_tables import Table, in_markdown, score_table
-from pdg_jax.store.run_folder import EARLIER_MODEL, validation_chose
-from pdg_jax.store.task import task_of_run
+from pdg_jax.scoring.score_tables import Table, in_markdown
+from pdg_jax.store.records import RunRecord
+from pdg_jax.store.run import Run
+from pdg_jax.store.stored import Stored
 
 
 def _template(name: str) -> jinja2.Template:
@@ -23,38 +23,26 @@ def _template(name: str) -> jinja2.Template:
     return environment.get_template(name)
 
 
-def model_card(record: dict[str, Any], results: dict[str, Any], has_onnx: bool) -> str:
+def model_card(stored: Stored, has_onnx: bool) -> str:
+    """A run's is written from its results. A bundle holds its own."""
+    if not isinstance(stored, Run):
+        card = stored.folder / "README.md"
+        return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else "Its card was missing."
+    record, results = stored.record, stored.results
     return _template("card.md.jinja").render(
         run=record,
-        method=Path(record["method"]["name"]).name,
-        backbone=architecture_of(record).in_words(),
+        method=Path(record.method["name"]).name,
+        backbone=architecture_of(stored).in_words(),
         start=_start(record),
         results=results,
-        validation_chose=validation_chose(record, results),
+        validation_chose=stored.validation_chose(results),
+        has_groups=stored.has_groups,
         unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
-        notes=_notes(record, results),
-        named_positive=bool(task_of_run(record)["positive"]),
+        notes=results.notes if results.card_notes is None else results.card_notes,
         rules=rules_in_words(results),
         scores=score_table(results).markdown(),
     )
-
-
-def _notes(record: dict[str, Any], results: dict[str, Any]) -> list[str]:
-    """An older run's own notes may name files and groups, so only their number is given."""
-    inherited = record.get(EARLIER_MODEL, {}).get("notes", [])
-    own = [note for note in results.get("notes", []) if note not in inherited]
-    if own and "leaks_kept" not in results:
-        own = [f"The run's results.json has {len(own)} note(s) on its data. Ask for them before you trust its scores."]
-    return [*inherited, *own]
-
-
-def earlier_card(folder: Path, record: dict[str, Any] | None, has_onnx: bool) -> str:
-    """That of a run, whose `record` is given, or of a bundle."""
-    if record:
-        return model_card(record, stored_results(folder, record), has_onnx)
-    card = folder / "README.md"
-    return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else "Its card was missing."
 
 
 def site_card(
@@ -68,11 +56,11 @@ def site_card(
     )
 
 
-def _start(record: dict[str, Any]) -> str:
+def _start(record: RunRecord) -> str:
     """Only a publisher's name that we know is given: any other name of that form could be a folder."""
-    if EARLIER_MODEL in record:
-        return f"an earlier pdg_jax model with the fingerprint {record['fingerprints']['weights']}"
-    name = record["model"]["pretrained"]
+    if record.earlier_model:
+        return f"an earlier pdg_jax model with the fingerprint {record.fingerprints.weights}"
+    name = record.settings.model.pretrained
     if re.fullmatch(r"(facebook|google|microsoft|openai|laion|timm)/[\w.-]+(@[\w.-]+)?|torchvision:\w+", name):
         return name
-    return f"pretrained weights with the fingerprint {record['fingerprints']['weights']}" if name else "random weights"
+    return f"pretrained weights with the fingerprint {record.fingerprints.weights}" if name else "random weights"

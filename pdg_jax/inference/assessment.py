@@ -3,13 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pdg_jax.config import DataConfig, RuntimeConfig, parse_section
+from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import notes_of
 from pdg_jax.data.splits import joined
@@ -20,15 +19,16 @@ from pdg_jax.inference.results import (
     describe_calibration,
     describe_targets,
     describe_validation,
-    notes_on_metric,
-    positive_classes,
 )
-from pdg_jax.inference.trained import LostCalibration, TrainedModel
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration, fit_familiarity
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.store import run_folder
+from pdg_jax.store.records import CalibrationRecord, Results, RunRecord
+from pdg_jax.store.run import LostCalibration, Run
+from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -36,34 +36,34 @@ log = logging.getLogger(__name__)
 FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
 
 
-def open_model(folder: Path, runtime: RuntimeConfig) -> TrainedModel:
-    """Opens a run or a bundle. A finished run that has lost its calibration gets it again, if its data are there."""
+def open_model(stored: Stored, runtime: RuntimeConfig) -> TrainedModel:
+    """A finished run that has lost its calibration gets it again, if its data are there."""
     try:
-        return TrainedModel.open(folder, runtime)
+        return TrainedModel.open(stored, runtime)
     except LostCalibration as lost:
-        record, cure = run_folder.read_record(folder), run_folder.FINISH_AGAIN
+        assert isinstance(stored, Run)
         try:
-            dataset = own_dataset(folder, record, parse_section(DataConfig, record["data"]))
+            dataset = own_dataset(stored)
         except UserError as error:
             raise UserError(
                 f"{lost} {run_folder.RESTORE} It can also be fitted again, but only from the run's data.\n{error}"
             ) from error
-        log.warning("%s Fitting it again from the run's data, for this command. %s", lost, cure)
-        return _recalibrated(
-            TrainedModel.open(folder, runtime, Calibration()), run_folder.read_results(folder), dataset
-        )
+        log.warning("%s Fitting it again from the run's data, for this command. %s", lost, run_folder.FINISH_AGAIN)
+        return _recalibrated(TrainedModel.open(stored, runtime, Calibration()), stored.results.calibration, dataset)
 
 
-def _recalibrated(trained: TrainedModel, results: dict[str, Any], dataset: Dataset) -> TrainedModel:
+def _recalibrated(trained: TrainedModel, reported: CalibrationRecord, dataset: Dataset) -> TrainedModel:
     """The numbers that the run reported stay as they are. Only the arrays need the images."""
-    reported, outputs = results["calibration"], outputs_on(trained, dataset, dataset.parts.validation)
+    outputs = outputs_on(trained, dataset, dataset.parts.validation)
     familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
     calibration = Calibration(
-        reported["temperature"],
-        tuple(map(trained.predictor.classes.index, positive_classes(results))),
-        reported["threshold"],
-        by_expected_grade=reported.get("grade_rule") == "expected",
-        **familiar | {"farthest": reported["distance_threshold"]},
+        reported.temperature,
+        tuple(map(trained.predictor.classes.index, reported.positive_classes)),
+        reported.threshold,
+        by_expected_grade=reported.grade_rule == "expected",
+        whitening=familiar.get("whitening"),
+        centres=familiar.get("centres"),
+        farthest=reported.distance_threshold,
     )
     return dataclasses.replace(trained, calibration=calibration)
 
@@ -96,31 +96,31 @@ def scored(
 
 
 def results_of(
-    record: dict[str, Any],
+    record: RunRecord,
     trained: TrainedModel,
     calibration: Calibration,
     collection: Collection,
     validation: Scored | None,
     targets: Scored | None,
-) -> dict[str, Any]:
-    metric, predictor = record["train"]["metric"], trained.predictor
-    return {
-        "method": record["method"]["name"],
-        "selected_step": trained.step,
-        "metric": metric,
+) -> Results:
+    """For other data than the run's own, the caller adds the leaks and the notes on those data."""
+    metric, predictor = record.settings.train.metric, trained.predictor
+    removed, kept, notes = 0, 0, [*collection.manifest.notes, *record.caveats]
+    if isinstance(collection, Dataset):
+        parts = collection.parts
+        removed, kept = parts.leaks_removed, parts.leaks_kept
+        on_split = notes_of(parts.findings) if record.split is None else []
+        notes = [*collection.manifest.notes, *record.notes, *on_split, *record.caveats, *record.earlier_notes]
+    return Results(
+        method=record.method["name"],
+        selected_step=trained.step,
+        metric=metric,
         **describe_validation(validation, metric),
         **describe_targets(targets, metric),
-        "calibration": describe_calibration(calibration, predictor),
-        "group_rule": predictor.group_rule,
-        "skipped_images": len(collection.prepared.faults),
-        **_leaks_and_notes(record, collection, notes_on_metric(metric, predictor.classes, predictor.grades)),
-    }
-
-
-def _leaks_and_notes(record: dict[str, Any], collection: Collection, more: list[str]) -> dict[str, Any]:
-    """For other data than the run's own, the caller fills these in."""
-    if not isinstance(collection, Dataset):
-        return {"leaks_removed": 0, "leaks_kept": 0, "notes": [*collection.manifest.notes, *more]}
-    parts, earlier = collection.parts, record.get(run_folder.EARLIER_MODEL, {}).get("notes", ())
-    notes = [*collection.manifest.notes, *record.get("notes", notes_of(parts.findings)), *more, *earlier]
-    return {"leaks_removed": parts.leaks_removed, "leaks_kept": parts.leaks_kept, "notes": list(dict.fromkeys(notes))}
+        calibration=CalibrationRecord(**describe_calibration(calibration, predictor)),
+        group_rule=predictor.group_rule,
+        skipped_images=len(collection.prepared.faults),
+        leaks_removed=removed,
+        leaks_kept=kept,
+        notes=list(dict.fromkeys(notes)),
+    )

@@ -1,4 +1,4 @@
-"""Reading `model.pretrained`, which may be a backbone's weights, or a run or a bundle to go on from."""
+"""Reading `model.pretrained`, which may be a backbone's weights, or a run or a bundle to continue training."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pdg_jax.config import AUTO, IMAGE_SIZE, DataConfig, ModelConfig
+from pdg_jax.config import AUTO, IMAGE_SIZE, ModelConfig, Settings
 from pdg_jax.data.images.decoding import EACH_IMAGE
 from pdg_jax.data.manifest import folded
 from pdg_jax.data.positive import positive_indices
@@ -15,18 +15,19 @@ from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.files.arguments import fetched, model_folder
-from pdg_jax.files.paths import json_with
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.trained import is_bundle, read_weights
-from pdg_jax.models.architecture import AnyArchitecture
+from pdg_jax.inference.trained import read_weights
 from pdg_jax.models.arrays import within
 from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.runs.run_start import architecture_of, with_recorded_architecture
 from pdg_jax.store import run_folder
+from pdg_jax.store.opening import is_stored, open_stored
+from pdg_jax.store.records import ModelTask
+from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
-from pdg_jax.store.task import stored_task
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ class EarlierModel:
     seen: Seen
     # The domains that it trained on, as far as it names them.
     sources: tuple[str, ...]
-    # As `stored_task` gives it.
-    task: dict[str, Any]
+    task: ModelTask
 
 
 class Start(NamedTuple):
@@ -50,16 +50,21 @@ class Start(NamedTuple):
     earlier: EarlierModel | None = None
 
 
-def load_start(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> Start:
-    """A run and the bundle that was exported from it have the same fingerprint. See `load_backbone` for `begun_as`."""
-    config = dataclasses.replace(config, pretrained=_local(chosen_backbone(config.pretrained)))
-    if not holds_a_model(config.pretrained):
-        size = IMAGE_SIZE if config.image_size == AUTO else config.image_size
-        return Start(*load_backbone(dataclasses.replace(config, image_size=size), begun_as))
-    weights, earlier = read_model(config.pretrained)
-    names = [earlier.predictor.classes, earlier.predictor.domains]
-    digest = fingerprint([weights.fingerprint, digest_of(earlier.params), names])
-    return Start(weights if config.image_size == AUTO else weights.resized(config.image_size), digest, earlier)
+def load_start(config: ModelConfig, resumed: Run | None = None) -> Start:
+    """A run and the bundle that was exported from it have the same fingerprint, which a `resumed` run checks."""
+    source, earlier = _local(chosen_backbone(config.pretrained)), None
+    size = architecture_of(resumed).image_size if resumed else config.image_size
+    if holds_a_model(source):
+        weights, earlier = read_model(source)
+        names = [earlier.predictor.classes, earlier.predictor.domains]
+        digest = fingerprint([weights.fingerprint, digest_of(earlier.params), names])
+    else:
+        size = IMAGE_SIZE if size == AUTO else size
+        weights = load_backbone(dataclasses.replace(config, pretrained=source, image_size=size), bool(resumed))
+        digest = weights.fingerprint if source else ""
+    if resumed:
+        weights = with_recorded_architecture(resumed, weights, digest)
+    return Start(weights if size == AUTO else weights.resized(size), digest, earlier)
 
 
 def earlier_model(config: ModelConfig) -> EarlierModel | None:
@@ -75,37 +80,40 @@ def with_inherited(experiment: Experiment) -> Experiment:
     pixels: dict[str, Any] = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
     # A model that has no range of its own must not keep these data from getting one.
     pixels = {key: value for key, value in pixels.items() if key != "draft_decoder" and value != EACH_IMAGE}
-    data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & _left_open(data)})
+    data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & data.left_at_default()})
     if model.image_size == AUTO:
         model = dataclasses.replace(
             model, image_size=earlier.predictor.architecture.image_size if earlier else IMAGE_SIZE
         )
-    settings = dataclasses.replace(
-        experiment.settings, data=_with_task(data, earlier) if earlier else data, model=model
-    )
-    return dataclasses.replace(experiment, settings=settings)
+    settings = dataclasses.replace(experiment.settings, data=data, model=model)
+    return dataclasses.replace(experiment, settings=_with_task(settings, earlier) if earlier else settings)
 
 
-def _left_open(data: DataConfig) -> set[str]:
-    return {key for key, default in vars(DataConfig()).items() if getattr(data, key) == default}
-
-
-def _with_task(data: DataConfig, earlier: EarlierModel) -> DataConfig:
+def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
     """Data that share no class with the earlier model are another task, and take only its way of reading tables."""
     task, classes = earlier.task, earlier.predictor.classes
-    data = with_task(data, classes, task)
-    labels = set(map(folded, read_manifest(data).classes))
-    if labels.isdisjoint(map(folded, classes)):
-        return data
+    data, train = with_task(settings.data, classes, task.data_keys()), settings.train
+    labels, known = set(map(folded, read_manifest(data).classes)), set(map(folded, classes))
+    if labels.isdisjoint(known):
+        return dataclasses.replace(settings, data=data)
     keys: dict[str, Any] = {
         "classes": ",".join(classes) if earlier.predictor.grades else "",
-        "group_rule": task.get("group_rule", "auto"),
+        "group_rule": task.group_rule,
     }
-    if task.get("positive"):
-        positive = [classes[index] for index in positive_indices(task["positive"], classes)]
-        kept = [name for name in positive if keys["classes"] or folded(name) in labels]
-        keys["positive"] = ",".join(kept) if labels - set(map(folded, kept)) else ""
-    return dataclasses.replace(data, **{key: keys[key] for key in keys.keys() & _left_open(data)})
+    # Flips that kept the earlier classes may not keep a new one, and a run without augmentation asks for none.
+    if task.flips == "none" or (labels <= known and data.augmentation != "none"):
+        keys["flips"] = task.flips
+    positive = [classes[index] for index in positive_indices(task.positive, classes)] if task.positive else []
+    kept = [name for name in positive if keys["classes"] or folded(name) in labels]
+    keys["positive"] = ",".join(kept) if labels - set(map(folded, kept)) else ""
+    data = dataclasses.replace(data, **{key: keys[key] for key in keys.keys() & data.left_at_default()})
+    if keys["positive"] and _names(data.positive) == _names(keys["positive"]) and not train.sensitivity:
+        train = dataclasses.replace(train, sensitivity=task.sensitivity)
+    return dataclasses.replace(settings, data=data, train=train)
+
+
+def _names(listed: str) -> set[str]:
+    return {folded(name.strip()) for name in listed.split(",")}
 
 
 def _local(source: str) -> str:
@@ -114,26 +122,21 @@ def _local(source: str) -> str:
 
 
 def holds_a_model(source: str) -> bool:
-    """Whether this is the folder of a run, a sweep or a bundle. A hub model's has a config.json too."""
+    """Whether this is the folder of a run, a sweep or a bundle."""
     folder = Path(model_folder(source)).expanduser()
-    if not source or not folder.is_dir() or (folder / DESCRIPTION).exists():
-        return False
-    record = folder / run_folder.RECORD
-    begun = record.is_file() and json_with("format", "format_version", "predictor")(record)
-    return begun or is_bundle(folder) or any((folder / each).exists() for each in (run_folder.SEEN, run_folder.LISTING))
+    return bool(source) and folder.is_dir() and not (folder / DESCRIPTION).exists() and is_stored(folder)
 
 
 def read_model(source: str) -> tuple[Weights, EarlierModel]:
     """The backbone at the size that it trained at, and the rest."""
     folder = Path(model_folder(source)).expanduser()
     require(not (folder / run_folder.LISTING).exists(), f"{source} is a sweep. Give the folder of one of its runs.")
-    record = None if is_bundle(folder) else run_folder.read_record(folder)
+    stored = open_stored(folder)
     require(
-        not record or (folder / run_folder.RESULTS).exists(),
+        stored.finished,
         f"{source} has not finished, so its weights may still change. Resume it with the command that began it.",
     )
-    predictor, params = read_weights(folder)
+    predictor, params = read_weights(stored)
     rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}
-    sources = tuple(record["training_images"]) if record else predictor.domains
-    earlier = EarlierModel(predictor, rest, Seen.read(folder), sources, stored_task(folder))
+    earlier = EarlierModel(predictor, rest, stored.seen(), stored.sources, stored.task)
     return Weights(predictor.architecture, within("backbone", params)), earlier

@@ -25,11 +25,10 @@ from pdg_jax.data.readers.walking import all_files
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.files.threads import threaded
-from pdg_jax.inference.trained import TrainedModel, is_bundle
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.runs.run_data import is_of_first_release, warning_of_changed_decoding
-from pdg_jax.store import bundle, run_folder
-from pdg_jax.store.task import stored_task
+from pdg_jax.store.opening import open_stored
+from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +37,10 @@ HEADINGS = ("path_column", "group_column", "domain_column")
 GROUP_KEYS = ("group_pattern", "group_scope")
 
 
-def made_by_first_release(model: Path, record: dict[str, Any] | None) -> bool:
-    """Of a run, whose `record` is given, or of a bundle. Only the first release's bundles have no digests."""
-    return is_of_first_release(record) if record else "sha256" not in bundle.read_description(model)
-
-
 class NewImages(NamedTuple):
     """The `--data` of `predict` and `explain`. A table's columns are by default those that the model trained on."""
 
-    # A run's folder, or a bundle.
-    model: Path
-    record: dict[str, Any] | None
+    model: Stored
     config: DataConfig
     # What no output may replace.
     spared: list[Path]
@@ -59,19 +51,15 @@ class NewImages(NamedTuple):
     ) -> "NewImages":
         folder = local_path(workdir, "--workdir")
         spared = [] if check_path(data, "--data") else [local_path(data, "--data")]
-        record = None if is_bundle(folder) else run_folder.read_record(folder)
-        if record:
-            spared += run_folder.own_files(folder, record)
-        task = {key: value for key, value in stored_task(folder).items() if key in (*HEADINGS, *GROUP_KEYS)}
-        config, _ = reading_settings(task | {"path": os.fspath(data)}, record, overrides)
+        model = open_stored(folder)
+        task = {key: getattr(model.task, key) for key in (*HEADINGS, *GROUP_KEYS)}
+        config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), model.runtime, overrides)
         config = _with_headings_found(config, [key for key in HEADINGS if f"data.{key}" not in overrides])
-        return cls(folder, record, config, [*spared, Path(config.path)])
+        return cls(model, config, [*spared, *model.own_files, Path(config.path)])
 
     def files(self) -> Iterator[Unlabelled]:
         """Refuses at once if there are none."""
-        files = unlabelled_files(self.config)
-        if made_by_first_release(self.model, self.record):
-            files = warning_of_changed_decoding(files)
+        files = self.model.checking_decoding(unlabelled_files(self.config))
         first = list(itertools.islice(files, 1))
         require(first, f"{self.config.path} has no images.")
         return itertools.chain(first, files)

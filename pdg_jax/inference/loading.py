@@ -1,17 +1,20 @@
 """`load_model`: a run or a bundle as an object."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from pdg_jax.config import DataConfig
 from pdg_jax.errors import listing, require
 from pdg_jax.files.arguments import in_buckets, read
 from pdg_jax.files.paths import local_path
 from pdg_jax.inference.assessment import open_model
-from pdg_jax.inference.trained import TrainedModel, is_bundle
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
-from pdg_jax.store import run_folder
-from pdg_jax.store.bundle import warn_of_verdict
+from pdg_jax.store.opening import open_stored
+
+log = logging.getLogger(__name__)
 
 
 @in_buckets(path=read)
@@ -34,7 +37,7 @@ def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | N
     folder, overrides = local_path(path, "path"), overrides or {}
     others = [key for key in overrides if not key.startswith("runtime.")]
     require(not others, f"load_model takes only runtime.* keys, and not {listing(others)}.")
-    record = None if is_bundle(folder) else run_folder.read_record(folder)
-    if record is None:
-        warn_of_verdict(folder)
-    return open_model(folder, reading_settings({}, record, overrides)[1])
+    stored = open_stored(folder)
+    if stored.verdict:
+        log.warning("%s: %s", folder, stored.verdict)
+    return open_model(stored, reading_settings(DataConfig(), stored.runtime, overrides)[1])

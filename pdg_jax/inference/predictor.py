@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import msgspec
 from jax import Array
 from jaxtyping import Float, UInt8
 
@@ -26,6 +27,7 @@ from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.runs.experiment import Experiment, parse_method
+from pdg_jax.store.records import PredictorRecord, as_json
 
 Bytes = UInt8[Array, "batch height width 3"]
 
@@ -55,8 +57,7 @@ class Predictor:
     grades: bool = False
     # How a group's images make one answer: "mean" or "worst". With "none", they make none.
     group_rule: str = "mean"
-    # Whether a user's Dropout and BatchNorm predict in evaluation mode. The first release left them in training mode,
-    # and never updated BatchNorm's statistics, so its models must stay in it.
+    # Whether a user's Dropout and BatchNorm predict in evaluation mode, which needs BatchNorm's statistics.
     evaluation_mode: bool = False
     # As the `data` keys of these names. `recipe` has them for the decoder.
     grey_range: str = EACH_IMAGE
@@ -78,7 +79,7 @@ class Predictor:
             grades=bool(data.classes),
             group_rule=data.group_rule,
             grey_range=recipe.grey_range,
-            # An earlier release took the first frame unasked, which is no choice for new images.
+            # A frame that is pinned with the decoder is not the user's choice, so new images do not inherit it.
             frame=AUTO if recipe.draft_decoder and data.frame == 0 else data.frame,
             draft_decoder=recipe.draft_decoder,
         )
@@ -128,18 +129,25 @@ class Predictor:
             "group_rule": self.group_rule,
         }
 
+    def record(self) -> PredictorRecord:
+        # msgspec leaves a default out of the file only if it is that very object, so equal values are not passed.
+        defaults = {each.name: each.default for each in msgspec.structs.fields(PredictorRecord)}
+        fields = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
+        fields["architecture"] = self.architecture.to_json()
+        return PredictorRecord(**fields)
+
     def to_json(self) -> dict[str, Any]:
-        """Fields with a default are left out while they have it, so that older runs describe one model alike."""
-        defaults = {each.name for each in dataclasses.fields(self) if getattr(self, each.name) == each.default}
-        left_out = defaults | {"kernels", "may_import"}
-        fields = dataclasses.asdict(self) | {"architecture": self.architecture.to_json()}
-        return {name: value for name, value in fields.items() if name not in left_out}
+        return as_json(self.record())
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Predictor":
-        names: dict[str, Any] = {name: tuple(stored[name]) for name in ("classes", "domains")}
-        names["architecture"] = architecture_from_json(stored["architecture"])
-        predictor = cls(**stored | names)
+    def from_json(cls, content: dict[str, Any]) -> "Predictor":
+        return cls.from_record(msgspec.convert(content, PredictorRecord))
+
+    @classmethod
+    def from_record(cls, record: PredictorRecord) -> "Predictor":
+        fields = msgspec.structs.asdict(record)
+        fields["architecture"] = architecture_from_json(record.architecture)
+        predictor = cls(**fields)
         require(predictor.flips in VIEWS, f"flips is {predictor.flips!r}")
         require(predictor.method is None or isinstance(predictor.method["name"], str), "the method has no name")
         return predictor

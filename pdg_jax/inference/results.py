@@ -1,22 +1,19 @@
 """A model's answers as `results.json` and as tables."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from pdg_jax.data.positive import positive_by_name
 from pdg_jax.inference.answers import Answers, answer_table, group_answers, group_labels, group_numbers
-from pdg_jax.inference.predictor import Predictor, have_order
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.scoring.calibration import Calibration, kappa_by_grade_rule
 from pdg_jax.scoring.metrics import Decision, Scores
-from pdg_jax.store import run_folder
-from pdg_jax.store.task import task_of_run
+from pdg_jax.scoring.score_tables import SCORES, Table, percent
+from pdg_jax.store.records import Block, Intervals, Results
 
 GROUP_RULES = {
     "mean": "A group's answer comes from its images' mean probabilities, and its label is their commonest.",
@@ -125,66 +122,26 @@ def describe_calibration(calibration: Calibration, predictor: Predictor) -> dict
     }
 
 
-def positive_classes(results: dict[str, Any]) -> list[str]:
-    """The first runs name one class, or none."""
-    fitted = results["calibration"]
-    return fitted.get("positive_classes", [fitted["positive"]] if fitted["positive"] else [])
-
-
-def stored_results(run: Path, record: dict[str, Any]) -> dict[str, Any]:
-    """A finished run's results, without any kappa that an earlier release took over words in alphabetical order."""
-    results, predictor = run_folder.read_results(run), record["predictor"]
-    if positive_classes(results) and not task_of_run(record)["positive"] and not positive_by_name(predictor["classes"]):
-        guessed = f"Sensitivity and the threshold are for {positive_classes(results)[0]}, only because it sorts last."
-        results["notes"] = [*results["notes"], f"{guessed} Nobody named it as the positive class."]
-    if have_order(predictor["classes"], predictor.get("grades", False)):
-        return results
-    cleared = _without_kappa(results)
-    notes = notes_on_metric(results["metric"], predictor["classes"], predictor.get("grades", False))
-    return cleared | {"notes": list(dict.fromkeys([*results["notes"], *notes]))}
-
-
-def notes_on_metric(metric: str, classes: Sequence[str], grades: bool) -> list[str]:
-    """Only a run that an earlier release began can select by kappa among classes that have no order."""
-    if metric != "kappa" or have_order(classes, grades):
-        return []
-    return [
-        "This run is selected by a kappa that takes its classes in alphabetical order, so that kappa is not shown. "
-        "To select by the true one, train again with data.classes."
-    ]
-
-
-def _without_kappa(part: Any) -> Any:
-    if not isinstance(part, dict):
-        return part
-    return {
-        key: None if key == "kappa" and not isinstance(value, dict) else _without_kappa(value)
-        for key, value in part.items()
-    }
-
-
-def rules_in_words(results: dict[str, Any]) -> list[str]:
+def rules_in_words(results: Results) -> list[str]:
     """Sentences that say how probabilities became answers, for the terminal, the report and the model card."""
-    fitted, positive, sentences = results["calibration"], positive_classes(results), []
-    if fitted["threshold"] is not None:
+    fitted, positive, sentences = results.calibration, results.calibration.positive_classes, []
+    if fitted.threshold is not None:
         summed = "summed probability" if len(positive) > 1 else "probability"
         sentences.append(
             f"Sensitivity and specificity are for calling {' or '.join(positive)} (data.positive) at a {summed} of "
-            f"{fitted['threshold']:.4g} or more."
+            f"{fitted.threshold:.4g} or more."
         )
-    if rule := fitted.get("grade_rule"):
+    if rule := fitted.grade_rule:
         sentences.append(f"The prediction is {GRADE_RULES[rule]}.")
-        kappas = results.get("validation_kappa_by_grade_rule")
+        kappas: dict[str, Any] | None = results.validation_kappa_by_grade_rule
         if kappas and None not in kappas.values():
             sentences[-1] += (
                 f" On source validation, kappa was {100 * kappas['expected']:.1f} by the expected grade and "
                 f"{100 * kappas['likeliest']:.1f} by the likeliest."
             )
-    if grouped := list(filter(None, [results.get("validation_by_group"), *results["targets_by_group"].values()])):
-        if "group_rule" not in results:
-            sentences.append("This older run counted a group once for each of its labels. evaluate counts it once.")
-            return sentences
-        sentences.append(GROUP_RULES[results["group_rule"]])
+    grouped = list(filter(None, [results.validation_by_group, *results.targets_by_group.values()]))
+    if grouped and results.group_rule:
+        sentences.append(GROUP_RULES[results.group_rule])
         if mixed := sum(block["groups_with_mixed_labels"] for block in grouped):
             sentences[-1] += f" {mixed:,} group(s) have images that differ in label; see data.group_rule."
     return sentences
@@ -196,18 +153,18 @@ def _worst(blocks: dict[str, Any], metric: str) -> dict[str, Any] | None:
     return None if worst is None else {"domain": worst, metric: defined[worst]}
 
 
-def summary(results: dict[str, Any]) -> str:
+def summary(results: Results) -> str:
     """A few lines for the terminal."""
-    sets = {"source validation": (results["validation"], results["validation_intervals"])}
-    sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
-    for name, block in results["targets_by_group"].items():
-        sets[f"target {name}, by group"] = (block, results.get("target_intervals_by_group", {}).get(name, {}))
-    sets |= {f"{name}, not new to the model": (block, {}) for name, block in results.get("not_new", {}).items()}
+    sets: dict[str, tuple[Any, Any]] = {"source validation": (results.validation, results.validation_intervals)}
+    sets |= {f"target {name}": (block, results.target_intervals[name]) for name, block in results.targets.items()}
+    for name, block in results.targets_by_group.items():
+        sets[f"target {name}, by group"] = (block, results.target_intervals_by_group.get(name, {}))
+    sets |= {f"{name}, not new to the model": (block, {}) for name, block in (results.not_new or {}).items()}
     if not any(block for block, _ in sets.values()):
-        return f"{results['method']} at step {results['selected_step']} has no validation or target images to score."
-    kappa = ["kappa"] if results["calibration"].get("grade_rule") else []
-    shown = [results["metric"], "accuracy", "balanced_accuracy", *kappa, "auc", "positive_auc"]
-    lines = [f"{results['method']} at step {results['selected_step']}, in percent with 95% intervals:"]
+        return f"{results.method} at step {results.selected_step} has no validation or target images to score."
+    kappa = ["kappa"] if results.calibration.grade_rule else []
+    shown = [results.metric, "accuracy", "balanced_accuracy", *kappa, "auc", "positive_auc"]
+    lines = [f"{results.method} at step {results.selected_step}, in percent with 95% intervals:"]
     for title, (block, intervals) in sets.items():
         if block:
             lines.append(f"  {title}, {block['n']:,} {'groups' if title.endswith(', by group') else 'images'}")
@@ -217,4 +174,24 @@ def summary(results: dict[str, Any]) -> str:
                 for name in dict.fromkeys([*shown, "sensitivity", "specificity"])
                 if block.get(name) is not None
             ]
-    return "\n".join(lines + [f"  {sentence}" for sentence in (*rules_in_words(results), *results["notes"])])
+    return "\n".join(lines + [f"  {sentence}" for sentence in (*rules_in_words(results), *results.notes)])
+
+
+def score_table(results: Results) -> Table:
+    """A run's `results.json`, with a column for each set of images."""
+    sets: dict[str, tuple[Block, Intervals]] = {}
+    if results.validation:
+        sets["source validation"] = (results.validation, results.validation_intervals or {})
+    sets |= {f"target {name}": (block, results.target_intervals[name]) for name, block in results.targets.items()}
+    if results.validation_by_group:
+        sets["source validation, by group"] = (results.validation_by_group, {})
+    for name, block in results.targets_by_group.items():
+        sets[f"target {name}, by group"] = (block, results.target_intervals_by_group.get(name, {}))
+    rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
+    rows += [
+        [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
+        for name, title in SCORES.items()
+        if any(block.get(name) is not None for block, _ in sets.values())
+    ]
+    caption = "Scores in percent. The 95% intervals take each group as one case, or each image if there are no groups."
+    return Table("scores", caption, ["score", *sets], rows)

@@ -1,7 +1,6 @@
 """Running a bundle's StableHLO graph, for a method whose `predict` is the user's own code."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 
 from pdg_jax.errors import UserError, brief
 from pdg_jax.methods.base import Prediction
-from pdg_jax.store.bundle import CURE, STABLEHLO, whole_file
+from pdg_jax.store.bundle import STABLEHLO, Bundle
 
 
 class GraphPrediction(NamedTuple):
@@ -22,22 +21,22 @@ class GraphPrediction(NamedTuple):
     distances: Array | None
 
 
-def stored_graph(folder: Path, description: dict[str, Any], temperature: float) -> Callable[[Any, Array], Any]:
+def stored_graph(bundle: Bundle, temperature: float) -> Callable[[Any, Array], Any]:
     """The bundle's StableHLO as a function like a `Predictor`. Only a very large model's graph takes weights."""
-    file = whole_file(folder, STABLEHLO, description)
+    file = bundle.verified_file(STABLEHLO)
     try:
         exported = jax.export.deserialize(bytearray(file.read_bytes()))
         # The program inside is parsed only when it is lowered.
         batch, *weights = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0]
         jax.jit(exported.call).lower(jax.ShapeDtypeStruct((1, *batch.shape[1:]), jnp.uint8), *weights)
     except Exception as error:  # FlatBuffers and MLIR raise errors of many types.
-        raise UserError(f"{file} is damaged, or needs a newer JAX: {brief(error)}\n{CURE}") from error
+        raise UserError(f"{file} is damaged, or needs a newer JAX: {brief(error)}\n{bundle.advice}") from error
 
     def predict(params: Any, images: Array) -> Any:
         outputs = exported.call(images, params) if weights else exported.call(images)
         if "logits" in outputs:
             return Prediction(outputs["logits"], outputs["features"], outputs.get("domain_weights"))
-        # The first bundles give only calibrated probabilities. These logits calibrate to them again.
+        # This graph gives only calibrated probabilities. These logits calibrate to them again.
         logits = temperature * jnp.log(jnp.maximum(outputs["probabilities"], jnp.finfo(jnp.float32).tiny))
         return GraphPrediction(logits, None, outputs.get("domain_weights"), outputs.get("distance"))
 

@@ -1,4 +1,4 @@
-"""A trained model, from a run folder or a bundle. Opening it checks that its files are whole."""
+"""A trained model, from a run folder or a bundle. Opening it checks that its files are intact."""
 
 import collections
 import dataclasses
@@ -9,7 +9,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -24,29 +23,26 @@ from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import UserError, brief, listing, require
-from pdg_jax.files.storage import read_tensors
 from pdg_jax.files.threads import threaded
 from pdg_jax.inference.answers import answers
 from pdg_jax.inference.heat_maps import choose_map, class_number, enlarged, heat_maps
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.stored_graph import stored_graph
+from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.model import Model
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.runs.run_start import method_digest
 from pdg_jax.scoring.calibration import Calibration
-from pdg_jax.store import bundle, run_folder
-from pdg_jax.store.in_bucket import has_checkpoints
+from pdg_jax.store.bundle import STABLEHLO, Bundle
+from pdg_jax.store.run import Run
+from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 ImageList = np.ndarray | Iterable[decoding.Source]
-
-
-class LostCalibration(UserError):
-    """A finished run's calibration is missing or damaged. `assessment.open_model` fits it again."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,8 +53,8 @@ class TrainedModel:
 
     Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 or uint16 arrays, Pillow
     images, files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
-    A picture gives one answer in all these forms, except that to a model of an earlier release a large JPEG looks
-    a little unlike its array.
+    A picture gives one answer in all these forms, unless the model's `preprocess` decodes a large JPEG at a
+    fraction of its size.
 
     Example:
         >>> import jax, numpy as np, pdg_jax
@@ -78,12 +74,25 @@ class TrainedModel:
     graph: Callable[[Params, Any], Any] | None = None
 
     @classmethod
-    def open(cls, folder: Path, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "TrainedModel":
-        """A run is opened with `calibration`, if that is given, in place of its own."""
-        layout = choose_layout(runtime)
-        trained = _from_bundle(folder, layout) if is_bundle(folder) else _from_run(folder, layout, calibration)
-        kernels = choose_kernels(runtime, layout, trained.predictor.architecture)
-        return dataclasses.replace(trained, predictor=dataclasses.replace(trained.predictor, kernels=kernels))
+    def open(cls, stored: Stored, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "TrainedModel":
+        """A `calibration` that is given replaces the stored one."""
+        layout, predictor, graph = choose_layout(runtime), _predictor(stored), None
+        calibration = calibration or stored.calibration()
+        params, step = stored.weights()
+        if calibration is None:
+            log.warning("%s has not finished. Using its model of step %d, without calibration.", stored.folder, step)
+            calibration = Calibration()
+        if isinstance(stored, Run):
+            _import_method(stored, predictor)
+        if isinstance(stored, Bundle):
+            stored.warn_of_edits(predictor.summary() | calibration.fitted_numbers())
+            if predictor.has_own_code:
+                log.info("The bundle's method is not one of pdg_jax's, so its %s answers.", STABLEHLO)
+                graph = stored_graph(stored, calibration.temperature)
+        if not graph:
+            _check_weights(stored, predictor, params)
+        kernels = choose_kernels(runtime, layout, predictor.architecture)
+        return cls(dataclasses.replace(predictor, kernels=kernels), params, calibration, step, layout, graph)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of step {self.step}: {listing(self.classes)}>"
@@ -216,111 +225,47 @@ class TrainedModel:
         return self.forward.over(self.placed, PlainImages(records, rows))
 
 
-def is_bundle(folder: Path) -> bool:
-    """Also one that has lost its description, so that the message names that file."""
-    lost = (folder / bundle.STABLEHLO).exists() and not (folder / run_folder.RECORD).exists()
-    return lost or (folder / bundle.DESCRIPTION).exists()
-
-
-def read_weights(folder: Path) -> tuple[Predictor, dict[str, np.ndarray]]:
-    """Of a run or a bundle, checked, without its calibration and without importing a user's method."""
-    from pdg_jax.store.checkpoint import Checkpoints
-
-    if is_bundle(folder):
-        stored, file, cure = bundle.read_description(folder), folder / bundle.DESCRIPTION, bundle.CURE
-        predictor, weights = _bundle_predictor(stored, file), bundle.whole_file(folder, bundle.WEIGHTS, stored)
-        params = read_tensors(weights)
-    else:
-        file, weights, cure = folder / run_folder.RECORD, folder / "checkpoints", run_folder.RESTORE
-        predictor = _predictor(run_folder.read_record(folder), file, cure)
-        require(has_checkpoints(folder), f"{weights} is missing. {cure}")
-        params = jax.device_get(Checkpoints(folder).arrays("selected"))
-    known = dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor
-    _check_weights(known, params, weights, file, cure)
+def read_weights(stored: Stored) -> tuple[Predictor, dict[str, np.ndarray]]:
+    """Verified, without the calibration and without importing a user's method."""
+    predictor, (params, _) = _predictor(stored), stored.weights()
+    _check_weights(stored, dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor, params)
     return predictor, params
 
 
-def _bundle_predictor(stored: dict[str, Any], file: Path) -> Predictor:
-    predictor = dataclasses.replace(_predictor(stored, file, bundle.CURE), may_import=False)
-    unedited = stored.get("predictor_digest") in (None, run_folder.predictor_digest(stored["predictor"]))
-    require(unedited, f'The "predictor" of {file} was edited. {bundle.CURE}')
-    return predictor
+def announce_import(run: Run, method: str) -> None:
+    """To be called before a method is imported that a run's record names, and the user did not."""
+    if method not in METHODS:
+        file = run.folder / run.record_name
+        log.warning("Importing %s, the method that %s names. This runs the code in its file.", method, file)
 
 
-def _from_bundle(folder: Path, layout: Layout) -> TrainedModel:
-    stored, described_in = bundle.read_description(folder), folder / bundle.DESCRIPTION
-    predictor = _bundle_predictor(stored, described_in)
-    weights = bundle.whole_file(folder, bundle.WEIGHTS, stored)
-    params = read_tensors(weights)
-    calibration = Calibration.read(bundle.whole_file(folder, run_folder.CALIBRATION, stored), len(predictor.classes))
-    in_use = predictor.summary() | calibration.fitted_numbers()
-    if predictor.draft_decoder and stored.get("preprocess") == predictor.preprocess:
-        del in_use["preprocess"]  # Such a bundle's own preprocess.py is the earlier decoder, and needs no telling.
-    bundle.warn_of_edits(folder, stored, in_use)
-    if predictor.has_own_code:
-        log.info("The bundle's method is not one of pdg_jax's, so its %s answers.", bundle.STABLEHLO)
-        graph = stored_graph(folder, stored, calibration.temperature)
-        return TrainedModel(predictor, params, calibration, stored["selected_step"], layout, graph)
-    _check_weights(predictor, params, weights, described_in, bundle.CURE)
-    return TrainedModel(predictor, params, calibration, stored["selected_step"], layout)
-
-
-def _from_run(run: Path, layout: Layout, calibration: Calibration | None) -> TrainedModel:
-    from pdg_jax.store.checkpoint import Checkpoints
-
-    record = run_folder.read_record(run)
-    predictor = _predictor(record, run / run_folder.RECORD, run_folder.RESTORE)
-    finished = (run / run_folder.RESULTS).exists()
-    if calibration is None and (finished or (run / run_folder.CALIBRATION).exists()):
-        calibration = _run_calibration(run, predictor, finished)
+def _import_method(run: Run, predictor: Predictor) -> None:
+    if not predictor.method:
+        return
+    announce_import(run, predictor.method["name"])
     require(
-        has_checkpoints(run),
-        f"{run / 'checkpoints'} is missing. {run_folder.RESTORE}" if finished else f"{run} has no checkpoint yet.",
+        not predictor.has_own_code or run.record.method_digest in (None, method_digest(predictor.spec.method)),
+        f"The file of the method {predictor.method['name']} was edited after the run in {run.folder} began. Its code "
+        "makes the answers, so the run's scores and calibration may no longer hold. Undo the edit, and keep "
+        "your changes in a copy of the file; or use a bundle that was exported before it; or train again in "
+        "another --workdir.",
     )
-    checkpoints = Checkpoints(run)
-    params, step = checkpoints.arrays("selected"), checkpoints.progress()["selected_step"]
-    if calibration is None:
-        log.warning("%s has not finished. Using its model of step %d, without calibration.", run, step)
-    if predictor.method:
-        run_folder.announce_import(run, predictor.method["name"])
-    if predictor.method and predictor.has_own_code:
-        require(
-            record.get("method_digest") in (None, method_digest(predictor.spec.method)),
-            f"The file of the method {predictor.method['name']} was edited after the run in {run} began. Its code "
-            "makes the answers, so the run's scores and calibration may no longer hold. Undo the edit, and keep "
-            "your changes in a copy of the file; or use a bundle that was exported before it; or train again in "
-            "another --workdir.",
-        )
-    _check_weights(predictor, params, checkpoints.folder, run / run_folder.RECORD, run_folder.RESTORE)
-    return TrainedModel(predictor, params, calibration or Calibration(), step, layout)
 
 
-def _run_calibration(run: Path, predictor: Predictor, finished: bool) -> Calibration:
-    file = run / run_folder.CALIBRATION
-    if not finished:
-        return Calibration.read(file, len(predictor.classes))
-    reported = run_folder.read_results(run)["calibration"]
+def _predictor(stored: Stored) -> Predictor:
+    record, file = stored.predictor, stored.folder / stored.record_name
     try:
-        calibration = Calibration.read(run_folder.whole_file(run, run_folder.CALIBRATION), len(predictor.classes))
-    except UserError as error:
-        raise LostCalibration(f"{file} is missing or damaged.") from error
-    # Runs without digests have only this check.
-    if any(reported.get(name) != value for name, value in calibration.fitted_numbers().items()):
-        raise LostCalibration(f"{file} disagrees with {run_folder.RESULTS}.")
-    return calibration
-
-
-def _predictor(stored: dict[str, Any], file: Path, cure: str) -> Predictor:
-    try:
-        return Predictor.from_json(stored["predictor"])
+        return dataclasses.replace(Predictor.from_record(record), may_import=isinstance(stored, Run))
     except (KeyError, TypeError, ValueError, UserError) as error:
-        raise UserError(f'The "predictor" of {file} is damaged or was edited ({brief(error)}). {cure}') from error
+        message = f'The "predictor" of {file} is damaged or was edited ({brief(error)}). {stored.advice}'
+        raise UserError(message) from error
 
 
-def _check_weights(predictor: Predictor, params: dict[str, np.ndarray], weights: Path, file: Path, cure: str) -> None:
+def _check_weights(stored: Stored, predictor: Predictor, params: dict[str, np.ndarray]) -> None:
     """Catches what a digest would, as far as can be done for the files that have none."""
+    file, weights, advice = stored.folder / stored.record_name, stored.folder / stored.weights_name, stored.advice
     shapes = predictor.spec.shapes
     unfit = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
-    require(not unfit, f"{file} does not describe the weights in {weights}: see {listing(unfit, 3)}. {cure}")
+    require(not unfit, f"{file} does not describe the weights in {weights}: see {listing(unfit, 3)}. {advice}")
     broken = [name for name, each in params.items() if not np.isfinite(each).all()]
-    require(not broken, f"{weights} is damaged: there are values that are not finite in {listing(broken, 3)}. {cure}")
+    require(not broken, f"{weights} is damaged: there are values that are not finite in {listing(broken, 3)}. {advice}")

@@ -7,7 +7,7 @@ ON_A_CPU, ON_AN_ACCELERATOR = "facebook/dinov2-small", "facebook/dinov2-base"
 
 
 def chosen_backbone(name: str, begun_with: str = "") -> str:
-    """`begun_with` is the backbone of a run that goes on, which keeps it on whatever device."""
+    """`begun_with` is the backbone of a resumed run, which keeps it on whatever device."""
     if name != AUTO_BACKBONE:
         return name
     if is_a_default(begun_with):

@@ -1,6 +1,5 @@
 """A ViT's architecture, with what its tensors cannot tell; and the config from which timm builds a backbone of ours."""
 
-import dataclasses
 import logging
 import shlex
 from typing import Any
@@ -32,14 +31,14 @@ VIRCHOW = (1280, 3416)
 
 
 def describe(foreign: Foreign, source: Source, given: Fields) -> tuple[Architecture, list[str]]:
-    """What the user gave comes first, then the files beside the weights, then the family's habit.
+    """What the user gave comes first, then the files beside the weights, then the family's defaults.
 
     Also returns the fields that are only guessed, because weights with such tensors differ in them.
     """
     structure = foreign.structure()
     stated = stated_vit(source, structure) | given
     usual = _usual(foreign, structure, stated)
-    # A config is a second witness to the depth: without it, weights that lack their last block would pass.
+    # The config's depth is checked too, or weights that lack their last block would pass.
     fields = structure | usual | stated
     if fields["learned_positions"]:
         fields |= foreign.placement(structure)
@@ -47,7 +46,7 @@ def describe(foreign: Foreign, source: Source, given: Fields) -> tuple[Architect
         fields |= {"placed_tokens": 0, "image_size": 14 * structure["patch_size"]}
     if fields["pooling"] == "mean" and foreign.naming.norm.startswith("fc_norm"):
         fields["pooling"] = "mean_then_norm"
-    # A class token that a config asks for is looked for, and missed by its name.
+    # If the config asks for a class token that the weights lack, the error then names that tensor.
     if "pooling" not in given and fields["pooling"] in ("class", "class_and_mean"):
         fields["class_token"] = True
     require(
@@ -86,7 +85,7 @@ def _in_doubt(foreign: Foreign, source: Source, fields: Fields) -> list[str]:
 
 
 def question_on(source: str, model: Architecture, guessed: list[str], given: Fields) -> str:
-    """The refusal, with the command that settles it."""
+    """The error message for a guessed architecture, with the command that states it."""
     values = {name: getattr(model, name) for name in guessed} | given
     if "heads" in guessed and model.heads == 1:
         values["heads"] = "N"
@@ -101,7 +100,7 @@ def question_on(source: str, model: Architecture, guessed: list[str], given: Fie
 
 
 def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
-    """The habits of the family that the tensors look like."""
+    """The defaults of the family that the tensors look like."""
     naming, width, from_transformers = foreign.naming, structure["width"], foreign.naming.library == "transformers"
     # Meta's own DINOv2 files have timm's names, and a mask token. Only DINOv2 with registers antialiases.
     metas = naming.library == "timm" and structure["layer_scale"] and foreign.has("mask_token")
@@ -150,31 +149,6 @@ def _usual_rotary(foreign: Foreign, structure: Fields) -> str:
     return (
         "eva02" if foreign.naming.library == "timm" and structure["gated_mlp"] and not structure["key_bias"] else "none"
     )
-
-
-def as_misread(architecture: Architecture, foreign: Foreign, source: Source) -> Architecture:
-    """What the first releases took these weights for. The runs that they began go on with that.
-
-    They knew no QuickGELU tags, no pooling but the class token's and no switches of a processor, and took Meta's
-    DINOv2 for timm's.
-    """
-    if not architecture.class_token:
-        return architecture
-    config, fields = source.documents.get("config", {}), dict[str, Any](pooling="class")
-    if foreign.naming.library == "timm":
-        fields["antialias_positions"] = True
-    if source.open_clip_pickle:
-        fields |= CLIP_PIXELS | {"activation": "gelu", "heads": USUAL_HEADS.get(architecture.width, architecture.heads)}
-    elif "architecture" in config:
-        by_name = "quick_gelu" if "quickgelu" in config["architecture"] else "gelu"
-        fields["activation"] = ACTIVATIONS.get(config.get("model_args", {}).get("act_layer", by_name))
-    elif foreign.naming.library == "transformers":
-        usual = IMAGENET_PIXELS if architecture.layer_scale else CENTRED_PIXELS
-        processor = source.documents.get("preprocessor_config", {})
-        for name, value in (CLIP_PIXELS if architecture.pre_norm else usual).items():
-            written = processor.get(f"image_{name}")
-            fields[name] = tuple(written) if isinstance(written, list) else value
-    return dataclasses.replace(architecture, **fields)
 
 
 def timm_config(model: AnyArchitecture) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A table of foreign tensors' names and shapes, and the two directions in which it is read."""
+"""A table of foreign tensors' names and shapes, which converts weights to our layout and back."""
 
 import logging
 import re
@@ -38,21 +38,21 @@ def check_supported(tensors: Tensors) -> None:
 def to_ours(tensors: Tensors, entries: dict[str, Entry], model: str) -> Tensors:
     """In float32. Any tensor that is missing, unknown, misshapen or not finite is refused by name."""
     kinds = {name: _unused_as(name) for name in tensors if name not in entries}
-    faults = [f"{name} is unknown" for name, kind in kinds.items() if kind is None]
+    errors = [f"{name} is unknown" for name, kind in kinds.items() if kind is None]
     params: Tensors = {}
     for name, entry in entries.items():
         if name not in tensors:
-            faults.append(f"{name} is missing")
+            errors.append(f"{name} is missing")
             continue
         tensor = np.asarray(tensors[name], np.float32)
         if _trimmed(tensor.shape, entry) != _trimmed(entry.shape, entry):
-            faults.append(f"{name} has shape {tensor.shape}, not {entry.shape}")
+            errors.append(f"{name} has shape {tensor.shape}, not {entry.shape}")
         elif not np.isfinite(tensor).all():
-            faults.append(f"{name} has values that are not finite")
+            errors.append(f"{name} has values that are not finite")
         else:
             parts = zip(entry.ours, np.split(tensor.reshape(entry.shape), len(entry.ours)), strict=True)
             params |= {ours: np.ascontiguousarray(_in_our_order(part, entry)) for ours, part in parts if ours}
-    require(not faults, f"These weights do not fit {model}:{bullets(faults)}")
+    require(not errors, f"These weights do not fit {model}:{bullets(errors)}")
     if towers := [kind for kind in OTHER_MODELS if kind in kinds.values()]:
         log.info("The weights also hold %s, which the backbone does not need.", listing(towers, separator=" and "))
     return params

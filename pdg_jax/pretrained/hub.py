@@ -56,11 +56,11 @@ def _has_normalisation(folder: Path) -> bool:
 
 
 def download(name: HubName) -> Path:
-    """A model that is whole in the hub's cache needs no network. Only the preferred form of its weights is fetched."""
+    """A model that the hub's cache holds needs no network. Only the preferred form of its weights is fetched."""
     import huggingface_hub
 
-    if whole := cached(name):
-        return whole
+    if complete := cached(name):
+        return complete
     try:
         for pattern in WEIGHT_FILES:
             wanted = {"allow_patterns": ["*config.json", pattern], "ignore_patterns": ["*/*"]}

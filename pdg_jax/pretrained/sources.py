@@ -39,8 +39,6 @@ class Source:
     documents: dict[str, Any] = field(default_factory=dict)
     # On the hub, if that is where the weights came from.
     repository: str = ""
-    # Whether OpenCLIP's pickle was named by its own path. The first releases read no document beside it.
-    open_clip_pickle: bool = False
 
 
 def read_source(name: str) -> Source:
@@ -52,7 +50,7 @@ def read_source(name: str) -> Source:
         # A folder of downloads may hold some other model's config, so only the libraries' own file names claim one.
         described = any(map(path.match, (*folders.LIBRARY_FILES, folders.OPEN_CLIP_PICKLE)))
         documents = folders.documents_in(path.parent) if described else {}
-        return Source(_read_file(path), documents, open_clip_pickle=path.match(folders.OPEN_CLIP_PICKLE))
+        return Source(_read_file(path), documents)
     if path.is_dir():
         return Source(_read_folder(path, name), folders.documents_in(path))
     on_hub = HubName.parse(name)
@@ -61,7 +59,7 @@ def read_source(name: str) -> Source:
 
 
 def needs_download(name: str) -> bool:
-    """Whether `read_source` may fetch these from a hub. Refuses a name that it would refuse at sight."""
+    """Whether `read_source` may fetch these from a hub. Refuses a name that is malformed or unknown."""
     if name.startswith("torchvision:"):
         _torch(_torchvision_file(name.removeprefix("torchvision:")))
         return True
@@ -76,7 +74,7 @@ def _read_folder(folder: Path, name: str) -> dict[str, np.ndarray]:
         f"{name} has several weight files. Give one of: {listing(files)}",
     )
     missing = folders.missing_shards(files)
-    require(not missing, f"{name} is not whole: it lacks {listing(missing, 3)}. Download or copy it again.")
+    require(not missing, f"{name} is incomplete: it lacks {listing(missing, 3)}. Download or copy it again.")
     return {key: value for file in files for key, value in _read_file(file).items()}
 
 

@@ -188,7 +188,7 @@ class Foreign:
             "registers": self.shape(naming.registers, 2)[-2] if self.has(naming.registers) else 0,
             "layer_scale": self.blocks_have(naming.scale1) or self.blocks_have(naming.scale2),
             "pre_norm": self.has(naming.pre_norm),
-            # Only CLIP, with its pre-norm, goes without this bias. Elsewhere its absence is a fault.
+            # Only CLIP, with its pre-norm, has no such bias. Elsewhere its absence is an error.
             "patch_bias": self.has(naming.patches.format("bias")) or not self.has(naming.pre_norm.format("weight")),
             "qkv_bias": qkv_bias,
             "key_bias": key_bias or not qkv_bias,

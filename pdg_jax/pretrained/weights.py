@@ -1,7 +1,6 @@
 """A backbone's weights in our names: loading them from anywhere, resizing them, and storing them."""
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,10 @@ from pdg_jax.errors import UserError, brief, require
 from pdg_jax.files.storage import digest_of, read_tensors, read_versioned, require_keys, write_json, write_tensors
 from pdg_jax.models.architecture import AnyArchitecture, Architecture, architecture_from_json
 from pdg_jax.pretrained import resnets
-from pdg_jax.pretrained.describe import as_misread, describe, question_on
+from pdg_jax.pretrained.describe import describe, question_on
 from pdg_jax.pretrained.entries import Tensors, check_supported
 from pdg_jax.pretrained.sources import read_source
 from pdg_jax.pretrained.translate import Foreign
-
-log = logging.getLogger(__name__)
 
 KIND, VERSION = "folder of converted weights", 2
 DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"
@@ -28,9 +25,7 @@ DESCRIPTION, TENSORS = "backbone.json", "backbone.safetensors"
 class Weights:
     architecture: AnyArchitecture
     params: Tensors
-    # What the first releases took these weights for, where that was something else.
-    misread_as: Architecture | None = None
-    # If part of the architecture is a guess: the refusal for whatever would begin with it.
+    # If part of the architecture is a guess: the error message for a new run or a conversion.
     question: str = ""
 
     @classmethod
@@ -50,11 +45,8 @@ class Weights:
             return cls(*resnets.read(found, *resnet, given))
         foreign = Foreign.recognise(found.tensors)
         architecture, guessed = describe(foreign, found, given)
-        misread = as_misread(architecture, foreign, found)
         question = question_on(source, architecture, guessed, given) if guessed else ""
-        return cls(
-            architecture, foreign.parameters(architecture), misread if misread != architecture else None, question
-        )
+        return cls(architecture, foreign.parameters(architecture), question)
 
     def save(self, folder: Path) -> None:
         write_tensors(folder / TENSORS, self.params)
@@ -100,25 +92,13 @@ def _stored_architecture(stored: dict[str, Any], given: dict[str, Any], folder: 
         ) from error
 
 
-def load_backbone(config: ModelConfig, begun_as: AnyArchitecture | None = None) -> tuple[Weights, str]:
-    """The weights, which from scratch have no parameters yet, and their fingerprint.
-
-    `begun_as` is the architecture of a run that goes on. If its release misread these weights, they are read so again,
-    and if it guessed at them, the guess stands.
-    """
+def load_backbone(config: ModelConfig, may_guess: bool = False) -> Weights:
+    """Pretrained weights at their own image size. From scratch they have no parameters yet."""
     if not config.pretrained:
-        return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {}), ""
+        return Weights(Architecture.named(config.size, config.image_size, config.patch_size), {})
     weights = Weights.load(config.pretrained)
-    require(begun_as or not weights.question, weights.question)
-    misread = weights.misread_as
-    if begun_as and misread and dataclasses.replace(misread, image_size=config.image_size) == begun_as:
-        log.warning(
-            "The release that began this run misread %s; see docs/backbones.md. The run goes on as it began. "
-            "A new run reads the weights correctly.",
-            config.pretrained,
-        )
-        weights = Weights(misread, weights.params)
-    return weights.resized(config.image_size), weights.fingerprint
+    require(may_guess or not weights.question, weights.question)
+    return weights
 
 
 def _bilinear(old: int, new: int) -> np.ndarray:

@@ -19,12 +19,12 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.discovery.clusters import without_class_means
 from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
-from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.inference.trained import TrainedModel, announce_import
 from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.reporting.drawing import COLOURS, MOST_SETS, chart, legend, short
 from pdg_jax.reporting.page import Chart, Gallery, Item
-from pdg_jax.reporting.runs import Run, positions
+from pdg_jax.reporting.runs import ReportedRun, positions
 from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
 from pdg_jax.runs.experiment import parse_method
 from pdg_jax.scoring.sampling import sample
@@ -38,7 +38,7 @@ MOST_EMBEDDED, SHOWN = 2000, 8
 
 @dataclass(frozen=True)
 class Analysis:
-    run: Run
+    run: ReportedRun
     dataset: Dataset
     trained: TrainedModel
 
@@ -174,8 +174,8 @@ class Analysis:
         yield chart("frechet", caption, panels, draw, (3.9, 3.4))
 
     def _clusters(self) -> Iterator[Item]:
-        run_folder.announce_import(self.run.folder, self.run.record["method"]["name"])
-        plan, dataset, trained = parse_method(self.run.record["method"]).discovery, self.dataset, self.trained
+        announce_import(self.run, self.run.record.method["name"])
+        plan, dataset, trained = parse_method(self.run.record.method).discovery, self.dataset, self.trained
         assert plan
         chosen = sample(np.arange(len(dataset.train_rows)), MOST_EMBEDDED)
         rows, clusters, predictor = dataset.train_rows[chosen], self._training_clusters[chosen], trained.predictor

@@ -11,13 +11,13 @@ import numpy as np
 
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.reporting.rules import Candidate, Choice, choose
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.statistics import paired_interval, standard_error, t_interval
 from pdg_jax.reporting.verdicts import FEWEST_UNITS, Measured
 from pdg_jax.scoring.score_tables import MISSING, UNDEFINED, percent
 from pdg_jax.store import run_folder
+from pdg_jax.store.listing import Job, read_listing
 from pdg_jax.sweeps.logs import failure_of
-from pdg_jax.sweeps.plan import Job, read_listing
 
 MEAN = ("mean",)
 # A target's name, or MEAN.
@@ -32,7 +32,7 @@ class Gap:
 
     by_seed: list[float]
     # By target, the two runs of each seed.
-    runs: dict[str, list[tuple[Run, Run]]]
+    runs: dict[str, list[tuple[ReportedRun, ReportedRun]]]
     metric: str
     # Only under the first rule are a run's predictions those of the chosen step.
     has_predictions: bool
@@ -75,17 +75,18 @@ class Comparison:
 
     @classmethod
     def read(cls, folder: Path) -> "Comparison":
-        rule, jobs = read_listing(folder)
+        listing = read_listing(folder)
+        rule, jobs = listing.rule, listing.jobs
         at_work = run_folder.is_held(folder)
         unfinished = {folder / job.folder: state for job in jobs if (state := _state(folder / job.folder, at_work))}
-        helpers, cells = collections.defaultdict[str, dict[str, Run]](dict), collections.defaultdict(list)
+        helpers, cells = collections.defaultdict[str, dict[str, ReportedRun]](dict), collections.defaultdict(list)
         for job in jobs:
             own = helpers[fingerprint([job.variant, job.target, job.seed, job.settings])]
             if job.also_held_out:
-                own[job.also_held_out] = Run(folder / job.folder)
+                own[job.also_held_out] = ReportedRun(folder / job.folder)
             else:
                 cells[job.variant, job.seed, job.target].append(
-                    Candidate(Run(folder / job.folder), job.settings, job.targets, own)
+                    Candidate(ReportedRun(folder / job.folder), job.settings, job.targets, own)
                 )
         chosen = {key: choose(rule, candidates) for key, candidates in cells.items()}
         choices = {
@@ -121,8 +122,8 @@ class Comparison:
     @functools.cached_property
     def follows_domainbed(self) -> bool:
         """Whether its table is for comparing with DomainBed's published ones: one of its data sets, by its split."""
-        data = [choice.candidate.run.record["data"] for choice in list(self.choices.values())[:1]]
-        return any(each["benchmark"] and each["split"] == "domainbed" for each in data)
+        data = [choice.candidate.run.settings.data for choice in list(self.choices.values())[:1]]
+        return any(each.benchmark and each.split == "domainbed" for each in data)
 
     @property
     def error_name(self) -> str:
@@ -131,8 +132,12 @@ class Comparison:
     def error(self, by_seed: Sequence[float]) -> float:
         return standard_error(by_seed, self.follows_domainbed)
 
-    def finished(self, variant: str) -> list[Run]:
-        runs = (Run(self.folder / job.folder) for job in self.jobs if job.variant == variant and not job.also_held_out)
+    def finished(self, variant: str) -> list[ReportedRun]:
+        runs = (
+            ReportedRun(self.folder / job.folder)
+            for job in self.jobs
+            if job.variant == variant and not job.also_held_out
+        )
         return [run for run in runs if run.finished]
 
     def by_seed(
@@ -180,7 +185,7 @@ class Comparison:
 def _state(run: Path, sweep_at_work: bool) -> str | None:
     """None once it has finished. The lock is asked first, so that a run which ends just now is not called stopped."""
     running = run_folder.is_held(run)
-    if Run(run).finished:
+    if ReportedRun(run).finished:
         return None
     if running:
         return RUNNING

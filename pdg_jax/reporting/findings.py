@@ -4,13 +4,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pdg_jax.errors import as_urls, listing
-from pdg_jax.inference.results import positive_classes
 from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
 from pdg_jax.scoring.score_tables import SCORES
-from pdg_jax.store.task import task_of_run
+from pdg_jax.store.records import Results, RunRecord
 
 # More targets than this are told together, and only the worst in full.
 MOST_TOLD = 4
@@ -36,9 +34,9 @@ def with_command(advice: str, command: str) -> str:
     return f"{advice}:\n  pdg-jax {as_urls(command)}"
 
 
-def validating_domains(record: dict[str, Any], results: dict[str, Any]) -> list[str]:
+def validating_domains(record: RunRecord, results: Results) -> list[str]:
     """Those that validated a model without training it, as with `data.validation_domains`."""
-    return [name for name in results["validation_domains"] if name not in record["training_images"]]
+    return [name for name in results.validation_domains if name not in record.training_images]
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Finding:
     with_kappa: bool
     # The sensitivity that the threshold was set for; 0 if none was asked; None if no class was named as positive.
     sensitivity: float | None
-    # The first runs counted a group once for each of its labels.
+    # Whether `Measured.units` is the exact number of groups.
     groups_are_exact: bool
     # The classes that the threshold is for, if they are known.
     positive: Sequence[str] = ()
@@ -59,21 +57,21 @@ class Finding:
     new_site: bool = True
 
     @classmethod
-    def of(cls, record: dict[str, Any], results: dict[str, Any], target: str | None) -> "Finding":
-        validation = Measured.validation_of(results)
+    def of(cls, record: RunRecord, results: Results, target: str | None) -> "Finding":
+        validation = Measured.validation_of(results.to_json())
         measured = validation if target is None else Measured.target_of(results, target)
         assert measured
-        named = task_of_run(record)["positive"]
-        thresholded = named and results["calibration"].get("threshold") is not None
-        known = [*(f"{name}:test" for name in record["training_images"]), *validating_domains(record, results)]
+        named = record.task.positive
+        thresholded = named and results.calibration.threshold is not None
+        known = [*(f"{name}:test" for name in record.training_images), *validating_domains(record, results)]
         return cls(
             measured,
             None if target is None else validation,
-            results["metric"],
-            results["metric"] == "kappa" or bool(results["calibration"].get("grade_rule")),
-            record["train"]["sensitivity"] if thresholded else None,
-            "group_rule" in results,
-            positive_classes(results) if thresholded else (),
+            results.metric,
+            results.metric == "kappa" or bool(results.calibration.grade_rule),
+            record.task.sensitivity if thresholded else None,
+            results.group_rule is not None,
+            results.calibration.positive_classes if thresholded else (),
             new_site=target is not None and target not in known,
         )
 

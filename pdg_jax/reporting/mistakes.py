@@ -11,24 +11,23 @@ from pdg_jax.data.images.decoding import resize
 from pdg_jax.errors import require
 from pdg_jax.inference.assessment import joined
 from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
-from pdg_jax.inference.predictor import have_order
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.drawing import MOST_SETS
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item
-from pdg_jax.reporting.runs import Run, below_shared_folder, positions
+from pdg_jax.reporting.runs import ReportedRun, below_shared_folder, positions
 from pdg_jax.scoring.metrics import Scores
 from pdg_jax.store import run_folder
 
 SHOWN = 16
 
 
-def mistakes(run: Run, dataset: Dataset, trained: TrainedModel | None = None) -> Iterator[Item]:
+def mistakes(run: ReportedRun, dataset: Dataset, trained: TrainedModel | None = None) -> Iterator[Item]:
     """Without `trained`, the images have no heat maps."""
     parts, paths = dataset.parts.targets or dataset.parts.validation, dataset.manifest.rows["path"].to_numpy()
     members, domains = joined(parts), [name for name, rows in parts.items() for _ in rows]
     known = pd.DataFrame({"domain": domains, "path": paths[members]})
-    graded = len(run.classes) > 2 and have_order(run.classes, run.record["predictor"].get("grades", False))
+    graded = len(run.classes) > 2 and run.predictor.space.ordered
     kind = choose_map(trained) if trained else None
     for name, (answered, _, scores) in list(run.answered.items())[:MOST_SETS]:
         found = positions(answered, known)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 THUMBNAIL = 112
 # A chart is drawn finer than it is shown, for dense screens.
 DOTS_PER_INCH, SHOWN_PER_INCH = 144, 88
-# In `report/`, the names of the files that a report wrote there, and of those that it adopted from the first release.
+# In `report/`, the names of the files that a report wrote there, and of those that it adopted.
 WRITTEN = ".written.json"
 # How every page of ours begins.
 PAGE_MARKS = (b"img-src data:; style-src 'unsafe-inline'", b"<title>Report on ")
@@ -157,7 +157,7 @@ def _earlier_files(folder: Path, present: set[str]) -> tuple[set[str], set[str]]
             f"{folder / WRITTEN} is damaged. Delete it.",
         )
         return present & set(map(str, listed["written"])), present & set(map(str, listed["adopted"]))
-    # The first reports kept no list. One of their files is known to be ours only once a report writes that name.
+    # With no list, a file beside a report's tables is ours only once a report writes that name.
     tables = folder / "tables.md"
     return set(), present if tables.is_file() and tables.read_bytes().startswith(b"# Report on ") else set()
 

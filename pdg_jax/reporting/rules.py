@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 
 TITLES = {
     "validation": "selected on source validation",
@@ -20,11 +20,11 @@ TITLES = {
 class Candidate:
     """One setting of the hyper-parameters."""
 
-    run: Run
+    run: ReportedRun
     settings: dict[str, str]
     targets: list[str]
     # By the source domain that each holds out as well.
-    helpers: dict[str, Run]
+    helpers: dict[str, ReportedRun]
 
     @property
     def finished(self) -> bool:
@@ -51,9 +51,9 @@ def _at(candidate: Candidate, selection_score: float, evaluation: int) -> Choice
 
 def _final(candidate: Candidate, selection_score: float) -> Choice:
     results = candidate.run.results
-    scores = {name: results["targets"][name][results["metric"]] for name in candidate.targets or results["targets"]}
+    scores = {name: results.targets[name][results.metric] for name in candidate.targets or results.targets}
     defined = {name: math.nan if score is None else score for name, score in scores.items()}
-    return Choice(selection_score, candidate, results["selected_step"], defined)
+    return Choice(selection_score, candidate, results.selected_step, defined)
 
 
 def _by_validation(candidate: Candidate) -> Iterator[Choice]:

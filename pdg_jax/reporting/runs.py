@@ -3,20 +3,17 @@
 import functools
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pdg_jax.errors import require
-from pdg_jax.files.storage import read_json, require_keys
-from pdg_jax.inference.results import stored_results
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.scoring.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
 from pdg_jax.store import run_folder
+from pdg_jax.store.run import Run
 
 SOURCE_VALIDATION = "source validation"
 
@@ -31,46 +28,24 @@ class Answered(NamedTuple):
     scores: Scores
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-
-    @property
-    def finished(self) -> bool:
-        return (self.folder / run_folder.RESULTS).exists()
-
-    @functools.cached_property
-    def record(self) -> dict[str, Any]:
-        return run_folder.read_record(self.folder)
-
-    @functools.cached_property
-    def results(self) -> dict[str, Any]:
-        return stored_results(self.folder, self.record)
+class ReportedRun(Run):
+    """With the run's log and its predictions."""
 
     @functools.cached_property
     def lines(self) -> list[dict[str, Any]]:
         return run_folder.read_metrics(self.folder)
 
     @property
-    def cost(self) -> dict[str, Any]:
-        file = self.folder / run_folder.COST
-        require(file.exists(), f"{file} is missing. {run_folder.FINISH_AGAIN}")
-        cost = read_json(file)
-        types = {"images": int, "seconds": int | float, "parameters": int, "devices": str}
-        require_keys(cost, types, file, run_folder.FINISH_AGAIN)
-        return cost
-
-    @property
     def metric(self) -> str:
-        return self.record["train"]["metric"]
+        return self.settings.train.metric
 
     @property
     def keeps_last(self) -> bool:
-        return not run_folder.validation_chose(self.record, self.results)
+        return not self.validation_chose(self.results)
 
     @property
-    def classes(self) -> list[str]:
-        return self.record["predictor"]["classes"]
+    def classes(self) -> tuple[str, ...]:
+        return self.predictor.classes
 
     def logged(self, key: str) -> pd.Series:
         """By step. What was undefined is NaN."""
@@ -79,21 +54,21 @@ class Run:
     @property
     def validation_score(self) -> float:
         """What selection maximises, for the selected model."""
-        pooled = (self.results["validation"] or {}).get(self.metric)
-        each = [block[self.metric] for block in self.results["validation_domains"].values()]
-        score = selection_score(each, pooled, self.record["train"]["pool_validation"])
+        pooled = (self.results.validation or {}).get(self.metric)
+        each = [block[self.metric] for block in self.results.validation_domains.values()]
+        score = selection_score(each, pooled, self.settings.train.pool_validation)
         return math.nan if score is None else score
 
     @property
     def stride(self) -> int:
         """Of very many answers, `answered` keeps every n-th."""
-        blocks = self.results["targets"].values() or [self.results["validation"] or {"n": 0}]
+        blocks = self.results.targets.values() or [self.results.validation or {"n": 0}]
         return max(math.ceil(sum(block["n"] for block in blocks) * len(self.classes) / MOST_RESAMPLED_SCORES), 1)
 
     @functools.cached_property
     def answered(self) -> dict[str, Answered]:
         """By target or, if the run has none, for source validation. The rows may have been sorted since."""
-        targeted = bool(self.results["targets"])
+        targeted = bool(self.results.targets)
         file = self.folder / (run_folder.PREDICTIONS if targeted else run_folder.VALIDATION)
         columns = [f"p_{name}" for name in self.classes]
         table = run_folder.read_table(file, ["path", "domain", "label", *columns], self.stride)
@@ -103,7 +78,7 @@ class Run:
         edited = f"{file} was cut or edited, and no longer gives the scores in {run_folder.RESULTS}. "
         edited += run_folder.FINISH_AGAIN
         require((labels >= 0).all() and ((probabilities >= 0) & (probabilities <= 1)).all(), edited)
-        by_expected = self.results["calibration"].get("grade_rule") == "expected"
+        by_expected = self.results.calibration.grade_rule == "expected"
         predictions = Calibration(by_expected_grade=by_expected).predictions(probabilities)
         units = self._units(table) if targeted else ("image " + table["path"]).to_numpy()
         sets = table.groupby(table["domain"] if targeted else np.full(len(table), SOURCE_VALIDATION)).indices
@@ -115,7 +90,7 @@ class Run:
             )
             for name, rows in sets.items()
         }
-        blocks = self.results["targets"] or {SOURCE_VALIDATION: self.results["validation"]}
+        blocks: Mapping[str, Any] = self.results.targets or {SOURCE_VALIDATION: self.results.validation}
         reported = {
             name: (block["n"], round(block["n"] * block["accuracy"])) for name, block in blocks.items() if block
         }
@@ -125,10 +100,9 @@ class Run:
 
     def _units(self, table: pd.DataFrame) -> np.ndarray:
         units, file = "image " + table["path"], self.folder / run_folder.IMAGE_GROUPS
-        if not (self.results["targets_by_group"] or file.exists()):
+        if not (self.results.targets_by_group or file.exists()):
             return units.to_numpy()
         listed = run_folder.read_table(file, ["path", "group"])
-        # The first runs have no domain here.
         keys = [name for name in ("domain", "path") if name in listed]
         groups = table[keys].merge(listed.drop_duplicates(keys), "left", keys)["group"]
         require(groups.notna().all(), f"{file} lacks some of the scored images. {run_folder.FINISH_AGAIN}")

@@ -7,21 +7,21 @@ import numpy as np
 from matplotlib.axes import Axes
 from sklearn.metrics import confusion_matrix, roc_curve
 
-from pdg_jax.inference.results import positive_classes, rules_in_words
+from pdg_jax.inference.results import rules_in_words, score_table
 from pdg_jax.reporting.drawing import MOST_SETS, chart, legend, short
 from pdg_jax.reporting.page import Item, unless_damaged
-from pdg_jax.reporting.runs import Run
-from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent, score_table
+from pdg_jax.reporting.runs import ReportedRun
+from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent
 
 # Past these numbers of classes, names and counts no longer fit, and ROC curves are drawn for the commonest.
 NAMED_CLASSES, ROC_CLASSES = 16, 8
 NMI = {"nmi_class": "with the classes", "nmi_domain": "with the true domains", "nmi_previous": "with the last clusters"}
 
 
-def run_items(run: Run) -> Iterator[Item]:
+def run_items(run: ReportedRun) -> Iterator[Item]:
     if run.finished:
-        results, seed = run.results, run.record["seed"]
-        yield f"{results['method']} with seed {seed}, at step {results['selected_step']}, from {run.folder.name}."
+        results, seed = run.results, run.settings.seed
+        yield f"{results.method} with seed {seed}, at step {results.selected_step}, from {run.folder.name}."
         yield score_table(results)
         yield from rules_in_words(results)
         yield from _sources(run)
@@ -31,7 +31,7 @@ def run_items(run: Run) -> Iterator[Item]:
     yield from unless_damaged(_clusterings(run), "The clusterings")
 
 
-def _answers(run: Run) -> Iterator[Item]:
+def _answers(run: ReportedRun) -> Iterator[Item]:
     if not (sets := list(run.answered)[:MOST_SETS]):
         return
     if len(sets) < len(run.answered):
@@ -46,8 +46,8 @@ def _answers(run: Run) -> Iterator[Item]:
         yield chart(name, caption, [(run, each) for each in sets], draw, (3.7, 3.7))
 
 
-def _sources(run: Run) -> Iterator[Item]:
-    blocks = run.results["validation_domains"]
+def _sources(run: ReportedRun) -> Iterator[Item]:
+    blocks = run.results.validation_domains
     if blocks:
         shown = [name for name in SCORES if any(block.get(name) is not None for block in blocks.values())]
         rows = [[SCORES[name], *(percent(block[name]) for block in blocks.values())] for name in shown]
@@ -57,7 +57,7 @@ def _sources(run: Run) -> Iterator[Item]:
         yield Table("sources", caption, ["score", *blocks], [counts, *rows])
 
 
-def _curves(run: Run) -> Iterator[Item]:
+def _curves(run: ReportedRun) -> Iterator[Item]:
     keys = list(dict.fromkeys(key for line in run.lines for key in line))
     terms = [key for key in keys if re.fullmatch(r"\w*(loss|risk|penalty)|miro|entropy|validation/loss", key)]
     scores = [key for key in keys if key.endswith(f"/{run.metric}") and not key.startswith("oracle/")]
@@ -70,7 +70,7 @@ def _curves(run: Run) -> Iterator[Item]:
             label = key if key in terms else key.removesuffix(f"/{run.metric}")
             axes.plot(run.logged(key), marker="o" if "/" in key else "", markersize=4, label=short(label))
         if run.finished:
-            axes.axvline(run.results["selected_step"], color="grey", linestyle=":")
+            axes.axvline(run.results.selected_step, color="grey", linestyle=":")
         axes.set(xlabel="step", title=title, xlim=(0, None))
         legend(axes)
 
@@ -79,7 +79,7 @@ def _curves(run: Run) -> Iterator[Item]:
         yield chart("curves", caption, [title for title in panels if panels[title]], draw)
 
 
-def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
+def _confusion(axes: Axes, panel: tuple[ReportedRun, str]) -> None:
     (run, name), classes = panel, np.arange(len(panel[0].classes))
     scores = run.answered[name].scores
     counts = confusion_matrix(scores.labels, scores.predictions, labels=classes)
@@ -94,10 +94,10 @@ def _confusion(axes: Axes, panel: tuple[Run, str]) -> None:
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
 
 
-def _roc(axes: Axes, panel: tuple[Run, str]) -> None:
+def _roc(axes: Axes, panel: tuple[ReportedRun, str]) -> None:
     run, name = panel
-    scores, block = run.answered[name].scores, run.results["targets"].get(name) or run.results["validation"]
-    positive = [run.classes.index(each) for each in positive_classes(run.results)]
+    scores, block = run.answered[name].scores, run.results.targets.get(name) or run.results.validation or {}
+    positive = [run.classes.index(each) for each in run.results.calibration.positive_classes]
     commonest = np.argsort(-np.bincount(scores.labels, minlength=len(run.classes)), kind="stable")[:ROC_CLASSES]
     for classes in [positive] if positive else [[index] for index in sorted(commonest)]:
         members, label = np.isin(scores.labels, classes), " or ".join(run.classes[index] for index in classes)
@@ -110,7 +110,7 @@ def _roc(axes: Axes, panel: tuple[Run, str]) -> None:
     legend(axes)
 
 
-def _reliability(axes: Axes, panel: tuple[Run, str]) -> None:
+def _reliability(axes: Axes, panel: tuple[ReportedRun, str]) -> None:
     run, name = panel
     images, confidence, accuracy = run.answered[name].scores.reliability()
     axes.plot([0, 1], [0, 1], ":", color="grey")
@@ -118,7 +118,7 @@ def _reliability(axes: Axes, panel: tuple[Run, str]) -> None:
     axes.set(title=short(name), xlabel="confidence", ylabel="accuracy", aspect=1)
 
 
-def _clusterings(run: Run) -> Iterator[Item]:
+def _clusterings(run: ReportedRun) -> Iterator[Item]:
     rows = [
         [
             str(line["step"]),

@@ -12,7 +12,7 @@ from pdg_jax.reporting.comparison import CONTROL, FAILED, MEAN, Column, Comparis
 from pdg_jax.reporting.drawing import chart, legend, short
 from pdg_jax.reporting.page import Item, Section, unless_damaged
 from pdg_jax.reporting.rules import TITLES, Choice
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.sweep_summary import MOST_NOTES, earlier_notes_of
 from pdg_jax.scoring.score_tables import MISSING, SCORES, UNDEFINED, Table, percent
 from pdg_jax.sweeps.logs import failure_of
@@ -23,7 +23,7 @@ def sweep_sections(sweep: Comparison) -> list[Section]:
     items: list[Item] = [f"{len(sweep.jobs) - len(unfinished)} of {len(sweep.jobs)} runs have finished."]
     runs = [run for variant in sweep.variants for run in sweep.finished(variant)]
     in_summary = set(earlier_notes_of(sweep)[:MOST_NOTES])
-    items += [*dict.fromkeys(note for run in runs for note in run.results["notes"] if note not in in_summary)]
+    items += [*dict.fromkeys(note for run in runs for note in run.results.notes if note not in in_summary)]
     if sweep.choices:
         items += [
             *_targets(sweep),
@@ -72,7 +72,7 @@ def _targets(sweep: Comparison) -> Iterator[Item]:
             bounds = [mean - error, mean + error]
             if single and column != MEAN:
                 results = sweep.choices[variant, column, next(iter(values))].candidate.run.results
-                bounds = 100 * np.array(results["target_intervals"][column][sweep.metric] or [np.nan] * 2)
+                bounds = 100 * np.array(results.target_intervals[column][sweep.metric] or [np.nan] * 2)
             axes.plot(bounds, [place] * 2, "C0-", [mean], [place], "C0o")
             axes.annotate(f"{mean:.1f}", (mean, place), (0, 5), textcoords="offset points", ha="center", fontsize=8)
         axes.set_yticks(range(len(sweep.variants)), map(short, sweep.variants))
@@ -133,7 +133,7 @@ def _other_scores(sweep: Comparison) -> Iterator[Item]:
         return
 
     def reader(score: str) -> Callable[[Choice, str], Any]:
-        return lambda choice, name: choice.candidate.run.results["targets"][name].get(score)
+        return lambda choice, name: choice.candidate.run.results.targets[name].get(score)
 
     def worst(variant: str) -> str:
         means = {name: np.mean(list(each.values())) for name in sweep.targets if (each := sweep.by_seed(variant, name))}
@@ -168,7 +168,7 @@ def _chosen(sweep: Comparison) -> Iterator[Item]:
 def _settings(sweep: Comparison) -> Iterator[Item]:
     scores = collections.defaultdict[tuple[str, str], list[float]](list)
     for job in sweep.jobs:
-        if job.settings and not job.also_held_out and (run := Run(sweep.folder / job.folder)).finished:
+        if job.settings and not job.also_held_out and (run := ReportedRun(sweep.folder / job.folder)).finished:
             scores[job.variant, ", ".join(map("=".join, job.settings.items()))].append(run.validation_score)
     if scores:
         rows = [[*key, percent(float(np.mean(each))), str(len(each))] for key, each in scores.items()]
@@ -177,17 +177,17 @@ def _settings(sweep: Comparison) -> Iterator[Item]:
 
 
 def _costs(sweep: Comparison) -> Iterator[Item]:
-    costs = {variant: [run.cost for run in runs] for variant in sweep.variants if (runs := sweep.finished(variant))}
-    seconds = {variant: np.mean([cost["seconds"] for cost in each]) for variant, each in costs.items()}
+    costs = {variant: [run.cost() for run in runs] for variant in sweep.variants if (runs := sweep.finished(variant))}
+    seconds = {variant: np.mean([cost.seconds for cost in each]) for variant, each in costs.items()}
     rows = [
         [
             variant,
             percent(float(np.mean([run.validation_score for run in sweep.finished(variant)]))),
-            f"{np.mean([cost['images'] for cost in costs[variant]]):,.0f}",
+            f"{np.mean([cost.images for cost in costs[variant]]):,.0f}",
             f"{seconds[variant] / 60:.1f}",
             f"{seconds[variant] / seconds[CONTROL]:.2f}" if CONTROL in seconds else UNDEFINED,
-            f"{costs[variant][0]['parameters'] / 1e6:.2f}",
-            ", ".join(sorted({cost["devices"] for cost in costs[variant]})),
+            f"{costs[variant][0].parameters / 1e6:.2f}",
+            ", ".join(sorted({cost.devices for cost in costs[variant]})),
         ]
         if variant in costs
         else [variant, *[MISSING] * 6]

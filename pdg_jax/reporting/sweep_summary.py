@@ -12,8 +12,8 @@ from pdg_jax.errors import UserError
 from pdg_jax.reporting.comparison import CONTROL, FAILED, RUNNING, WAITING, Comparison, Gap
 from pdg_jax.reporting.findings import COMMONEST, Finding, adapting, counted, figure, in_words, paragraphs
 from pdg_jax.reporting.rules import Choice
-from pdg_jax.reporting.run_summary import NOT_LEARNT, earlier_notes, learnt_nothing, no_new_site
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.run_summary import NOT_LEARNT, learnt_nothing, no_new_site
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.score_tables import SCORES
 
@@ -33,7 +33,7 @@ def sweep_summary(sweep: Comparison) -> list[str]:
 
 def earlier_notes_of(sweep: Comparison) -> list[str]:
     runs = (run for variant in sweep.variants for run in sweep.finished(variant))
-    return list(dict.fromkeys(note for run in runs for note in earlier_notes(run.record)))
+    return list(dict.fromkeys(note for run in runs for note in run.record.earlier_notes))
 
 
 def _earlier_notes(sweep: Comparison) -> Iterator[str]:
@@ -59,11 +59,11 @@ def _progress(sweep: Comparison) -> Iterator[str]:
 
 
 def _unequal_budgets(sweep: Comparison) -> Iterator[str]:
-    """As in the sweeps of earlier releases, and with `train.budget=auto`."""
+    """As with `train.budget=auto`."""
     budgets = collections.defaultdict[str, dict[str, str]](dict)
     for job in sweep.jobs:
-        if (run := Run(sweep.folder / job.folder)).finished and (train := run.record["train"])["steps"] > 1:
-            budgets[job.comparison][job.variant] = f"{train['steps']:,} steps of {train['batch_size']} images"
+        if (run := ReportedRun(sweep.folder / job.folder)).finished and (train := run.settings.train).steps > 1:
+            budgets[job.comparison][job.variant] = f"{train.steps:,} steps of {train.batch_size} images"
     if unequal := next((each for each in budgets.values() if len(set(each.values())) > 1), None):
         told = in_words([f"{budget} for {variant}" for variant, budget in unequal.items()])
         yield f"The methods had unequal budgets, such as {told}. That alone may explain a difference between them."
@@ -75,20 +75,20 @@ def _on_validation(sweep: Comparison) -> Iterator[str]:
     if not runs:
         return
     first = next(iter(runs.values()))
-    yield no_new_site(first.record, first.results, "the methods")
-    found = {name: Finding.of(run.record, run.results, None) for name, run in runs.items() if run.results["validation"]}
+    yield no_new_site(first, first.results, "the methods")
+    found = {name: Finding.of(run.record, run.results, None) for name, run in runs.items() if run.results.validation}
     if names := [name for name, each in found.items() if each.at_chance]:
         yield f"On source validation, a run of {in_words(names)} is at chance, or not shown to beat {COMMONEST}."
     yield _finding_a_new_site(first)
 
 
-def _finding_a_new_site(run: Run) -> str:
-    if len(run.record["training_images"]) > 1:
+def _finding_a_new_site(run: ReportedRun) -> str:
+    if len(run.sources) > 1:
         return "Next, hold out each domain in turn, with --targets all."
     return "Next, score labelled images from another site, with pdg-jax evaluate --data PATH."
 
 
-def _without_new_site(sweep: Comparison) -> Run | None:
+def _without_new_site(sweep: Comparison) -> ReportedRun | None:
     """One of the runs, if every target is the test part of a domain that trained or validated its model."""
     scored = [(choice.candidate.run, name) for (_, name, _), choice in sweep.choices.items()]
     return None if any(Finding.of(run.record, run.results, name).new_site for run, name in scored) else scored[0][0]
@@ -98,7 +98,7 @@ def _compared(sweep: Comparison) -> Iterator[str]:
     if sweep.rule == "oracle":
         yield "ORACLE selection: the targets' own labels chose the settings, so these are not fair scores."
     if run := _without_new_site(sweep):
-        yield no_new_site(run.record, run.results, "the methods")
+        yield no_new_site(run, run.results, "the methods")
     metric, (variants, among) = sweep.metric, _contenders(sweep)
     scored = {name for (_, name, _), choice in sweep.choices.items() if not math.isnan(choice.scores[name])}
     if undefined := sorted({name for _, name, _ in sweep.choices} - scored):
@@ -246,7 +246,7 @@ def _averaged(each: Sequence[Measured]) -> Measured:
 def _next_steps(sweep: Comparison, leader: str, findings: Sequence[Finding]) -> Iterator[str]:
     first_seeds = {each.name: min(sweep.by_seed(leader, each.name)) for each in findings}
     runs = {name: sweep.choices[leader, name, seed].candidate.run for name, seed in first_seeds.items()}
-    validations = [Finding.of(run.record, run.results, None) for run in runs.values() if run.results["validation"]]
+    validations = [Finding.of(run.record, run.results, None) for run in runs.values() if run.results.validation]
     if validations and all(learnt_nothing(findings, each) for each in validations):
         yield NOT_LEARNT
         return

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pdg_jax.scoring.intervals import clopper_pearson
+from pdg_jax.store.records import Results
 
-# A coin gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
+# Guessing gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
 FEWEST_UNITS = 6
 # A fall is worth acting on if it is this large, as well as beyond the margin of error.
 LARGE_FALL = 0.05
@@ -24,17 +25,18 @@ class Measured:
     units: int
 
     @classmethod
-    def validation_of(cls, results: dict[str, Any]) -> "Measured | None":
-        block = results["validation"]
+    def validation_of(cls, summary: dict[str, Any]) -> "Measured | None":
+        """From `Results.to_json` or `Stored.source_summary`, which share these keys."""
+        block = summary["validation"]
         if not block:
             return None
-        units = (results.get("validation_by_group") or block)["n"]
-        return cls("source validation", block, results["validation_intervals"] or {}, units)
+        units = (summary.get("validation_by_group") or block)["n"]
+        return cls("source validation", block, summary["validation_intervals"] or {}, units)
 
     @classmethod
-    def target_of(cls, results: dict[str, Any], name: str) -> "Measured":
-        block = results["targets"][name]
-        return cls(name, block, results["target_intervals"][name], results["targets_by_group"].get(name, block)["n"])
+    def target_of(cls, results: Results, name: str) -> "Measured":
+        block = results.targets[name]
+        return cls(name, block, results.target_intervals[name], results.targets_by_group.get(name, block)["n"])
 
     def has(self, score: str) -> bool:
         return self.block.get(score) is not None
@@ -50,7 +52,7 @@ class Measured:
     def interval(self, score: str) -> list[float] | None:
         """None where too little stands behind it: too few units, or a single image of the rarer class.
 
-        An earlier release's interval has no width if every resample gave the same score. It is dropped, but an accuracy
+        A bootstrap interval has no width if every resample gave the same score. It is dropped, but an accuracy
         of 0 or 1 gets the exact interval in its place.
         """
         interval = self.intervals.get(score)
@@ -92,7 +94,7 @@ class Measured:
     def against_chance(self, score: str) -> int:
         """1 if the score is shown to be above chance, -1 if below, and otherwise 0.
 
-        The interval must exclude chance. Some scores have none, and an earlier release's are too narrow for a rare
+        The interval must exclude chance. Some scores have none, and a bootstrap's can be too narrow for a rare
         class, so the score must also be further from chance than guessing would often take it.
         """
         interval, chance, commonest = self.interval(score), self.chance(score), self.block["majority_rate"]

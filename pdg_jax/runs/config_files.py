@@ -1,4 +1,4 @@
-"""Config files, the recipes, and `--config.KEY=VALUE`. `ConfigDict` goes no further in than this."""
+"""Config files, the recipes, and `--config.KEY=VALUE`. `ConfigDict` is not used below this module."""
 
 import contextvars
 import dataclasses
@@ -151,7 +151,7 @@ def _recommend(config: ConfigDict) -> None:
     current, augmentation = flatten(config.to_dict()), config.data.augmentation
     values = {key: value for key, value in RECOMMENDED.items() if key in current}
     if config.method.name not in METHODS:
-        # A user's subclass may have a loss of its own, which would leave the gate shut.
+        # A user's subclass may have a loss of its own, which would never train the gate.
         values.pop("method.gate", None)
     override(config, values | {"data.augmentation": RECOMMENDED_AUGMENTATION.get(augmentation, augmentation)})
 
@@ -184,22 +184,15 @@ def _plain(value: Any) -> Any:
 
 
 def reading_settings(
-    data: dict[str, Any], record: dict[str, Any] | None, overrides: Mapping[str, Any]
+    data: DataConfig, runtime: RuntimeConfig, overrides: Mapping[str, Any]
 ) -> tuple[DataConfig, RuntimeConfig]:
-    """For commands that use a trained model, and so can change only how data are read and where the work runs.
-
-    A run, whose `record` is given, answers in the precision that it asked for. A bundle answers in float32, as its
-    graphs do.
-    """
-    asked = record["requested"]["runtime"] if record else {"precision": "float32"}
-    residual = "float32" if asked.get("residual") == "float32" else "auto"
-    sections = {"data": dataclasses.asdict(DataConfig()) | data, "runtime": dataclasses.asdict(RuntimeConfig())}
-    config = ConfigDict(sections)
+    """With `overrides`, which for a trained model can change only how data are read and where the work runs."""
+    config = ConfigDict({"data": dataclasses.asdict(data), "runtime": dataclasses.asdict(runtime)})
     fixed = [key for key in overrides if not key.startswith("runtime.") and key.removeprefix("data.") not in READING]
     require(
         not fixed, f"A trained model cannot take {listing(fixed)}; only runtime.*, and data.{listing(READING, 20)}."
     )
-    override(config, {"runtime.precision": asked["precision"], "runtime.residual": residual, **overrides})
+    override(config, overrides)
     settings = parse_section(Settings, config.to_dict())
     return settings.data, settings.runtime
 

@@ -71,26 +71,6 @@ class Table:
 def percent(value: float | None, interval: list[float] | None = None) -> str:
     if value is None or pd.isna(value):
         return UNDEFINED
-    # An earlier release stored intervals for the calibration error that can miss it.
+    # A bootstrap interval can miss a biased score, such as the calibration error, and would then mislead.
     interval = interval if interval and interval[0] - 1e-9 <= value <= interval[1] + 1e-9 else None
     return f"{100 * value:.1f}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
-
-
-def score_table(results: dict[str, Any]) -> Table:
-    """A run's `results.json`, with a column for each set of images."""
-    sets = (
-        {"source validation": (results["validation"], results["validation_intervals"])} if results["validation"] else {}
-    )
-    sets |= {f"target {name}": (block, results["target_intervals"][name]) for name, block in results["targets"].items()}
-    if results.get("validation_by_group"):
-        sets["source validation, by group"] = (results["validation_by_group"], {})
-    for name, block in results["targets_by_group"].items():
-        sets[f"target {name}, by group"] = (block, results.get("target_intervals_by_group", {}).get(name, {}))
-    rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
-    rows += [
-        [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
-        for name, title in SCORES.items()
-        if any(block.get(name) is not None for block, _ in sets.values())
-    ]
-    caption = "Scores in percent. The 95% intervals take each group as one case, or each image if there are no groups."
-    return Table("scores", caption, ["score", *sets], rows)

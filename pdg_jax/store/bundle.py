@@ -1,49 +1,92 @@
-"""Reading a bundle. Nothing here imports or runs code that the bundle names."""
+"""A bundle. Nothing here imports or runs code that the bundle names."""
 
+import functools
 import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from pdg_jax.config import FLOAT32, RuntimeConfig
 from pdg_jax.errors import listing, require
-from pdg_jax.files.storage import file_digest, read_versioned, require_keys
+from pdg_jax.files.storage import file_digest, read_tensors, read_versioned, require_keys, write_json
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.store.records import BundleRecord, as_json, convert, predictor_digest, verify_predictor
+from pdg_jax.store.run_folder import CALIBRATION, SEEN
+from pdg_jax.store.seen import Seen
+from pdg_jax.store.stored import Stored
+from pdg_jax.store.upgrade import records as upgrade
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "bundle", 3
+KIND, VERSION = "bundle", 4
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
-# The key of the description that says, in a sentence, that `adapt` found the model unfit for its site.
-VERDICT = "verdict"
-CURE = "Copy the bundle again, or export it again."
 
 
-def read_description(folder: Path) -> dict[str, Any]:
-    stored = read_versioned(folder / DESCRIPTION, KIND, VERSION)
-    require_keys(stored, {"predictor": dict, "selected_step": int}, folder / DESCRIPTION, CURE)
-    return stored
+class Bundle(Stored):
+    record_name, weights_name, advice = DESCRIPTION, WEIGHTS, "Copy the bundle again, or export it again."
+
+    @functools.cached_property
+    def record(self) -> BundleRecord:
+        file = self.folder / DESCRIPTION
+        content = read_versioned(file, KIND, VERSION)
+        require_keys(content, {"predictor": dict}, file, self.advice)
+        verify_predictor(content, file, self.advice)
+        if content["format_version"] < VERSION:
+            content = upgrade.bundle_record(content, file, self.advice)
+        served = {key: value for key, value in content.items() if key not in BundleRecord.__struct_fields__}
+        return convert(content | {"served": served}, BundleRecord, file, self.advice)
+
+    @property
+    def verdict(self) -> str | None:
+        return self.record.verdict
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.predictor.domains
+
+    @property
+    def runtime(self) -> RuntimeConfig:
+        """That of its graphs."""
+        return FLOAT32
+
+    def verified_file(self, name: str) -> Path:
+        file, expected = self.folder / name, self.record.sha256.get(name)
+        require(file.is_file(), f"{file} is missing. {self.advice}")
+        unedited = expected in (None, file_digest(file))
+        require(unedited, f"{file} is damaged or was edited: its SHA-256 differs. {self.advice}")
+        return file
+
+    def weights(self) -> tuple[dict[str, np.ndarray], int]:
+        return read_tensors(self.verified_file(WEIGHTS)), self.record.selected_step
+
+    def calibration(self) -> Calibration:
+        return Calibration.read(self.verified_file(CALIBRATION), len(self.predictor.classes))
+
+    def seen(self) -> Seen:
+        if SEEN in self.record.sha256 or (self.folder / SEEN).exists():
+            return Seen(read_tensors(self.verified_file(SEEN)))
+        return Seen(upgrade.seen_at_site(self.folder))
+
+    def source_summary(self) -> dict[str, Any]:
+        return self.record.source
+
+    def warn_of_edits(self, in_use: dict[str, Any]) -> None:
+        """Editing the copy in `record.served` changes no answer of ours, but may mislead a program that reads it."""
+        differing = [
+            f"{key} is {self.record.served[key]!r}, and the model's is {value!r}"
+            for key, value in in_use.items()
+            if self.record.served.get(key, value) != value
+        ]
+        if differing:
+            log.warning(
+                "%s disagrees with the model beside it: %s. The model's values are used.",
+                *(self.folder / DESCRIPTION, listing(differing, separator="; ")),
+            )
 
 
-def whole_file(folder: Path, name: str, description: dict[str, Any]) -> Path:
-    """The bundle's file of this name, checked against its digest. The first bundles have no digests."""
-    file, expected = folder / name, description.get("sha256", {}).get(name)
-    require(file.is_file(), f"{file} is missing. {CURE}")
-    require(expected in (None, file_digest(file)), f"{file} is damaged or was edited: its SHA-256 differs. {CURE}")
-    return file
-
-
-def warn_of_verdict(folder: Path) -> None:
-    if verdict := read_description(folder).get(VERDICT):
-        log.warning("%s: %s", folder, verdict)
-
-
-def warn_of_edits(folder: Path, description: dict[str, Any], in_use: dict[str, Any]) -> None:
-    """The top-level keys are a copy, for programs that serve the graphs. Editing them changes no answer of ours."""
-    differing = [
-        f"{key} is {description[key]!r}, and the model's is {value!r}"
-        for key, value in in_use.items()
-        if description.get(key, value) != value
-    ]
-    if differing:
-        log.warning(
-            "%s disagrees with the model beside it: %s. The model's values are used.",
-            *(folder / DESCRIPTION, listing(differing, separator="; ")),
-        )
+def write_bundle_record(folder: Path, record: BundleRecord) -> None:
+    content = as_json(record)
+    digest = {"predictor_digest": predictor_digest(content["predictor"])}
+    served = content.pop("served")
+    write_json(folder / DESCRIPTION, {"format": KIND, "format_version": VERSION} | served | content | digest)

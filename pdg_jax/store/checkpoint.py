@@ -1,7 +1,7 @@
 """Orbax checkpoints. Each holds the train state, the selected model and the loop's progress, all or nothing.
 
 Process 0 alone writes, and each process reads by itself, so that they need no shared disk. Orbax does not notice
-changed bytes inside an array, so the progress holds a digest of each of the others.
+changed bytes inside an array, so the progress holds a digest of each part.
 """
 
 import contextlib
@@ -29,7 +29,8 @@ from pdg_jax.files.copies import ARRIVING
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.files.threads import threaded
 from pdg_jax.store import in_bucket
-from pdg_jax.store.run_folder import RESULTS
+from pdg_jax.store.run_folder import CHECKPOINTS, RESULTS
+from pdg_jax.store.upgrade import progress as upgrade
 
 log = logging.getLogger(__name__)
 
@@ -40,21 +41,21 @@ UNFINISHED = ocp.utils.TMP_DIR_SUFFIX
 
 
 class Damaged(UserError):
-    """The checkpoint itself is at fault, and not the way to it."""
+    """The checkpoint itself is damaged, as opposed to unreachable."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"{fault}\nCopy it again from a whole copy of the run, or train again in another --workdir.")
-        self.fault = fault
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}\nCopy it again from an intact copy of the run, or train again in another --workdir.")
+        self.cause = cause
 
 
 class Checkpoints:
-    """Reads the latest. With `writing`, it keeps the last `keep`, and deletes one only once a later one is whole.
+    """Reads the latest. With `writing`, it keeps the last `keep`, and deletes one only once a later one is complete.
 
     All the processes of a run must open it for writing, `save`, `wait`, `resume` and `close` together.
     """
 
     def __init__(self, run: Path, writing: bool = False, keep: int = AUTO) -> None:
-        self.run, self.folder, self.keep = run, run.absolute() / "checkpoints", keep
+        self.run, self.folder, self.keep = run, run.absolute() / CHECKPOINTS, keep
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
         # The steps that are known to be on this disk, each with whether its state is.
@@ -114,7 +115,7 @@ class Checkpoints:
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             raise UserError(
                 f"Could not save a checkpoint in {self.folder}: {brief(error)}\n"
-                "Is the disk full? The last whole checkpoint is kept, and the same command resumes from it."
+                "Is the disk full? The last complete checkpoint is kept, and the same command resumes from it."
             ) from error
         in_bucket.publish_checkpoint(self.run, step, kept)
         for old in set(self._local_steps()) - set(kept):
@@ -126,7 +127,7 @@ class Checkpoints:
         return bool(self._saving and self._saving.done() and self._saving.exception())
 
     def wait(self) -> None:
-        """Until the last save is whole, and published. If it failed, every process raises."""
+        """Until the last save is complete, and published. If it failed, every process raises."""
         with together():
             if self._saving:
                 saving, self._saving = self._saving, None
@@ -137,25 +138,25 @@ class Checkpoints:
         self._thread.shutdown()
 
     def resume(self, read: Callable[[], None]) -> None:
-        """Calls `read` with each step as the latest, newest first, until all processes have read one whole.
+        """Calls `read` with each step as the latest, newest first, until all processes have read an intact one.
 
         Only then are the damaged steps deleted. `read` must use no collective.
         """
         damaged: dict[int, str] = {}
         while self.steps:
-            fault = None
+            cause = None
             with together():
                 try:
                     read()
                 except Damaged as error:
-                    fault = error.fault
-            if not (fault := next(filter(None, gathered(fault)), None)):
+                    cause = error.cause
+            if not (cause := next(filter(None, gathered(cause)), None)):
                 break
-            damaged[self.steps.pop()] = fault
+            damaged[self.steps.pop()] = cause
         if damaged and not self.steps:
             raise Damaged("\n".join(damaged.values()))
-        for fault in damaged.values():
-            log.warning("%s\nFalling back to the checkpoint of step %d.", fault, self.latest)
+        for cause in damaged.values():
+            log.warning("%s\nFalling back to the checkpoint of step %d.", cause, self.latest)
         self._discard(list(damaged))
 
     def _discard(self, steps: list[int]) -> None:
@@ -170,7 +171,7 @@ class Checkpoints:
                     self._delete_local(step)
 
     def _delete_local(self, step: int) -> None:
-        """Renamed first, so that a crash leaves no half of a step."""
+        """Renamed first, so that a crash leaves no partial step."""
         folder = self.folder / str(step)
         if folder.exists():
             shutil.rmtree(folder.rename(folder.with_name(f"{step}{UNFINISHED}-deleted")))
@@ -179,7 +180,7 @@ class Checkpoints:
         """On the devices that `abstract` names, whichever devices saved it."""
         stored, flat = self.arrays("state"), _flat(abstract)
         if "digests" not in self._stored_progress():
-            stored = {name: stored[each] for name in flat if (each := _name_in_version_1(name, stored)) in stored}
+            stored = upgrade.state_without_digests(stored, flat)
         shapes = {name: _as_stored(leaf).shape for name, leaf in flat.items()}
         if odd := sorted(shapes.items() ^ {(name, each.shape) for name, each in stored.items()}):
             raise self._damaged(f"its state does not fit the run's model, in {listing(dict(odd), 3)}")
@@ -199,13 +200,14 @@ class Checkpoints:
         )
         return progress
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self, first_candidate: int = 0) -> dict[str, Any]:
+        """`first_candidate` is the first step that the run may select."""
         progress = self._stored_progress()
         if "selected_step" not in progress:
             raise self._damaged("its progress lacks the selected step")
         progress.pop("digests", None)
         self._verify("progress", fingerprint(progress))
-        return progress
+        return upgrade.progress(progress, first_candidate)
 
     def arrays(self, name: str) -> Arrays:
         """On the host: `state`, `selected`, or another of the items that `save` was given by name."""
@@ -216,7 +218,7 @@ class Checkpoints:
         return arrays
 
     def _verify(self, name: str, found: str) -> None:
-        """The first checkpoints have no digests."""
+        """Passes a checkpoint that has no digests."""
         if self._stored_progress().get("digests", {}).get(name, found) != found:
             raise self._damaged(f"its part {name!r} differs from what was saved")
 
@@ -283,11 +285,6 @@ def _placed(array: np.ndarray, like: Any) -> jax.Array:
     array = array.astype(_as_stored(like).dtype, copy=False)
     placed = jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
     return jax.random.wrap_key_data(placed, dtype=like.dtype) if _is_key(like) else placed
-
-
-def _name_in_version_1(name: str, stored: Arrays) -> str:
-    """It kept Flax's other variables among the parameters, and a variable that was frozen had no average."""
-    return name if name in stored else re.sub(r"^(variables|average)\.", "params.", name)
 
 
 @contextlib.contextmanager

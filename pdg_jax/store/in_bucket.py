@@ -11,11 +11,12 @@ from pathlib import Path
 from pdg_jax.errors import require
 from pdg_jax.files import buckets, copies
 from pdg_jax.files.copies import ARRIVING, Extent
-from pdg_jax.store.workdir import CHECKPOINTS, confirm, publish
+from pdg_jax.store.run_folder import CHECKPOINTS
+from pdg_jax.store.workdir import confirm, publish
 
 
 def stored_steps(run: Path) -> list[int] | None:
-    """The whole checkpoints in the bucket, or None for a run on a disk."""
+    """The complete checkpoints in the bucket, or None for a run on a disk."""
     url = copies.url_of(run / CHECKPOINTS)
     return [step for step, names in _files_by_step(url).items() if ARRIVING not in names] if url else None
 
@@ -49,7 +50,7 @@ def fetch_checkpoint(run: Path, step: int, with_state: bool) -> None:
 def publish_checkpoint(run: Path, step: int, kept: list[int]) -> None:
     """Uploads the run's other files and the step, and then deletes from the bucket the steps that are not in `kept`.
 
-    Process 0 calls it off the training thread, once the step is whole on disk. It may block while the bucket is down.
+    Process 0 calls it off the training thread, once the step is on disk. It may block while the bucket is down.
     """
     if not (url := copies.url_of(run / CHECKPOINTS)):
         return
@@ -83,7 +84,7 @@ def _files_by_step(url: str) -> dict[int, list[str]]:
 
 
 def _empty(step_url: str, names: Collection[str]) -> None:
-    """Leaves only the mark that the step is not whole."""
+    """Leaves only the mark that the step is incomplete."""
     buckets.write(f"{step_url}/{ARRIVING}", b"")
     copies.in_parallel(buckets.delete, [f"{step_url}/{name}" for name in names if name != ARRIVING])
 

@@ -14,11 +14,10 @@ from pdg_jax.data.identity import NO_KEY, ImageKeys, copy_sets, linked_rows, num
 from pdg_jax.data.leaks import Side, leaked_rows, scope_question
 from pdg_jax.data.manifest import ONLY_DOMAIN
 from pdg_jax.data.near_copies import matching_hashes
-from pdg_jax.errors import UserError
-from pdg_jax.files.storage import read_tensors, write_tensors
+from pdg_jax.files.storage import write_tensors
 from pdg_jax.store import run_folder
 
-# What an image of each role did to the model, and the side that this puts it on.
+# How the model used an image of each role, and the side that this puts it on.
 ROLES = {
     "validation": ("validated the model", Side.VALIDATION),
     "site": ("already fitted the model", Side.TRAINING),
@@ -34,7 +33,7 @@ NO_PATIENTS = "A bundle keeps no patients' ids, so it recognises a patient only 
 
 
 class Recognised(NamedTuple):
-    """For each image, the `Side` on which the model met it or its patient, and why; or `UNUSED` and a blank."""
+    """For each image, the `Side` on which the model saw it or its patient, and why; or `UNUSED` and a blank."""
 
     sides: np.ndarray
     reasons: np.ndarray
@@ -48,14 +47,6 @@ class Seen:
     the keys of their groups. `groups` has those of groups whose role was not stored."""
 
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @classmethod
-    def read(cls, folder: Path) -> "Seen":
-        """Of a run or a bundle. Empty if its file is absent or damaged."""
-        try:
-            return cls(read_tensors(run_folder.whole_file(folder, run_folder.SEEN)))
-        except UserError:
-            return cls()
 
     @classmethod
     def of(cls, dataset: Dataset, earlier: Sequence["Seen"] = ()) -> "Seen":
@@ -95,9 +86,9 @@ class Seen:
         sides, reasons = np.full(len(keys.files), Side.UNUSED), np.full(len(keys.files), "", object)
 
         def mark(rows: np.ndarray, role: str, how: str) -> None:
-            deed, side = ROLES[role]
+            use, side = ROLES[role]
             rows = rows & (side < sides)
-            sides[rows], reasons[rows] = side, how + deed
+            sides[rows], reasons[rows] = side, how + use
 
         for role in ROLES:
             mark(self._has(role, keys.files), role, "")

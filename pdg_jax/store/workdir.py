@@ -11,8 +11,9 @@ from pdg_jax.files.copies import Extent
 from pdg_jax.files.lease import Lease, leasing
 from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.store import run_folder
+from pdg_jax.store.run_folder import CHECKPOINTS
 
-CHECKPOINTS, PREPARED = "checkpoints", ".prepared"
+PREPARED = ".prepared"
 
 # By the local copy of each bucket's folder that this process holds.
 _leases: dict[Path, Lease] = {}

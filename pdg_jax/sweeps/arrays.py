@@ -46,12 +46,12 @@ def _write_notes(folder: Path, arrays: Arrays) -> None:
 
 
 def _read_notes(folder: Path) -> Arrays:
-    file, cure = folder / NOTES, "Delete it once none of the sweep's jobs is queued."
+    file, advice = folder / NOTES, "Delete it once none of the sweep's jobs is queued."
     if not file.exists():
         return {}
     notes = read_json(file)
-    require_keys(notes, {"arrays": dict}, file, cure)
-    require_keys(notes["arrays"], dict.fromkeys(notes["arrays"], list), file, cure)
+    require_keys(notes, {"arrays": dict}, file, advice)
+    require_keys(notes["arrays"], dict.fromkeys(notes["arrays"], list), file, advice)
     return notes["arrays"]
 
 
@@ -85,7 +85,9 @@ def wait_for(folder: Path, runs: set[str]) -> None:
             queued, unanswered = _queued(arrays), 0
         except UserError as error:
             unanswered += 1
-            require(unanswered < MOST_UNANSWERED, f"{error}\nThe jobs go on. The same command waits for them again.")
+            require(
+                unanswered < MOST_UNANSWERED, f"{error}\nThe jobs keep running. The same command waits for them again."
+            )
             log.warning("%s\nAsking again.", error)
         else:
             if runs.isdisjoint(queued):

@@ -63,7 +63,7 @@ def carry_out(pending: PendingRun, gpu: str | None = None, running: list[Any] | 
         cause = cause.removeprefix("Error: ") if status > 0 else f"Killed by signal {-status}. Did memory run out?"
         cause = cause[:1000] or f"Exit status {status}."
         logs.note_failure(pending.workdir, cause)
-        log.warning("%s failed, and the sweep goes on: %s", pending.folder.name, cause)
+        log.warning("%s failed, and the sweep continues: %s", pending.folder.name, cause)
     return stopped
 
 
@@ -102,7 +102,7 @@ def launch_locally(runs: Sequence[PendingRun], gpus: Sequence[str | None]) -> No
 
 
 def local_gpus() -> list[str]:
-    """Asks the driver, because a process that started JAX would hold every card's memory."""
+    """Asks the driver, because a process that started JAX would hold every GPU's memory."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]

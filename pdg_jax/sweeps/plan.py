@@ -1,13 +1,10 @@
-"""Which runs a sweep has, and `sweep.json`, which lists them for the report."""
+"""Which runs a sweep has."""
 
 import dataclasses
 import itertools
 import math
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,58 +13,15 @@ from pdg_jax.config import flatten
 from pdg_jax.data.readers.benchmarks import for_seed
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import listing, require, unknown
-from pdg_jax.files.storage import fingerprint, read_versioned, require_keys, write_json
+from pdg_jax.files.storage import fingerprint
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.store.run_folder import LISTING, RECORD
+from pdg_jax.store.listing import Job
 from pdg_jax.sweeps.studies import Variant
 
-KIND, VERSION = "sweep", 2
 RULES = ("validation", "leave_one_out", "oracle")
 MOST_RUNS = 100_000
 
 Loader = Callable[[str, Mapping[str, Any]], ConfigDict]
-# Each variant's dotted keys, before the grid, the target and the seed are applied.
-Configs = dict[str, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Job:
-    """One run. The selection rule chooses among the jobs that share a variant, a target and a seed."""
-
-    variant: str
-    # The held-out domains.
-    targets: list[str]
-    seed: int
-    settings: dict[str, str]
-    # For the leave-one-out rule: a source that this run holds out as well.
-    also_held_out: str
-    # A variant on a curve: its name, its key and this variant's value.
-    curve: list[Any] | None
-
-    @property
-    def target(self) -> str:
-        return ",".join(self.targets)
-
-    @property
-    def comparison(self) -> str:
-        """The same for the runs that differ only in their method and its keys."""
-        shared = {key: value for key, value in self.settings.items() if not key.startswith("method.")}
-        return fingerprint([self.targets, self.also_held_out, self.seed, shared])
-
-    @property
-    def folder(self) -> str:
-        parts = [self.variant, self.target or "all", f"seed{self.seed}"]
-        if self.also_held_out:
-            parts.append(f"without-{self.also_held_out}")
-        plain = [re.sub(r"[^a-z0-9_.=+-]+", "-", part.lower())[-40:] for part in parts]
-        if self.settings or plain != parts:
-            # A digest tells apart what the plain name cannot.
-            plain.append(fingerprint([parts, self.settings])[:8])
-        return "--".join(plain).lstrip(".")
-
-
-# The key of each of a job's fields in sweep.json.
-STORED_NAMES = {each.name: each.name for each in dataclasses.fields(Job)} | {"variant": "arm"}
 
 
 def settings_to_try(grid: Mapping[str, Sequence[Any]], draws: int) -> list[dict[str, str]]:
@@ -135,36 +89,3 @@ def _check_rule(rule: str, experiment: Experiment, sources: int) -> None:
         rule != "leave_one_out" or sources > method.min_domains,
         f"{name} needs {method.min_domains} source domain(s), and --rule leave_one_out one more. There are {sources}.",
     )
-
-
-def read_listing(folder: Path) -> tuple[str, list[Job]]:
-    """The selection rule, and every run that any command has planned here."""
-    stored = read_versioned(folder / LISTING, KIND, VERSION)
-    cure = "Delete it, and repeat the command that made the sweep."
-    require_keys(stored, {"rule": str, "runs": list, "configs": dict}, folder / LISTING, cure)
-    for each in stored["runs"]:
-        require_keys(each, dict.fromkeys(STORED_NAMES.values(), object), folder / LISTING, cure)
-    return stored["rule"], [Job(**{name: each[key] for name, key in STORED_NAMES.items()}) for each in stored["runs"]]
-
-
-def begun_jobs(folder: Path) -> list[Job]:
-    listed = read_listing(folder)[1] if (folder / LISTING).exists() else []
-    return [job for job in listed if (folder / job.folder / RECORD).exists()]
-
-
-def read_configs(folder: Path) -> Configs:
-    return read_versioned(folder / LISTING, KIND, VERSION)["configs"]
-
-
-def write_listing(folder: Path, rule: str, jobs: Sequence[Job], configs: Configs) -> None:
-    """Adds to the list, so that a sweep can be widened."""
-    if (folder / LISTING).exists():
-        before, earlier = read_listing(folder)
-        require(before == rule, f"{folder} holds a sweep by the rule {before}. Choose another --workdir.")
-        jobs, configs = [*earlier, *jobs], read_configs(folder) | configs
-    runs = {
-        job.folder: {"folder": job.folder} | {key: getattr(job, name) for name, key in STORED_NAMES.items()}
-        for job in jobs
-    }
-    content = {"rule": rule, "runs": list(runs.values()), "configs": configs}
-    write_json(folder / LISTING, {"format": KIND, "format_version": VERSION, **content})

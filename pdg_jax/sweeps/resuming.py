@@ -1,23 +1,22 @@
 """What a sweep has left to run, and whether that can be compared with the runs that its folder already holds."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import AUTO, DataConfig, ModelConfig, flatten, parse_section
+from pdg_jax.config import DataConfig, flatten
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.copies import url_of
 from pdg_jax.inference.earlier_model import load_start
-from pdg_jax.models.architecture import AnyArchitecture
-from pdg_jax.pretrained.default import is_a_default
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_data import is_of_first_release, own_collection, predates_errata
-from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method
-from pdg_jax.store import run_folder
+from pdg_jax.runs.run_data import own_collection
+from pdg_jax.runs.run_start import architecture_of, check_method, is_free, run_to_resume
+from pdg_jax.store.listing import Configs
+from pdg_jax.store.run import Run
 from pdg_jax.sweeps import plan
+from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import SHARED, Variant
 
@@ -28,128 +27,82 @@ def configs_of(
     load: plan.Loader,
     variants: Sequence[Variant],
     overrides: Mapping[str, Any],
-    settled: Callable[[str, Experiment], Experiment],
-) -> plan.Configs:
+    resolved: Callable[[str, Experiment], Experiment],
+) -> Configs:
     def config_of(variant: Variant) -> dict[str, Any]:
         known = flatten(load(variant.method, {}).to_dict())
         given = {key: value for key, value in overrides.items() if key in known}
         values = flatten(
-            settled(variant.name, Experiment.parse(load(variant.method, given | variant.overrides))).plain()
+            resolved(variant.name, Experiment.parse(load(variant.method, given | variant.overrides))).plain()
         )
-        return {
-            key: values[key] for key in values if not run_folder.is_free(key) and key not in ("seed", "data.target")
-        }
+        return {key: values[key] for key in values if not is_free(key) and key not in ("seed", "data.target")}
 
     shared = {key: value for key, value in config_of(SHARED).items() if not key.startswith("method.")}
     return {SHARED.name: shared} | {variant.name: config_of(variant) for variant in variants}
 
 
-def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: plan.Configs) -> list[PendingRun]:
-    """Refuses a folder of other settings or data."""
-    begun = plan.begun_jobs(folder)
-    if begun:
-        _check_configs(folder, configs, {SHARED.name, *(job.variant for job in begun)})
-
+def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: Configs) -> list[PendingRun]:
+    """Refuses a folder of other settings, weights or data."""
+    begun = Begun.read(folder)
+    _check_configs(begun, configs)
+    _check_starts(begun, experiments, configs)
     checked = set()
 
-    def check_data(run: Path, record: dict[str, Any], data: DataConfig) -> None:
-        key = (_deciding_the_images(data), record["model"]["image_size"], record["fingerprints"]["data"])
+    def check_data(run: Run, data: DataConfig) -> None:
+        key = (_deciding_the_images(data), run.settings.model.image_size, run.record.fingerprints.data)
         if key not in checked:
-            own_collection(run, record, data)
+            own_collection(run, data)
             checked.add(key)
-        run_folder.follow_data(run, record, data)
-
-    @functools.cache
-    def backbone_of(model: ModelConfig, begun_as: AnyArchitecture | None) -> tuple[AnyArchitecture, str]:
-        weights, tensors, _ = load_start(model, begun_as)
-        return weights.architecture, tensors
-
-    for job in begun:
-        run, stored = folder / job.folder, run_folder.read_record(folder / job.folder)
-        if run in experiments:
-            check_backbone(run, stored, *backbone_of(experiments[run].settings.model, architecture_of(stored)))
-            check_method(run, stored, experiments[run].method)
-            require(
-                all((each / run_folder.RECORD).exists() for each in experiments)
-                or backbone_of(experiments[run].settings.model, None)[0] == architecture_of(stored),
-                f"The release that began {run} misread its weights, and new runs would read them correctly, so the "
-                "sweep would compare two backbones. Start it again in another --workdir.",
-            )
-        elif "model.pretrained" not in job.settings:
-            moved = {"pretrained": configs.get(job.variant, configs[SHARED.name])["model.pretrained"]}
-            model = parse_section(ModelConfig, stored["model"] | moved)
-            check_backbone(run, stored, *backbone_of(model, architecture_of(stored)))
+        run.follow_data(data)
 
     now = next(iter(experiments.values())).settings.data
-    for job in begun:
-        if folder / job.folder not in experiments and not any(map(run_folder.is_free, job.settings)):
-            stored = run_folder.read_record(folder / job.folder)
-            check_data(folder / job.folder, stored, _moved(stored, now))
-
-    for run, experiment in experiments.items():
-        if record := run_folder.earlier_record(run, experiment.plain()):
-            check_data(run, record, experiment.settings.data)
-    if len(begun) < len({*experiments, *(folder / job.folder for job in begun)}):
-        _warn_of_earlier_selection(folder, begun)
+    for job, run in begun.runs:
+        if run.folder not in experiments and not any(map(is_free, job.settings)):
+            check_data(run, _moved(run, now))
+    for place, experiment in experiments.items():
+        if resumed := run_to_resume(place, experiment):
+            check_data(resumed, experiment.settings.data)
+    if not all(Run(place).begun for place in experiments):
+        for reason in {run.record.unlike_new_runs for _, run in begun.runs} - {""}:
+            log.warning("For a comparison on equal terms, use another --workdir than %s. %s", folder, reason)
     return [
-        PendingRun(run, each.plain(), url_of(run))
-        for run, each in experiments.items()
-        if not (run / run_folder.RESULTS).exists()
+        PendingRun(place, each.plain(), url_of(place)) for place, each in experiments.items() if not Run(place).finished
     ]
 
 
-def _warn_of_earlier_selection(folder: Path, begun: Sequence[plan.Job]) -> None:
-    for record in (run_folder.read_record(folder / job.folder) for job in begun):
-        asked, train = record["requested"]["train"], record["train"]
-        left_open = asked["eval_every"] == AUTO and train["average"] == "moving" and train["select"] == "validation"
-        if is_of_first_release(record) and left_open:
-            log.warning(
-                "An earlier release began %s. Its runs kept the best of several evaluations, even one from before "
-                "averaging began; new runs do not. For a comparison on equal terms, use another --workdir.",
-                folder,
+def _check_starts(begun: Begun, experiments: Mapping[Path, Experiment], configs: Configs) -> None:
+    """The backbone and the method's code must be those of the runs that have begun."""
+    has_new_runs, checked = not all(Run(place).begun for place in experiments), set()
+    for job, run in begun.runs:
+        if run.folder in experiments:
+            check_method(run, experiments[run.folder].method)
+            source = experiments[run.folder].settings.model.pretrained
+        elif "model.pretrained" not in job.settings:
+            source = configs.get(job.variant, configs[SHARED.name])["model.pretrained"]
+        else:
+            continue
+        model = dataclasses.replace(run.settings.model, pretrained=source)
+        if (key := (model, architecture_of(run), run.record.fingerprints.weights)) not in checked:
+            checked.add(key)
+            load_start(model, run)
+            require(
+                not has_new_runs or load_start(model).weights.architecture == architecture_of(run),
+                f"New runs would read model.pretrained as another architecture than {run.folder} did, so the sweep "
+                "would compare two backbones. Start it again in another --workdir.",
             )
-            return
 
 
-def check_reading(folder: Path, data: DataConfig) -> None:
-    """Refuses a sweep of the first release whose data are now read otherwise, before its targets are looked for."""
-    for job in plan.begun_jobs(folder)[:1]:
-        record = run_folder.read_record(folder / job.folder)
-        if is_of_first_release(record) and not any(map(run_folder.is_free, job.settings)):
-            own_collection(folder / job.folder, record, _moved(record, data))
+def check_reading(begun: Begun, data: DataConfig) -> None:
+    """If the runs need `data.levels` to read their folders again, says so before the targets are looked for."""
+    for job, run in begun.runs[:1]:
+        if run.record.folder_levels and not any(map(is_free, job.settings)):
+            own_collection(run, _moved(run, data))
 
 
-def keys_of_earlier_runs(folder: Path, data: DataConfig) -> dict[str, Any]:
-    """The keys that give new runs the labels of the runs that an earlier release left in the folder."""
-    records = (run_folder.read_record(folder / job.folder) for job in plan.begun_jobs(folder))
-    if data.benchmark != "retinopathy" or not any(map(predates_errata, records)):
-        return {}
-    log.warning("An earlier release began %s, so its new runs too go without Messidor-1's errata.", folder)
-    return {"data.errata": False}
-
-
-def gate_of_earlier_runs(folder: Path) -> dict[str, Any]:
-    """The key that gives new runs the ungated prompts of the runs that an earlier release left in the folder."""
-    if not any(
-        run_folder.predates_gate(run_folder.read_record(folder / job.folder)) for job in plan.begun_jobs(folder)
-    ):
-        return {}
-    log.warning("An earlier release began %s, so its new runs too go without method.gate.", folder)
-    return {"method.gate": False}
-
-
-def backbone_of_earlier_runs(folder: Path) -> dict[str, Any]:
-    """For `model.pretrained=auto`: the key that keeps a sweep on one backbone when it goes on with other devices."""
-    jobs = (job for job in plan.begun_jobs(folder) if "model.pretrained" not in job.settings)
-    names = (run_folder.read_record(folder / job.folder)["model"]["pretrained"] for job in jobs)
-    name = next(names, "")
-    return {"model.pretrained": name} if is_a_default(name) else {}
-
-
-def _moved(record: dict[str, Any], now: DataConfig) -> DataConfig:
+def _moved(run: Run, now: DataConfig) -> DataConfig:
     """A run's own way of reading its data, in the place where they now lie."""
-    moved = parse_section(DataConfig, record["data"] | run_folder.whereabouts(now))
-    return moved if is_of_first_release(record) else dataclasses.replace(moved, levels=record["data"]["levels"])
+    moved = dataclasses.replace(run.settings.data, **now.location())
+    return moved if run.record.folder_levels else dataclasses.replace(moved, levels=run.settings.data.levels)
 
 
 def _deciding_the_images(data: DataConfig) -> DataConfig:
@@ -157,18 +110,18 @@ def _deciding_the_images(data: DataConfig) -> DataConfig:
     return data if data.benchmark else dataclasses.replace(data, target="")
 
 
-def _check_configs(folder: Path, configs: plan.Configs, begun: set[str]) -> None:
+def _check_configs(begun: Begun, configs: Configs) -> None:
     """The backbone may have moved, so it is compared by its fingerprint and not here by its name."""
+    variants = {name for job, _ in begun.runs for name in (SHARED.name, job.variant)}
     changed = dict.fromkeys(
         f"{key} was {before[key]!r}, and is now {value!r}"
-        for variant, stored in plan.read_configs(folder).items()
-        if variant in begun
-        for before in [run_folder.IMPLIED_KEYS | stored]
+        for variant, before in begun.configs.items()
+        if variant in variants
         for key, value in configs.get(variant, {}).items()
         if before.get(key, value) != value and key != "model.pretrained"
     )
     require(
         not changed,
-        f"{folder} holds runs of another config, which the report would mix with these. "
+        f"{begun.folder} holds runs of another config, which the report would mix with these. "
         f"Choose another --workdir, or undo:{bullets(changed)}",
     )

@@ -66,7 +66,7 @@ def _submit(folder: Path, runs: Sequence[PendingRun], options: dict[str, Any]) -
     except (RuntimeError, NameError, ValueError, AssertionError) as error:
         raise UserError(f"submitit could not submit the sweep: {error}") from error
     log.info(
-        "Submitted %d run(s) as job %s, named %s. They go on if this command is stopped. Slurm's own output is in %s",
+        "Submitted %d run(s) as job %s, named %s. They outlive this command. Slurm's own output is in %s",
         *(len(jobs), jobs[0].job_id.partition("_")[0], name, shared),
     )
     if cluster != "slurm":

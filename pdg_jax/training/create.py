@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from flax import nnx
 
 from pdg_jax.config import ModelConfig, RuntimeConfig, parse_section
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.inference.earlier_model import EarlierModel, load_start
 from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
@@ -36,7 +36,7 @@ def create_model(
     method: str | Method,
     backbone: str | os.PathLike[str] | nnx.Module,
     *,
-    classes: int,
+    classes: int | Sequence[str],
     domains: int = 1,
     image_size: int = 224,
     hyperparameters: Mapping[str, Any] | None = None,
@@ -52,10 +52,11 @@ def create_model(
     Args:
         method: A name such as "doprompt", or an instance of your own `Method`.
         backbone: What `model.pretrained` takes: a hub name, a folder, a file, or "" for a small ViT from scratch.
-            A run or a bundle also gives its head, if it has as many classes, and its prompts.
+            A run or a bundle also gives its prompts, and its head for the classes that it knows.
             Or a Flax NNX module of your own, with `width`, `standardise(pixels)`, and a call from standardised images
             to features. The methods with prompts also need `depth`, `embed`, `advance` and `encode`.
-        classes: The number of classes.
+        classes: The classes' names, in the order of your labels, or their number. A number that equals a run's or a
+            bundle's stands for its classes, in its order.
         domains: The number of source domains. For `pldg`, the number of clusters.
         image_size: The side of the images, for a backbone that is given by name.
         hyperparameters: The `method.*` keys, without that prefix, for a method that is given by name.
@@ -82,7 +83,10 @@ def create_model(
     else:
         require(isinstance(method, Method), "method takes a name, or an instance of a subclass of pdg_jax.Method.")
         require(not hyperparameters, "hyperparameters are for a method's name. Give an instance its own fields.")
-    require(type(classes) is int and classes > 1, f"classes is the number of classes, 2 or more; not {classes!r}.")
+    names = tuple(classes) if isinstance(classes, list | tuple) and all(type(each) is str for each in classes) else ()
+    count = len(names) if names else classes
+    if type(count) is not int or count < 2:
+        raise UserError(f"classes is the number of classes, 2 or more, or their names; not {classes!r}.")
     require(
         type(domains) is int and domains >= method.min_domains,
         f"domains is the number of source domains, {method.min_domains} or more for this method; not {domains!r}.",
@@ -109,17 +113,23 @@ def create_model(
         "Prompts need a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
     )
     given: dict[str, Any] = {name: value for name, value in facts.items() if value is not None}
-    model = Model(module, method, Task(classes, domains, module.width, **given), config.dropout, key)
-    return _going_on(model, earlier, key) if earlier else model
+    model = Model(module, method, Task(count, domains, module.width, **given), config.dropout, key)
+    return _continued(model, earlier, names, key) if earlier else model
 
 
-def _going_on(model: Model, earlier: EarlierModel, key: jax.Array) -> Model:
+def _continued(model: Model, earlier: EarlierModel, classes: tuple[str, ...], key: jax.Array) -> Model:
     """With no names to match, as many classes or domains as before are the earlier ones, in their order."""
 
     def names(before: tuple[str, ...], count: int, kind: str) -> tuple[str, ...]:
         return before if len(before) == count else tuple(f"new {kind} {index}" for index in range(count))
 
-    classes = names(earlier.predictor.classes, model.task.classes, "class")
+    if not classes and model.task.classes == len(earlier.predictor.classes):
+        log.warning(
+            "The model has the stored head, whose outputs are %s, in that order. If your labels mean anything else, "
+            "give their names: classes=[...].",
+            listing(earlier.predictor.classes),
+        )
+    classes = classes or names(earlier.predictor.classes, model.task.classes, "class")
     domains = names(earlier.predictor.domains, model.task.domains, "domain")
     bind = Binder(model)
     params, account = inherit(earlier, model.method, classes, domains, bind.shapes)

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -21,6 +21,8 @@ from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
 from pdg_jax.store import run_folder
+from pdg_jax.store.records import Results
+from pdg_jax.store.run import Cost, Run
 from pdg_jax.store.seen import Seen
 
 
@@ -43,36 +45,29 @@ def calibrate(
     )
 
 
-def finish(
-    run: Path,
-    record: dict[str, Any],
-    settings: Settings,
-    trained: TrainedModel,
-    dataset: Dataset,
-    seen_earlier: Sequence[Seen] = (),
-) -> dict[str, Any]:
+def finish(run: Run, trained: TrainedModel, dataset: Dataset, seen_earlier: Sequence[Seen] = ()) -> Results:
     """Writes `results.json` last, so that it marks a finished run. `seen_earlier` is of the models it continues."""
-    parts = dataset.parts
+    parts, folder = dataset.parts, run.folder
     outputs = outputs_on(trained, dataset, parts.validation)
-    calibration = calibrate(trained, dataset, settings, outputs)
+    calibration = calibrate(trained, dataset, run.settings, outputs)
     validation = scored(trained, calibration, dataset, parts.validation, outputs)
     targets = scored(trained, calibration, dataset, parts.targets, outputs_on(trained, dataset, parts.targets))
-    results = results_of(record, trained, calibration, dataset, validation, targets)
+    results = results_of(run.record, trained, calibration, dataset, validation, targets)
     if jax.process_index() == 0:
-        write_tensors(run / run_folder.CALIBRATION, calibration.tensors())
+        write_tensors(folder / run_folder.CALIBRATION, calibration.tensors())
         nothing = Answers.of(np.zeros((0, len(trained.predictor.classes))), calibration)
         empty = pd.DataFrame(
             columns=["path", "domain", "label", *answer_table(nothing, trained.predictor, calibration)]
         )
-        write_csv(run / run_folder.PREDICTIONS, targets.table() if targets else empty)
-        write_csv(run / run_folder.VALIDATION, validation.table() if validation else empty)
-        if targets and results["targets_by_group"]:
+        write_csv(folder / run_folder.PREDICTIONS, targets.table() if targets else empty)
+        write_csv(folder / run_folder.VALIDATION, validation.table() if validation else empty)
+        if targets and results.targets_by_group:
             table = targets.by_group().table(("group", "domain", "label", "images"))
-            write_csv(run / run_folder.GROUPS, table[table["group"] != ""])
+            write_csv(folder / run_folder.GROUPS, table[table["group"] != ""])
         if targets and (targets.rows["group"] != "").any():
-            write_csv(run / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
-        Seen.of(dataset, seen_earlier).write(run)
-        run_folder.write_results(run, results)
+            write_csv(folder / run_folder.IMAGE_GROUPS, targets.rows[["path", "group", "domain"]])
+        Seen.of(dataset, seen_earlier).write(folder)
+        run.write_results(results)
     return results
 
 
@@ -82,13 +77,8 @@ def write_clusters(run: Path, dataset: Dataset, clusters: np.ndarray) -> None:
 
 
 def write_cost(run: Path, seconds: float, steps: int, batch_size: int, trained: TrainedModel) -> None:
-    """Apart from the results, which repeat exactly. The time includes compiling, clustering and validation."""
+    """Apart from the results, which repeat exactly."""
     device = trained.layout.mesh.devices.flat[0]
-    cost = {
-        "steps": steps,
-        "images": steps * batch_size,
-        "seconds": seconds,
-        "parameters": sum(math.prod(each.shape) for each in trained.params.values()),
-        "devices": f"{trained.layout.size} x {device.device_kind}",
-    }
-    write_json(run / run_folder.COST, cost)
+    parameters = sum(math.prod(each.shape) for each in trained.params.values())
+    cost = Cost(steps, steps * batch_size, seconds, parameters, f"{trained.layout.size} x {device.device_kind}")
+    write_json(run / run_folder.COST, msgspec.structs.asdict(cost))

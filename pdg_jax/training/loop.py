@@ -92,14 +92,14 @@ class Loop:
 
     def _restore(self) -> None:
         """From the latest checkpoint. It replaces all that an attempt on a damaged one may have left."""
-        progress = self.checkpoints.progress()
+        progress = self.checkpoints.progress(self.selection.first_candidate)
         self.saved = self.done = self.checkpoints.steps[-1]
         self.finished, self.seconds = progress["finished"], progress["seconds"]
         self.unscored = progress.get("provisional")
         self.selection = Selection(self.step, self.predictor, self.dataset)
         self.selection.restore(progress["selection"], self.checkpoints)
         self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
-        self.clustering.history = self.checkpoints.arrays("clusterings") if progress.get("clusterings") else {}
+        self.clustering.history = self.checkpoints.arrays("clusterings") if progress["clusterings"] else {}
         self.state = self.checkpoints.state(self.step.abstract_state)
 
     def complete(self) -> None:

@@ -54,7 +54,7 @@ class Reclustering:
         if str(made) in self.history:
             return self.history[str(made)]
         if any(made < step < done for step in self.steps):
-            log.warning("clusters.csv has the run's last clusters. The release that began it kept no earlier ones.")
+            log.warning("clusters.csv has the run's last clusters, because its checkpoint holds no earlier ones.")
         return self.step.layout.fetch(state.clusters)
 
     def _recluster(self, state: RunState, done: int) -> tuple[RunState, dict[str, Any]]:

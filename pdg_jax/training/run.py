@@ -5,7 +5,6 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -22,18 +21,17 @@ from pdg_jax.devices.processes import together
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.inference.earlier_model import EarlierModel, load_start
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.results import stored_results
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.arrays import Params
-from pdg_jax.models.kernels import Kernels
 from pdg_jax.pretrained.default import AUTO_BACKBONE, chosen_backbone
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.run_start import architecture_of, check_backbone, check_method, method_digest
+from pdg_jax.runs.run_start import check_method, method_digest
 from pdg_jax.scoring.calibration import Calibration
-from pdg_jax.store import run_folder
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import EarlierModelRecord, Fingerprints, Results, RunRecord
+from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import publish
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
@@ -47,34 +45,32 @@ log = logging.getLogger(__name__)
 
 
 def train_run(
-    run: Path,
+    folder: Path,
     requested: Experiment,
     experiment: Experiment,
     dataset: Dataset,
-    record: dict[str, Any] | None,
+    resumed: Run | None,
     findings: list[Finding],
-) -> dict[str, Any]:
-    """`experiment` is `requested` with what it inherits, or with what the `record` to resume has settled."""
+) -> Results:
+    """`experiment` is `requested` with what it inherits, or with what the `resumed` run has resolved."""
     enable_compilation_cache()
     runtime = requested.settings.runtime
     layout = with_workers(runtime, choose_layout(runtime))
-    requested = _with_its_backbone(requested, record)
+    requested = _with_its_backbone(requested, resumed)
     experiment = experiment.with_backbone(requested.settings.model.pretrained)
-    begun_as = architecture_of(record) if record else None
     with together():
-        weights, weights_fingerprint, earlier = load_start(experiment.settings.model, begun_as)
-        if record:
-            check_backbone(run, record, weights.architecture, weights_fingerprint)
-            check_method(run, record, requested.method)
+        weights, weights_fingerprint, earlier = load_start(experiment.settings.model, resumed)
+        if resumed:
+            check_method(resumed, requested.method)
     kernels = choose_kernels(runtime, layout, weights.architecture)
-    if record:
+    if resumed:
         if jax.process_index() == 0:
-            run_folder.follow_data(run, record, requested.settings.data)
-        if (run / run_folder.RESULTS).exists():
-            log.info("%s has already finished.", run)
-            return stored_results(run, record)
+            resumed.follow_data(requested.settings.data)
+        if resumed.finished:
+            log.info("%s has already finished.", folder)
+            return resumed.results
         batch = experiment.settings.train.batch_size
-        require(batch % layout.size == 0, f"{run} has batches of {batch}. Resume it on devices that divide that.")
+        require(batch % layout.size == 0, f"{folder} has batches of {batch}. Resume it on devices that divide that.")
     else:
         experiment = with_flips_settled(experiment, weights, dataset, kernels, layout)
         experiment = plan.resolve(experiment, dataset, layout, weights.architecture)
@@ -82,44 +78,43 @@ def train_run(
 
     found = experiment.method.discovery
     domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources
-    if record:
-        predictor = Predictor.from_json(record["predictor"])
+    if resumed:
+        predictor = Predictor.from_record(resumed.predictor)
     else:
         predictor = Predictor.create(experiment, weights.architecture, dataset.manifest.classes, domains)
     predictor = dataclasses.replace(predictor, kernels=kernels)
     step = build_step(experiment, predictor, dataset, layout)
-    if record:
-        about_data = {key: record[key] for key in (run_folder.EARLIER_MODEL, "notes") if key in record}
+    if resumed:
+        run = resumed
     else:
-        about_data = {"notes": notes_of(findings)}
-        if earlier:
-            on_earlier = [each for each in findings if "earlier" in each.kind]
-            about_data[run_folder.EARLIER_MODEL] = {"notes": notes_of(on_earlier)}
-    if jax.process_index() == 0 and not record:
-        counts = {name: len(rows) for name, rows in dataset.parts.train.items()}
-        run_folder.write_record(
-            run,
-            _as_run(experiment, kernels),
+        on_earlier = tuple(notes_of([each for each in findings if "earlier" in each.kind]))
+        # With the kernels that `auto` came to.
+        as_run = experiment.with_keys({f"runtime.{key}": value for key, value in kernels.describe().items()})
+        record = RunRecord(
+            settings=as_run.settings,
+            method=experiment.plain()["method"],
             requested=requested.plain(),
-            predictor=predictor.to_json(),
-            training_images=counts,
-            fingerprints={"data": dataset.fingerprint, "weights": weights_fingerprint},
+            predictor=predictor.record(),
+            training_images={name: len(rows) for name, rows in dataset.parts.train.items()},
+            fingerprints=Fingerprints(dataset.fingerprint, weights_fingerprint),
             method_digest=method_digest(experiment.method),
+            notes=tuple(notes_of(findings)),
             split=dataset.parts.to_json(dataset.order),
-            **about_data,
+            has_groups=bool((dataset.manifest.rows["group"] != "").any()),
+            earlier_model=EarlierModelRecord(on_earlier) if earlier else None,
         )
-    _announce(run, experiment, dataset, layout)
-    inherited = _inherited(earlier, step, predictor, quietly=bool(record)) if earlier else {}
+        run = Run.begin(folder, record, writing=jax.process_index() == 0)
+    _announce(folder, experiment, dataset, layout)
+    inherited = _inherited(earlier, step, predictor, quietly=bool(resumed)) if earlier else {}
     with _explaining_memory():
         trained = _train(run, step, predictor, dataset, weights, inherited)
-        seen_earlier = [earlier.seen] if earlier else []
-        return finish(run, experiment.plain() | about_data, experiment.settings, trained, dataset, seen_earlier)
+        return finish(run, trained, dataset, [earlier.seen] if earlier else [])
 
 
-def _with_its_backbone(requested: Experiment, record: dict[str, Any] | None) -> Experiment:
+def _with_its_backbone(requested: Experiment, resumed: Run | None) -> Experiment:
     asked = requested.settings.model.pretrained
-    name = chosen_backbone(asked, record["model"]["pretrained"] if record else "")
-    if asked == AUTO_BACKBONE and not record:
+    name = chosen_backbone(asked, resumed.settings.model.pretrained if resumed else "")
+    if asked == AUTO_BACKBONE and not resumed:
         log.info("The backbone is %s, the default on this device. model.pretrained takes another.", name)
     return requested.with_backbone(name)
 
@@ -134,16 +129,12 @@ def _inherited(earlier: EarlierModel, step: RunStep, predictor: Predictor, quiet
     resized = "" if sizes[0] == sizes[1] else f" It trained at {sizes[0]} pixels, and model.image_size is {sizes[1]}."
     if settings.train.warm_start and "head.kernel" in params:
         account.append("The warm start refits the inherited head, with a penalty on how far it moves.")
-    log.info("Going on from %s. The backbone is taken.%s %s", settings.model.pretrained, resized, " ".join(account))
+    if settings.train.sensitivity and settings.train.sensitivity == earlier.task.sensitivity:
+        account.append(f"The threshold is again set for a sensitivity of {settings.train.sensitivity:g}.")
+    log.info("Continuing from %s. The backbone is taken.%s %s", settings.model.pretrained, resized, " ".join(account))
     if before.preprocess != predictor.preprocess:
         log.info("It saw images with the preprocessing %s. This run's is %s.", before.preprocess, predictor.preprocess)
     return params
-
-
-def _as_run(experiment: Experiment, kernels: Kernels) -> dict[str, Any]:
-    """The resolved config, with the kernels that `auto` came to."""
-    config = experiment.plain()
-    return config | {"runtime": config["runtime"] | kernels.describe()}
 
 
 def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> RunStep:
@@ -165,17 +156,17 @@ def _announce(run: Path, experiment: Experiment, dataset: Dataset, layout: Layou
 
 
 def _train(
-    run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights, inherited: Params
+    run: Run, step: RunStep, predictor: Predictor, dataset: Dataset, weights: Weights, inherited: Params
 ) -> TrainedModel:
     """Trains to the end and returns the selected model."""
-    with Checkpoints(run, writing=True, keep=step.settings.train.keep_checkpoints) as checkpoints:
-        loop = Loop(run, step, predictor, dataset, checkpoints)
+    with Checkpoints(run.folder, writing=True, keep=step.settings.train.keep_checkpoints) as checkpoints:
+        loop = Loop(run.folder, step, predictor, dataset, checkpoints)
         loop.start(weights, inherited)
         with together():
             if jax.process_index() == 0:
                 machine = {"devices": step.layout.describe(), "deterministic": step.layout.repeats_exactly}
-                run_folder.note_machine(run, loop.done, machine | predictor.kernels.describe())
-                publish(run)
+                run.note_machine(loop.done, machine | predictor.kernels.describe())
+                publish(run.folder)
         weights.params.clear()
         loop.complete()
     # Read back, so that what is scored is what `evaluate` will find.
@@ -184,9 +175,9 @@ def _train(
     trained = TrainedModel(predictor, selected, Calibration(), selected_step, step.layout)
     clusters = loop.clustering.clusters_at(trained.step, loop.state, loop.done)
     if jax.process_index() == 0:
-        write_cost(run, loop.seconds, loop.done, step.settings.train.batch_size, trained)
+        write_cost(run.folder, loop.seconds, loop.done, step.settings.train.batch_size, trained)
         if clusters is not None:
-            write_clusters(run, dataset, clusters)
+            write_clusters(run.folder, dataset, clusters)
     return trained
 
 

@@ -125,9 +125,6 @@ class Selection:
         return {"best_step": self.best_step, "best_score": score, "stale": self.stale, "valley": valley}, segments
 
     def restore(self, stored: dict[str, Any], checkpoints: Checkpoints) -> None:
-        if 0 < stored["best_step"] < self.first_candidate:
-            # An earlier release kept raw weights.
-            return
         self.best_step, self.stale = stored["best_step"], stored["stale"]
         self.best_score = -np.inf if stored["best_score"] is None else stored["best_score"]
         self.best = checkpoints.arrays("selected") if self.best_step else {}

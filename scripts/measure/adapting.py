@@ -13,13 +13,14 @@ import pandas as pd
 from PIL import Image
 
 from measure.sides import show
-from pdg_jax.store.run_folder import PREDICTIONS, read_record
+from pdg_jax.store.run import Run
+from pdg_jax.store.run_folder import PREDICTIONS
 
 LABELS = 100
 
 
 def _write_site(run: Path, folder: Path, count: int, side: int) -> Path:
-    data, rng = Path(read_record(run)["data"]["path"]), np.random.default_rng(0)
+    data, rng = Path(Run(run).settings.data.path), np.random.default_rng(0)
     targets = pd.read_csv(run / PREDICTIONS).sample(frac=1, random_state=0)
     originals = [Image.open(data / path).convert("RGB").resize((2 * side, 2 * side)) for path in targets["path"]]
     rows = []

@@ -23,7 +23,9 @@ from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.files.storage import file_digest, read_tensors
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.main import main
+from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.seen import NO_PATIENTS
 from tests.support import ROOT, picture
 
@@ -82,6 +84,13 @@ def edited(site, tmp_path, edit):
     table = pd.read_csv(site / "site.csv", keep_default_na=False)
     edit(table.assign(path=[site / name for name in table["path"]])).to_csv(tmp_path / "edited.csv", index=False)
     return tmp_path / "edited.csv"
+
+
+def test_continued_training_inherits_the_sensitivity_that_adapt_was_given(adapted, clinic):
+    config = pdg_jax.load_config("custom", {"data.path": clinic[1], "model.pretrained": adapted[0]})
+    settings = with_inherited(Experiment.parse(config)).settings
+    assert (settings.data.positive, settings.train.sensitivity) == ("ill", adapted[1]["threshold"]["sensitivity"])
+    assert settings.train.sensitivity > 0
 
 
 def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_path):

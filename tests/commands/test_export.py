@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 
 import pdg_jax
 from pdg_jax.data.images import decoding
@@ -19,8 +21,8 @@ from pdg_jax.deploy.card import model_card
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
 from pdg_jax.files.storage import read_tensors
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.store.run_folder import read_record
-from tests.support import ROOT
+from pdg_jax.store.run import Run
+from tests.support import ROOT, run_with, tiny_config
 
 
 @pytest.fixture(scope="module")
@@ -75,22 +77,35 @@ def test_it_holds_no_path_image_or_patient(clinic, bundle):
     ],
 )
 def test_the_card_says_whether_validation_chose_the_weights(clinic, keys, step, chose):
-    record = read_record(clinic[0])
-    card = model_card(record | {"train": record["train"] | keys}, clinic[2] | {"selected_step": step}, True)
+    run = Run(clinic[0])
+    settings = dataclasses.replace(run.settings, train=dataclasses.replace(run.settings.train, **keys))
+    record, results = replace(run.record, settings=settings), replace(run.results, selected_step=step)
+    card = model_card(run_with(run.folder, record=record, results=results), True)
     assert ("and chose its step" in card) == chose
     assert "as 5% of source validation" in card
 
 
-def test_the_card_has_the_notes_and_claims_no_more_than_the_run_checked(clinic):
-    record, claim = read_record(clinic[0]), "The targets had no part"
+def test_the_card_has_the_notes_and_claims_no_more_than_the_run_checked(clinic, tmp_path):
+    def card_of(results):
+        (tmp_path / "results.json").write_text(json.dumps(results))
+        return model_card(Run(tmp_path), True)
+
+    shutil.copy(clinic[0] / "config.json", tmp_path)
+    claim = "The targets had no part"
     results = clinic[2] | {"notes": ["Some images were left out."]}
-    card = model_card(record, results, True)
+    card = card_of(results)
     assert claim in card and "Some images were left out." in card
-    assert claim not in model_card(record, results | {"leaks_kept": 3}, True)
-    older = model_card(record, {key: each for key, each in results.items() if key != "leaks_kept"}, True)
+    assert claim not in card_of(results | {"leaks_kept": 3})
+    older = card_of({key: each for key, each in results.items() if key != "leaks_kept"})
     assert claim not in older and "Some images" not in older and "has 1 note" in older
     unnamed = results["calibration"] | {"positive": None, "positive_classes": [], "threshold": None}
-    assert "there is no threshold" in model_card(record, results | {"calibration": unnamed}, True)
+    assert "there is no threshold" in card_of(results | {"calibration": unnamed})
+
+
+def test_the_card_says_when_one_patient_could_be_on_both_sides(clinic, tmp_path):
+    pdg_jax.train(tiny_config("probe"), tmp_path)
+    runs = (clinic[0], tmp_path, ROOT / "tests/stored/2/run")
+    assert ["images of one patient could be" in model_card(Run(run), True) for run in runs] == [False, True, True]
 
 
 def test_the_backbone_comes_back_from_timms_names(bundle):

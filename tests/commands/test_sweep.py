@@ -9,11 +9,11 @@ import pytest
 import pdg_jax
 from pdg_jax.main import main
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.store.run_folder import read_metrics, read_record
+from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
 from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.studies import STUDIES
-from tests.support import ROOT, command, flags, random_weights, shapes_copy, tiny_config, tiny_keys
+from tests.support import ROOT, command, flags, random_weights, record_of, shapes_copy, tiny_config, tiny_keys
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 
@@ -133,7 +133,7 @@ def test_a_method_that_joins_later_gets_the_batch_and_steps_of_the_first_on_any_
     monkeypatch.setattr("pdg_jax.training.budget.CPU_BATCH", 12)
     for _ in range(2):
         runs = pdg_jax.sweep("demo", tmp_path, methods=["erm", "coral"], overrides=keys)
-    assert [read_record(run)["train"]["batch_size"] for run in runs] == [6, 6]
+    assert [record_of(run)["train"]["batch_size"] for run in runs] == [6, 6]
 
 
 def test_the_questions_about_the_data_are_asked_before_any_run(tmp_path):
@@ -146,14 +146,14 @@ def test_the_questions_about_the_data_are_asked_before_any_run(tmp_path):
 
 
 def test_a_sweep_of_an_earlier_release_is_extended_with_its_defaults(tmp_path):
-    begun = Begun(shutil.copytree(ROOT / "tests/stored/3/sweep", tmp_path / "sweep"))
+    begun = Begun.read(shutil.copytree(ROOT / "tests/stored/3/sweep", tmp_path / "sweep"))
     keys = {"data.path": "images", "data.augmentation": "gentle"}
     today = Experiment.parse(pdg_jax.load_config("custom:pldg", keys))
-    new = begun.with_former_defaults("pldg", today, keys)
+    new = begun.with_pinned("pldg", today, keys)
     data = new.settings.data
     assert (begun.budget, new.method.cluster_epochs, new.settings.train.probe_c) == ("auto", (0, 5), 0.01)
     assert (data.infer_roles, data.flips, data.crop, data.preprocess) == (False, "both", "square", "none")
-    assert begun.with_former_defaults("pldg", today, ["method.cluster_epochs"]).method.cluster_epochs == (0,)
+    assert begun.with_pinned("pldg", today, ["method.cluster_epochs"]).method.cluster_epochs == (0,)
 
 
 def test_the_grid_on_two_gpus(launched, tmp_path, monkeypatch):
@@ -184,7 +184,7 @@ def test_mistakes_are_refused_before_any_run(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for options, message in [
-        ({"grid": {"optim.rl": [1]}}, "Did you mean optim.lr"),
+        ({"grid": {"optim.rl": [1]}}, "The nearest are optim.lr"),
         ({"grid": {"optim.lr": [1, "fast"]}}, "must be a number"),
         ({"targets": "inc,postr"}, "Unknown domain"),
         ({"launcher": "gpus"}, "no NVIDIA GPU"),

@@ -3,17 +3,21 @@ import resource
 import numpy as np
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 from pydicom import uid
 
-from pdg_jax.config import DataConfig
+from pdg_jax.config import DataConfig, ModelConfig, Settings
 from pdg_jax.data.dataset import DECODER_MARK, Collection
 from pdg_jax.data.images import decoding
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.prepare import prepare
 from pdg_jax.errors import UserError
 from pdg_jax.inference.assessment import own_dataset
+from pdg_jax.store.records import Fingerprints
+from pdg_jax.store.run import Run
+from pdg_jax.store.upgrade.first_decoder import has_fingerprint
 from tests.scans import deep_png, scan
-from tests.support import picture
+from tests.support import ROOT, picture, run_with
 
 
 @pytest.fixture
@@ -66,6 +70,11 @@ RAMP = np.arange(0, 4096, 256).reshape(4, 4)
 COLOURS = np.dstack([RAMP, RAMP.T, RAMP])
 
 
+def recorded_with(fingerprint, **fields):
+    run = Run(ROOT / "tests/stored/1/broken")
+    return run_with(run.folder, record=replace(run.record, fingerprints=Fingerprints(fingerprint, ""), **fields))
+
+
 def collection_of(folder, files, raw):
     (folder / "last").write_bytes(raw)
     rows = pd.DataFrame({"file": [*files, str(folder / "last")], "label": "a"})
@@ -77,11 +86,11 @@ def collection_of(folder, files, raw):
     [scan(RAMP, WindowCenter=900, WindowWidth=2000), scan(RAMP), deep_png(COLOURS * 16)],
     ids=["window", "no window", "full range"],
 )
-def test_a_run_of_the_first_release_goes_on_if_its_images_decode_as_they_did(tmp_path, files, raw):
+def test_a_run_of_the_first_release_resumes_if_its_images_decode_as_they_did(tmp_path, files, raw):
     collection = collection_of(tmp_path, files, raw)
     recorded = collection.fingerprint.removesuffix(DECODER_MARK)
-    assert collection.fingerprint_for(recorded) == recorded
-    assert collection_of(tmp_path, files[1:], raw).fingerprint_for(recorded) != recorded
+    assert has_fingerprint(collection, recorded)
+    assert not has_fingerprint(collection_of(tmp_path, files[1:], raw), recorded)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +104,10 @@ def test_a_run_of_the_first_release_goes_on_if_its_images_decode_as_they_did(tmp
 )
 def test_a_run_of_the_first_release_is_refused_if_they_decode_otherwise(tmp_path, files, raw, skipped_then):
     collection = collection_of(tmp_path, files, raw)
-    assert collection.fingerprint_for(collection.fingerprint) == collection.fingerprint
+    assert recorded_with(collection.fingerprint).trained_on(collection)
     for _ in ("found", "cached"):
         with pytest.raises(UserError, match=r"(?s)earlier release, which decoded 1 of its images differently.*last"):
-            collection.fingerprint_for(collection._digest(skipped_then))
+            recorded_with(collection.digest(skipped_then)).trained_on(collection)
 
 
 def test_scoring_such_a_run_says_so(tmp_path):
@@ -108,7 +117,6 @@ def test_scoring_such_a_run_says_so(tmp_path):
     pinned = {"infer_roles": False, "draft_decoder": True, "grey_range": "each_image", "frame": 0}
     config = DataConfig(path=str(tmp_path), **pinned)
     recorded = Collection.load(config, 32).fingerprint.removesuffix(DECODER_MARK)
-    record = {"data": pinned, "model": {"image_size": 32}, "seed": 0, "fingerprints": {"data": recorded}}
-    record["predictor"] = {"classes": ["a", "b"]}
+    run = recorded_with(recorded, settings=Settings(data=config, model=ModelConfig(image_size=32)))
     with pytest.raises(UserError, match="decoded 4 of its images differently"):
-        own_dataset(tmp_path, record, config)
+        own_dataset(run)

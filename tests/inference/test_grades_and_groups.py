@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,10 +15,11 @@ from pdg_jax.data.positive import positive_indices
 from pdg_jax.inference.answers import Answers
 from pdg_jax.inference.assessment import results_of
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.results import Scored, stored_results, summary
+from pdg_jax.inference.results import Scored, summary
 from pdg_jax.scoring.calibration import Calibration, prefers_expected_grade
-from pdg_jax.store.run_folder import read_record
-from tests.support import TINY, shapes_copy, tiny_config
+from pdg_jax.store.records import Results
+from pdg_jax.store.run import Run
+from tests.support import TINY, record_of, shapes_copy, tiny_config
 
 GRADES = ("none", "mild", "moderate", "severe")
 COLUMNS = [f"p_{name}" for name in GRADES]
@@ -128,7 +130,7 @@ def test_a_runs_scores_follow_from_its_tables(graded, table):
     block = results["targets_by_group"]["poster"]
     assert (block["n"], block["groups_with_mixed_labels"]) == (21, 3)
     assert block["accuracy"] == pytest.approx(np.mean(worst["label"] == worst["prediction"]))
-    assert "moderate or severe" in summary(results)
+    assert "moderate or severe" in summary(msgspec.convert(results, Results))
 
 
 def test_a_bundle_its_card_and_predict_keep_the_rules(graded, table, tmp_path):
@@ -154,21 +156,26 @@ def test_a_bundle_its_card_and_predict_keep_the_rules(graded, table, tmp_path):
         pdg_jax.predict(bundle, table.parent / "shapes", tmp_path / "a.csv", groups=tmp_path / "b.csv")
 
 
-def test_an_older_runs_alphabetical_kappa_is_withheld(graded):
-    record = read_record(graded[0])
-    del record["predictor"]["grades"]
-    results = stored_results(graded[0], record)
-    assert results["targets"]["poster"]["kappa"] is results["target_intervals"]["poster"]["kappa"] is None
-    assert "alphabetical" in results["notes"][-1]
+@pytest.fixture
+def older(graded, tmp_path):
+    """The same run, as a release without grades recorded it."""
+    record = record_of(graded[0]) | {"format_version": 1}
+    del record["predictor"]["grades"], record["predictor_digest"]
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    return Run(tmp_path)
 
 
-def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(graded, tmp_path):
-    record, calibration = read_record(graded[0]), Calibration()
-    del record["predictor"]["grades"]
-    trained = SimpleNamespace(predictor=Predictor.from_json(record["predictor"]), step=1)
+def test_an_older_runs_alphabetical_kappa_is_withheld(graded, older):
+    (older.folder / "results.json").write_bytes((graded[0] / "results.json").read_bytes())
+    assert older.results.targets["poster"]["kappa"] is older.results.target_intervals["poster"]["kappa"] is None
+    assert "alphabetical" in older.results.notes[-1]
+
+
+def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(older):
+    trained = SimpleNamespace(predictor=Predictor.from_record(older.predictor), step=1)
     collection = SimpleNamespace(prepared=SimpleNamespace(faults={}), manifest=SimpleNamespace(notes=()))
-    results = results_of(record, trained, calibration, collection, None, None)
-    assert ["alphabetical" in note for note in results["notes"]] == [True]
-    for notes in (results["notes"], []):
-        (tmp_path / "results.json").write_text(json.dumps(results | {"notes": notes}))
-        assert stored_results(tmp_path, record)["notes"] == results["notes"]
+    results = results_of(older.record, trained, Calibration(), collection, None, None)
+    assert ["alphabetical" in note for note in results.notes] == [True]
+    for notes in (results.notes, []):
+        (older.folder / "results.json").write_text(json.dumps(results.to_json() | {"notes": notes}))
+        assert Run(older.folder).results.notes == results.notes

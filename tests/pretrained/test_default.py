@@ -8,9 +8,8 @@ import pytest
 import pdg_jax
 from pdg_jax.commands.train import default_workdir
 from pdg_jax.pretrained import default
-from pdg_jax.store.run_folder import read_record
 from pdg_jax.sweeps import launch
-from tests.support import TINY, random_weights, tiny_backbone, tiny_config, tiny_keys, train_until
+from tests.support import TINY, random_weights, record_of, tiny_backbone, tiny_config, tiny_keys, train_until
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 AUTO = {"model.pretrained": "auto"}
@@ -42,7 +41,7 @@ def test_a_run_keeps_its_backbone_on_another_device(tmp_path, tiny_defaults, mov
     assert f"The backbone is {tiny_backbone()}" in caplog.text
     move_to("cpu")
     pdg_jax.train(tiny_config("erm", AUTO), tmp_path / "run")
-    assert read_record(tmp_path / "run")["model"]["pretrained"] == tiny_backbone()
+    assert record_of(tmp_path / "run")["model"]["pretrained"] == tiny_backbone()
     assert pdg_jax.create_model("erm", "auto", classes=2, image_size=12).backbone.width == 8
 
 

@@ -16,7 +16,6 @@ from pdg_jax.pretrained.entries import to_theirs
 from pdg_jax.pretrained.naming import BLOCK_PARTS, HF_VIT, OUTER_PARTS
 from pdg_jax.pretrained.translate import table, to_timm
 from pdg_jax.pretrained.weights import Weights, load_backbone
-from pdg_jax.runs.run_start import architecture_of, check_backbone
 from pdg_jax.sweeps import launch
 from tests.families import weights_of_family, write_timm_folder
 from tests.support import TINY, random_weights, tiny_keys
@@ -49,22 +48,7 @@ def test_timms_tag_tells_quick_gelu(tmp_path, name, activation):
     assert Weights.load(str(tmp_path)).architecture.activation == "quick_gelu"
 
 
-def test_a_run_that_began_on_misread_weights_goes_on_as_it_began(tmp_path, caplog):
-    config = ModelConfig(clip_folder(tmp_path, "vit_base_patch16_clip_224.openai"), image_size=8)
-    begun_as = dataclasses.replace(CLIP, image_size=8)
-    record = {"predictor": {"architecture": begun_as.to_json()}, "fingerprints": {"weights": load_backbone(config)[1]}}
-    weights, fingerprint = load_backbone(config, architecture_of(record))
-    check_backbone(tmp_path, record, weights.architecture, fingerprint)
-    assert weights.architecture.activation == "gelu"
-    assert "goes on as it began" in caplog.text
-
-    record["predictor"]["architecture"]["activation"] = "gelu_tanh"
-    weights, fingerprint = load_backbone(config, architecture_of(record))
-    with pytest.raises(pdg_jax.UserError, match="activation was gelu_tanh, and is now quick_gelu"):
-        check_backbone(tmp_path, record, weights.architecture, fingerprint)
-
-
-def test_a_sweep_that_began_on_misread_weights_gets_no_runs_on_the_right_ones(tmp_path, monkeypatch):
+def test_a_sweep_gets_no_new_runs_once_its_weights_are_read_as_another_architecture(tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "carry_out", lambda run, *_: pdg_jax.train(run.config, run.folder))
     keys = tiny_keys({"model.pretrained": clip_folder(tmp_path, "vit_base_patch16_clip_224.laion2b")})
     sweep = functools.partial(pdg_jax.sweep, "demo", tmp_path / "sweep", methods=["probe"], overrides=keys)
@@ -75,12 +59,12 @@ def test_a_sweep_that_began_on_misread_weights_gets_no_runs_on_the_right_ones(tm
         sweep(seeds=[0, 1])
 
 
-def test_the_first_releases_read_nothing_beside_open_clips_pickle(tmp_path, monkeypatch):
+def test_the_config_beside_open_clips_pickle_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_read_file", lambda _: to_timm(random_weights(CLIP).params, CLIP))
     write_json(tmp_path / "open_clip_config.json", {"model_cfg": {"quick_gelu": True}})
     (tmp_path / "open_clip_pytorch_model.bin").touch()
     weights = Weights.load(str(tmp_path / "open_clip_pytorch_model.bin"), heads=2)
-    assert (weights.architecture.activation, weights.misread_as.activation) == ("quick_gelu", "gelu")
+    assert weights.architecture.activation == "quick_gelu"
 
 
 def test_asking_converted_weights_for_the_mean_keeps_their_norm_after_it(tmp_path):
@@ -116,7 +100,6 @@ def test_the_processor_decides_the_normalisation(tmp_path, file, content, mean, 
     write_json(tmp_path / f"{file}.json", content)
     weights = Weights.load(str(tmp_path))
     assert (weights.architecture.mean, weights.architecture.std) == (mean, std)
-    assert weights.misread_as.mean == (tuple(PIXELS["image_mean"]) if "do_normalize" in content else (0.5,) * 3)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +171,7 @@ def test_what_a_bare_file_cannot_show_is_asked_and_a_run_that_began_on_a_guess_g
         with pytest.raises(pdg_jax.UserError, match=re.escape(f"pdg-jax convert {file} --out DIR {flags}\n")):
             begin()
     guess = Weights.load(str(file)).architecture
-    assert load_backbone(config, begun_as=guess)[0].architecture == guess
+    assert load_backbone(config, may_guess=True).architecture == guess
     given = {name: getattr(true, name) for name in ("heads", "activation", "mean", "std")}
     read = Weights.load(str(pdg_jax.convert(file, tmp_path / "out", **given))).architecture
     assert {name: getattr(read, name) for name in given} == given

@@ -1,15 +1,15 @@
 """Runs and results whose numbers the tests make up."""
 
-import dataclasses
 import json
 
 import numpy as np
 from scipy import special
 
-from pdg_jax.config import DataConfig, TrainConfig
+from pdg_jax.config import Settings, TrainConfig
 from pdg_jax.files.storage import write_json
-from pdg_jax.store import run_folder
-from pdg_jax.sweeps.plan import Job
+from pdg_jax.store.listing import Job
+from pdg_jax.store.records import Fingerprints, PredictorRecord, RunRecord, as_json
+from pdg_jax.store.run import Run
 
 
 def answers(labels, skill, classes=2, seed=0):
@@ -22,6 +22,19 @@ def block_of(accuracy):
     return {"n": 100, "accuracy": accuracy, "majority_rate": 0.4}
 
 
+def made_up_record(settings, sources="ab"):
+    return RunRecord(
+        settings=settings,
+        method={"name": "erm"},
+        requested=as_json(settings) | {"method": {"name": "erm"}},
+        predictor=PredictorRecord({}, None, ("x", "y"), (), "none", "none"),
+        training_images=dict.fromkeys(sources, 1),
+        fingerprints=Fingerprints("", ""),
+        method_digest=None,
+        notes=(),
+    )
+
+
 def fake(
     root, variant="erm", target="t", seed=0, lr="", also="", validation=0.5, score=0.5, logged=None, curve=None, **train
 ):
@@ -30,14 +43,12 @@ def fake(
     if score is None:
         return job
     run, block = root / job.folder, block_of(validation)
-    sections = {"train": dataclasses.asdict(TrainConfig(**train)), "data": dataclasses.asdict(DataConfig())}
-    rest = {"requested": sections, "fingerprints": {}, "training_images": {"a": 1, "b": 1}}
-    run_folder.write_record(run, sections, predictor={"classes": ["x", "y"]}, **rest)
+    Run.begin(run, made_up_record(Settings(train=TrainConfig(**train))))
     results = {
         "method": variant,
         "validation_intervals": None,
         "targets_by_group": {},
-        "calibration": {"positive": None},
+        "calibration": dict.fromkeys(("positive", "threshold", "distance_threshold")) | {"temperature": 1.0},
         "metric": "accuracy",
         "selected_step": 1,
         "validation": block,
@@ -50,7 +61,8 @@ def fake(
     }
     write_json(run / "results.json", results | targets)
     write_json(
-        run / "cost.json", {"seconds": 60 if variant == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"}
+        run / "cost.json",
+        {"steps": 1, "seconds": 60 if variant == "erm" else 150, "images": 1, "parameters": 1, "devices": "cpu"},
     )
     rows = [f"{at},{target},x,x,{int(at < round(100 * score))},0.5\n" for at in range(100)]
     (run / "predictions.csv").write_text("path,domain,label,prediction,p_x,p_y\n" + "".join(rows))

@@ -9,15 +9,16 @@ from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from pdg_jax.config import Settings
 from pdg_jax.reporting import drawing, single, sweep_sections
 from pdg_jax.reporting.analyses import Analysis, tsne_chart
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.drawing import MOST_SETS, short
 from pdg_jax.reporting.page import Chart
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.scoring.metrics import Scores
-from pdg_jax.sweeps.plan import write_listing
-from tests.reporting.made_up import answers, fake
+from pdg_jax.store.listing import write_listing
+from tests.reporting.made_up import answers, fake, made_up_record
 
 
 def names(count):
@@ -67,7 +68,9 @@ def test_the_charts_of_a_runs_answers(check, classes, images):
         classes=names(classes),
         stride=1,
         answered={target: SimpleNamespace(scores=Scores(labels, answers(labels, 5, classes)))},
-        results={"targets": {target: {"sensitivity": 0.5, "specificity": 0.5}}, "calibration": {"positive": None}},
+        results=SimpleNamespace(
+            targets={target: {"sensitivity": 0.5, "specificity": 0.5}}, calibration=SimpleNamespace(positive_classes=[])
+        ),
     )
     assert check(single._answers(run)) == ["confusion", "roc", "reliability"]
 
@@ -75,9 +78,9 @@ def test_the_charts_of_a_runs_answers(check, classes, images):
 def test_the_charts_of_a_runs_log(check, tmp_path):
     keys = [f"{name}_loss" for name in "abcdef"] + [f"target/{name}/accuracy" for name in names(40)]
     keys += [f"block_{block}/nmi_class" for block in (1, 5, 8, 12)]
-    run = Run(tmp_path)
+    run = ReportedRun(tmp_path)
     lines = [{"step": 250_000 * at, "prompt_norm": 1 + 1e-6 * at} | dict.fromkeys(keys, 1 / at) for at in range(1, 5)]
-    vars(run).update(lines=lines, record={"train": {"metric": "accuracy"}})
+    vars(run).update(lines=lines, record=made_up_record(Settings()))
     assert check([*single._curves(run), *single._clusterings(run)]) == ["curves", "nmi"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.sweep_sections import sweep_sections
 from pdg_jax.scoring.score_tables import Table
-from pdg_jax.sweeps.plan import write_listing
+from pdg_jax.store.listing import write_listing
 from tests.reporting.made_up import fake
 
 

@@ -1,6 +1,5 @@
 """The sentences that open a page must be true, above all in the corner cases."""
 
-import dataclasses
 import fcntl
 import json
 import shutil
@@ -9,22 +8,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scipy import stats
 
 import pdg_jax
 from pdg_jax.commands.printing import in_words
 from pdg_jax.commands.train import default_workdir
+from pdg_jax.config import DataConfig, Settings, TrainConfig
 from pdg_jax.main import main
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.run_summary import results_summary, run_summary
-from pdg_jax.reporting.runs import Run
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.metrics import Decision, Scores
 from pdg_jax.store import run_folder
-from pdg_jax.sweeps.plan import write_listing
-from tests.reporting.made_up import answers, fake
-from tests.support import ROOT
+from pdg_jax.store.listing import write_listing
+from pdg_jax.store.records import CalibrationRecord, Results
+from tests.reporting.made_up import answers, fake, made_up_record
+from tests.support import ROOT, run_with
 
 BALANCED = np.arange(400) % 2
 
@@ -52,15 +54,9 @@ def stated(n=400, **scores):
 
 
 def told(validation, metric="accuracy", sensitivity=None, sources="ab", validators="a", **targets):
-    """As in training, the second of two classes is positive even if nobody named it."""
-    stored = Run(ROOT / "tests/stored/2/run").record
-    record = {
-        "requested": {"data": {"positive": "" if sensitivity is None else "ILL"}},
-        "data": stored["data"] | {"positive": "ill"},
-        "method": stored["method"],
-        "train": stored["train"] | {"sensitivity": sensitivity or 0, "average": "none"},
-        "training_images": dict.fromkeys(sources, 1),
-    }
+    """The second of two classes is positive, and counts as named if a `sensitivity` is given."""
+    settings = Settings(data=DataConfig(positive="ill"), train=TrainConfig(sensitivity=sensitivity or 0))
+    record = replace(made_up_record(settings, sources), positive_is_guessed=sensitivity is None)
     results = {
         "metric": metric,
         "selected_step": 2,
@@ -70,10 +66,12 @@ def told(validation, metric="accuracy", sensitivity=None, sources="ab", validato
         "targets": {name: each.block for name, each in targets.items()},
         "target_intervals": {name: each.intervals for name, each in targets.items()},
         "targets_by_group": {name: {"n": each.units} for name, each in targets.items() if each.units < each.block["n"]},
-        "calibration": {"threshold": 0.5, "positive": "ill", "positive_classes": ["ill"]},
+        "calibration": CalibrationRecord(
+            temperature=1, threshold=0.5, distance_threshold=None, positive="ill", positive_classes=["ill"]
+        ),
         "group_rule": "mean",
     }
-    return "\n".join(results_summary(Path("my run"), record, results))
+    return "\n".join(results_summary(run_with(Path("my run"), record=record), Results(method="erm", **results)))
 
 
 def test_a_target_well_below_validation_is_to_be_adapted_to():
@@ -239,7 +237,9 @@ def test_many_targets_are_told_together():
 @pytest.mark.parametrize("folder", ["1/sweep", "1/sweep/pldg--b--seed0", "2/run"])
 def test_stored_runs_of_two_images_claim_nothing(folder):
     path = ROOT / "tests/stored" / folder
-    text = in_words("sweep", {"workdir": path}, None) if path.name == "sweep" else " ".join(run_summary(Run(path)))
+    text = (
+        in_words("sweep", {"workdir": path}, None) if path.name == "sweep" else " ".join(run_summary(ReportedRun(path)))
+    )
     assert ("The threshold for x gives" in text) == ("threshold" in text) == (folder == "2/run")
     assert "too few images to show" in text
     assert not any(words in text for words in ("interval", "accuracy beats"))
@@ -249,13 +249,13 @@ def test_the_command_line_finds_a_run_that_was_given_no_folder(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     config = pdg_jax.load_config("demo")
     run = shutil.copytree(ROOT / "tests/stored/2/run", default_workdir(config))
-    text = in_words("train", {"config": config, "workdir": None}, Run(run).results)
+    text = in_words("train", {"config": config, "workdir": None}, ReportedRun(run).results.to_json())
     assert f"explain --workdir {run} " in text
 
 
 def test_a_run_is_running_while_its_lock_is_held(tmp_path):
     run = shutil.copytree(ROOT / "tests/stored/2/broken", tmp_path / "run")
-    assert "stopped" in run_summary(Run(run))[0]
+    assert "stopped" in run_summary(ReportedRun(run))[0]
     assert not (run / run_folder.LOCK).exists()
     (run / run_folder.METRICS).unlink()
     with run_folder.holding(run):
@@ -263,7 +263,7 @@ def test_a_run_is_running_while_its_lock_is_held(tmp_path):
         killed = shutil.copytree(run, tmp_path / "killed")
     assert "still running" in page
     assert "stopped" not in page
-    assert "stopped" in run_summary(Run(killed))[0]
+    assert "stopped" in run_summary(ReportedRun(killed))[0]
     with run_folder.holding(tmp_path / "new"), pytest.raises(pdg_jax.UserError, match="is starting"):
         pdg_jax.report(tmp_path / "new")
 
@@ -314,7 +314,7 @@ def test_the_others_are_compared_with_erm_too(tmp_path):
 
 
 def test_a_sweep_with_no_target_says_to_hold_one_out(tmp_path):
-    job = dataclasses.replace(fake(tmp_path, target="all", validation=0.4), targets=[])
+    job = replace(fake(tmp_path, target="all", validation=0.4), targets=[])
     file = tmp_path / job.folder / "results.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"targets": {}}))
     held_out, chance, advice = swept(tmp_path, [job]).split("\n")
@@ -324,7 +324,7 @@ def test_a_sweep_with_no_target_says_to_hold_one_out(tmp_path):
 
 
 def test_a_sweep_on_a_test_part_held_nothing_out(tmp_path):
-    job = dataclasses.replace(fake(tmp_path, target="a:test", validation=0.95, score=0.7), targets=[])
+    job = replace(fake(tmp_path, target="a:test", validation=0.95, score=0.7), targets=[])
     (tmp_path / fake(tmp_path, target="a:test", score=None).folder).rename(tmp_path / job.folder)
     text = swept(tmp_path, [job])
     assert text.startswith("No domain was held out")
@@ -337,11 +337,11 @@ def test_what_an_earlier_model_saw_comes_first_and_once(tmp_path):
     jobs, note = grid(tmp_path, erm=[0.6, 0.7]), "40 of the 100 images of s are not new."
     for job in jobs[:2]:
         file = tmp_path / job.folder / run_folder.RECORD
-        file.write_text(json.dumps(json.loads(file.read_text()) | {run_folder.EARLIER_MODEL: {"notes": [note]}}))
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"earlier_model": {"notes": [note]}}))
     text = swept(tmp_path, jobs)
     assert text.startswith(note)
     assert text.count(note) == 1
-    assert run_summary(Run(tmp_path / jobs[0].folder))[0] == note
+    assert run_summary(ReportedRun(tmp_path / jobs[0].folder))[0] == note
 
 
 def test_unequal_budgets_are_told(tmp_path):

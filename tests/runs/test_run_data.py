@@ -13,24 +13,24 @@ from pdg_jax.commands.sweep import _targets
 from pdg_jax.commands.train import _default_folder
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
+from pdg_jax.files.storage import write_json
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import own_collection
-from pdg_jax.store.run_folder import READING_RULES
-from tests.support import ROOT, picture
+from pdg_jax.store.run import Run
+from tests.support import ROOT, picture, record_of
 
 
-def first_release(root, folders, levels):
-    """The record of a run on this tree. That release always took the first folders as `levels`."""
+def first_release(root, folders, levels, **later):
+    """A run on this tree. That release always took the first folders as `levels`."""
     for index, folder in enumerate(folders.split()):
         picture(root / folder / "1.png", index)
-    read = Collection.load(DataConfig(path=str(root), levels=levels, infer_roles=False), 8)
-    return {
-        "data": {"infer_roles": False},
-        "model": {"image_size": 8},
-        "predictor": {"classes": list(read.manifest.classes)},
-        "training_images": dict.fromkeys(read.manifest.domains, 1),
-        "fingerprints": {"data": read.fingerprint},
-    }
+    read = Collection.load(DataConfig(path=str(root), levels=levels, infer_roles=False, draw_by_content=False), 8)
+    record = record_of(ROOT / "tests/stored/1/broken") | later
+    record["predictor"]["classes"] = list(read.manifest.classes)
+    record["training_images"] = dict.fromkeys(read.manifest.domains, 1)
+    record["fingerprints"]["data"] = read.fingerprint
+    write_json(root / ".run/config.json", record)
+    return Run(root / ".run")
 
 
 @pytest.mark.parametrize(
@@ -42,29 +42,29 @@ def first_release(root, folders, levels):
     ],
 )
 def test_a_tree_that_is_now_read_differently_names_the_way_on(tmp_path, folders, levels):
-    record, config = first_release(tmp_path, folders, levels), DataConfig(path=str(tmp_path))
+    run, config = first_release(tmp_path, folders, levels), DataConfig(path=str(tmp_path))
     with pytest.raises(UserError, match=f"--config.data.levels={levels}"):
-        own_collection(Path("run"), record, config)
-    assert own_collection(Path("run"), record, dataclasses.replace(config, levels=levels))
+        own_collection(run, config)
+    assert own_collection(run, dataclasses.replace(config, levels=levels))
 
 
 def test_split_folders_that_were_named_as_domains_are_read_as_before(tmp_path):
-    record = first_release(tmp_path, "train/x train/y valid/x test/x", "domain/class")
+    run = first_release(tmp_path, "train/x train/y valid/x test/x", "domain/class")
     config = DataConfig(path=str(tmp_path), target="test", validation_domains="valid")
-    assert list(own_collection(Path("run"), record, config).split(config, 0).parts.targets) == ["test"]
+    assert list(own_collection(run, config).split(config, 0).parts.targets) == ["test"]
     assert _targets(dataclasses.replace(config, target="", validation_domains=""), "test", "validation") == {
         ("test",): ["train"]
     }
     with pytest.raises(UserError, match=r"data\.levels=domain/class"):
-        own_collection(Path("run"), record, dataclasses.replace(config, target=""))
+        own_collection(run, dataclasses.replace(config, target=""))
 
 
-@pytest.mark.parametrize(("folders", "later"), [("a/x a/y", {}), ("train/x test/y", {READING_RULES: 2})])
+@pytest.mark.parametrize(("folders", "later"), [("a/x a/y", {}), ("train/x test/y", {"reading_rules": 2})])
 def test_data_that_did_change_are_blamed(tmp_path, folders, later):
-    record = first_release(tmp_path, folders, "") | later
+    run = first_release(tmp_path, folders, "", **later)
     picture(tmp_path / folders.split()[0] / "1.png", 9)
     with pytest.raises(UserError, match="have changed"):
-        own_collection(Path("run"), record, DataConfig(path=str(tmp_path)))
+        own_collection(run, DataConfig(path=str(tmp_path)))
 
 
 @pytest.fixture

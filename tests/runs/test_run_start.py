@@ -1,4 +1,4 @@
-"""A run or a sweep goes on only with the backbone that it began with, wherever that now lies."""
+"""A run or a sweep resumes only with the backbone that it began with, wherever that now lies."""
 
 import dataclasses
 import shutil
@@ -6,9 +6,11 @@ import shutil
 import pytest
 
 import pdg_jax
+from pdg_jax.config import ModelConfig
+from pdg_jax.inference.earlier_model import load_start
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.store.run_folder import read_record
-from tests.support import ROOT
+from pdg_jax.store.run import Run
+from tests.support import ROOT, record_of
 
 
 @pytest.fixture
@@ -18,15 +20,22 @@ def stored(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("change", [{"mean": (0.1, 0.2, 0.3)}, {"heads": 1}, {"activation": "quick_gelu"}])
-def test_a_resume_refuses_the_same_tensors_as_another_model(stored, change):
-    weights = Weights.load("weights")
+def test_a_resumed_run_keeps_the_architecture_that_it_began_with(stored, change, caplog):
+    weights, config = Weights.load("weights"), ModelConfig("weights")
     Weights(dataclasses.replace(weights.architecture, **change), weights.params).save(stored / "weights")
-    with pytest.raises(pdg_jax.UserError, match=f"have changed .*: {next(iter(change))} was"):
-        pdg_jax.train(read_record(stored / "broken")["requested"], "broken")
+    assert load_start(config, Run(stored / "broken")).weights.architecture == weights.architecture
+    assert f"differently: {next(iter(change))} was" in caplog.text
+
+
+def test_a_resume_refuses_other_tensors(stored):
+    weights = Weights.load("weights")
+    Weights(weights.architecture, {name: each + 1 for name, each in weights.params.items()}).save(stored / "weights")
+    with pytest.raises(pdg_jax.UserError, match=r"weights at model\.pretrained have changed"):
+        pdg_jax.train(record_of("broken")["requested"], "broken")
 
 
 def test_an_old_run_is_not_resumed_with_another_optimiser(stored):
-    config = read_record(stored / "broken")["requested"]
+    config = record_of(stored / "broken")["requested"]
     config["optim"]["name"] = "sgd"
     with pytest.raises(pdg_jax.UserError, match=r"optim\.name was 'adamw'"):
         pdg_jax.train(config, "broken")

@@ -14,12 +14,9 @@ import pytest
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.config import RuntimeConfig
-from pdg_jax.inference.assessment import open_model, own_dataset
-from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.inference.assessment import own_dataset
 from pdg_jax.reporting.mistakes import mistakes
-from pdg_jax.reporting.runs import Run
-from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.store.checkpoint import Checkpoints
 from tests.support import ROOT
 
@@ -111,9 +108,9 @@ def test_export_names_a_runs_damaged_file_and_writes_nothing(run, tmp_path, name
 
 
 def test_a_lost_calibration_is_fitted_again_while_the_data_are_there(clinic, run):
-    expected = TrainedModel.open(clinic[0], RuntimeConfig()).calibration.tensors()
+    expected = pdg_jax.load_model(clinic[0]).calibration.tensors()
     flip_last_byte(run / "calibration.safetensors")
-    found = open_model(run, RuntimeConfig()).calibration.tensors()
+    found = pdg_jax.load_model(run).calibration.tensors()
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-5)
@@ -142,7 +139,7 @@ def test_a_bundle_without_digests_is_checked_as_far_as_it_can_be(stored, name, d
 
 def test_a_threshold_edited_in_a_bundles_description_gets_a_warning(stored, caplog):
     edit(stored / "bundle/bundle.json", lambda about: about.update(threshold=0.9))
-    assert TrainedModel.open(stored / "bundle", RuntimeConfig()).calibration.threshold < 0.9
+    assert pdg_jax.load_model(stored / "bundle").calibration.threshold < 0.9
     assert "threshold is 0.9" in caplog.text
 
 
@@ -173,8 +170,8 @@ def test_a_run_names_its_methods_file_before_importing_it(stored, caplog):
 
 
 def gallery(run):
-    read = Run(run)
-    dataset = own_dataset(run, read.record, reading_settings(read.record["data"], read.record, {})[0])
+    read = ReportedRun(run)
+    dataset = own_dataset(read)
     (item,) = mistakes(read, dataset)
     return [(image.tobytes(), caption) for (image,), caption in item.images], read.answered["poster"].units.tolist()
 
@@ -199,7 +196,7 @@ def test_sorted_tables_give_the_same_mistakes_and_groups(run):
 def test_edited_predictions_are_named(run, change):
     change(pd.read_csv(run / "predictions.csv")).to_csv(run / "predictions.csv", index=False)
     with pytest.raises(pdg_jax.UserError, match=r"predictions\.csv was"):
-        _ = Run(run).answered
+        _ = ReportedRun(run).answered
 
 
 def test_a_report_goes_on_without_the_figures_of_damaged_files(stored):
@@ -222,5 +219,6 @@ def test_evaluate_counts_the_images_and_patients_that_the_model_has_seen(clinic,
 
 
 def test_an_older_run_says_that_it_cannot_tell_what_it_has_seen(stored):
-    (note,) = pdg_jax.evaluate(OLD_RUN, "labels.csv")["notes"]
+    guess, note = pdg_jax.evaluate(OLD_RUN, "labels.csv")["notes"]
+    assert "are for y, only because it sorts last" in guess
     assert "kept no list of the images it learnt from" in note

@@ -17,9 +17,8 @@ from pdg_jax.files.storage import read_tensors
 from pdg_jax.inference.stored_graph import stored_graph
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.pretrained.weights import Weights
-from pdg_jax.store.run_folder import read_record
 from tests.families import FAMILIES, weights_of_family
-from tests.support import tiny_config, tiny_keys
+from tests.support import record_of, tiny_config, tiny_keys
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
 PIXELS = np.random.default_rng(0).integers(256, size=(3, 12, 12, 3), dtype=np.uint8)
@@ -33,7 +32,7 @@ def saved(family, folder):
 def test_the_recipe_trains_all_of_a_resnet_but_its_statistics(tmp_path):
     keys = tiny_keys({"model.pretrained": saved("resnet", tmp_path), "train.steps": 4, "train.miro": 0.1})
     pdg_jax.train(pdg_jax.load_config("custom:mmld", keys | {"method.discriminator_width": 8}), tmp_path / "run")
-    assert read_record(tmp_path / "run")["model"]["tune"] == "all"
+    assert record_of(tmp_path / "run")["model"]["tune"] == "all"
 
     bundle = pdg_jax.export(tmp_path / "run", tmp_path / "bundle")
     before, after = weights_of_family("resnet").params, Weights.load(str(bundle / "timm")).params

@@ -25,12 +25,14 @@ from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.scoring import heads as head_fit
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import ModelTask
+from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
 from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import resolve
 from pdg_jax.training.run import build_step
-from tests.support import ROOT, TINY, random_params, tiny_config
+from tests.support import ROOT, TINY, random_params, tiny_backbone, tiny_config
 
 STORED = ROOT / "tests/stored"
 
@@ -38,7 +40,7 @@ STORED = ROOT / "tests/stored"
 @pytest.fixture(scope="module")
 def earlier():
     predictor = Predictor(TINY, {"name": "doprompt"}, ("cat", "dog", "fox"), ("art", "ink", "photo"), "none", "none")
-    return EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, {})
+    return EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, ModelTask())
 
 
 def inherited(earlier, method, classes=("cat", "dog", "fox"), domains=("art", "ink", "photo")):
@@ -101,7 +103,7 @@ def test_a_class_that_the_earlier_run_never_trained_on_is_new(earlier):
 def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
     method = {"name": "site_prompt", "prompt_width": TINY.width, "entry_block": 1}
     predictor = dataclasses.replace(earlier.predictor, method=method)
-    adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, {})
+    adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, ModelTask())
     params, account = inherited(adapted, FastPrompt(entry_block=1))
     np.testing.assert_array_equal(params["prompts.tokens"], adapted.params["site_prompt.tokens"].repeat(3, 0))
     assert "adapter starts afresh" in account
@@ -146,7 +148,7 @@ def validated(run):
 
 
 @pytest.mark.usefixtures("quick_runs")
-def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
+def test_a_run_continues_from_a_run(clinic, tmp_path, caplog):
     """The new run takes no step, and another seed, which would draw other validation images."""
     caplog.set_level(logging.INFO, "pdg_jax")
     first, run = shutil.copytree(clinic[0], tmp_path / "private"), tmp_path / "run"
@@ -161,8 +163,8 @@ def test_a_run_goes_on_from_a_run(clinic, tmp_path, caplog):
 
     assert validated(run) == validated(first)
     assert results["calibration"]["positive"] == "ill"
-    assert len(Seen.read(run).tensors["training"]) == 3 * 32
-    card = model_card(json.loads((run / "config.json").read_text()), results, True)
+    assert len(Run(run).seen().tensors["training"]) == 3 * 32
+    card = model_card(Run(run), True)
     assert "started from an earlier pdg" in card
     assert "private" not in card
 
@@ -198,7 +200,7 @@ def test_a_site_that_trained_the_earlier_model_cannot_be_the_target(clinic, tmp_
 def test_a_model_that_cannot_tell_what_it_saw_marks_those_that_follow(clinic):
     data = Experiment.parse(tiny_config("erm", {"data.path": clinic[1]})).settings.data
     dataset = Collection.load(data, 12).split(data, seed=1)
-    assert Seen.of(dataset, [Seen.read(clinic[0])]).complete
+    assert Seen.of(dataset, [Run(clinic[0]).seen()]).complete
     assert not Seen.of(dataset, [Seen.of(dataset, [Seen()])]).complete
 
 
@@ -207,9 +209,9 @@ def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_
     table = pd.read_csv(clinic[1]).rename(columns={"label": "dx", "domain": "hospital"})
     table.assign(path=[clinic[1].parent / each for each in table["path"]]).to_csv(tmp_path / "t.csv", index=False)
     task = {"classes": "ill,healthy", "positive": "ill", "group_rule": "worst", "preprocess": "shades_of_grey"}
-    task |= {"label_column": "dx", "domain_column": "hospital"}
+    task |= {"label_column": "dx", "domain_column": "hospital", "flips": "horizontal"}
     keys = {f"data.{key}": value for key, value in task.items()} | {"data.path": tmp_path / "t.csv"}
-    pdg_jax.train(tiny_config("probe", keys), tmp_path / "run")
+    pdg_jax.train(tiny_config("probe", keys | {"train.sensitivity": 0.8}), tmp_path / "run")
 
     def settings(earlier, keys):
         config = pdg_jax.load_config("custom", {"data.path": tmp_path / "t.csv", "model.pretrained": earlier} | keys)
@@ -218,15 +220,32 @@ def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_
     for earlier in (tmp_path / "run", pdg_jax.export(tmp_path / "run", tmp_path / "bundle")):
         inherited = settings(earlier, {})
         assert ({key: getattr(inherited.data, key) for key in task}, inherited.model.image_size) == (task, 12)
+        assert inherited.train.sensitivity == 0.8
+    given = settings(earlier, {"data.flips": "none", "data.positive": "ill", "train.sensitivity": 0.5})
+    assert (given.data.flips, given.train.sensitivity) == ("none", 0.5)
+    assert settings(earlier, {"data.positive": "healthy"}).train.sensitivity == 0
     given = settings(earlier, {"data.preprocess": "none", "model.image_size": 224})
     assert (given.data.preprocess, given.model.image_size) == ("none", 224)
     another_task = settings(earlier, {"data.path": "synthetic:shapes:2"})
     assert (another_task.data.classes, another_task.data.positive) == ("", "")
+    assert (another_task.data.flips, another_task.train.sensitivity) == ("auto", 0)
 
 
-def test_create_model_gives_the_earlier_model_again(clinic):
+def test_create_model_gives_the_earlier_model_again(clinic, caplog):
     model = pdg_jax.create_model("doprompt", clinic[0], classes=2, domains=3, image_size=12)
     jax.tree.map(np.testing.assert_array_equal, parameters(model), Checkpoints(clinic[0]).arrays("selected"))
+    assert "whose outputs are healthy, ill, in that order" in caplog.text
+
+
+def test_create_model_matches_the_head_to_classes_that_are_named(clinic):
+    stored = Checkpoints(clinic[0]).arrays("selected")["head.kernel"]
+    swapped, other = (
+        parameters(pdg_jax.create_model("erm", clinic[0], classes=names, image_size=12))["head.kernel"]
+        for names in (["ill", "healthy"], ["cat", "dog"])
+    )
+    np.testing.assert_array_equal(swapped, stored[:, ::-1])
+    drawn = pdg_jax.create_model("erm", tiny_backbone(), classes=2, image_size=12)
+    np.testing.assert_array_equal(other, parameters(drawn)["head.kernel"])
 
 
 @pytest.mark.parametrize(("run", "bundle"), [("1/sweep/pldg--b--seed0", "1/bundle"), ("2/run", "2/bundle")])
@@ -247,7 +266,7 @@ def test_a_users_method_is_not_imported(clinic, tmp_path):
     assert read_model(str(run))[1].predictor.has_own_code
 
 
-def test_what_cannot_be_gone_on_from_is_named(tmp_path):
+def test_what_cannot_be_continued_is_named(tmp_path):
     cut = shutil.copytree(STORED / "2/bundle", tmp_path / "bundle")
     (cut / "model.safetensors").write_bytes(b"")
     for folder, message in [

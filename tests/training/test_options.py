@@ -7,9 +7,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import pdg_jax
-from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.images import decoding
-from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.heads import fit_head
 from tests.support import random_weights, tiny_config, train_until, weights_of
 
@@ -57,7 +55,7 @@ def test_resumes_and_exports(method, tmp_path):
     assert pdg_jax.train(config, tmp_path / "parts") == results
     assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
     flips = {"gentle": "both", "trivial": "none", "none": "none"}[config.data.augmentation]
-    assert TrainedModel.open(tmp_path / "whole", RuntimeConfig()).predictor.flips == flips
+    assert pdg_jax.load_model(tmp_path / "whole").predictor.flips == flips
 
     bundle, table = (
         pdg_jax.export(tmp_path / "parts", tmp_path / "bundle"),
@@ -80,7 +78,7 @@ def test_the_warm_start_gives_logistic_regressions_probabilities(classes):
 def test_the_probe_learns_and_leaves_the_backbone_alone(tmp_path):
     results = pdg_jax.train(tiny_config("probe", {"train.probe_c": 100}), tmp_path / "run")
     assert results["validation"]["accuracy"] > 0.4
-    params = TrainedModel.open(pdg_jax.export(tmp_path / "run", tmp_path / "bundle"), RuntimeConfig()).params
+    params = pdg_jax.load_model(pdg_jax.export(tmp_path / "run", tmp_path / "bundle")).params
     assert all(np.array_equal(params[f"backbone.{name}"], each) for name, each in random_weights().params.items())
 
 
@@ -98,11 +96,19 @@ def test_a_soup_is_the_mean_of_runs_that_share_a_start(tmp_path):
     (tmp_path / "soup/results.json").unlink()
     assert pdg_jax.soup(runs[:2], tmp_path / "soup") == results
     bundle = pdg_jax.export(tmp_path / "soup", tmp_path / "bundle")
-    first, second, mean = (
-        TrainedModel.open(each, RuntimeConfig()).params["head.kernel"] for each in (*runs[:2], bundle)
-    )
+    first, second, mean = (pdg_jax.load_model(each).params["head.kernel"] for each in (*runs[:2], bundle))
     assert not np.allclose(first, second)
     np.testing.assert_allclose(mean, (first + second) / 2)
+
+
+def test_a_soup_of_runs_with_other_augmentation_keeps_the_flips_that_all_have(tmp_path):
+    runs = [tmp_path / name for name in ("gentle", "none")]
+    for run in runs:
+        pdg_jax.train(tiny_config("probe", {"data.augmentation": run.name, "model.test_flips": "auto"}), run)
+    results = pdg_jax.soup(runs, tmp_path / "soup")
+    flips = [pdg_jax.load_model(each).predictor.flips for each in (*runs, tmp_path / "soup")]
+    assert flips == ["both", "none", "none"]
+    assert pdg_jax.evaluate(tmp_path / "soup") == results
 
 
 def test_only_the_recipe_gates_prompts_and_only_ours(tmp_path):

@@ -16,7 +16,18 @@ from pdg_jax.main import main
 from pdg_jax.store import run_folder
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.training.run_step import RunStep
-from tests.support import after_step, cli, flags, losses_of, picture, shapes_copy, tiny_config, train_until, weights_of
+from tests.support import (
+    after_step,
+    cli,
+    flags,
+    losses_of,
+    picture,
+    record_of,
+    shapes_copy,
+    tiny_config,
+    train_until,
+    weights_of,
+)
 
 
 def test_a_finished_run_has_its_files_and_a_new_process_repeats_its_scores_elsewhere(clinic, tmp_path):
@@ -35,7 +46,7 @@ def test_a_finished_run_has_its_files_and_a_new_process_repeats_its_scores_elsew
     assert results["targets_by_group"]["poster"]["n"] == 20
     assert [line["step"] for line in run_folder.read_metrics(run)] == list(range(1, 13))
     assert list((run / "tensorboard").glob("events.*"))
-    record = run_folder.read_record(run)
+    record = record_of(run)
     assert (record["requested"]["runtime"]["precision"], record["runtime"]["precision"]) == ("auto", "float32")
 
 
@@ -51,7 +62,7 @@ def test_shuffled_target_labels_change_nothing(clinic, tmp_path):
     held_out = rows["domain"] == "poster"
     rows.loc[held_out, "label"] = np.random.default_rng(0).permutation(rows["label"][held_out].tolist())
     rows.to_csv(tmp_path / "labels.csv")
-    config = run_folder.read_record(run)["requested"]
+    config = record_of(run)["requested"]
     config["data"] |= {"path": str(tmp_path / "labels.csv"), "image_folder": str(table.parent)}
     shuffled = pdg_jax.train(config, tmp_path / "run")
     assert weights_of(tmp_path / "run") == weights_of(run)
@@ -70,7 +81,7 @@ def test_resuming_with_fsdp_on_eight_devices_gives_the_same_losses(tmp_path, use
     use_devices(8)
     pdg_jax.train(tiny_config("erm", {"runtime.fsdp": 4, "runtime.slice_size": 1}), tmp_path / "parts")
     np.testing.assert_allclose(losses_of(tmp_path / "parts"), losses_of(tmp_path / "whole"), rtol=1e-4)
-    machines = run_folder.read_record(tmp_path / "parts")["machines"]
+    machines = record_of(tmp_path / "parts")["machines"]
     assert [(each["after_step"], each["devices"], each["attention"]) for each in machines] == [
         (0, "1 x cpu", "matmul"),
         (5, "8 x cpu", "matmul"),
@@ -114,7 +125,7 @@ def test_a_failed_background_save_ends_the_run_and_keeps_the_last_checkpoint(tmp
     before = weights_of(tmp_path)
     with (
         monkeypatch.context() as patch,
-        pytest.raises(UserError, match=r"(?s)No space left.*last whole checkpoint"),
+        pytest.raises(UserError, match=r"(?s)No space left.*last complete checkpoint"),
         after_step(5, lambda: patch.setattr(serialization.ts, "open", full)),
     ):
         pdg_jax.train(config, tmp_path)
