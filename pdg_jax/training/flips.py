@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 
 # The probe sees about this many images, shared equally among the classes, but at least 20 of each.
 PROBED_IMAGES, PROBED_PER_CLASS = 280, 20
-# If a flip swaps two classes, one's recall and the other's mirrored recall add up to at most 1. So a probe that cannot
-# reach well over a half says nothing about what a flip does.
-MIN_PER_CLASS, MIN_RECALL = 10, 0.65
+MIN_PER_CLASS, MIN_RECALL = 10, 0.4
+# If a flip turns a class into another, the probe confuses the two, in plain images or in mirrored ones. So it must give
+# a class's images their own class this many times as often as any one other.
+MIN_LEAD = 2
 # The share of a class's recognised images that the probe may miss once they are mirrored.
 MAX_LOST = 0.2
 
@@ -69,10 +70,18 @@ def _unproven_classes(weights: Weights, dataset: Dataset, kernels: Kernels, layo
     )
     labels = dataset.labels[rows]
     examples = Examples(plain, labels, np.zeros(len(rows)), dataset.ties[rows])
-    plain_hits, mirrored_hits = (each == labels for each in out_of_fold_predictions(examples, len(names), mirrored))
-    recalls = {label: (plain_hits[labels == label].mean(), mirrored_hits[labels == label].mean()) for label in by_class}
+    predictions = out_of_fold_predictions(examples, len(names), mirrored)
     return [
-        names[label]
-        for label, (recall, mirrored_recall) in recalls.items()
-        if min(recall, mirrored_recall) < MIN_RECALL or mirrored_recall < (1 - MAX_LOST) * recall
+        names[label] for label in by_class if not _keeps_class(label, *(each[labels == label] for each in predictions))
     ]
+
+
+def _keeps_class(label: int, plain: np.ndarray, mirrored: np.ndarray) -> bool:
+    """From the probe's predictions for the images of one class, and for their mirror images."""
+
+    def recognised(predictions: np.ndarray) -> bool:
+        mistakes = np.unique(predictions[predictions != label], return_counts=True)[1]
+        return (predictions == label).sum() >= max(MIN_RECALL * len(predictions), MIN_LEAD * mistakes.max(initial=0))
+
+    few_lost = (mirrored == label).sum() >= (1 - MAX_LOST) * (plain == label).sum()
+    return recognised(plain) and recognised(mirrored) and few_lost
