@@ -14,7 +14,6 @@ from pdg_jax.data.checks.findings import domain_alone, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.prepare import Prepared, prepare
-from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import UserError, as_urls, listing, require
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
@@ -42,9 +41,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         >>> pdg_jax.audit(pdg_jax.load_config("demo:erm", {"model.image_size": 16}))["will_train"]
         True
     """
-    experiment = Experiment.parse(config)
-    settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
-    experiment = dataclasses.replace(experiment, settings=settings)
+    experiment = Experiment.parse(config).with_absolute_paths()
     file = output_file(out, ".json", json_with("counts", "findings")) if out else None
     page = _page_for(file, experiment)
     experiment = with_inherited(experiment)

@@ -1,7 +1,6 @@
 """`train`: a config to a run folder and its results."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import os
@@ -13,7 +12,6 @@ from ml_collections import ConfigDict
 
 from pdg_jax.config import Settings, flatten
 from pdg_jax.data.findings import Outcome, settle
-from pdg_jax.data.readers.sources import anchored
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.devices.signals import stoppable
@@ -53,7 +51,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
         >>> list(pdg_jax.train(config, "runs/demo")["targets"])
         ['poster']
     """
-    experiment = _anchored_experiment(config)
+    experiment = Experiment.parse(config).with_absolute_paths()
     given = workdir or _default_folder(experiment)
     check_path(given, "--workdir")
     with stoppable(lambda: join_cluster(experiment.settings.runtime)), contextlib.ExitStack() as stack:
@@ -107,13 +105,7 @@ def _train_in(run: Path, requested: Experiment) -> Results:
 
 def default_workdir(config: ConfigDict) -> Path:
     """Where `train` puts a run that is given no folder."""
-    return _default_folder(_anchored_experiment(config))
-
-
-def _anchored_experiment(config: ConfigDict) -> Experiment:
-    experiment = Experiment.parse(config)
-    settings = dataclasses.replace(experiment.settings, data=anchored(experiment.settings.data))
-    return dataclasses.replace(experiment, settings=settings)
+    return _default_folder(Experiment.parse(config).with_absolute_paths())
 
 
 def _default_folder(experiment: Experiment) -> Path:

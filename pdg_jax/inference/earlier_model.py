@@ -17,7 +17,6 @@ from pdg_jax.errors import bucket_url, require
 from pdg_jax.files.arguments import fetched, model_folder
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.trained import read_weights
 from pdg_jax.models.arrays import within
 from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
@@ -129,6 +128,9 @@ def holds_a_model(source: str) -> bool:
 
 def read_model(source: str) -> tuple[Weights, EarlierModel]:
     """The backbone at the size that it trained at, and the rest."""
+    # This imports Grain and so Orbax, which a run from a plain backbone does not wait for before it checks its data.
+    from pdg_jax.inference.trained import read_weights
+
     folder = Path(model_folder(source)).expanduser()
     require(not (folder / run_folder.LISTING).exists(), f"{source} is a sweep. Give the folder of one of its runs.")
     stored = open_stored(folder)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pdg_jax.config import Settings, parse_section
+from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import require
 from pdg_jax.methods import method_class
 from pdg_jax.methods.base import Method
@@ -30,8 +31,10 @@ class Experiment:
         return cls(parse_section(Settings, values), method["name"], parse_method(method))
 
     def with_backbone(self, name: str) -> "Experiment":
-        model = dataclasses.replace(self.settings.model, pretrained=name)
-        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, model=model))
+        return self.with_keys({"model.pretrained": name})
+
+    def with_absolute_paths(self) -> "Experiment":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, data=anchored(self.settings.data)))
 
     def with_keys(self, keys: Mapping[str, Any]) -> "Experiment":
         """With these values, by dotted key."""

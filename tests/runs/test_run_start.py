@@ -2,6 +2,8 @@
 
 import dataclasses
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -39,3 +41,8 @@ def test_an_old_run_is_not_resumed_with_another_optimiser(stored):
     config["optim"]["name"] = "sgd"
     with pytest.raises(pdg_jax.UserError, match=r"optim\.name was 'adamw'"):
         pdg_jax.train(config, "broken")
+
+
+def test_train_can_check_the_data_before_orbax_is_imported():
+    code = "import sys, pdg_jax.commands.train; sys.exit('orbax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
