@@ -17,6 +17,7 @@ from pdg_jax.files.storage import read_tensors
 from pdg_jax.inference.stored_graph import stored_graph
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.pretrained.weights import Weights
+from pdg_jax.store.bundle import Bundle
 from tests.families import FAMILIES, weights_of_family
 from tests.support import record_of, tiny_config, tiny_keys
 
@@ -87,7 +88,7 @@ def test_prompts_and_lora_on_features_wider_than_the_tokens_and_a_model_too_larg
 
     kernel, weights = model.params["backbone.patches.kernel"].tobytes(), read_tensors(bundle / "model.safetensors")
     assert all(kernel not in (bundle / name).read_bytes() for name in ("model.onnx", "model.stablehlo"))
-    logits = stored_graph(bundle, description, 1.0)(weights, PIXELS).logits
+    logits = stored_graph(Bundle(bundle), 1.0)(weights, PIXELS).logits
     np.testing.assert_allclose(jax.nn.softmax(logits / model.calibration.temperature), expected, atol=1e-4)
 
 
