@@ -9,7 +9,7 @@ from pdg_jax.adaptation.fitting import uses_head
 from pdg_jax.adaptation.refits import Refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.errors import UserError, listing, require, unknown
 from pdg_jax.inference.trained import TrainedModel
 
@@ -20,15 +20,15 @@ EXAMPLE = "as in --prevalence melanoma=0.05,benign=0.95"
 
 def parse_prevalence(stated: str | Mapping[str, float], classes: tuple[str, ...]) -> np.ndarray | None:
     """None stands for `SAME`. One class may be left out, and gets what remains."""
-    if isinstance(stated, str) and folded(stated) == SAME:
+    if isinstance(stated, str) and normalise_name(stated) == SAME:
         return None
     pairs = [pair.rpartition("=")[::2] for pair in stated.split(",")] if isinstance(stated, str) else stated.items()
-    known, shares = {folded(name): index for index, name in enumerate(classes)}, np.full(len(classes), np.nan)
+    known, shares = {normalise_name(name): index for index, name in enumerate(classes)}, np.full(len(classes), np.nan)
     for name, share in pairs:
         require(str(name).strip(), f"--prevalence takes each class's share, {EXAMPLE}, or the word {SAME}.")
-        if folded(str(name)) not in known:
+        if normalise_name(str(name)) not in known:
             raise unknown("class in --prevalence", str(name), classes)
-        index = known[folded(str(name))]
+        index = known[normalise_name(str(name))]
         require(np.isnan(shares[index]), f"--prevalence names {name} twice.")
         try:
             shares[index] = float(share)

@@ -7,7 +7,7 @@ from typing import Any
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.reading import group_remarks
+from pdg_jax.data.checks.reading import group_findings
 from pdg_jax.data.findings import Finding, Outcome, notes_of, settle
 from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
@@ -34,9 +34,9 @@ def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, 
     manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))
     for sentence in manifest.reading:
         log.info("%s", sentence)
-    remarks = (*manifest.remarks, *group_remarks(manifest.rows["group"].unique()), *questions)
+    remarks = (*manifest.findings, *group_findings(manifest.rows["group"].unique()), *questions)
     settle(remarks)
-    return dataclasses.replace(manifest, remarks=remarks)
+    return dataclasses.replace(manifest, findings=remarks)
 
 
 def with_site_group_rule(
@@ -56,7 +56,7 @@ def with_site_group_rule(
 
 def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
     """Facts that may invalidate the scores or the guarantees. For the model card, so none names a file or group."""
-    found, labelled = notes_of(manifest.remarks), site.rows.iloc[site.labelled]
+    found, labelled = notes_of(manifest.findings), site.rows.iloc[site.labelled]
     if (domains := site.rows["domain"].nunique()) > 1:
         found.append(
             f"The images come from {domains:,} domains, which count as one site, so the results describe "
@@ -76,4 +76,4 @@ def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
 def notes_on_site(manifest: Manifest, source: Source) -> list[str]:
     for note in source.notes:
         log.warning("%s", note)
-    return [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.remarks)]
+    return [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.findings)]

@@ -9,7 +9,7 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_account
+from pdg_jax.data.checks.decoded import decoding_summary
 from pdg_jax.data.checks.findings import domain_alone, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
@@ -61,7 +61,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     )
     exact, near = digests[digests.duplicated(keep=False)], copies[digests.groupby(copies).transform("nunique") > 1]
     outcome = {
-        "reading": [*manifest.reading, *decoding_account(dataset), _uses(dataset, roles(dataset))],
+        "reading": [*manifest.reading, *decoding_summary(dataset), _uses(dataset, roles(dataset))],
         "images": len(manifest.rows),
         "groups": int(manifest.rows["group"][manifest.rows["group"] != ""].nunique()),
         "counts": _counts(manifest.rows, "label", manifest.classes),

@@ -11,12 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_remarks
-from pdg_jax.data.checks.reading import group_remarks
+from pdg_jax.data.checks.decoded import decoding_findings
+from pdg_jax.data.checks.reading import group_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
 from pdg_jax.data.group_rule import group_rule, rule_findings
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import anchored, read_manifest
 from pdg_jax.data.splits import joined, scored_parts
@@ -107,14 +107,14 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
     task, classes = run.task, trained.predictor.classes
     config = with_task(config, classes, task.data_keys())
     manifest = read_manifest(config)
-    findings = [*manifest.remarks, *group_remarks(manifest.rows["group"].unique())]
-    known = {folded(name): name for name in classes}
-    foreign = [name for name in manifest.rows["label"].unique() if folded(name) not in known]
+    findings = [*manifest.findings, *group_findings(manifest.rows["group"].unique())]
+    known = {normalise_name(name): name for name in classes}
+    foreign = [name for name in manifest.rows["label"].unique() if normalise_name(name) not in known]
     if foreign:
         message = f"{config.path} has labels that the model does not know: {listing(foreign)}."
         advice = f"It knows {listing(classes)}. --config.data.label_map=FROM=TO renames labels."
         require_answers([*findings, Finding("unknown_labels", len(foreign), message, advice, outcome=Outcome.QUESTION)])
-    rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[folded(name)]))
+    rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[normalise_name(name)]))
     manifest = dataclasses.replace(manifest, rows=rows, classes=classes)
     decoding = trained.predictor.data_keys()
     collection = Collection.unchecked(manifest, dataclasses.replace(config, **decoding), run.settings.model.image_size)
@@ -124,7 +124,7 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
         findings += rule_findings(config, manifest)
     parts = {name: members[collection.readable[members]] for name, members in scored_parts(manifest).items()}
     new, not_new, on_leaks = _apart_from_seen(run.seen(), collection, parts)
-    findings += [*collection.unreadable_findings(), *decoding_remarks(collection), *on_leaks]
+    findings += [*collection.unreadable_findings(), *decoding_findings(collection), *on_leaks]
     settle(findings)
 
     targets, others = (
@@ -161,6 +161,6 @@ def _apart_from_seen(seen: Seen, collection: Collection, parts: Parts) -> tuple[
                 f"{leaked.sum():,} of the {len(rows):,} images of {name} trained or validated the model, or are copies "
                 "of, or share a patient or other group with, images that did. They are scored apart, under not_new."
             )
-            findings.append(Finding("leak_in_target", int(leaked.sum()), note, "", outcome=Outcome.MENDED, note=note))
+            findings.append(Finding("leak_in_target", int(leaked.sum()), note, "", outcome=Outcome.FIXED, note=note))
     new, not_new = ({name: rows for name, rows in each.items() if len(rows)} for each in (new, not_new))
     return new, not_new, findings

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from pdg_jax.data.checks.reading import group_remarks
+from pdg_jax.data.checks.reading import group_findings
 from pdg_jax.data.findings import settle
-from pdg_jax.data.manifest import Account
+from pdg_jax.data.manifest import ReaderLog
 from pdg_jax.data.readers.groups import listed_groups
 from pdg_jax.data.readers.unlabelled import Unlabelled
 from pdg_jax.devices.hardware import enable_compilation_cache
@@ -64,10 +64,10 @@ def predict(
     if groups is not None:
         group_file = output_file(groups, ".csv", csv_between("group", "error"), images.spared, "--groups")
         require(not lies_in(group_file, table), "--groups and --out name one file. Give each its own.")
-        account = Account()
-        members = listed_groups(config, account)
-        settle([*account.remarks, *group_remarks(members["group"].unique())])
-        log.info("%s", " ".join(account.reading))
+        reader_log = ReaderLog()
+        members = listed_groups(config, reader_log)
+        settle([*reader_log.findings, *group_findings(members["group"].unique())])
+        log.info("%s", " ".join(reader_log.reading))
     enable_compilation_cache()
     trained = load_model(folder, overrides={key: overrides[key] for key in overrides if key.startswith("runtime.")})
     trained = trained.with_decoding(config)

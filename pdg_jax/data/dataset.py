@@ -43,7 +43,7 @@ class Collection:
         """Refuses images that cannot be read, unless they are to be skipped."""
         loaded = cls.unchecked(manifest, config, image_size, preparing)
         if loaded.unreadable:
-            require_answers([*manifest.remarks, *loaded.unreadable_findings()])
+            require_answers([*manifest.findings, *loaded.unreadable_findings()])
         return loaded
 
     @classmethod

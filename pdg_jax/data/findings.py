@@ -15,7 +15,7 @@ class Outcome(enum.StrEnum):
     # Only the user can answer it. The advice names the key to set.
     QUESTION = "question"
     # It was fixed, and the message says how.
-    MENDED = "mended"
+    FIXED = "mended"
     # No default could fix it.
     FACT = "fact"
 
@@ -56,7 +56,7 @@ def settle(findings: Iterable[Finding]) -> None:
     findings = list(findings)
     require_answers(findings)
     for each in findings:
-        level = logging.INFO if each.outcome == Outcome.MENDED else logging.WARNING
+        level = logging.INFO if each.outcome == Outcome.FIXED else logging.WARNING
         log.log(level, "%s", f"{each.message} {each.advice}".strip())
 
 

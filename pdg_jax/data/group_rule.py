@@ -26,12 +26,12 @@ def rule_findings(config: DataConfig, manifest: Manifest) -> Iterator[Finding]:
     message = f"{count:,} group(s) have images that differ in label"
     if rule == "worst":
         yield Finding(
-            "mixed_groups", count, f"{message}, so each group counts as its worst image.", "", [], Outcome.MENDED
+            "mixed_groups", count, f"{message}, so each group counts as its worst image.", "", [], Outcome.FIXED
         )
     else:
         message += ", and no class is known to be the worse, so there are no scores or predictions by group."
         advice = "For those, set data.positive or data.classes; or data.group_rule=mean, for the commonest label."
-        yield Finding("mixed_groups", count, message, advice, outcome=Outcome.MENDED, note=message)
+        yield Finding("mixed_groups", count, message, advice, outcome=Outcome.FIXED, note=message)
 
 
 def _mixed_groups(manifest: Manifest) -> int:

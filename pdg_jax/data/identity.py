@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array, csgraph
 
-from pdg_jax.data.manifest import Manifest, folded, loose_name, plain_domain
+from pdg_jax.data.manifest import Manifest, loose_name, normalise_name, plain_domain
 from pdg_jax.data.near_copies import STORED_BYTES, matching_hashes
 
 # The key of a row that has no file or no group.
@@ -112,7 +112,7 @@ def bare_ids(groups: pd.Series, sources: Sequence[str]) -> pd.Series:
     """`17` for `north/17`, as `data.sources` names the group 17 of the source north."""
     if sources:
         groups = groups.str.replace(_source_prefix(sources), "", regex=True)
-    return groups.map({name: folded(name) for name in groups.unique()})
+    return groups.map({name: normalise_name(name) for name in groups.unique()})
 
 
 def _source_prefix(sources: Iterable[str]) -> str:

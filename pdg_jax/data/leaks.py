@@ -54,7 +54,7 @@ def leak_findings(
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.FACT, note)
             elif len(leaked) < len(members):
                 note = f"{message} They are left out of its scores."
-                yield Finding(kind, len(leaked), note, "", examples, Outcome.MENDED, note)
+                yield Finding(kind, len(leaked), note, "", examples, Outcome.FIXED, note)
             else:
                 message += " None is left to score."
                 yield Finding(kind, len(leaked), message, _advice_for_empty(side), examples, Outcome.QUESTION)

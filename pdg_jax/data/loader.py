@@ -22,7 +22,7 @@ from pdg_jax.data.workers import prefetched
 # How many uniform numbers each row carries for `colour.augment_colour`.
 DRAWS = 18
 # A process takes seconds to start, in which threads would have decoded about this many images.
-FEWEST_FOR_WORKERS = 30_000
+MIN_FOR_WORKERS = 30_000
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class PlainImages:
     def batches(self, size: int, batch_size: int, own: range, workers: int = 0) -> Iterator[np.ndarray]:
         """Batches that are padded with black. Of each, this process gets the rows `own`."""
         make, starts = functools.partial(self._batch, size, own), range(0, len(self), batch_size)
-        workers = workers if len(self) >= FEWEST_FOR_WORKERS else 0
+        workers = workers if len(self) >= MIN_FOR_WORKERS else 0
         with prefetched(make, starts, len(own) * 3 * size**2, workers) as stream:
             yield from stream
 

@@ -23,11 +23,11 @@ TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0
 
 
 @dataclass
-class Account:
+class ReaderLog:
     """How a reader understood the data, and what it found. Both go into the manifest."""
 
     reading: list[str] = field(default_factory=list)
-    remarks: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     # Whether an open question makes a manifest impossible.
     refused: bool = False
 
@@ -35,7 +35,7 @@ class Account:
         self.reading.append(as_urls(sentence))
 
     def add(self, kind: str, message: str, advice: str, outcome: Outcome = Outcome.FACT, note: str = "") -> None:
-        self.remarks.append(Finding(kind, 1, as_urls(message), as_urls(advice), [], outcome, note))
+        self.findings.append(Finding(kind, 1, as_urls(message), as_urls(advice), [], outcome, note))
 
     def ask(self, kind: str, message: str, advice: str) -> None:
         self.add(kind, message, advice, Outcome.QUESTION)
@@ -47,11 +47,11 @@ class Account:
 
     def stop_if_refused(self) -> None:
         if self.refused:
-            require_answers(self.remarks)
+            require_answers(self.findings)
 
-    def extend(self, other: "Account | Manifest", prefix: str = "") -> None:
+    def extend(self, other: "ReaderLog | Manifest", prefix: str = "") -> None:
         self.reading += [prefix + sentence for sentence in other.reading]
-        self.remarks += [dataclasses.replace(each, message=prefix + each.message) for each in other.remarks]
+        self.findings += [dataclasses.replace(each, message=prefix + each.message) for each in other.findings]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Manifest:
     kind: Literal["classes", "grades"] = "classes"
     # Sentences that say which folder level or column became the domain, split, class and group.
     reading: tuple[str, ...] = ()
-    remarks: tuple[Finding, ...] = ()
+    findings: tuple[Finding, ...] = ()
     # The names in `data.sources`. Each begins the names of its groups, and of its domains if it has several.
     sources: tuple[str, ...] = ()
 
@@ -98,11 +98,11 @@ class Manifest:
         rows: pd.DataFrame,
         classes: Sequence[str] = (),
         notes: Sequence[str] = (),
-        log: Account | None = None,
+        log: ReaderLog | None = None,
         blank_labels: bool = False,
     ) -> "Manifest":
         """From `file` and `label`, and any of the other columns. Spellings of one name are merged."""
-        log = log or Account()
+        log = log or ReaderLog()
         log.stop_if_refused()
         check_rows(len(rows))
         require(len(rows), "The data have no labelled images.")
@@ -120,23 +120,23 @@ class Manifest:
             f"{len(unknown):,} image(s) have a blank or unknown label. Give each its class:{bullets(unknown)}",
         )
         domains, reading = tuple(sorted(rows["domain"].unique())), tuple(log.reading)
-        return cls(rows, space.names, domains, tuple(notes), reading=reading, remarks=tuple(log.remarks))
+        return cls(rows, space.names, domains, tuple(notes), reading=reading, findings=tuple(log.findings))
 
     def unknown_labels(self, space: LabelSpace) -> list[str]:
         """The labels that are not in `space` under any spelling."""
-        known = set(map(folded, space.names))
-        return [name for name in self.rows["label"].unique() if name and folded(name) not in known]
+        known = set(map(normalise_name, space.names))
+        return [name for name in self.rows["label"].unique() if name and normalise_name(name) not in known]
 
     def in_space(self, space: LabelSpace) -> "Manifest":
         """Returns a copy with the classes of `space`, in its spelling. Check `unknown_labels` first."""
-        known = {folded(name): name for name in space.names} | {"": ""}
-        labels = self.rows["label"].map({name: known[folded(name)] for name in self.rows["label"].unique()})
+        known = {normalise_name(name): name for name in space.names} | {"": ""}
+        labels = self.rows["label"].map({name: known[normalise_name(name)] for name in self.rows["label"].unique()})
         return dataclasses.replace(self, rows=self.rows.assign(label=labels), classes=space.names, kind=space.kind)
 
     def with_grades(self, listed: str) -> "Manifest":
         """Returns a copy whose classes are those of `data.classes`, in its order and spelling."""
         space = LabelSpace(tuple(name.strip() for name in listed.split(",")), "grades")
-        distinct = set(map(folded, space.names)) - {""}
+        distinct = set(map(normalise_name, space.names)) - {""}
         require(len(distinct) == len(space), f"data.classes has a blank or a repeated name: {listed}")
         unlisted = sorted(self.unknown_labels(space))
         require(
@@ -176,7 +176,7 @@ def check_classes(count: int) -> None:
     )
 
 
-def folded(name: str) -> str:
+def normalise_name(name: str) -> str:
     """The normal form that all spellings of one name share.
 
     People vary case and spacing, macOS decomposes accents, East Asian keyboards give full-width characters, pasted
@@ -190,7 +190,7 @@ def folded(name: str) -> str:
 
 def loose_name(name: str, role: str) -> str:
     """Also drops leading zeros, full stops and dashes. Names that differ only in those may or may not be the same."""
-    name = folded(name)
+    name = normalise_name(name)
     if role == "label" and re.fullmatch(r"[+-]?\d*[.,]?\d+", name):
         return str(float(name.replace(",", ".")))
     name = re.sub(r"(?<=\d),(?=\d{3}\b)", "", name)
@@ -201,8 +201,8 @@ def loose_name(name: str, role: str) -> str:
 
 
 def plain_domain(name: str) -> str:
-    """As `folded`, for a domain that a config names, where `_` may stand for a space."""
-    return folded(name.replace("_", " "))
+    """As `normalise_name`, for a domain that a config names, where `_` may stand for a space."""
+    return normalise_name(name.replace("_", " "))
 
 
 def indexed(items: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
@@ -220,14 +220,14 @@ def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=float) if all_numbers(names) else names)
 
 
-def _one_spelling(names: pd.Series, role: str, log: Account) -> pd.Series:
+def _one_spelling(names: pd.Series, role: str, log: ReaderLog) -> pd.Series:
     """Replaces each name by its commonest spelling, preferring one with no look-alike characters."""
     if role == "label" and (plain := _plain_numbers(names.unique())):
         examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
         log.say(f"Labels are read as plain numbers: {examples}.")
         names = names.map(plain).fillna(names)
     commonest_first = names.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist()
-    spellings = indexed(commonest_first, lambda name: [folded(name)])
+    spellings = indexed(commonest_first, lambda name: [normalise_name(name)])
     merged = [each for each in spellings.values() if len(each) > 1]
     chosen = {name: min(each, key=_has_lookalikes) for each in merged for name in each}
     if merged:
@@ -242,10 +242,10 @@ def _plain_numbers(names: Iterable[str]) -> dict[str, str]:
     """For those with a typeset minus or full-width digits, and those that NumPy's `savetxt` wrote as 1.0e+00."""
     plain = {}
     for name in names:
-        if re.fullmatch(r"-?\d(\.\d+)?e[+-]0\d", folded(name)):
-            plain[name] = f"{float(folded(name)):.12g}"
-        elif _has_lookalikes(name) and all_numbers([folded(name)]):
-            plain[name] = folded(name)
+        if re.fullmatch(r"-?\d(\.\d+)?e[+-]0\d", normalise_name(name)):
+            plain[name] = f"{float(normalise_name(name)):.12g}"
+        elif _has_lookalikes(name) and all_numbers([normalise_name(name)]):
+            plain[name] = normalise_name(name)
     return plain
 
 

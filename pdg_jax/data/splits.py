@@ -16,7 +16,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Finding
 from pdg_jax.data.identity import file_keys, linked_rows, numbered
 from pdg_jax.data.leaks import Side, first_sides, leak_findings, leaked_rows
-from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, folded, plain_domain
+from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, normalise_name, plain_domain
 from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.errors import UserError, listing, require, unknown
 
@@ -223,7 +223,7 @@ def scored_parts(manifest: Manifest) -> dict[str, np.ndarray]:
         named = split_name(folder)
         if not named:
             name = domain
-        elif manifest.domains == (ONLY_DOMAIN,) or folded(named.rest) == folded(domain):
+        elif manifest.domains == (ONLY_DOMAIN,) or normalise_name(named.rest) == normalise_name(domain):
             name = folder
         elif one_folder:
             name = domain

@@ -21,7 +21,7 @@ STATISTICS = ("class_token", "patch_statistics")
 CLUSTER_COUNTS, RESAMPLES = (2, 3, 4, 5, 6), 6
 
 
-def is_open(discovery: Discovery) -> bool:
+def needs_choosing(discovery: Discovery) -> bool:
     """Whether any setting is still automatic."""
     return AUTO in (discovery.clusters, *discovery.blocks) or discovery.statistic == "auto"
 

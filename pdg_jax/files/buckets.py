@@ -72,10 +72,10 @@ def download(url: str, file: Path) -> None:
     _with_retries(url, lambda: _file_system(url).get_file(url, str(file)))
 
 
-def write(url: str, content: bytes, *, only_if_new: bool = False, patient: bool = True) -> None:
+def write(url: str, content: bytes, *, only_if_new: bool = False, retry: bool = True) -> None:
     """The write is atomic. With `only_if_new`, one that exists raises `FileExistsError`."""
-    system, mode = _file_system(url, urgent=not patient), "create" if only_if_new else "overwrite"
-    _with_retries(url, _guarded(url, lambda: system.pipe_file(url, content, mode=mode)), _no_bucket(url), patient)
+    system, mode = _file_system(url, urgent=not retry), "create" if only_if_new else "overwrite"
+    _with_retries(url, _guarded(url, lambda: system.pipe_file(url, content, mode=mode)), _no_bucket(url), retry)
 
 
 def upload(file: Path, url: str) -> None:
@@ -92,9 +92,9 @@ def upload(file: Path, url: str) -> None:
         _with_retries(url, _guarded(url, in_parts))
 
 
-def delete(url: str, patient: bool = True) -> None:
+def delete(url: str, retry: bool = True) -> None:
     with contextlib.suppress(FileNotFoundError):
-        _with_retries(url, _guarded(url, lambda: _file_system(url).rm_file(url)), patient=patient)
+        _with_retries(url, _guarded(url, lambda: _file_system(url).rm_file(url)), retry=retry)
 
 
 def _guarded(url: str, change: Callable[[], object]) -> Callable[[], None]:
@@ -111,9 +111,9 @@ def _no_bucket(url: str) -> str:
     return f"There is no bucket {'/'.join(url.split('/')[:3])}. Check its name, or create it first."
 
 
-def _with_retries(url: str, request: Callable[[], Result], missing: str = "", patient: bool = True) -> Result:
+def _with_retries(url: str, request: Callable[[], Result], missing: str = "", retry: bool = True) -> Result:
     """Tries for as long as `PDG_JAX_BUCKET_PATIENCE` says. `missing` is the message for what is not found."""
-    patience, began, pause = _patience() if patient else 0, 0.0, 0.5
+    patience, began, pause = _patience() if retry else 0, 0.0, 0.5
     while True:
         try:
             return request()

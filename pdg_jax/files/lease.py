@@ -60,7 +60,7 @@ def leasing(url: str, argument: str) -> Iterator[Lease]:
         while not ended.wait(RENEWAL_SECONDS):
             # The next checkpoint reports a bucket that stays down.
             with contextlib.suppress(UserError):
-                buckets.write(lease.entry, lease.note(), patient=False)
+                buckets.write(lease.entry, lease.note(), retry=False)
 
     renewing = threading.Thread(target=renew, daemon=True)
     renewing.start()
@@ -74,9 +74,9 @@ def leasing(url: str, argument: str) -> Iterator[Lease]:
         with contextlib.suppress(UserError):
             # A later number stays, so that an earlier holder which wakes up still finds that it was replaced.
             if lease.number:
-                buckets.write(lease.entry, lease.note(released=True), patient=False)
+                buckets.write(lease.entry, lease.note(released=True), retry=False)
             else:
-                buckets.delete(lease.entry, patient=False)
+                buckets.delete(lease.entry, retry=False)
 
 
 def _acquire(url: str, argument: str) -> Lease:

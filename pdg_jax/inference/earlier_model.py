@@ -9,7 +9,7 @@ import numpy as np
 
 from pdg_jax.config import AUTO, IMAGE_SIZE, ModelConfig, Settings
 from pdg_jax.data.images.decoding import EACH_IMAGE
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import read_manifest
@@ -92,7 +92,7 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
     """Data that share no class with the earlier model are another task, and take only its way of reading tables."""
     task, classes = earlier.task, earlier.predictor.classes
     data, train = with_task(settings.data, classes, task.data_keys()), settings.train
-    labels, known = set(map(folded, read_manifest(data).classes)), set(map(folded, classes))
+    labels, known = set(map(normalise_name, read_manifest(data).classes)), set(map(normalise_name, classes))
     if labels.isdisjoint(known):
         return dataclasses.replace(settings, data=data)
     keys: dict[str, Any] = {
@@ -103,8 +103,8 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
     if task.flips == "none" or (labels <= known and data.augmentation != "none"):
         keys["flips"] = task.flips
     positive = [classes[index] for index in positive_indices(task.positive, classes)] if task.positive else []
-    kept = [name for name in positive if keys["classes"] or folded(name) in labels]
-    keys["positive"] = ",".join(kept) if labels - set(map(folded, kept)) else ""
+    kept = [name for name in positive if keys["classes"] or normalise_name(name) in labels]
+    keys["positive"] = ",".join(kept) if labels - set(map(normalise_name, kept)) else ""
     data = dataclasses.replace(data, **{key: keys[key] for key in keys.keys() & data.left_at_default()})
     if keys["positive"] and _names(data.positive) == _names(keys["positive"]) and not train.sensitivity:
         train = dataclasses.replace(train, sensitivity=task.sensitivity)
@@ -112,7 +112,7 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
 
 
 def _names(listed: str) -> set[str]:
-    return {folded(name.strip()) for name in listed.split(",")}
+    return {normalise_name(name.strip()) for name in listed.split(",")}
 
 
 def _local(source: str) -> str:

@@ -25,7 +25,7 @@ from jax import Array
 from jaxtyping import Float
 from PIL import Image
 
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import require, unknown
 from pdg_jax.inference.answers import answers
@@ -92,10 +92,10 @@ def allowed_maps(trained: "TrainedModel") -> tuple[tuple[str, ...], str]:
 
 
 def class_number(name: Any, classes: Sequence[str]) -> int:
-    known = {folded(each): number for number, each in enumerate(classes)}
-    if folded(str(name)) not in known:
+    known = {normalise_name(each): number for number, each in enumerate(classes)}
+    if normalise_name(str(name)) not in known:
         raise unknown("class", str(name), classes)
-    return known[folded(str(name))]
+    return known[normalise_name(str(name))]
 
 
 def class_signs(classes: np.ndarray, count: int) -> np.ndarray:

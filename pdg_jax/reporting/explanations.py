@@ -44,7 +44,7 @@ class Explained(NamedTuple):
     # The class that the map is for.
     subject: str
     subject_probability: float
-    remarks: Sequence[str]
+    findings: Sequence[str]
 
 
 def remarks_on(found: Answers, row: int, classes: Sequence[str], calibration: Calibration) -> Iterator[str]:

@@ -95,7 +95,7 @@ class Seen:
         same_file = sides != Side.UNUSED
         for role in ROLES:
             copies = np.zeros(len(sides), bool)
-            copies[matching_hashes(keys.pictures, self.tensors.get(f"{role}_pictures", keys.pictures[:0]))[0]] = True
+            copies[matching_hashes(keys.hashes, self.tensors.get(f"{role}_pictures", keys.pictures[:0]))[0]] = True
             # A file that validated was told apart from the training images then, by a finer test.
             mark(copies & ~same_file, role, "is a near copy of an image that ")
         patient = "is of a patient or other group that "

@@ -66,7 +66,7 @@ def _appending_in_bucket(url: str) -> Iterator[IO[bytes]]:
             if (text := written(output)) != sent:
                 # The last sending reports a bucket that stays down.
                 with contextlib.suppress(BucketError):
-                    buckets.write(url, earlier + text, patient=False)
+                    buckets.write(url, earlier + text, retry=False)
                     sent = text
 
     with tempfile.TemporaryFile() as output:

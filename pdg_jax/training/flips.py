@@ -31,7 +31,7 @@ MIN_LEAD = 2
 MAX_LOST = 0.2
 
 
-def with_flips_settled(
+def with_chosen_flips(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
     """Turns on horizontal flips if `data.flips` is auto and a linear probe shows that they keep the label."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pdg_jax.config import AUTO
-from pdg_jax.data.manifest import folded, plain_domain
+from pdg_jax.data.manifest import normalise_name, plain_domain
 from pdg_jax.errors import listing
 from pdg_jax.inference.earlier_model import EarlierModel
 from pdg_jax.methods.base import Method
@@ -63,7 +63,7 @@ def _head(earlier: EarlierModel, classes: Sequence[str]) -> Inheritance:
     # Later steps barely move an untrained class: it has almost no gradient, and only decays.
     untrained = (head["head.bias"] < UNTRAINED_BIAS / 2) & (np.abs(head["head.kernel"]).max(0) < 1e-3)
     before = list(itertools.compress(earlier.predictor.classes, ~untrained))
-    places = _places(classes, before, folded)
+    places = _places(classes, before, normalise_name)
     kept, new = _split(classes, places)
     if not kept:
         return Inheritance({}, [f"The head starts afresh, since its classes were others: {listing(before)}."])

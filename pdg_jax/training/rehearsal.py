@@ -7,7 +7,7 @@ import numpy as np
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
-from pdg_jax.discovery.choosing import CLUSTER_COUNTS, candidate_views, check_enough_to_choose, is_open
+from pdg_jax.discovery.choosing import CLUSTER_COUNTS, candidate_views, check_enough_to_choose, needs_choosing
 from pdg_jax.discovery.clusters import check_enough_to_cluster
 from pdg_jax.discovery.features import check_depth
 from pdg_jax.inference.earlier_model import load_start
@@ -58,6 +58,6 @@ def rehearse(requested: Experiment, dataset: Dataset) -> list[str]:
 
 
 def _check_images(discovery: Discovery, dataset: Dataset) -> None:
-    if is_open(discovery):
+    if needs_choosing(discovery):
         check_enough_to_choose(discovery, len(dataset.train_rows))
     check_enough_to_cluster(discovery.clusters, len(np.unique(dataset.prepared.digests[dataset.train_rows])))

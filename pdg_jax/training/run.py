@@ -35,11 +35,11 @@ from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import publish
 from pdg_jax.training import plan
 from pdg_jax.training.finish import finish, write_clusters, write_cost
-from pdg_jax.training.flips import with_flips_settled
+from pdg_jax.training.flips import with_chosen_flips
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.loop import Loop
 from pdg_jax.training.run_step import RunStep
-from pdg_jax.training.start import with_discovery_settled
+from pdg_jax.training.start import with_chosen_discovery
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,9 @@ def train_run(
         batch = experiment.settings.train.batch_size
         require(batch % layout.size == 0, f"{folder} has batches of {batch}. Resume it on devices that divide that.")
     else:
-        experiment = with_flips_settled(experiment, weights, dataset, kernels, layout)
+        experiment = with_chosen_flips(experiment, weights, dataset, kernels, layout)
         experiment = plan.resolve(experiment, dataset, layout, weights.architecture)
-        experiment = with_discovery_settled(experiment, weights, dataset, kernels, layout)
+        experiment = with_chosen_discovery(experiment, weights, dataset, kernels, layout)
 
     found = experiment.method.discovery
     domains = tuple(f"cluster_{index}" for index in range(found.clusters)) if found else dataset.sources

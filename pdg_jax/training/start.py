@@ -10,7 +10,7 @@ from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.discovery.choosing import candidate_views, choose, is_open
+from pdg_jax.discovery.choosing import candidate_views, choose, needs_choosing
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.methods.model import keys_of, rngs_for
 from pdg_jax.models.architecture import Architecture
@@ -28,11 +28,11 @@ MAX_IMAGES_FOR_CHOOSING = 2000
 SCRATCH_C = 0.01
 
 
-def with_discovery_settled(
+def with_chosen_discovery(
     experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
 ) -> Experiment:
     plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
-    if not (plan and is_open(plan)):
+    if not (plan and needs_choosing(plan)):
         return experiment
     assert isinstance(architecture, Architecture)
     params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))

@@ -385,7 +385,7 @@ def test_a_folder_has_labels_only_if_it_names_a_class(tmp_path):
         [""],
         ["ill", "healthy"],
     ]
-    assert [len(read[name]().remarks) for name in ("flat", "people")] == [0, 1]
+    assert [len(read[name]().findings) for name in ("flat", "people")] == [0, 1]
     with pytest.raises(pdg_jax.UserError, match="does not know: helthy"):
         read["typo"]()
 
@@ -407,7 +407,7 @@ def test_a_runs_headings_and_label_map_are_used_where_they_fit_and_a_blank_stays
     run = headings | {"label_map": ["MEL=ill", "NV=healthy", "=healthy", "unsure="]}
     manifest = read_partly_labelled(DataConfig(str(tmp_path / "site.csv")), CLASSES, run)
     assert (manifest.rows["label"].tolist(), manifest.rows["group"].tolist()) == (labels, list("aab"))
-    assert len(manifest.remarks) == remarks
+    assert len(manifest.findings) == remarks
 
 
 def test_labels_that_could_mean_two_things_are_refused(tmp_path):

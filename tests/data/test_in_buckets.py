@@ -65,7 +65,7 @@ def test_a_table_finds_its_images(folder, s3, table, prefix, image_folder):
     write_table(folder / table, prefix.format(url=s3))
     upload(folder, s3)
     there = load(f"{s3}/{table}", image_folder=image_folder.format(url=s3))
-    assert there.fingerprint == load(folder / "images").fingerprint and not there.manifest.remarks
+    assert there.fingerprint == load(folder / "images").fingerprint and not there.manifest.findings
 
 
 def test_a_local_table_and_sources_may_have_their_images_in_a_bucket(folder, s3):

@@ -114,7 +114,7 @@ def test_no_patient_or_picture_is_on_two_sides_in_any_order_of_the_rows(tmp_path
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("bundled", [False, True])
 def test_what_an_earlier_model_saw_is_not_scored_as_new(tmp_path, seed, bundled):
-    truth = drawn_truth(seed, supplied=False, count=120).assign(turn=0)
+    truth = drawn_truth(seed, supplied=False, count=120)
     first = checked_dataset(laid_out(truth[:40], "table", tmp_path / "first"), seed, 8)
     seen = Seen.of(first).without_groups() if bundled else Seen.of(first)
     # The later data have some of the same pictures, all saved again, and new images of some of the same patients.

@@ -22,7 +22,7 @@ import itertools, os, pkgutil, signal, sys
 from pdg_jax.data import loader
 from pdg_jax.main import main
 
-loader.FEWEST_FOR_WORKERS = 0
+loader.MIN_FOR_WORKERS = 0
 name, calls, count = sys.argv[1], int(sys.argv[2]), itertools.count(1)
 if name:
     home, _, name = name.rpartition(".")

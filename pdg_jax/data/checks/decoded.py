@@ -19,8 +19,8 @@ DESCRIPTIONS = {
     Trait.BLANK: "image(s) are of one colour all over",
 }
 ADVICE = {
-    Trait.SEVERAL_FRAMES: (Outcome.MENDED, ""),
-    Trait.FAULTY_TAGS: (Outcome.MENDED, "Look at them on audit's page. Correct the tags of any that look wrong."),
+    Trait.SEVERAL_FRAMES: (Outcome.FIXED, ""),
+    Trait.FAULTY_TAGS: (Outcome.FIXED, "Look at them on audit's page. Correct the tags of any that look wrong."),
     Trait.BLANK: (Outcome.FACT, "They show the model nothing. Remove them or, for DICOM, correct their window."),
 }
 # A ratio of brightness that suggests another bit depth: two more bits make values four times as large.
@@ -40,12 +40,12 @@ def descriptions(prepared: Prepared) -> dict[Trait, str]:
     return sentences({trait: len(rows) for trait, rows in prepared.traits.items()}, prepared.grey_range)
 
 
-def decoding_account(collection: Collection) -> list[str]:
+def decoding_summary(collection: Collection) -> list[str]:
     """Sentences on the documented rules that applied."""
     return [sentence for trait, sentence in descriptions(collection.prepared).items() if trait not in ADVICE]
 
 
-def decoding_remarks(collection: Collection) -> Iterator[Finding]:
+def decoding_findings(collection: Collection) -> Iterator[Finding]:
     prepared = collection.prepared
     for trait, sentence in descriptions(prepared).items():
         rows = prepared.traits[trait]
@@ -56,7 +56,7 @@ def decoding_remarks(collection: Collection) -> Iterator[Finding]:
         elif trait == Trait.STRETCHED and prepared.grey_range == EACH_IMAGE:
             advice = "If their levels matter, give one range for all, as in --config.data.grey_range=0,4095"
             note = f"{sentence} The model cannot compare their levels."
-            yield Finding(trait.value, len(rows), sentence, advice, examples, Outcome.MENDED, note)
+            yield Finding(trait.value, len(rows), sentence, advice, examples, Outcome.FIXED, note)
     if prepared.grey_range.startswith(FITTED):
         yield from _other_depths(collection)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_remarks
+from pdg_jax.data.checks.decoded import decoding_findings
 from pdg_jax.data.checks.reading import reading_findings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
@@ -36,7 +36,7 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
         *dataset.unreadable_findings(),
         *(Finding("benchmark", 1, note, "", note=note) for note in dataset.manifest.notes),
         *reading_findings(dataset),
-        *decoding_remarks(dataset),
+        *decoding_findings(dataset),
         # The leak gate's counts mean nothing until it is known whether recurring ids are the same patients.
         *(recurring or dataset.parts.findings),
         *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.upright_sets)),
@@ -70,7 +70,7 @@ def _unnamed_positive(classes: tuple[str, ...], config: DataConfig) -> Iterator[
             "No class is known to be the positive one, so the model gets no threshold, sensitivity or specificity."
         )
         advice = f"For those, add --config.data.positive={classes[0]} or --config.data.positive={classes[1]}."
-        yield Finding("no_positive_class", 1, message, advice, outcome=Outcome.MENDED, note=message)
+        yield Finding("no_positive_class", 1, message, advice, outcome=Outcome.FIXED, note=message)
 
 
 def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[Finding]:

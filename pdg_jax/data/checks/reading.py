@@ -10,7 +10,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome, counted
-from pdg_jax.data.manifest import Manifest, folded, indexed, loose_name, waive_questions
+from pdg_jax.data.manifest import Manifest, indexed, loose_name, normalise_name, waive_questions
 from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
@@ -31,10 +31,10 @@ MAX_IN_A_MAP = 40
 def reading_findings(dataset: Dataset) -> list[Finding]:
     manifest, config = dataset.manifest, dataset.config
     findings = [
-        *manifest.remarks,
+        *manifest.findings,
         *_doubtful_classes(manifest, config),
         *_near_domains(manifest, config),
-        *group_remarks(manifest.rows["group"].unique()),
+        *group_findings(manifest.rows["group"].unique()),
         *_domains_named_for_splits(dataset),
         *_validation(dataset),
     ]
@@ -56,8 +56,8 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     """Labels that may not be real classes. Those that `data.classes` or a label map names are intended."""
     classes = manifest.classes
     maps = (config.label_map, *(source.label_map for source in config.sources))
-    intended = {folded(name) for each in maps for name in parse_map(each).values()}
-    doubtful = [name for name in classes if folded(name) not in intended and not config.classes]
+    intended = {normalise_name(name) for each in maps for name in parse_map(each).values()}
+    doubtful = [name for name in classes if normalise_name(name) not in intended and not config.classes]
 
     def key(changes: dict[str, str]) -> str:
         if len(classes) > MAX_IN_A_MAP:
@@ -73,7 +73,7 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
             yield question(found, "To merge them", changes)
     words = [name for name in classes if not all_numbers([name])]
     among_numbers = len(words) < len(classes) - len(words)
-    odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(folded(name)))]
+    odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(normalise_name(name)))]
     tests = [name for name in doubtful if split_name(name) == ("test", "")]
     for found in (
         *counted("odd_label", odd, f"class(es) may be a missing or mistyped label: {listing(map(repr, odd))}.", ""),
@@ -97,10 +97,10 @@ def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
         yield found
 
 
-def group_remarks(names: Iterable[str]) -> list[Finding]:
+def group_findings(names: Iterable[str]) -> list[Finding]:
     """About ids that may separate one patient's images, or pool several patients'."""
     names = list(names)
-    shortened = [name for name in names if SHORTENED_ID.fullmatch(folded(name))]
+    shortened = [name for name in names if SHORTENED_ID.fullmatch(normalise_name(name))]
     return list(near_spellings(names, "group")) + counted(
         "shortened_ids",
         shortened,
@@ -112,7 +112,7 @@ def group_remarks(names: Iterable[str]) -> list[Finding]:
 
 def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
     """Classes such as `Edema|Mass`, which come from a table that lists all of an image's labels in one cell."""
-    bare = {name: folded(re.sub(r"""[][{}"']""", "", name)) for name in classes}
+    bare = {name: normalise_name(re.sub(r"""[][{}"']""", "", name)) for name in classes}
     alone, left = set(bare.values()), dict(bare)
     for separator in (*SEPARATORS, *WEAK_SEPARATORS):
         parts = {name: [each.strip() for each in text.split(separator) if each.strip()] for name, text in left.items()}

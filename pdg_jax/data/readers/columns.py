@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account, folded, held_out_names, plain_domain
+from pdg_jax.data.manifest import ReaderLog, held_out_names, normalise_name, plain_domain
 from pdg_jax.data.readers.id_names import id_kind
 from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.patients import Ids, column_ids, differs_within_groups
@@ -22,7 +22,7 @@ ANY_SITE_HEADING = re.compile(rf"(?!.*(anatom|body|lesion|biopsy)).*({SITE}|doma
 LABEL_HEADING = re.compile(r".*label.*|dx|diagnosis|class([ _-]?(name|id))?|target|category|finding|grade|level")
 
 
-def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: Account) -> dict[str, int]:
+def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: ReaderLog) -> dict[str, int]:
     """By role. Any but the `needed` may be absent under its default name. One that the user named must be there."""
     columns = {}
     for role in ROLES:
@@ -31,7 +31,7 @@ def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: 
             try:
                 columns[role] = table.position(name, f"data.{role}_column")
             except UserError as error:
-                usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(folded(each))]
+                usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(normalise_name(each))]
                 log.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
     return columns
 
@@ -44,7 +44,7 @@ class UnusedColumns:
         self.first = {table.header[at].strip(): (at, cells) for at, cells in table.first_cells(unread).items()}
         self.kinds = {name: kind for name, (_, cells) in self.first.items() if (kind := id_kind(name, cells))}
         self.splits = [name for name, (_, cells) in self.first.items() if may_be_split(name, cells)]
-        self.sites = [name for name in self.first if sites.fullmatch(folded(name))]
+        self.sites = [name for name in self.first if sites.fullmatch(normalise_name(name))]
         self.headings = list(self.first if every else dict.fromkeys([*self.kinds, *self.splits, *self.sites]))
 
     @property
@@ -59,7 +59,7 @@ class UnusedColumns:
         return [column_ids(self.kinds[name], name, cells) for name, cells in self.cells(rows, self.kinds).items()]
 
 
-def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, log: Account) -> None:
+def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, log: ReaderLog) -> None:
     if headings := [name for name, cells in sites.items() if differs_within_groups(cells, groups)]:
         log.ask(
             "unread_domain_column",
@@ -69,7 +69,7 @@ def ask_about_sites(path: Path, sites: dict[str, pd.Series], groups: pd.Series, 
         )
 
 
-def ask_for_domain(unused: UnusedColumns, rows: pd.DataFrame, split: str, config: DataConfig, log: Account) -> None:
+def ask_for_domain(unused: UnusedColumns, rows: pd.DataFrame, split: str, config: DataConfig, log: ReaderLog) -> None:
     """For a table with no domain. `split` is the heading of its split, whose `test` needs no `data.target`."""
     wanted = held_out_names(config)
     columns = unused.cells(rows, [name for name in unused.headings if name != split])

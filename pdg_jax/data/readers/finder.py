@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pdg_jax.data.manifest import MAX_ROWS, folded, indexed
+from pdg_jax.data.manifest import MAX_ROWS, indexed, normalise_name
 from pdg_jax.data.readers.bucket_mirror import mirror, place_of
 from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder
 from pdg_jax.errors import bucket_url, listing
@@ -63,7 +63,7 @@ class Finder:
             fix = "its extension" if len({Path(file).parent for file in files}) == 1 else "its folder"
             return f"could be {listing(map(self._relative, files), 3, ' or ')}; add {fix}"
         folder, name = _cut(cell)
-        alike = self._below.get(folded(name)) or self._below.get(folded(Path(name).stem))
+        alike = self._below.get(normalise_name(name)) or self._below.get(normalise_name(Path(name).stem))
         if alike:
             return f"is not there, though {listing(map(self._relative, alike), 3)} is"
         if bucket_url(folder) and not url_of(self.root):
@@ -79,7 +79,7 @@ class Finder:
         ended among masks, or at the file of a row that names other folders.
         """
         folders = [_cut(cell)[0] for cell in cells]
-        plain = {folder: folded(os.path.normpath(folder)) for folder in set(folders)}
+        plain = {folder: normalise_name(os.path.normpath(folder)) for folder in set(folders)}
         rows = [(plain[folder], self.find(cell)) for folder, cell in zip(folders, cells, strict=True)]
         direct = [folder for folder, found in rows if len(found.files) == 1 and not found.searched]
         searched = [found for _, found in rows if len(found.files) == 1 and found.searched]
@@ -91,7 +91,7 @@ class Finder:
         def is_namesake(folder: str, found: Found) -> bool:
             if len(found.files) != 1 or not found.searched:
                 return False
-            unasked = set(folded(self._relative(found.files[0])).split(os.sep)[:-1]) - set(folder.split("/"))  # noqa: PTH206
+            unasked = set(normalise_name(self._relative(found.files[0])).split(os.sep)[:-1]) - set(folder.split("/"))  # noqa: PTH206
             doubtful = len(claims[found.files[0]]) > 1 if found.moved else most or folder in in_place
             return doubtful or any(map(COMPANION_FOLDER.fullmatch, unasked))
 
@@ -100,15 +100,17 @@ class Finder:
     def _search(self, folder: str, name: str, listed: "_Listing") -> Found:
         """A file elsewhere must agree with the cell's folders: one site's `1.jpg` is not another's."""
         if folder and listed.exists:
-            return Found([file for file in self._below.get(folded(name), []) if file.startswith(listed.prefix)], True)
-        wanted = [folded(each) for each in folder.split("/") if each not in ("", ".", "..")]
-        files = self._below.get(folded(name), [])
+            return Found(
+                [file for file in self._below.get(normalise_name(name), []) if file.startswith(listed.prefix)], True
+            )
+        wanted = [normalise_name(each) for each in folder.split("/") if each not in ("", ".", "..")]
+        files = self._below.get(normalise_name(name), [])
         # A name that many folders have is narrowed by the nearest folder, without a visit to each of them.
         if wanted and len(files) > 1:
-            files = self._by_folder.get(f"{wanted[-1]}/{folded(name)}", files)
+            files = self._by_folder.get(f"{wanted[-1]}/{normalise_name(name)}", files)
         agreeing = {}
         for file in files:
-            own = [folded(each) for each in self._relative(file).split(os.sep)[:-1]]  # noqa: PTH206 - a Path is slow
+            own = [normalise_name(each) for each in self._relative(file).split(os.sep)[:-1]]  # noqa: PTH206 - a Path is slow
             shared = len(list(itertools.takewhile(bool, map(str.__eq__, own[::-1], wanted[::-1]))))
             if shared == min(len(own), len(wanted)) or ABSOLUTE.match(folder):
                 agreeing[file] = shared
@@ -126,7 +128,7 @@ class Finder:
         """The files by `FOLDER/SPELLING`, for the names that several have."""
         shared = dict.fromkeys(file for files in self._below.values() if len(files) > 1 for file in files)
         return indexed(
-            shared, lambda file: (f"{folded(file.rsplit(os.sep, 2)[-2])}/{each}" for each in _spellings(file))
+            shared, lambda file: (f"{normalise_name(file.rsplit(os.sep, 2)[-2])}/{each}" for each in _spellings(file))
         )
 
     def _relative(self, file: str) -> str:
@@ -147,7 +149,7 @@ class Finder:
         if _is_folder(folder) or relative == relative.parent:
             return folder
         parent = self._folder(relative.parent)
-        alike = [each.name for each in _entries(parent) if folded(each.name) == folded(relative.name)]
+        alike = [each.name for each in _entries(parent) if normalise_name(each.name) == normalise_name(relative.name)]
         return parent / alike[0] if len(alike) == 1 else folder
 
 
@@ -162,7 +164,7 @@ class _Listing:
         return indexed((self.prefix + name for name in sorted(self.names)), _spellings)
 
     def matches(self, name: str) -> list[str]:
-        return [self.prefix + name] if name in self.names else self._by_spelling.get(folded(name), [])
+        return [self.prefix + name] if name in self.names else self._by_spelling.get(normalise_name(name), [])
 
 
 def _cut(cell: str) -> tuple[str, str]:
@@ -173,8 +175,8 @@ def _cut(cell: str) -> tuple[str, str]:
 
 def _spellings(file: str) -> list[str]:
     name = file.rpartition(os.sep)[2]
-    stem, dot, extension = folded(name).rpartition(".")
-    return [folded(name), folded(stem)] if dot + extension in EXTENSIONS else [folded(name)]
+    stem, dot, extension = normalise_name(name).rpartition(".")
+    return [normalise_name(name), normalise_name(stem)] if dot + extension in EXTENSIONS else [normalise_name(name)]
 
 
 def _is_folder(path: Path) -> bool:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, check_rows, folded, held_out_names, infers_roles
+from pdg_jax.data.manifest import ReaderLog, check_rows, held_out_names, infers_roles, normalise_name
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.levels import (
     WRAPPER,
@@ -64,7 +64,7 @@ class Contents:
         return any(is_shard(file) or is_numbered_shard(file) for file in self.parquet)
 
 
-def tree_rows(contents: Contents, config: DataConfig, log: Account) -> pd.DataFrame:
+def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.DataFrame:
     """Without `data.levels`, roles are inferred from the folders' names and depths, and the held-out domains."""
     levels, infers = config.levels, infers_roles(config)
     held_out = set[str]() if config.benchmark else held_out_names(config)
@@ -156,13 +156,13 @@ def _below_classes(roles: dict[Folder, Roles], folders: list[Folder]) -> dict[st
     return {"folder": [below[folder] for folder in folders], "levels": [levels[folder] for folder in folders]}
 
 
-def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, log: Account) -> None:
+def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, log: ReaderLog) -> None:
     labels = {each["class"][1] for each in roles.values()}
-    labels = {name for name in labels if folded(name) not in parse_map(config.label_map)}
+    labels = {name for name in labels if normalise_name(name) not in parse_map(config.label_map)}
     kinds = sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels"))
     # `raw` beside `cooked` is a class, and so is `photos` beside `drawings`.
     if len(kinds) > 1 or re.fullmatch("(?i)images|imgs|masks|labels", "".join(kinds)):
-        log.remarks += counted(
+        log.findings += counted(
             "unlikely_class",
             kinds,
             f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}.",
@@ -171,19 +171,19 @@ def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, 
         )
 
 
-def _report_other_files(contents: Contents, config: DataConfig, log: Account) -> None:
+def _report_other_files(contents: Contents, config: DataConfig, log: ReaderLog) -> None:
     others = [file for file in contents.parquet + contents.others if not is_document(file)]
     undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
     converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
     lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
-    log.remarks += counted(
+    log.findings += counted(
         "formats_unread",
         map(printable, sorted(lost)),
         f"file(s) under {contents.root} are images in a format that cannot be read.",
         "Convert them to PNG, or leave them out with data.skip_unreadable=True.",
         Outcome.QUESTION,
     )
-    log.remarks += counted(
+    log.findings += counted(
         "files_ignored",
         [printable(file) for file in others if file not in lost],
         f"file(s) under {contents.root} have no image extension, and are left out.",

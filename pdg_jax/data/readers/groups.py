@@ -3,9 +3,9 @@
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account
+from pdg_jax.data.manifest import ReaderLog
 from pdg_jax.data.readers.sources import open_source
 
 
-def listed_groups(config: DataConfig, log: Account) -> pd.DataFrame:
+def listed_groups(config: DataConfig, log: ReaderLog) -> pd.DataFrame:
     return open_source(config).groups(log)

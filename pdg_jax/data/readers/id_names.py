@@ -4,7 +4,7 @@ import enum
 import re
 from collections.abc import Sequence
 
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 
 
 class IdKind(enum.Enum):
@@ -48,7 +48,7 @@ NO_PATIENT = re.compile(r"n\d{8}|\D*(19|20)\d\d[01]\d[0-3]\d")
 
 def id_kind(heading: str, cells: Sequence[str]) -> IdKind | None:
     """What a column's ids stand for, going by its heading and its first cells."""
-    letters, values = re.sub("[^a-z]", "", folded(heading.replace("#", "no"))), set(cells) - {""}
+    letters, values = re.sub("[^a-z]", "", normalise_name(heading.replace("#", "no"))), set(cells) - {""}
     for kind, pattern in HEADINGS.items():
         if pattern.fullmatch(letters):
             return kind

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest, folded
+from pdg_jax.data.manifest import Manifest, normalise_name
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.patients import NO_PATTERN
 from pdg_jax.data.readers.sheets import NoHeader
@@ -68,7 +68,12 @@ def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], task: dic
 
 def renamed_classes(classes: Iterable[str], *maps: dict[str, str]) -> set[str]:
     """Those whose names a label map takes for codes of something else."""
-    return {name for name in classes for each in maps if folded(each.get(folded(name), name)) != folded(name)}
+    return {
+        name
+        for name in classes
+        for each in maps
+        if normalise_name(each.get(normalise_name(name), name)) != normalise_name(name)
+    }
 
 
 def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]) -> dict[str, str]:
@@ -76,16 +81,16 @@ def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]
     config, table = source.config, source.table
     if table is None and not inherited:
         return {}
-    given, known = parse_map(config.label_map), {folded(name): name for name in classes}
-    found = set(map(folded, source.raw_labels(given or inherited)))
+    given, known = parse_map(config.label_map), {normalise_name(name): name for name in classes}
+    found = set(map(normalise_name, source.raw_labels(given or inherited)))
     # The tables that we write have these, with an apostrophe before a class such as +ve.
-    spellings = {folded(each): name for name in classes for each in (MARKED.format(name), as_text(name))}
+    spellings = {normalise_name(each): name for name in classes for each in (MARKED.format(name), as_text(name))}
     ours = {cell: name for cell, name in spellings.items() if cell in found and cell not in known}
     if given:
         return known | given | ours if ours else {}
 
-    marked = {name for cell, name in ours.items() if cell == folded(MARKED.format(name))}
-    ambiguous = found & set(map(folded, renamed_classes(classes, inherited) | marked))
+    marked = {name for cell, name in ours.items() if cell == normalise_name(MARKED.format(name))}
+    ambiguous = found & set(map(normalise_name, renamed_classes(classes, inherited) | marked))
     has_codes, has_classes = found & set(inherited) - set(known), found & set(known) - set(inherited)
     as_codes = ",".join(_pairs(inherited)) or "CODE=CLASS,..."
     require(

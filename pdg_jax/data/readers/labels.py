@@ -7,7 +7,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, Manifest, folded
+from pdg_jax.data.manifest import Manifest, ReaderLog, normalise_name
 from pdg_jax.data.readers.placeholders import NO_LABEL
 from pdg_jax.data.readers.sheets import whole_numbers
 from pdg_jax.errors import bullets, listing, require
@@ -25,9 +25,12 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
             continue
         old, _, new = pair.rpartition("=")
         spellings = pd.Series([comma.join([*pieces, old]).strip() for comma in (",", ", ")])
-        for key in map(folded, whole_numbers(spellings)):
+        for key in map(normalise_name, whole_numbers(spellings)):
             earlier = label_map.setdefault(key, new.strip())
-            require(folded(earlier) == folded(new), f"data.label_map maps {key!r} to both {earlier!r} and {new!r}.")
+            require(
+                normalise_name(earlier) == normalise_name(new),
+                f"data.label_map maps {key!r} to both {earlier!r} and {new!r}.",
+            )
         pieces = []
     return label_map
 
@@ -35,9 +38,12 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
 def map_key(pairs: Sequence[str], labels: Iterable[str], changes: dict[str, str]) -> str:
     """The whole `data.label_map` that is `pairs` followed by these `changes` to the `labels` that it gives."""
     label_map = parse_map(pairs)
-    reached, changed = set(map(folded, label_map.values())), {folded(old): new for old, new in changes.items()}
-    entries = {old: changed.get(folded(new), new) for old, new in label_map.items()}
-    entries |= {name: changes.get(name, name) for name in labels if folded(name) not in reached}
+    reached, changed = (
+        set(map(normalise_name, label_map.values())),
+        {normalise_name(old): new for old, new in changes.items()},
+    )
+    entries = {old: changed.get(normalise_name(new), new) for old, new in label_map.items()}
+    entries |= {name: changes.get(name, name) for name in labels if normalise_name(name) not in reached}
     return f"data.label_map={shlex.quote(','.join(map('='.join, entries.items())))}"
 
 
@@ -45,21 +51,21 @@ def relabelled(manifest: Manifest, config: DataConfig) -> Manifest:
     """Applies the label map to data that are not a table. A table applies it earlier, to name rows by number."""
     if not config.label_map:
         return manifest
-    log = Account(list(manifest.reading), list(manifest.remarks))
+    log = ReaderLog(list(manifest.reading), list(manifest.findings))
     rows = mapped(manifest.rows, config.label_map, config.path, manifest.rows["path"], log)
     return Manifest.create(rows, notes=manifest.notes, log=log)
 
 
-def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, log: Account) -> pd.DataFrame:
+def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Series, log: ReaderLog) -> pd.DataFrame:
     """Applies a label map. `where` is the source, and `names` what messages call each row.
 
     A label that the map leads to needs no entry of its own, and a map of blanks and placeholders alone leaves the
     others as they are. A label mapped to nothing is left out.
     """
     label_map, found = parse_map(pairs), rows["label"].unique()
-    known = {folded(name): name for name in label_map.values()} | label_map
+    known = {normalise_name(name): name for name in label_map.values()} | label_map
     only_blanks = all(not old or NO_LABEL.fullmatch(old) for old in label_map)
-    renamed = {name: known.get(folded(name), name if only_blanks else None) for name in found}
+    renamed = {name: known.get(normalise_name(name), name if only_blanks else None) for name in found}
     lacking = [name for name, new in renamed.items() if new is None]
     unmapped = rows["label"].isin(lacking)
     if lacking:
@@ -73,12 +79,12 @@ def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Se
         log.say(f"The label map turns {listing(changes, 12)}.")
     labels = rows["label"].map(renamed)
     dropped = listing(sorted(old or "a blank" for old, new in renamed.items() if not new))
-    log.remarks += counted(
+    log.findings += counted(
         "labels_dropped",
         names[labels == ""],
         f"image(s) are left out, because the label map drops {dropped}.",
         "Scores say nothing about such images.",
-        Outcome.MENDED,
+        Outcome.FIXED,
         "image(s) are left out by the label map, so the scores say nothing about their kind.",
     )
     return rows.assign(label=labels)[labels != ""]

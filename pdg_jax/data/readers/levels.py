@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, folded, plain_domain
+from pdg_jax.data.manifest import ReaderLog, normalise_name, plain_domain
 from pdg_jax.data.readers.split_names import SplitName, has_pair, split_name, split_names
 from pdg_jax.errors import listing, require, unknown
 
@@ -64,7 +64,7 @@ def split_folders_as_domains(images: dict[Folder, int], held_out: set[str]) -> d
     if len(splits) < len(tops) and not has_pair(splits):
         return {}
     if any(len(folder) != 2 for folder in images):
-        inferred = inferred_roles(images, Account())
+        inferred = inferred_roles(images, ReaderLog())
         if len(inferred) < len(images) or any(roles["class"][0] != 1 for roles in inferred.values()):
             return {}
     found = given_roles(images, "domain/class")
@@ -76,7 +76,7 @@ def split_folders_as_domains(images: dict[Folder, int], held_out: set[str]) -> d
     return found
 
 
-def inferred_roles(images: dict[Folder, int], log: Account) -> dict[Folder, Roles]:
+def inferred_roles(images: dict[Folder, int], log: ReaderLog) -> dict[Folder, Roles]:
     """Takes out the folders that name splits and those that only wrap others. The rest are `domain/class` or `class`.
 
     `images` counts each folder's images, since the depth of most decides. A folder of another depth gets no role.
@@ -113,27 +113,27 @@ def inferred_roles(images: dict[Folder, int], log: Account) -> dict[Folder, Role
     if wrappers:
         log.say(f"Folders that only wrap others are passed through: {listing(sorted({at[-1] for at in wrappers}))}.")
     unusual = {each[-1] for each in wrappers if not is_usual_wrapper(each)}
-    log.remarks += counted(
+    log.findings += counted(
         "folders_passed_through",
         sorted(unusual) if depth == 2 else [],
         f"folder name(s) are taken to only wrap others ({listing(sorted(unusual))}), so the classes are "
         f"{listing(sorted({roles['class'][1] for roles in found.values()}))}.",
         "Say which levels are meant with data.levels, where * skips one: */domain/class passes through the top "
         "folder, and domain/class makes it the domain.",
-        Outcome.MENDED,
+        Outcome.FIXED,
     )
     _report_splits(tree, found, log)
     return found
 
 
 def is_usual_wrapper(folder: Folder) -> bool:
-    name = folded(folder[-1])
-    return bool(WRAPPER.fullmatch(name) or PACKAGING.fullmatch(name)) or name in map(folded, folder[-2:-1])
+    name = normalise_name(folder[-1])
+    return bool(WRAPPER.fullmatch(name) or PACKAGING.fullmatch(name)) or name in map(normalise_name, folder[-2:-1])
 
 
 def classes_are_disjoint(pairs: Iterable[tuple[str, str]]) -> bool:
     """Whether there are several domains among these (domain, class) pairs, and no two have a class in common."""
-    distinct = {(folded(domain), folded(label)) for domain, label in pairs}
+    distinct = {(normalise_name(domain), normalise_name(label)) for domain, label in pairs}
     return len({domain for domain, _ in distinct}) > 1 and len({label for _, label in distinct}) == len(distinct)
 
 
@@ -151,7 +151,7 @@ class _Tree:
         self.lone: dict[int, set[str]] = collections.defaultdict(set)
         for parent, names in self.children.items():
             if not self.splits.get(parent):
-                (self.distinctive if len(names) > 1 else self.lone)[len(parent)].update(map(folded, names))
+                (self.distinctive if len(names) > 1 else self.lone)[len(parent)].update(map(normalise_name, names))
         self.all_distinctive = set[str]().union(*self.distinctive.values())
         self.wrappers: set[Folder] = set()
 
@@ -185,45 +185,45 @@ class _Tree:
         if len({found.split for found in named.values()}) == 1:
             return {}
         # `north_train` beside `south_train` is a level and a split at once.
-        rests = {folded(found.rest) for found in named.values()}
+        rests = {normalise_name(found.rest) for found in named.values()}
         if len(rests) > 1 and all(rests):
             return named
         return {name: found._replace(rest="") for name, found in named.items()}
 
     def _lone_split(self, folder: Folder) -> SplitName | None:
         named = len(self.children[folder[:-1]]) == 1 and split_name(folder[-1])
-        if not named or folded(folder[-1]) in self.distinctive[len(folder) - 1]:
+        if not named or normalise_name(folder[-1]) in self.distinctive[len(folder) - 1]:
             return None
         if named.rest and (len(folder) == 1 or folder not in self.children):
             return None
         return named._replace(rest="")
 
     def _is_wrapper(self, folder: Folder, below_a_level: bool) -> bool:
-        at, name = len(folder) - 1, folded(folder[-1])
+        at, name = len(folder) - 1, normalise_name(folder[-1])
         if len(self.children[folder[:-1]]) > 1:
             return False
         # An archive often unpacks into a folder of its own name.
-        if at and name == folded(folder[-2]) and not self.distinctive[at]:
+        if at and name == normalise_name(folder[-2]) and not self.distinctive[at]:
             return True
         if name in self.all_distinctive:
             return False
         if WRAPPER.fullmatch(name):
             return True
-        inside = set(map(folded, self.children.get(folder, ())))
+        inside = set(map(normalise_name, self.children.get(folder, ())))
         if self.distinctive[at]:
             return bool(inside & self.distinctive[at])
         return bool(inside) and (below_a_level or len(self.lone[at]) == 1)
 
 
-def _report_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> None:
+def _report_splits(tree: _Tree, found: dict[Folder, Roles], log: ReaderLog) -> None:
     for parent, named in tree.splits.items():
         merged = collections.Counter(named.values())
-        log.remarks += counted(
+        log.findings += counted(
             "split_folders_merged",
             sorted("/".join((*parent, name)) for name, each in named.items() if merged[each] > 1),
             "folders name the same split as another beside them, and are read as one with it.",
             "To keep them apart, list them in data.sources.",
-            Outcome.MENDED,
+            Outcome.FIXED,
         )
     above = {
         roles["class"][1]
@@ -235,10 +235,10 @@ def _report_splits(tree: _Tree, found: dict[Folder, Roles], log: Account) -> Non
         f"The split folders of {listing(sorted(above))} have no class folders under them. Sort the images into class "
         "folders, or list them in a table. If these are the classes, set data.levels=class/split.",
     )
-    log.remarks += counted(
+    log.findings += counted(
         "classes_above_splits",
         sorted(above),
         f"folder(s) are taken to be classes, since their split folders have none: {listing(sorted(above))}.",
         "If they are sites, list the images and their labels in a table.",
-        Outcome.MENDED,
+        Outcome.FIXED,
     )

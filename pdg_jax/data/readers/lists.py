@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.readers import sheets
 from pdg_jax.data.readers.finder import Finder
 from pdg_jax.data.readers.sheets import Row, Sheet
@@ -50,7 +50,7 @@ def _spaced(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
     if not first:
         return None
     header = first[0].split()
-    if folded(config.path_column) in map(folded, header[:1]):
+    if normalise_name(config.path_column) in map(normalise_name, header[:1]):
         cut = ((number, _cells(line, len(header))) for number, (line,) in itertools.islice(rows, 1, None))
         return Sheet(path, header, cut, layout=f"The first line of {path} has the headings, with spaces between them.")
     line, after_label = first[0], first[0].split(maxsplit=1)[-1]

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, check_rows, folded
+from pdg_jax.data.manifest import ReaderLog, check_rows, normalise_name
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sheets import FIRST_ROWS, Table
 from pdg_jax.data.readers.split_names import split_names
@@ -124,7 +124,7 @@ class Shards(Table):
         return pd.DataFrame(cells | {"shard": [shard] * count}, index=numbers, dtype=str)
 
     def refuse_bare_numbers(
-        self, rows: pd.DataFrame, headings: dict[str, str], label_map: dict[str, str], log: Account
+        self, rows: pd.DataFrame, headings: dict[str, str], label_map: dict[str, str], log: ReaderLog
     ) -> None:
         """If only some files name a column's numbers, `dog` and `0` would be two classes, or two domains."""
         for role in (role for role in ("label", "domain") if role in headings and not (role == "label" and label_map)):
@@ -141,7 +141,7 @@ class Shards(Table):
                     f"{fix}.",
                 )
 
-    def named_by_shards(self, shards: pd.Series, roles: Sequence[str], log: Account) -> dict[str, pd.Series]:
+    def named_by_shards(self, shards: pd.Series, roles: Sequence[str], log: ReaderLog) -> dict[str, pd.Series]:
         """Those of `roles`, the split and the domain, that the names of the shards and of their folders give.
 
         A file that is given by itself is all the data, whatever its name.
@@ -170,12 +170,12 @@ class Shards(Table):
             found["domain"] = shards.map(rests)
             domains = sorted(set(rests.values()))
             log.say(f"The domain is in the shards' names: {listing(domains)}.")
-            log.remarks += counted(
+            log.findings += counted(
                 "domains_from_shards",
                 domains,
                 f"names of shards or of their folders are taken to be domains: {listing(domains)}.",
                 "To pool them, set data.domain_column=''.",
-                Outcome.MENDED,
+                Outcome.FIXED,
             )
         return found
 
@@ -228,10 +228,10 @@ def _image_column(path: Path, schema: Any, path_column: str) -> str:
         each.name for each in schema if pa.types.is_struct(each.type) and each.type.get_field_index("bytes") >= 0
     ]
     plain = [each.name for each in schema if _is_bytes(each.type)]
-    asked = [name for name in structs + plain if folded(name) == folded(path_column)]
-    usual = [name for name in structs + plain if folded(name) in IMAGE_COLUMNS]
+    asked = [name for name in structs + plain if normalise_name(name) == normalise_name(path_column)]
+    usual = [name for name in structs + plain if normalise_name(name) in IMAGE_COLUMNS]
     # Other bytes beside a column of paths may be anything, such as a hash.
-    has_paths = folded(path_column) in map(folded, schema.names)
+    has_paths = normalise_name(path_column) in map(normalise_name, schema.names)
     chosen = asked or usual or structs or ([] if has_paths else plain)
     require(len(chosen) < 2, f"{path}: the columns {listing(chosen)} could each hold the images. Set data.path_column.")
     if not chosen and not has_paths:

@@ -6,7 +6,7 @@ import shlex
 import statistics
 from collections.abc import Collection
 
-from pdg_jax.data.manifest import Account, folded, plain_domain
+from pdg_jax.data.manifest import ReaderLog, normalise_name, plain_domain
 from pdg_jax.data.readers.id_names import LIKELY_IN_PATH, PART_IN_PATH, PATIENT_IN_PATH
 from pdg_jax.data.readers.levels import SITE, WRAPPER, Folder, Roles, classes_are_disjoint, is_usual_wrapper
 from pdg_jax.data.readers.split_names import split_name
@@ -22,7 +22,7 @@ MAX_NUMBERED_CLASSES, MAX_IMAGES_OF_PATIENT = 10, 30
 
 
 def with_patient_folders(
-    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: set[str], log: Account
+    roles: dict[Folder, Roles], images: dict[Folder, int], held_out: set[str], log: ReaderLog
 ) -> dict[Folder, Roles]:
     """Fixes or questions roles that make patients the classes or domains. `held_out` are the domains a config names."""
     if not all("domain" in each for each in roles.values()):
@@ -49,7 +49,7 @@ def with_patient_folders(
     if (_are_ids(lower) or (disjoint and many)) and len(upper) > 1 and not (classes_below or are_domains):
         return _renamed(roles, {"domain": "class", "class": ""})
 
-    diagnoses = any(DIAGNOSIS.fullmatch(folded(name)) for name in upper)
+    diagnoses = any(DIAGNOSIS.fullmatch(normalise_name(name)) for name in upper)
     unshared = many and len(pairs) < 1.5 * len(lower)
     if classes_below and (_are_ids(lower) or (disjoint and many)):
         other = levels_key(roles, {"class": "group", "below": "class"}, below="below")
@@ -71,7 +71,7 @@ def with_patient_folders(
     return roles
 
 
-def _ask_about_top_folder(roles: dict[Folder, Roles], log: Account) -> None:
+def _ask_about_top_folder(roles: dict[Folder, Roles], log: ReaderLog) -> None:
     """`north/mole/left` may have one domain, or be wrapped in a meaningless folder."""
     folder, own = next(iter(roles.items()))
     tops = {folder[: each["domain"][0]] for folder, each in roles.items()}

@@ -12,7 +12,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
 from pdg_jax.data.identity import linked_rows, numbered
-from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.manifest import ReaderLog, normalise_name
 from pdg_jax.data.readers import embedded, id_names
 from pdg_jax.data.readers.dicom_ids import dicom_ids
 from pdg_jax.data.readers.id_names import IdKind
@@ -44,7 +44,7 @@ def column_ids(kind: IdKind, heading: str, cells: pd.Series) -> Ids:
 
 
 def find_groups(
-    rows: pd.DataFrame, root: Path, config: DataConfig, log: Account, columns: Sequence[Ids] = ()
+    rows: pd.DataFrame, root: Path, config: DataConfig, log: ReaderLog, columns: Sequence[Ids] = ()
 ) -> pd.Series:
     """The widest group of each row, so that a patient's images are never separated. Blank for a row with none.
 
@@ -96,7 +96,7 @@ def find_groups(
             f"If those are of one patient, set {keys_for('group', likely)}; if not, {keys_for('group', [otherwise])}.",
         )
     elif (
-        infers_group and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.remarks)
+        infers_group and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.findings)
     ):
         _ask_about_names(rows[groups == ""], paths[groups == ""], log)
     return groups
@@ -121,10 +121,10 @@ def parent_folders(paths: pd.Series) -> pd.Series:
 
 
 def differs_within_groups(values: pd.Series, groups: pd.Series) -> bool:
-    return _spans(groups.map(folded), values.map(folded)) > 0
+    return _spans(groups.map(normalise_name), values.map(normalise_name)) > 0
 
 
-def ask_about_recurring_ids(rows: pd.DataFrame, root: Path, config: DataConfig, log: Account) -> None:
+def ask_about_recurring_ids(rows: pd.DataFrame, root: Path, config: DataConfig, log: ReaderLog) -> None:
     """Otherwise `north/patient1` and `south/patient1` would get one prediction."""
     if config.group_pattern or config.group_scope == "all":
         return
@@ -161,20 +161,20 @@ def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
     return Ids(IdKind.PATIENT, "path", where, ids)
 
 
-def _without_placeholders(ids: Ids, paths: pd.Series, log: Account) -> Ids:
+def _without_placeholders(ids: Ids, paths: pd.Series, log: ReaderLog) -> Ids:
     missing = are_placeholders(ids.cells, NO_ID)
-    log.remarks += counted(
+    log.findings += counted(
         "placeholder_ids",
         paths[missing] if ids.kind != IdKind.LIKELY else [],
         f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, which is read as a blank.",
         "",
-        Outcome.MENDED,
+        Outcome.FIXED,
         "image(s) have a placeholder for an id, which ties them to no other image.",
     )
     return ids._replace(cells=ids.cells.mask(missing, ""))
 
 
-def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Account) -> list[Ids]:
+def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: ReaderLog) -> list[Ids]:
     tags = dicom_ids(rows["file"], paths, rows.get("domain", pd.Series("", rows.index)))
     patients, studies = (tags[tag].reindex(rows.index, fill_value="") for tag in tags)
     places = [Ids(IdKind.PATIENT, "PatientID", "DICOM's PatientID", patients)]
@@ -184,7 +184,7 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Acc
             if kind == IdKind.PATIENT or MIN_IDS <= ids.nunique() < (ids != "").sum():
                 places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
     unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
-    log.remarks += counted(
+    log.findings += counted(
         "anonymous_dicom",
         unknown if "folder" not in rows and "group" not in rows and not config.group_pattern else [],
         "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together.",
@@ -198,8 +198,10 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Acc
 
 def _unlike_classes(ids: pd.Series, rows: pd.DataFrame) -> pd.Series:
     """Without ids that only count a class's images or name a class, as in `person/person_12.jpg`."""
-    names = {folded(name) for name in rows.get("label", ids[:0]).unique()} - {"", "patient", "subject"}
-    counting = [each for each in ids.unique() if {folded(each), folded(each).rstrip("0123456789 _-")} & names]
+    names = {normalise_name(name) for name in rows.get("label", ids[:0]).unique()} - {"", "patient", "subject"}
+    counting = [
+        each for each in ids.unique() if {normalise_name(each), normalise_name(each).rstrip("0123456789 _-")} & names
+    ]
     return ids.mask(ids.isin(counting), "")
 
 
@@ -237,10 +239,10 @@ def _merged(places: Sequence[Ids], index: pd.Index) -> pd.Series:
 
 def _one_spelling(ids: pd.Series) -> pd.Series:
     spellings: dict[str, str] = {}
-    return ids.map({name: spellings.setdefault(folded(name), name) for name in sorted(ids.unique())})
+    return ids.map({name: spellings.setdefault(normalise_name(name), name) for name in sorted(ids.unique())})
 
 
-def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Account) -> list[Ids]:
+def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: ReaderLog) -> list[Ids]:
     """Folders of one name are tied across classes, since that may be one patient with two diagnoses."""
     used = rows["folder"][(rows["folder"] != "") & ~are_placeholders(rows["folder"], NO_ID)]
     if not used.duplicated().any():
@@ -255,7 +257,7 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
         layouts = rows["levels"].unique() if "levels" in rows else []
         pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
         yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
-        log.remarks += counted(
+        log.findings += counted(
             "folders_below_classes",
             paths[used.index],
             f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients.",
@@ -266,7 +268,7 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
     return []
 
 
-def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: Account) -> None:
+def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> None:
     roles = [rows[role] for role in ("domain", "label") if role in rows]
     cells = len(pd.concat(roles, axis=1).drop_duplicates()) if roles else 1
     folders = parent_folders(paths)

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 
 # `None` may be a class.
 NO_LABEL = re.compile(r"n[/.]?a\.?|nan|null|<na>|-?inf|\?+|-{2,}|#(n/a|div/0|name|null|num|ref|value|spill)[!?]?")
@@ -17,4 +17,4 @@ NO_ID = re.compile(
 
 
 def are_placeholders(cells: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
-    return cells.isin([cell for cell in cells.unique() if pattern.fullmatch(folded(cell))])
+    return cells.isin([cell for cell in cells.unique() if pattern.fullmatch(normalise_name(cell))])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from pdg_jax.data.manifest import MAX_ROWS, check_rows, folded
+from pdg_jax.data.manifest import MAX_ROWS, check_rows, normalise_name
 from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import UserError, bullets, listing, require, unknown
 
@@ -54,11 +54,11 @@ class Table(abc.ABC):
         """The top of each of these columns that holds plain values."""
 
     def has(self, column: str) -> bool:
-        return bool(column) and folded(column) in map(folded, self.header)
+        return bool(column) and normalise_name(column) in map(normalise_name, self.header)
 
     def position(self, column: str, key: str) -> int:
         """Where a column is. An exact spelling breaks a tie."""
-        alike = [index for index, name in enumerate(self.header) if folded(name) == folded(column)]
+        alike = [index for index, name in enumerate(self.header) if normalise_name(name) == normalise_name(column)]
         if not alike:
             raise UserError(f"{self.path}: {unknown('column', column, filter(None, self.header))} Set {key}.")
         exact = [index for index in alike if self.header[index] == column]
@@ -123,7 +123,7 @@ def open_sheet(
         tops.append(above)
         try:
             for number, row in itertools.islice(rows, HEADER_WITHIN):
-                if folded(column) in map(folded, row):
+                if normalise_name(column) in map(normalise_name, row):
                     found[name] = (above, (number, row), rows)
                     break
                 above.append((number, row))
@@ -143,7 +143,7 @@ def open_sheet(
     )
     name = max(found, key=lambda each: len(found[each][1][1]))
     above, (number, header), rows = found[name]
-    at = list(map(folded, header)).index(folded(column))
+    at = list(map(normalise_name, header)).index(normalise_name(column))
 
     def is_data(row: Sequence[str]) -> bool:
         return len(row) > at and len(row) >= min(len(header), 2) and names_image(row[at].strip(' "'))

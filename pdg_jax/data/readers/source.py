@@ -14,7 +14,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, Manifest, folded, waive_questions
+from pdg_jax.data.manifest import Manifest, ReaderLog, normalise_name, waive_questions
 from pdg_jax.data.readers.bucket_mirror import TABLES
 from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, UnusedColumns, ask_about_sites
 from pdg_jax.data.readers.finder import Finder
@@ -53,24 +53,24 @@ class Source(abc.ABC):
     def manifest(self, labels: Literal["required", "optional"] = "required", known: Iterable[str] = ()) -> Manifest:
         """With optional labels, the `known` ones tell class folders and label columns from other ones."""
         may_lack_labels = labels == "optional" and not self.config.benchmark
-        if may_lack_labels and (manifest := self._read_partly_labelled(set(map(folded, known)))):
+        if may_lack_labels and (manifest := self._read_partly_labelled(set(map(normalise_name, known)))):
             return manifest
         manifest = self.read()
-        manifest = dataclasses.replace(manifest, remarks=waive_questions(manifest.remarks, self.config))
+        manifest = dataclasses.replace(manifest, findings=waive_questions(manifest.findings, self.config))
         return manifest.with_grades(self.config.classes) if self.config.classes else manifest
 
     def files(self) -> Iterator[ImageFile]:
         """Every image in the data's order, even if it has no label or no file. What is left out is logged."""
         manifest = self.manifest()
         # The questions are about groups and splits, which no image's prediction depends on.
-        for finding in (each for each in manifest.remarks if each.outcome != Outcome.QUESTION):
+        for finding in (each for each in manifest.findings if each.outcome != Outcome.QUESTION):
             logger.warning("%s %s", finding.message, finding.advice)
         yield from map(ImageFile, manifest.rows["path"], manifest.rows["file"])
 
-    def groups(self, log: Account) -> pd.DataFrame:
+    def groups(self, log: ReaderLog) -> pd.DataFrame:
         """`group`, and `domain` if there is one, for each of `files`. Finding them takes all the rows at once."""
         rows = self._find_groups(log)
-        if (rows["group"] == "").all() and not any(each.outcome == Outcome.QUESTION for each in log.remarks):
+        if (rows["group"] == "").all() and not any(each.outcome == Outcome.QUESTION for each in log.findings):
             log.ask(
                 "no_groups",
                 "--groups needs a table with a column of patients, or their ids in DICOM headers or in the paths, and "
@@ -78,7 +78,7 @@ class Source(abc.ABC):
                 "Set data.group_column or data.group_pattern.",
             )
         rows = rows.filter(["group"] if self.config.group_scope == "all" else ["group", "domain"])
-        return rows.apply(lambda names: names.groupby(names.map(folded)).transform("first"))
+        return rows.apply(lambda names: names.groupby(names.map(normalise_name)).transform("first"))
 
     @property
     def table(self) -> Table | None:
@@ -108,7 +108,7 @@ class Source(abc.ABC):
         """None if every image must have a label."""
         return None
 
-    def _find_groups(self, log: Account) -> pd.DataFrame:
+    def _find_groups(self, log: ReaderLog) -> pd.DataFrame:
         manifest = self.manifest()
         log.extend(manifest)
         return manifest.rows
@@ -116,7 +116,7 @@ class Source(abc.ABC):
     def _file_rows(self) -> pd.DataFrame:
         return pd.DataFrame([each[:2] for each in self.files()], columns=["path", "file"], dtype=object)
 
-    def _groups_in_files(self, root: Path, log: Account) -> pd.DataFrame:
+    def _groups_in_files(self, root: Path, log: ReaderLog) -> pd.DataFrame:
         rows = self._file_rows()
         rows["group"] = find_groups(rows, root, self.config, log)
         ask_about_recurring_ids(rows, root, self.config, log)
@@ -135,7 +135,7 @@ class SingleImage(Source):
     def files(self) -> Iterator[ImageFile]:
         yield ImageFile(printable(str(self.path)), str(self.path))
 
-    def _find_groups(self, log: Account) -> pd.DataFrame:
+    def _find_groups(self, log: ReaderLog) -> pd.DataFrame:
         return self._groups_in_files(self.path.parent, log)
 
 
@@ -144,7 +144,7 @@ class TreeSource(Source):
     root: Path
 
     def read(self) -> Manifest:
-        log = Account()
+        log = ReaderLog()
         return relabelled(Manifest.create(tree_rows(Contents.of(self.root), self.config, log), log=log), self.config)
 
     def files(self) -> Iterator[ImageFile]:
@@ -160,7 +160,7 @@ class TreeSource(Source):
     def fits_group_pattern(self, pattern: str) -> bool:
         return any(re.search(pattern, Path(file).relative_to(self.root).as_posix()) for file in image_files(self.root))
 
-    def _find_groups(self, log: Account) -> pd.DataFrame:
+    def _find_groups(self, log: ReaderLog) -> pd.DataFrame:
         if self.config.levels:
             # A label map could drop rows that `files` keeps.
             return Source._find_groups(self.with_keys(label_map=(), classes=""), log)
@@ -171,16 +171,16 @@ class TreeSource(Source):
         require(images, f"{root} has no images.")
         require_utf8_names(images)
         folders = {name for folder in {Path(file).parent for file in images} for name in folder.relative_to(root).parts}
-        if config.levels or {*known, *parse_map(config.label_map)} & set(map(folded, folders)):
+        if config.levels or {*known, *parse_map(config.label_map)} & set(map(normalise_name, folders)):
             return None
-        rows, log = self._file_rows(), Account()
+        rows, log = self._file_rows(), ReaderLog()
         groups, parents = find_groups(rows, root, config, log), parent_folders(rows["path"])
         # If these folders are not patients, the only cost is that more images are kept together.
         lacks_groups = config.group_column and not config.group_pattern and (groups == "").all()
         if lacks_groups and parents.nunique() >= MIN_FOLDERS:
             log.say("Each folder is taken as a group, unless data.group_pattern=none.")
-            log.remarks, groups = [each for each in log.remarks if each.kind != "ids_in_names"], parents
-        log.remarks += counted(
+            log.findings, groups = [each for each in log.findings if each.kind != "ids_in_names"], parents
+        log.findings += counted(
             "folders_unread",
             sorted(folders),
             f"folder name(s) under {root} are none of the model's classes, so no image has a label.",
@@ -208,7 +208,7 @@ class TableSource(Source):
         return self.open()[0]
 
     def read(self) -> Manifest:
-        source, log = self, Account()
+        source, log = self, ReaderLog()
         try:
             opened = source.open()
         except NoHeader as error:
@@ -218,7 +218,7 @@ class TableSource(Source):
             source = self.with_keys(path_column=error.headings[0])
             opened = source.open()
         rows = table_rows(*opened, source.config, log)
-        log.remarks += counted(
+        log.findings += counted(
             "files_ignored",
             self._unlisted(rows["file"]),
             f"image file(s) under {self.path} are in none of its Parquet files, and are left out.",
@@ -272,7 +272,7 @@ class TableSource(Source):
     def _cells(self, heading: str) -> set[str]:
         """The distinct cells under a heading, if the table has it."""
         table, _ = self.open()
-        at = {folded(name): at for at, name in enumerate(table.header)}.get(folded(heading))
+        at = {normalise_name(name): at for at, name in enumerate(table.header)}.get(normalise_name(heading))
         return set() if at is None else set(table.read({"cell": at})["cell"])
 
     def _unlisted(self, files: Iterable[str]) -> list[str]:
@@ -282,7 +282,7 @@ class TableSource(Source):
         headings = {role: getattr(self.config, f"{role}_column") for role in roles}
         return {role: table.position(name, f"data.{role}_column") for role, name in headings.items() if table.has(name)}
 
-    def _find_groups(self, log: Account) -> pd.DataFrame:
+    def _find_groups(self, log: ReaderLog) -> pd.DataFrame:
         config, rows, (table, finder) = self.config, self._file_rows(), self.open()
         columns = self._positions(table, ["path", "group", "domain"])
         if config.group_column not in (DataConfig.group_column, ""):
@@ -298,16 +298,18 @@ class TableSource(Source):
         return rows
 
     def _read_partly_labelled(self, known: set[str]) -> Manifest:
-        config, log, (table, finder) = self.config, Account(), self.open()
+        config, log, (table, finder) = self.config, ReaderLog(), self.open()
         has_labels = table.has(config.label_column) or one_hot_columns(table, config, parse_map(config.label_map))
         if not has_labels and config.label_column == DataConfig.label_column:
-            used = {folded(getattr(config, f"{role}_column")) for role in ROLES}
-            unread = {name.strip(): at for at, name in enumerate(table.header) if folded(name) not in {*used, ""}}
+            used = {normalise_name(getattr(config, f"{role}_column")) for role in ROLES}
+            unread = {
+                name.strip(): at for at, name in enumerate(table.header) if normalise_name(name) not in {*used, ""}
+            }
             # Other columns of a Parquet file may hold the images.
             columns = {} if self.shards or not unread else self.open()[0].read(unread)
-            values = {name: set(map(folded, columns[name].unique())) - {""} for name in columns}
+            values = {name: set(map(normalise_name, columns[name].unique())) - {""} for name in columns}
             likely = [name for name, cells in values.items() if len(cells) > 1 and cells <= known]
-            log.remarks += counted(
+            log.findings += counted(
                 "unread_label_column",
                 likely or unread,
                 f"column(s) of {self.path} are not read, and none is called {config.label_column!r}, so no image has "

@@ -12,7 +12,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig, SourceConfig
 from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import ONLY_DOMAIN, Account, Manifest, folded
+from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, ReaderLog, normalise_name
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
 from pdg_jax.data.readers.bucket_mirror import TABLES, mirror
@@ -102,7 +102,7 @@ class _Benchmark(Source):
     def files(self) -> Iterator[ImageFile]:
         return _open_files(self.config, self.path).files()
 
-    def groups(self, log: Account) -> pd.DataFrame:
+    def groups(self, log: ReaderLog) -> pd.DataFrame:
         return _open_files(self.config, self.path).groups(log)
 
 
@@ -127,7 +127,7 @@ def _read_sources(config: DataConfig) -> Manifest:
         f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
         "Set data.path='', or list it as another source.",
     )
-    manifests, own_domains, log = [], collections.defaultdict[str, set[str]](set), Account()
+    manifests, own_domains, log = [], collections.defaultdict[str, set[str]](set), ReaderLog()
     for source in config.sources:
         try:
             manifest = _read_source(source, config)
@@ -139,23 +139,23 @@ def _read_sources(config: DataConfig) -> Manifest:
         where = f" The entry {source.name!r} of data.sources takes such keys for itself."
         remarks = [
             dataclasses.replace(each, advice=each.advice + where) if each.outcome == Outcome.QUESTION else each
-            for each in manifest.remarks
+            for each in manifest.findings
             if not (source.part and each.kind == "unread_split_column")
         ]
-        log.extend(dataclasses.replace(manifest, remarks=tuple(remarks)), f"{source.name}: ")
+        log.extend(dataclasses.replace(manifest, findings=tuple(remarks)), f"{source.name}: ")
         manifests.append(manifest)
         if manifest.domains != (ONLY_DOMAIN,):
-            own_domains[folded(source.name)].update(map(folded, manifest.domains))
+            own_domains[normalise_name(source.name)].update(map(normalise_name, manifest.domains))
     log.stop_if_refused()
     parts, owners = [], collections.defaultdict[str, set[str]](set)
     for source, manifest in zip(config.sources, manifests, strict=True):
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
         for group in rows["group"].unique():
-            owners[group].add(folded(source.name))
+            owners[group].add(normalise_name(source.name))
         parts.append(
             rows.assign(
                 path=(prefix + rows["path"]).where(rows["path"] != rows["file"].map(as_urls), rows["path"]),
-                domain=prefix + rows["domain"] if len(own_domains[folded(source.name)]) > 1 else source.name,
+                domain=prefix + rows["domain"] if len(own_domains[normalise_name(source.name)]) > 1 else source.name,
                 group=(prefix + rows["group"]).where(rows["group"] != "", ""),
                 split=source.part or rows["split"],
             )

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pdg_jax.data.manifest import TYPOGRAPHY, folded
+from pdg_jax.data.manifest import TYPOGRAPHY, normalise_name
 
 WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
@@ -38,7 +38,7 @@ def split_name(name: str) -> SplitName | None:
     if not found:
         return None
     rest = " ".join(filter(None, (name[: found.start()], name[found.end() :])))
-    return SplitName(WORDS[found[1].lower()], "" if folded(rest) in FILLERS else rest)
+    return SplitName(WORDS[found[1].lower()], "" if normalise_name(rest) in FILLERS else rest)
 
 
 def split_names(names: Iterable[str]) -> dict[str, SplitName]:
@@ -53,5 +53,5 @@ def split_names(names: Iterable[str]) -> dict[str, SplitName]:
 
 def has_pair(named: dict[str, SplitName]) -> bool:
     """Whether two names differ only in their split. `bullet train` beside `test tube` is no such pair."""
-    distinct = {(found.split, folded(found.rest)) for found in named.values()}
+    distinct = {(found.split, normalise_name(found.rest)) for found in named.values()}
     return len({rest for _, rest in distinct}) < len(distinct)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from pdg_jax.data.manifest import Account, folded
+from pdg_jax.data.manifest import ReaderLog, normalise_name
 from pdg_jax.data.readers.patients import parent_folders
 from pdg_jax.data.readers.sheets import either, keys_for
 from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
@@ -28,15 +28,15 @@ def named_splits(heading: str, cells: Iterable[str]) -> dict[str, str]:
 
 
 def may_be_split(heading: str, first_cells: Iterable[str]) -> bool:
-    return bool(SPLIT_HEADING.fullmatch(folded(heading)) or named_splits(heading, first_cells))
+    return bool(SPLIT_HEADING.fullmatch(normalise_name(heading)) or named_splits(heading, first_cells))
 
 
-def split_column(columns: dict[str, pd.Series], log: Account) -> str:
+def split_column(columns: dict[str, pd.Series], log: ReaderLog) -> str:
     """The heading of the one among these unread columns that is the split. Blank if none is, or if that is in doubt."""
     sure, doubtful, coded = {}, [], []
     for heading, cells in columns.items():
         values = set(cells.unique())
-        named, is_usual = named_splits(heading, values), bool(SPLIT_HEADING.fullmatch(folded(heading)))
+        named, is_usual = named_splits(heading, values), bool(SPLIT_HEADING.fullmatch(normalise_name(heading)))
         splits = set(named.values())
         if any(map(split_name, named)):
             # One such word alone may mean something else, as `valid` does beside `invalid`.
@@ -44,7 +44,7 @@ def split_column(columns: dict[str, pd.Series], log: Account) -> str:
             is_split = len(splits) > 1 or marks_tests or (is_usual and (len(values) > 1 or splits != {"train"}))
         else:
             # `is_valid` may mark usable images, and `test` a positive test.
-            is_split = len(splits) > 1 and bool(re.match(r"i[sn][ _-]?(train|test)", folded(heading)))
+            is_split = len(splits) > 1 and bool(re.match(r"i[sn][ _-]?(train|test)", normalise_name(heading)))
         if is_split:
             sure[heading] = cells.map(named)
         elif len(splits) > 1:
@@ -68,14 +68,14 @@ def split_column(columns: dict[str, pd.Series], log: Account) -> str:
     return ""
 
 
-def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, log: Account) -> dict[str, pd.Series]:
+def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> dict[str, pd.Series]:
     """`split` and `split_folder`, if `paths` lead into folders such as train and test that are no class or domain."""
     folders = parent_folders(paths)
     levels = {folder: folder.split("/") for folder in folders.unique()}
-    taken = {folded(name) for role in ("label", "domain") if role in rows for name in rows[role].unique()}
+    taken = {normalise_name(name) for role in ("label", "domain") if role in rows for name in rows[role].unique()}
     everywhere = set.intersection(*map(set, levels.values()))
     named = split_names(name for each in levels.values() for name in set(each) - everywhere)
-    named = {name: found for name, found in named.items() if folded(name) not in taken}
+    named = {name: found for name, found in named.items() if normalise_name(name) not in taken}
     if not has_pair(named):
         return {}
     # `test_tube` names no split, unless there is a `train_tube`.

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, check_classes, folded, held_out_names, infers_roles
+from pdg_jax.data.manifest import ReaderLog, check_classes, held_out_names, infers_roles, normalise_name
 from pdg_jax.data.readers.bucket_mirror import mirror
 from pdg_jax.data.readers.columns import UnusedColumns, ask_for_domain, named_columns
 from pdg_jax.data.readers.finder import Finder
@@ -48,7 +48,7 @@ def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tu
 
 
 def table_rows(
-    table: Sheet | Shards, finder: Finder, config: DataConfig, log: Account, blank_labels: bool = False
+    table: Sheet | Shards, finder: Finder, config: DataConfig, log: ReaderLog, blank_labels: bool = False
 ) -> pd.DataFrame:
     """With `blank_labels`, an image may have no label, and a blank `data.label_column` says that none has.
 
@@ -112,7 +112,7 @@ def table_rows(
     return rows
 
 
-def _describe_columns(table: Table, headings: dict[str, str], log: Account) -> None:
+def _describe_columns(table: Table, headings: dict[str, str], log: ReaderLog) -> None:
     if table.image_column:
         log.say(f"The images are stored in the column {table.image_column!r}.")
     else:
@@ -129,18 +129,20 @@ def _row_names(cells: pd.Series) -> pd.Series:
     return pd.Series(names, cells.index, dtype=object)
 
 
-def _refuse(path: Path, problem: str, cells: pd.Series, log: Account) -> None:
+def _refuse(path: Path, problem: str, cells: pd.Series, log: ReaderLog) -> None:
     if len(cells):
         log.refuse(f"{path}: {len(cells)} row(s) {problem}:{bullets(_row_names(cells))}")
 
 
-def _with_classes(path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, log: Account) -> pd.DataFrame:
+def _with_classes(
+    path: Path, rows: pd.DataFrame, config: DataConfig, blank_labels: bool, log: ReaderLog
+) -> pd.DataFrame:
     """Applies the label map. A placeholder such as #N/A is a blank, unless the config names it."""
     label_map, labels = parse_map(config.label_map), rows["label"]
     check_classes(labels.nunique())
-    named = {*label_map, *map(folded, [*label_map.values(), *config.classes.split(",")])}
+    named = {*label_map, *map(normalise_name, [*label_map.values(), *config.classes.split(",")])}
     missing = are_placeholders(labels, NO_LABEL) & infers_roles(config)
-    missing &= labels.isin([name for name in labels[missing].unique() if folded(name) not in named])
+    missing &= labels.isin([name for name in labels[missing].unique() if normalise_name(name) not in named])
     placeholders = listing(map(repr, labels[missing].unique()), 4)
     if placeholders:
         log.say(f"The label {placeholders} is read as a blank.")
@@ -164,11 +166,11 @@ def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str])
         return []
     if "," in config.label_column:
         return [name.strip() for name in config.label_column.split(",")]
-    return [name.strip() for name in table.header if name.strip() and folded(name) in label_map]
+    return [name.strip() for name in table.header if name.strip() and normalise_name(name) in label_map]
 
 
 def _from_one_hot(
-    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool, log: Account
+    path: Path, rows: pd.DataFrame, names: list[str], zeros_allowed: bool, empty_allowed: bool, log: ReaderLog
 ) -> pd.Series:
     """A row with no 1 gets a blank label, if it is allowed. Zeros say "none of these", and empty cells say nothing."""
     cells = pd.DataFrame({name: rows[f"is {name}"].str.lower() for name in names})
@@ -185,7 +187,7 @@ def _from_one_hot(
     return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 
 
-def _splits(path: Path, heading: str, cells: pd.Series, log: Account) -> pd.Series:
+def _splits(path: Path, heading: str, cells: pd.Series, log: ReaderLog) -> pd.Series:
     named = named_splits(heading, cells.unique())
     problem = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
     _refuse(path, problem, cells[~cells.isin(list(named))], log)
@@ -194,7 +196,7 @@ def _splits(path: Path, heading: str, cells: pd.Series, log: Account) -> pd.Seri
     return cells.map(lambda cell: named.get(cell, ""))
 
 
-def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConfig, log: Account) -> pd.DataFrame:
+def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConfig, log: ReaderLog) -> pd.DataFrame:
     """Fills in each blank `file`. Rows that have none are refused, or skipped under `data.skip_unreadable`."""
     rows = rows.assign(file=rows.get("file", ""))
     cells = rows["path"][rows["file"] == ""]
@@ -215,20 +217,20 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
     elif config.skip_unreadable:
         note = "row(s) of the table have no image, and are skipped."
         named = _row_names(with_causes(missing))
-        log.remarks += counted(
-            "files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.MENDED, note
+        log.findings += counted(
+            "files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.FIXED, note
         )
     else:
         fix = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
         _refuse(path, f"{absent} ({fix})", with_causes(missing), log)
     problem = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
     _refuse(path, problem, with_causes(counts > 1), log)
-    log.remarks += counted(
+    log.findings += counted(
         "paths_replaced",
         _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),
         f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
         "Paths relative to the table, or to data.image_folder, need no matching.",
-        Outcome.MENDED,
+        Outcome.FIXED,
     )
     if searched := (found["searched"] & ~found["moved"] & ~missing).sum():
         log.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
@@ -243,26 +245,26 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series) -> dict[str, pd
     below = {}
     for folder, label, domain in set(places):
         names = tuple(folder.split("/"))
-        plain = list(map(folded, names))
-        if label and folded(label) in plain:
-            at = plain.index(folded(label))
+        plain = list(map(normalise_name, names))
+        if label and normalise_name(label) in plain:
+            at = plain.index(normalise_name(label))
             name = folder_below(names, {"class": (at, names[at])})
-            below[folder, label, domain] = "" if folded(name) == folded(domain) else name
+            below[folder, label, domain] = "" if normalise_name(name) == normalise_name(domain) else name
     return {"folder": pd.Series([below.get(place, "") for place in places], rows.index)} if any(below.values()) else {}
 
 
-def _without_repeats(path: Path, rows: pd.DataFrame, log: Account) -> pd.DataFrame:
+def _without_repeats(path: Path, rows: pd.DataFrame, log: ReaderLog) -> pd.DataFrame:
     repeated = rows[rows["file"].duplicated(keep=False)]
     for role in ("label", "domain", "group", "split"):
         if role in rows:
-            differs = repeated[role].map(folded).groupby(repeated["file"]).transform("nunique") > 1
+            differs = repeated[role].map(normalise_name).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
             _refuse(path, f"repeat an image with another {role}", cells[differs], log)
-    log.remarks += counted(
+    log.findings += counted(
         "rows_repeated",
         _row_names(rows["path"][rows["file"].duplicated()]),
         f"row(s) of {path} repeat an earlier one, and are left out.",
         "Remove them, or correct their paths if they were meant for other images.",
-        Outcome.MENDED,
+        Outcome.FIXED,
     )
     return rows.drop_duplicates("file")

@@ -11,7 +11,7 @@ from tensorflow_datasets.core import naming, read_only_builder, registered
 
 from pdg_jax.data.findings import counted
 from pdg_jax.data.inventory import cached_tree
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.storage import cache_folder, fingerprint
 
@@ -19,7 +19,7 @@ from pdg_jax.files.storage import cache_folder, fingerprint
 def read_tfds(names: str) -> Manifest:
     """Names are comma-separated. The domain is the `domain` feature, else the config's name, else the split."""
     builders = [_builder(name.strip()) for name in names.split(",")]
-    log = Account()
+    log = ReaderLog()
     rows = pd.concat([_unpacked(builder, len(builders) > 1, log) for builder in builders])
     return Manifest.create(rows, log=log)
 
@@ -46,7 +46,7 @@ def _builder(name: str) -> Any:
     return builder
 
 
-def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
+def _unpacked(builder: Any, by_config: bool, log: ReaderLog) -> pd.DataFrame:
     features = builder.info.features
     image, label = _feature(builder, "image", tfds.features.Image), _feature(builder, "label", tfds.features.ClassLabel)
     stored = sorted((each.name, each.stat().st_mtime_ns) for each in Path(builder.data_dir).iterdir())
@@ -74,7 +74,7 @@ def _unpacked(builder: Any, by_config: bool, log: Account) -> pd.DataFrame:
     log.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
     if "domain" in features or by_config:
         splits = sorted(table["part"].unique())
-        log.remarks += counted(
+        log.findings += counted(
             "splits_pooled",
             splits if len(splits) > 1 else [],
             f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",

@@ -7,7 +7,7 @@ import pytest
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.reading import multi_label_classes, near_spellings, reading_findings
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.data.readers.labels import mapped
 from pdg_jax.data.splits import split_rows
 
@@ -97,7 +97,7 @@ def test_each_key_that_a_question_names_settles_it(keys, columns):
         if key == "label_map":
             answer = {key: tuple(answer[key].split(","))}
             rows = pd.DataFrame(columns)
-            changed = {"label": mapped(rows, answer[key], "", rows["label"], Account())["label"].tolist()}
+            changed = {"label": mapped(rows, answer[key], "", rows["label"], ReaderLog())["label"].tolist()}
         assert all(each.outcome != "question" for each in remarks(keys | answer, **changed).values())
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_remarks
+from pdg_jax.data.checks.decoded import decoding_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import require_answers
 from pdg_jax.data.images import decoding
@@ -76,7 +76,7 @@ def test_each_image_may_be_stretched_alone(tmp_path, keys):
 def test_a_stray_among_8_bit_images_is_stretched_alone_with_a_note(tmp_path, site):
     made = collection(tmp_path, [*[eight_bits(90 * SHAPE)] * 3, grey_png(900 * SHAPE)], [*"aaa", site])
     assert centres(made) == [90, 90, 90, 255]
-    assert [each.note[:24] for each in decoding_remarks(made)] == ["1 image(s) are stretched"]
+    assert [each.note[:24] for each in decoding_findings(made)] == ["1 image(s) are stretched"]
 
 
 def test_16_bit_photos_keep_their_colours_beside_a_dark_one(tmp_path):
@@ -96,10 +96,10 @@ def test_an_image_that_the_range_would_blank_is_refused_with_the_keys(tmp_path, 
 def test_sites_of_two_bit_depths_are_a_question(tmp_path):
     contents, sites = [grey_png(level * SHAPE) for level in (4000, 3900, 16000, 15000)], list("aabb")
     with pytest.raises(UserError, match=r"differ in bit depth.*grey_range=each_image.*grey_range=0,18000"):
-        require_answers(decoding_remarks(collection(tmp_path, contents, sites)))
+        require_answers(decoding_findings(collection(tmp_path, contents, sites)))
     for answer in ("each_image", "0,18000"):
-        require_answers(decoding_remarks(collection(tmp_path, contents, sites, grey_range=answer)))
-    require_answers(decoding_remarks(collection(tmp_path, contents, list("abab"))))
+        require_answers(decoding_findings(collection(tmp_path, contents, sites, grey_range=answer)))
+    require_answers(decoding_findings(collection(tmp_path, contents, list("abab"))))
 
 
 @pytest.mark.parametrize("text", ["4095", "9,1", "0,inf", "each"])

@@ -67,7 +67,7 @@ def test_messidor_2_keeps_its_own_grades_and_shares_a_duplicate_under_either_nam
 def test_an_unknown_source_of_retinas_is_named(tmp_path):
     messidor_tree(tmp_path)
     pictures(tmp_path / "IDRiD", ["0/a.jpg"])
-    assert [(each.kind, each.examples) for each in read(tmp_path, "retinopathy").remarks] == [
+    assert [(each.kind, each.examples) for each in read(tmp_path, "retinopathy").findings] == [
         ("folders_ignored", [["IDRiD"]])
     ]
 

@@ -45,7 +45,7 @@ def read(tmp_path):
 def test_a_unique_file_is_found_below_the_folder(read, tmp_path, cell, file, guessed):
     manifest = read(cell)
     assert manifest.rows["file"].tolist() == [str(tmp_path / file)]
-    assert [each.kind for each in manifest.remarks] == ["paths_replaced"] * guessed
+    assert [each.kind for each in manifest.findings] == ["paths_replaced"] * guessed
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pdg_jax.config import DataConfig, parse_section
-from pdg_jax.data.manifest import folded
+from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.sources import read_manifest
 
@@ -189,12 +189,12 @@ def test_every_layout_and_spelling_gives_the_same_manifest(tmp_path, layout, see
 
     rows = manifest.rows.assign(name=[embedded.read_bytes(file).decode() for file in manifest.rows["file"]])
     roles = [role for role in Image._fields if role not in unknown]
-    expected = [[folded(getattr(each, role)) for role in roles] for each in images]
-    assert rows.sort_values("name")[roles].map(folded).to_numpy().tolist() == expected
+    expected = [[normalise_name(getattr(each, role)) for role in roles] for each in images]
+    assert rows.sort_values("name")[roles].map(normalise_name).to_numpy().tolist() == expected
     for role in roles:
         assert rows[role].nunique() == len({getattr(each, role) for each in images})
     assert rows["path"].is_unique
-    assert {each.kind for each in manifest.remarks} <= {"paths_replaced", "classes_above_splits"}
+    assert {each.kind for each in manifest.findings} <= {"paths_replaced", "classes_above_splits"}
 
     grades = list(dict.fromkeys(each.label for each in images))
     graded = read_manifest(parse_section(DataConfig, keys | {"classes": ",".join(grades)}))

@@ -78,7 +78,7 @@ def test_names_of_splits(name, expected):
 )
 def test_what_each_level_becomes(tmp_path, folders, expected, remarks):
     manifest = read(tmp_path, folders)
-    assert (cells(manifest), [each.kind for each in manifest.remarks]) == (expected, remarks)
+    assert (cells(manifest), [each.kind for each in manifest.findings]) == (expected, remarks)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_levels_can_be_named(tmp_path):
 def test_a_label_map_renames_and_drops_folders(tmp_path):
     manifest = read(tmp_path, "1 2 unsure", label_map=("1.0=ill", "2=ill", "Unsure="))
     assert cells(manifest) == "all:ill: all:ill:"
-    assert [(each.kind, each.count) for each in manifest.remarks] == [("labels_dropped", 1)]
+    assert [(each.kind, each.count) for each in manifest.findings] == [("labels_dropped", 1)]
 
 
 def test_a_file_that_may_be_an_image_is_not_dropped_in_silence(tmp_path, caplog):
@@ -174,7 +174,7 @@ def test_a_file_that_may_be_an_image_is_not_dropped_in_silence(tmp_path, caplog)
         (tmp_path / name).touch()
     manifest = read(tmp_path, "")
     assert len(manifest.rows) == 3
-    assert [each.examples for each in manifest.remarks if each.outcome == "question"] == [[[f"{tmp_path}/x/2.nii.gz"]]]
-    assert all(each.note for each in read(tmp_path, "", skip_unreadable=True).remarks)
+    assert [each.examples for each in manifest.findings if each.outcome == "question"] == [[[f"{tmp_path}/x/2.nii.gz"]]]
+    assert all(each.note for each in read(tmp_path, "", skip_unreadable=True).findings)
     assert len(list(open_source(DataConfig(path=str(tmp_path))).files())) == 3
     assert "2.nii.gz" in caplog.text

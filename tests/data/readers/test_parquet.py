@@ -85,7 +85,7 @@ def test_shards_may_be_named_for_domains(tmp_path):
         ["photo", "train"],
         ["sketch", "train"],
     ]
-    assert [each.kind for each in found.remarks] == ["domains_from_shards"]
+    assert [each.kind for each in found.findings] == ["domains_from_shards"]
 
 
 def test_a_tree_with_a_parquet_file_beside_it_is_still_a_tree(tmp_path):
@@ -93,7 +93,7 @@ def test_a_tree_with_a_parquet_file_beside_it_is_still_a_tree(tmp_path):
     for name in "xy":
         (tmp_path / name).mkdir()
         (tmp_path / name / "1.jpg").touch()
-    assert (read(tmp_path).classes, read(tmp_path).remarks[0].kind) == (("x", "y"), "files_ignored")
+    assert (read(tmp_path).classes, read(tmp_path).findings[0].kind) == (("x", "y"), "files_ignored")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_the_readmes_pacs_is_read_as_hf_download_leaves_it(tmp_path, benchmark):
         (tmp_path / name).write_text("text")
     found = read(tmp_path, benchmark=benchmark)
     assert found.rows[["label", "domain"]].to_numpy().tolist() == [["dog", "photo"], ["elephant", "sketch"]]
-    assert contents(found.rows["file"]) == [b"first", b"second"] and not found.remarks
+    assert contents(found.rows["file"]) == [b"first", b"second"] and not found.findings
 
 
 def test_the_benchmarks_take_their_copies_on_the_hub(tmp_path):

@@ -6,7 +6,7 @@ import pydicom
 import pytest
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account
+from pdg_jax.data.manifest import ReaderLog
 from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.readers.synthetic import shapes_folder
 
@@ -40,7 +40,7 @@ def sizes(rows):
 
 
 def questions(manifest):
-    return [each for each in manifest.remarks if each.outcome == "question"]
+    return [each for each in manifest.findings if each.outcome == "question"]
 
 
 def answers(question):
@@ -53,7 +53,7 @@ def answers(question):
 @pytest.mark.parametrize("heading", ["Patient ID", "subject_id", "PatientID", "MRN", "lesion_id", "slide", "Patient #"])
 def test_a_usual_heading_gives_the_group(tmp_path, name, heading):
     path = table(tmp_path, name=name, **{heading: PATIENTS})
-    assert (read(path).rows["group"].tolist(), read(path).remarks) == (list(map(str, PATIENTS)), ())
+    assert (read(path).rows["group"].tolist(), read(path).findings) == (list(map(str, PATIENTS)), ())
     assert sizes(read(path, group_column="").rows) == sizes(read(path, infer_roles=False).rows) == []
 
 
@@ -147,7 +147,7 @@ def test_patients_never_become_classes_or_domains_in_silence(tmp_path, form, key
 )
 def test_ordinary_names_raise_no_question(tmp_path, form):
     files(tmp_path, "{c}/" + form)
-    assert (sizes(read(tmp_path).rows), read(tmp_path).remarks) == ([], ())
+    assert (sizes(read(tmp_path).rows), read(tmp_path).findings) == ([], ())
 
 
 def test_a_pattern_gives_its_first_group_or_its_whole_match(tmp_path):
@@ -171,8 +171,8 @@ def test_dicom_headers_give_the_group_unless_they_are_anonymised(tmp_path, patie
     inside = rows.assign(image=[(tmp_path / name).read_bytes() for name in rows["path"]]).drop(columns="path")
     inside.to_parquet(tmp_path / ".inside.parquet")
     for found in map(read, (tmp_path, path, tmp_path / ".inside.parquet")):
-        assert (sizes(found.rows), any(each.note for each in found.remarks)) == (expected, noted)
-    assert sizes(open_source(DataConfig(path=str(tmp_path))).groups(Account())) == expected
+        assert (sizes(found.rows), any(each.note for each in found.findings)) == (expected, noted)
+    assert sizes(open_source(DataConfig(path=str(tmp_path))).groups(ReaderLog())) == expected
 
 
 @pytest.mark.parametrize(
@@ -180,11 +180,11 @@ def test_dicom_headers_give_the_group_unless_they_are_anonymised(tmp_path, patie
     [("{i}.png", {"patient_id": PATIENTS, "Hospital": ["north", "south"] * 12}), ("{side}/patient{p}/1.png", {})],
 )
 def test_predict_asks_before_it_pools_two_sites_patients(tmp_path, form, columns):
-    path, log = str(table(tmp_path, form, **columns)), Account()
+    path, log = str(table(tmp_path, form, **columns)), ReaderLog()
     open_source(DataConfig(path=path)).groups(log)
     (question,) = questions(log)
     for keys, count in zip(answers(question), (24, 12), strict=True):
-        log = Account()
+        log = ReaderLog()
         members = open_source(DataConfig(path=path, **keys)).groups(log)
         assert (len(members.drop_duplicates()), questions(log)) == (count, [])
 

@@ -9,7 +9,7 @@ import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.data.readers.sources import open_source, read_manifest
 from pdg_jax.data.splits import named_domains, split_rows
 from pdg_jax.labels import LabelSpace
@@ -55,7 +55,7 @@ def test_each_source_is_a_domain_with_its_own_labels_and_groups(config):
     assert manifest.rows.groupby(["domain", "label"]).size().tolist() == [10] * 4
     assert manifest.rows.iloc[21][["path", "label", "group"]].tolist() == ["south/1", "ill", "south/1"]
     assert "south: The class is the column 'grade'." in manifest.reading
-    assert [each.message[:17] for each in manifest.remarks] == ["south: 1 image(s)"]
+    assert [each.message[:17] for each in manifest.findings] == ["south: 1 image(s)"]
     shared = data_of(config, {"data.label_map": "well=0,ill=1", "data.classes": ""})
     assert read_manifest(shared).rows["label"][:21:10].tolist() == ["0", "1", "0"]
 
@@ -158,4 +158,4 @@ def test_groups_line_up_with_files_when_a_label_map_drops_a_class(tmp_path):
     source = open_source(
         DataConfig(path=str(tmp_path), levels="class/group", label_map=("mole=a", "wart=b", "unsure="))
     )
-    assert source.groups(Account())["group"].tolist() == [each.file.split("/")[-2] for each in source.files()]
+    assert source.groups(ReaderLog())["group"].tolist() == [each.file.split("/")[-2] for each in source.files()]

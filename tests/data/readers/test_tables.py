@@ -140,7 +140,7 @@ def test_a_column_of_ids_as_labels_is_refused(read):
     ],
 )
 def test_an_unread_column_that_looks_like_sites_is_a_question(read, header, keys, asked):
-    assert [each.kind for each in read(CLEAN.replace("domain,group", header), **keys).remarks] == asked
+    assert [each.kind for each in read(CLEAN.replace("domain,group", header), **keys).findings] == asked
 
 
 @pytest.mark.parametrize("cell", ["#N/A", "NaN", "?", "NA", "#VALUE!"])
@@ -156,7 +156,7 @@ def test_a_placeholder_is_a_blank_label_unless_the_config_names_it(read, cell):
 def test_rows_with_no_image_are_skipped_and_counted_on_request(read):
     found = read(CLEAN + "images/d.png,benign,east,\n", skip_unreadable=True)
     assert_clean(found)
-    assert [each.note for each in found.remarks] == ["1 row(s) of the table have no image, and are skipped."]
+    assert [each.note for each in found.findings] == ["1 row(s) of the table have no image, and are skipped."]
     with pytest.raises(UserError, match="image_folder"):
         read("path,label\nd.png,x\n", skip_unreadable=True)
 
@@ -165,7 +165,7 @@ def test_one_refusal_names_every_column_that_the_second_try_needs(read):
     with pytest.raises(UserError, match=r"(?s)3 questions.*path_column=image_id.*label_column=dx.*domain_column=from"):
         read("lesion_id,image_id,dx,from\nL1,a,nv,vienna\nL1,b,nv,vienna\nL2,c,mel,graz\n", target="graz")
     found = read(None, target="graz", path_column="image_id", label_column="dx", domain_column="from")
-    assert (found.rows["group"].tolist(), found.remarks) == (["L1", "L1", "L2"], ())
+    assert (found.rows["group"].tolist(), found.findings) == (["L1", "L1", "L2"], ())
 
 
 def test_one_refusal_names_every_fault_in_the_rows(read):
@@ -268,7 +268,7 @@ def test_the_account_names_each_column_and_what_was_left_out(read):
         "The domain is the column 'Site'.",
     )
     assert found.reading[-2:] == ("No column gives a split.", "Nothing gives a group.")
-    assert [(each.kind, each.examples) for each in found.remarks] == [("rows_repeated", [["row 5: a"]])]
+    assert [(each.kind, each.examples) for each in found.findings] == [("rows_repeated", [["row 5: a"]])]
 
 
 @pytest.mark.parametrize(
@@ -285,7 +285,7 @@ def test_the_account_names_each_column_and_what_was_left_out(read):
 )
 def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cells, expected):
     found = read(f"path,label,{heading}\n" + "".join(map("{},x,{}\n".format, "abc", cells.split())))
-    assert (" ".join(found.rows["split"]).strip(), found.remarks) == (expected, ())
+    assert (" ".join(found.rows["split"]).strip(), found.findings) == (expected, ())
     assert set(read(None, split_column="").rows["split"]) == set(read(None, infer_roles=False).rows["split"]) == {""}
 
 
@@ -297,7 +297,7 @@ def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cell
     ],
 )
 def test_a_split_in_doubt_is_a_question(read, content, heading, expected):
-    (question,) = read(content).remarks
+    (question,) = read(content).findings
     assert question.outcome == "question" and f"data.split_column={heading}" in question.advice
     assert read(None, split_column=heading).rows["split"].tolist() == expected
 

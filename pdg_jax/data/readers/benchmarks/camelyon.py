@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.data.readers.benchmarks.published import differences, subfolder
 from pdg_jax.data.readers.sheets import read_columns
 from pdg_jax.data.readers.source import TableSource
@@ -46,12 +46,12 @@ def camelyon17(root: Path, config: DataConfig) -> Manifest:
             "split": table["split"].map({"0": "train", "1": "validation"}),
         }
     )
-    return _official(rows, Account())
+    return _official(rows, ReaderLog())
 
 
 def camelyon17_parquet(source: TableSource) -> Manifest:
     """The same splits, from a copy with the columns `image`, `label`, `center` and `slide`."""
-    log, source = Account(), source.with_keys(domain_column="center", group_column="slide")
+    log, source = ReaderLog(), source.with_keys(domain_column="center", group_column="slide")
     rows = table_rows(*source.open(), source.config, log)
     rows = rows.assign(domain=rows["domain"].replace(CENTRES), split=rows.get("split", "train"))
     foreign = sorted({*rows["domain"].unique()} - {*CENTRES.values()} | {*rows["label"].unique()} - {*LABELS})
@@ -63,7 +63,7 @@ def camelyon17_parquet(source: TableSource) -> Manifest:
     return _official(rows, log)
 
 
-def _official(rows: pd.DataFrame, log: Account) -> Manifest:
+def _official(rows: pd.DataFrame, log: ReaderLog) -> Manifest:
     """From rows whose domain is the centre's number, and whose group is the slide's."""
     domain = "center_" + rows["domain"]
     in_distribution = rows["split"].map({"train": "train", "validation": "in-distribution validation"})

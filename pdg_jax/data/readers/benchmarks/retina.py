@@ -7,7 +7,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import Account, Manifest
+from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.data.readers.benchmarks import messidor_errata
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
 from pdg_jax.data.readers.folders import Contents, tree_rows
@@ -28,16 +28,16 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     """A folder for each source, holding its owner's files or the authors' `grade/image` tree."""
     root = subfolder(root, "DG_DR_Classification") or root
     folders = {name: subfolder(root, name, FOLDERS.get(name, name)) for name in PUBLISHED}
-    log = Account()
+    log = ReaderLog()
     parts = [_source(name, folder, log).assign(domain=name) for name, folder in folders.items() if folder]
     require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
     others = [each for each in sorted(root.iterdir()) if each.is_dir() and each not in folders.values()]
-    log.remarks += counted(
+    log.findings += counted(
         "folders_ignored",
         [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
         f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
         "To train on other sets too, list them all in data.sources.",
-        Outcome.MENDED,
+        Outcome.FIXED,
     )
     rows = pd.concat(parts, ignore_index=True)
     require(
@@ -61,9 +61,9 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     return Manifest.create(rows[~shared], GRADES, notes, log)
 
 
-def _source(name: str, folder: Path, log: Account) -> pd.DataFrame:
+def _source(name: str, folder: Path, log: ReaderLog) -> pd.DataFrame:
     if any((folder / grade).is_dir() for grade in GRADES):
-        own = Account()
+        own = ReaderLog()
         rows = tree_rows(Contents.of(folder), DataConfig(benchmark="retinopathy", levels="class"), own)
         log.extend(own, f"{name}: ")
         return rows
