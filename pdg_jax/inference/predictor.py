@@ -17,7 +17,7 @@ from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe
 from pdg_jax.data.images.recipes import recipe_of
 from pdg_jax.errors import require
-from pdg_jax.labels import all_numbers
+from pdg_jax.labels import LabelSpace, all_numbers
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.model import ModelSpec, finished_method
@@ -98,6 +98,10 @@ class Predictor:
     @functools.cached_property
     def recipe(self) -> Recipe:
         return recipe_of(DataConfig(**self.data_keys()))
+
+    @property
+    def space(self) -> LabelSpace:
+        return LabelSpace(self.classes, "grades" if self.grades else "classes")
 
     @property
     def ordered(self) -> bool:
