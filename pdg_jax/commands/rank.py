@@ -16,7 +16,7 @@ from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import write_json
 from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.scoring.intervals import interval_of_score
+from pdg_jax.scoring.bootstrap import interval_of_score
 from pdg_jax.scoring.score_tables import SCORES, percent
 from pdg_jax.training.site_probe import SiteProbe, undecided_pairs
 

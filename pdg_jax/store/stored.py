@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pdg_jax.config import RuntimeConfig
-from pdg_jax.data.readers.unlabelled import Unlabelled
+from pdg_jax.data.readers.source import ImageFile
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store.records import BundleRecord, ModelTask, PredictorRecord, RunRecord
 from pdg_jax.store.seen import Seen
@@ -78,6 +78,6 @@ class Stored(abc.ABC):
     def source_summary(self) -> dict[str, Any]:
         """Source validation, to compare a new site with: its scores and sums, and no row for any image."""
 
-    def checking_decoding(self, images: Iterator[Unlabelled]) -> Iterator[Unlabelled]:
+    def checking_decoding(self, images: Iterator[ImageFile]) -> Iterator[ImageFile]:
         """Passes on new images, and warns at the end of any that the model's own decoder would have read otherwise."""
         return first_decoder.warning_of_changed_decoding(images) if self.record.first_decoder else images

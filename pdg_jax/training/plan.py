@@ -14,8 +14,7 @@ from pdg_jax.data.images.augment import flips_of
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import listing, require
-from pdg_jax.inference.predictor import have_order
-from pdg_jax.labels import all_numbers
+from pdg_jax.labels import LabelSpace
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
@@ -126,14 +125,14 @@ def _filled(section: Section, **values: float) -> Section:
 def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
     """`data.positive` in the classes' own spelling, after checking what else needs an order or a positive class."""
     data, positive = settings.data, positive_indices(settings.data.positive, classes)
-    ordered = have_order(classes, bool(data.classes))
+    space = LabelSpace(classes, "grades" if data.classes else "classes")
     advice = f"List {listing(classes, 12)} from the lowest grade, as in --config.data.classes=none,mild,severe"
     require(
-        ordered or settings.train.metric != "kappa",
+        space.has_kappa or settings.train.metric != "kappa",
         f"train.metric=kappa needs the classes' order, which their names do not give. {advice}",
     )
     require(
-        data.classes or all_numbers(classes) or positive or data.group_rule != "worst",
+        space.ordered or positive or data.group_rule != "worst",
         f"data.group_rule=worst needs data.positive, or the classes' order. {advice}",
     )
     return ",".join(classes[index] for index in positive)

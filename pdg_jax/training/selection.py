@@ -9,8 +9,8 @@ from scipy import special
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
+from pdg_jax.data.splits import joined
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.inference.assessment import joined
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.models.arrays import Params
 from pdg_jax.scoring.metrics import Scores, selection_score

@@ -17,7 +17,7 @@ from pdg_jax.data.dataset import DECODER_MARK, Collection
 from pdg_jax.data.images import decoding
 from pdg_jax.data.prepare import Prepared
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.unlabelled import Unlabelled
+from pdg_jax.data.readers.source import ImageFile
 from pdg_jax.errors import UserError, bullets, listing, require
 from pdg_jax.files.progress import with_progress
 from pdg_jax.files.storage import read_json, write_json
@@ -73,10 +73,10 @@ def _changes(files: list[str], prepared: Prepared) -> dict[int, Change]:
     return changes
 
 
-def warning_of_changed_decoding(files: Iterator[Unlabelled]) -> Iterator[Unlabelled]:
+def warning_of_changed_decoding(files: Iterator[ImageFile]) -> Iterator[ImageFile]:
     """Passes on the images that a model of the first release is to classify. Warns at the end."""
 
-    def compared(image: Unlabelled) -> tuple[Unlabelled, bool]:
+    def compared(image: ImageFile) -> tuple[ImageFile, bool]:
         try:
             raw = embedded.read_bytes(image.file)
         except decoding.UnreadableImage:
