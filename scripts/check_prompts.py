@@ -11,17 +11,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from scipy import special
 
 import pdg_jax
 from pdg_jax.data.loader import PlainImages
+from pdg_jax.data.splits import joined
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.inference.assessment import joined, own_dataset
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.prompts import adapt
-from pdg_jax.scoring.metrics import Scores
+from pdg_jax.runs.run_data import own_dataset
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.run import Run
 
 
@@ -55,7 +54,7 @@ def measure(run: Path) -> None:
     if "prompts.gate" in trained.params:
         print(f"  The gate is {trained.params['prompts.gate'][0]:.2f}.")
     for name, logits in outputs.items():
-        scores = Scores(dataset.labels[rows], special.softmax(logits.astype(np.float64), axis=1))
+        scores = PredictionTable.of_logits(logits, predictor.space, labels=dataset.labels[rows])
         print(f"  {metric} with {name}: {100 * scores.block()[metric]:.1f}", flush=True)
 
 

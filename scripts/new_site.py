@@ -13,18 +13,18 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 import pdg_jax
-from pdg_jax.adaptation.fitting import Wishes, fit_site
+from pdg_jax.adaptation.fitting import FitOptions, fit_site
 from pdg_jax.adaptation.reading import site_manifest
-from pdg_jax.adaptation.refits import fit_refit
+from pdg_jax.adaptation.refits import RefitKind, fit_refit
 from pdg_jax.adaptation.site import Site, embed_site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.scoring.metrics import Scores
+from pdg_jax.labels import UNKNOWN
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
 
@@ -37,45 +37,48 @@ def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(labelled), np.flatnonzero(~labelled)
 
 
-def score(labels: np.ndarray, logits: np.ndarray, metric: str) -> float:
-    return 100 * Scores(labels, special.softmax(logits.astype(np.float64), axis=1)).block()[metric]
+def score(images: PredictionTable, metric: str) -> float:
+    """In percent, for the likeliest class."""
+    plain = PredictionTable.of_probabilities(images.probabilities, images.space, labels=images.labels)
+    return 100 * plain.block()[metric]
 
 
-def try_default(trained: TrainedModel, site: Site, wishes: Wishes, rows: np.ndarray, rest: np.ndarray) -> dict:
-    labels = site.images.labels
-    hidden = site.images._replace(labels=np.where(np.isin(np.arange(len(labels)), rows), labels, -1))
-    before = score(labels[rest], site.images.logits[rest], wishes.metric)
+def try_default(trained: TrainedModel, site: Site, options: FitOptions, rows: np.ndarray, rest: np.ndarray) -> dict:
+    labels, scored = site.images.labels, site.images.take(rest)
+    hidden = dataclasses.replace(site.images, labels=np.where(np.isin(np.arange(len(labels)), rows), labels, UNKNOWN))
+    before = score(scored, options.metric)
     try:
-        fitted = fit_site(trained, dataclasses.replace(site, images=hidden), wishes)
+        fitted = fit_site(trained, dataclasses.replace(site, images=hidden), options)
     except pdg_jax.UserError:
         return {"before": before, "after": before, "kept": "refused"}
-    params, calibration = fitted.model.params, fitted.model.calibration
-    logits = site.images.features[rest] @ params["head.kernel"] + params["head.bias"]
-    probabilities = calibration.probabilities(logits)
-    sets = probabilities >= calibration.set_thresholds
+    params = fitted.model.params
+    after = fitted.model.table({"logits": scored.features @ params["head.kernel"] + params["head.bias"]}, scored.rows)
+    sets, block = after.prediction_sets, after.block()
+    assert sets is not None
     found = {
         "before": before,
-        "after": score(labels[rest], logits / calibration.temperature, wishes.metric),
-        "kept": fitted.account["refit"]["kept"],
-        "coverage": 100 * pd.Series(sets[np.arange(len(rest)), labels[rest]]).groupby(labels[rest]).mean().mean(),
+        "after": score(after, options.metric),
+        "kept": fitted.report["refit"]["kept"],
+        "coverage": 100 * pd.Series(sets[np.arange(len(rest)), after.labels]).groupby(after.labels).mean().mean(),
         "set size": sets.sum(1).mean(),
     }
-    if wishes.sensitivity and calibration.threshold is not None:
-        called = calibration.positive_probability(probabilities) >= calibration.threshold
-        is_positive = np.isin(labels[rest], calibration.positive)
-        found |= {"sensitivity": 100 * called[is_positive].mean(), "specificity": 100 * (~called[~is_positive]).mean()}
-    return found
+    rates = ("sensitivity", "specificity") if options.sensitivity else ()
+    return found | {name: 100 * block[name] for name in rates if block.get(name) is not None}
 
 
 def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray, rest: np.ndarray) -> dict:
     """Both refits are kept whatever cross-validation would say, so that each draw learns one prompt and not six."""
-    labels, start = site.images.labels[rest], time.process_time()
+
+    def refitted(kind: RefitKind, images: PredictionTable) -> float:
+        return score(images.take(rest).with_logits(fit_refit(kind, images, rows).logits(images, rest)), metric)
+
+    start = time.process_time()
     model = learner.learn(rows)
     seconds, prompted = time.process_time() - start, learner.embed(model)
     return {
-        "head": score(labels, fit_refit("head", site.images, rows).logits(site.images, rest), metric),
-        "prompt": score(labels, fit_refit("temperature", prompted, rows).logits(prompted, rest), metric),
-        "prompt and head": score(labels, fit_refit("head", prompted, rows).logits(prompted, rest), metric),
+        "head": refitted("head", site.images),
+        "prompt": refitted("temperature", prompted),
+        "prompt and head": refitted("head", prompted),
         "CPU seconds for a prompt": seconds,
     }
 
@@ -83,16 +86,16 @@ def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray
 def measure(run: Path, flags: argparse.Namespace) -> None:
     stored, trained = Run(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
     config = DataConfig(path=stored.settings.data.path, target=stored.settings.data.target)
-    site, _ = embed_site(trained, site_manifest(config, trained.classes, stored.task.data_keys()), config, Seen())
-    wishes = Wishes(stored.settings.train.metric, flags.sensitivity if trained.calibration.positive else None, 0.9)
+    site, _ = embed_site(trained, site_manifest(config, trained.classes, stored.task), config, Seen())
+    options = FitOptions(stored.settings.train.metric, flags.sensitivity if trained.calibration.positive else None, 0.9)
     draws = [draw(site, flags.labels, seed) for seed in range(flags.draws)]
-    table = pd.DataFrame([try_default(trained, site, wishes, *each) for each in draws])
+    table = pd.DataFrame([try_default(trained, site, options, *each) for each in draws])
     table["gain"] = table["after"] - table["before"]
     if flags.site_prompt:
         learner = PromptLearner(trained, site, np.arange(len(site.rows)))
-        table = table.join(pd.DataFrame([try_prompt(learner, site, wishes.metric, *each) for each in draws]))
+        table = table.join(pd.DataFrame([try_prompt(learner, site, options.metric, *each) for each in draws]))
         table["prompt's gain over the head"] = table["prompt and head"] - table["head"]
-    print(f"{run}: {wishes.metric} on {config.target}; kept {dict(collections.Counter(table.pop('kept')))}")
+    print(f"{run}: {options.metric} on {config.target}; kept {dict(collections.Counter(table.pop('kept')))}")
     print(table.agg(["mean", "sem", "count"]).T.round(1).to_string(), flush=True)
 
 

@@ -1,34 +1,81 @@
 """From a model and a site's images to the adapted model, and the content of `site.json`."""
 
-import dataclasses
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from pdg_jax.adaptation.fitting import FitOptions, Fitted, fit_site
-from pdg_jax.adaptation.labelling import table_to_label
-from pdg_jax.adaptation.prevalence import corrected, parse_prevalence, require_correctable
-from pdg_jax.adaptation.reading import caveats, notes_on_site
-from pdg_jax.adaptation.request import Request
-from pdg_jax.adaptation.shift import describe_shift
+from pdg_jax.adaptation.fitting import FEWEST_GROUPS, FitOptions, Fitted, fit_site, require_enough_labels
+from pdg_jax.adaptation.prevalence import SAME, corrected, parse_prevalence, require_correctable
+from pdg_jax.adaptation.reading import caveats
 from pdg_jax.adaptation.site import Site, embed_site
-from pdg_jax.adaptation.source import Source
+from pdg_jax.adaptation.site_prompt import require_promptable
+from pdg_jax.adaptation.source import Source, describe_shift
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.positive import positive_indices
-from pdg_jax.errors import require
-from pdg_jax.inference.results import describe_calibration
+from pdg_jax.data.readers import embedded
+from pdg_jax.data.readers.inherited import MARKED, renamed_classes
+from pdg_jax.data.readers.labels import parse_map
+from pdg_jax.errors import as_urls, listing, require
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import Seen
+from pdg_jax.store.stored import Stored
+
+log = logging.getLogger(__name__)
 
 SCORES_OF_POSITIVES = ("sensitivity", "specificity", "positive_auc")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `adapt` that have these names."""
+
+    sensitivity: float | None
+    coverage: float
+    to_label: int
+    site_prompt: bool
+    prevalence: str | Mapping[str, float] | None
+    recentre: bool
+
+    def __post_init__(self) -> None:
+        for flag, share in (("--sensitivity", self.sensitivity), ("--coverage", self.coverage)):
+            require(share is None or 0 < share < 1, f"{flag} takes a fraction between 0 and 1, as in 0.9, not {share}.")
+        require(self.to_label >= 0, f"--to-label takes a number of images, not {self.to_label}.")
+        require(
+            self.prevalence or not self.recentre,
+            "--recentre does harm unless the prevalence is known. Add --prevalence.",
+        )
+
+    def check(self, trained: TrainedModel, manifest: Manifest, positive: tuple[int, ...]) -> None:
+        """The checks that can be made before any image is read."""
+        rows = manifest.rows[(manifest.rows["label"] != "") & (manifest.rows["split"] != "test")]
+        if self.sensitivity:
+            require(
+                positive,
+                "--sensitivity applies to the positive classes, and none was named. Add --config.data.positive=CLASS, "
+                f"with one or more of {listing(trained.classes)}.",
+            )
+            require(len(rows), "--sensitivity needs labelled images. Without that flag, adapt draws some to label.")
+        if self.prevalence:
+            changes = parse_prevalence(self.prevalence, trained.classes) is not None or self.recentre
+            require(changes, f"--prevalence {SAME} changes nothing without --recentre.")
+            require(rows.empty, "--prevalence is for a site with no labels. A refit learns it from them.")
+        if self.site_prompt:
+            require_promptable(trained, len(rows))
+        if len(rows):
+            groups = rows["group"][rows["group"] != ""].nunique() + int((rows["group"] == "").sum())
+            require_enough_labels(rows["label"].to_numpy(), groups)
 
 
 class Adapted(NamedTuple):
     model: TrainedModel
     # The content of `site.json`.
-    account: dict[str, Any]
+    report: dict[str, Any]
     site: Site
     # None without labels.
     fitted: Fitted | None
@@ -40,21 +87,14 @@ class Adapted(NamedTuple):
 
 
 def adapt_model(
-    trained: TrainedModel,
-    source: Source,
-    manifest: Manifest,
-    config: DataConfig,
-    request: Request,
-    first_release: bool,
-    renamed: set[str],
+    stored: Stored, trained: TrainedModel, source: Source, manifest: Manifest, config: DataConfig, request: Request
 ) -> Adapted:
-    """`renamed` are the classes whose names are also keys of a label map."""
     labelled, summary = (manifest.rows["label"] != "").any(), source.summary
     sensitivity = request.sensitivity or summary.get("sensitivity")
     require(not labelled or sensitivity != 1, "No number of labels guarantees a sensitivity of 1. Give --sensitivity.")
     if request.prevalence:
         require_correctable(source, trained.classes, request.recentre)
-    site, left_out = embed_site(trained, manifest, config, source.seen, first_release)
+    site, left_out = embed_site(trained, manifest, config, source.seen, stored.checking_decoding)
     is_test = (site.rows["split"] == "test").to_numpy()
     require(not is_test.all(), "Only test images are new to the model. To use them, add --config.data.split_column=''.")
     test = site.take(np.flatnonzero(is_test & site.images.known))
@@ -63,7 +103,7 @@ def adapt_model(
     options = FitOptions(summary.get("metric", "accuracy"), sensitivity, request.coverage, request.site_prompt)
     fitted, stated = fit_site(trained, site, options) if labelled else None, None
     # An earlier site's prediction sets have no guarantee here.
-    model = dataclasses.replace(trained, calibration=dataclasses.replace(trained.calibration, set_thresholds=None))
+    model = replace(trained, calibration=replace(trained.calibration, set_thresholds=None))
     if fitted:
         model = fitted.model
     elif request.prevalence:
@@ -71,11 +111,14 @@ def adapt_model(
         model = corrected(model, site, source, shares, request.recentre)
         stated = {"shares": None if shares is None else shares.tolist(), "recentred": request.recentre}
 
+    renamed = renamed_classes(trained.classes, parse_map(config.label_map), parse_map(stored.task.label_map))
     to_label = table_to_label(site, request.to_label, renamed)
     on_test = None
     if len(test.rows):
-        again, _ = embed_site(model, dataclasses.replace(manifest, rows=test.rows), config, Seen())
+        again, _ = embed_site(model, replace(manifest, rows=test.rows), config, Seen())
         on_test = {"before": test.images.scores().block(), "after": again.images.scores().block()}
+    for note in source.notes:
+        log.warning("%s", note)
     report = {
         "classes": list(trained.classes),
         "metric": options.metric,
@@ -83,37 +126,52 @@ def adapt_model(
         "source": summary,
         "shift": describe_shift(site, source),
         "prevalence": stated,
-        **(fitted.account if fitted else {"refit": None}),
+        **(fitted.report if fitted else {"refit": None}),
         "test": on_test,
-        "calibration": describe_calibration(model.calibration, model.predictor),
+        "calibration": model.calibration.describe(model.predictor.space),
         "to_label": 0 if to_label is None else int((to_label["label"] == "").sum()),
         "caveats": caveats(manifest, site, source),
-        "notes": notes_on_site(manifest, source),
+        "notes": [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.findings)],
         "left_out": left_out.to_dict("records"),
     }
     if fitted or stated:
         # The scores on source validation describe the original model, so they are dropped.
-        named = summary.get("named_positive", False)
-        summary = {"metric": options.metric, "sensitivity": sensitivity, "named_positive": named}
+        summary = {"metric": options.metric, "sensitivity": sensitivity, "named_positive": summary["named_positive"]}
     assert site.keys
     seen = source.seen.with_images("site", site.keys.take(site.labelled)) if fitted else source.seen
     return Adapted(model, report, site, fitted, to_label, summary, seen)
 
 
-def known_positive(given: str, trained: TrainedModel, task: dict[str, Any], summary: dict[str, Any]) -> tuple[int, ...]:
+def known_positive(given: str, trained: TrainedModel, task: ModelTask) -> tuple[int, ...]:
     """The positive classes that the user named, now or in training, or that the names imply. Never a guess."""
-    if not given and (task.get("positive") or summary.get("named_positive")):
-        return trained.calibration.positive
-    return positive_indices(given, trained.classes)
+    return trained.calibration.positive if task.positive and not given else positive_indices(given, trained.classes)
 
 
 def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
     """Sets the positive classes. If they change, the old threshold and the scores that depend on them are dropped."""
     summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
     if positive != trained.calibration.positive:
-        calibration = dataclasses.replace(trained.calibration, positive=positive, threshold=None)
-        trained, summary = dataclasses.replace(trained, calibration=calibration), summary | {"sensitivity": None}
+        calibration = replace(trained.calibration, positive=positive, threshold=None)
+        trained, summary = replace(trained, calibration=calibration), summary | {"sensitivity": None}
         for name in ("validation", "validation_intervals", "validation_by_group"):
             if summary.get(name):
                 summary[name] = {key: each for key, each in summary[name].items() if key not in SCORES_OF_POSITIVES}
-    return trained, dataclasses.replace(source, summary=summary)
+    return trained, replace(source, summary=summary)
+
+
+def table_to_label(site: Site, count: int, renamed: Collection[str]) -> pd.DataFrame | None:
+    """Random whole groups with at least `count` blank labels, and then the labelled images, so that none is lost.
+
+    The paths are absolute, so the table may be moved. None if no image is left, or if they lie inside Parquet files.
+    The `renamed` classes, whose names are also codes of a label map, are marked so that none is mapped again.
+    """
+    blank = site.shuffled[~site.images.known[site.shuffled]]
+    # If the groups are large, `count` images may be too few groups for cross-validation.
+    lacking = max(FEWEST_GROUPS - site.counts()["labelled_groups"], 0) if count else 0
+    groups = site.groups[blank]
+    chosen = blank[np.isin(groups, [*groups[:count], *pd.unique(groups)[:lacking]])]
+    rows = site.rows.iloc[np.concatenate([chosen, site.labelled])]
+    if not len(chosen) or (rows["file"].map(embedded.file_on_disk) != rows["file"]).any():
+        return None
+    labels = rows["label"].replace({name: MARKED.format(name) for name in renamed})
+    return pd.DataFrame({"path": rows["file"].map(as_urls), "label": labels, "group": rows["group"]})

@@ -44,12 +44,7 @@ def safe_guarantee(
 ) -> Guarantee:
     """For the images that `members` marks. The threshold is only ever lowered, which cannot weaken the guarantee.
 
-    Args:
-        held_out: Every labelled image's score, out of fold.
-        final: The same from the final model. The threshold also holds for these.
-        members: Whether each image is of the class.
-        groups: Each image's group.
-        share: The share of the class that must reach the threshold.
+    It holds both for the `held_out` scores, which are out of fold, and for the `final` model's.
     """
     found, own = (guarantee(each[members], groups[members], share) for each in (held_out, final))
     if found.threshold is None or own.threshold is None:

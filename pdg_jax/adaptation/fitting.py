@@ -9,8 +9,7 @@ import numpy as np
 
 from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks, score_steps
 from pdg_jax.adaptation.conformal import safe_guarantee
-from pdg_jax.adaptation.rare_classes import rare_classes, synthetic_examples
-from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit
+from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit, rare_classes, synthetic_examples
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.errors import require
@@ -36,13 +35,10 @@ class FitOptions:
     site_prompt: bool = False
 
 
-Wishes = FitOptions  # The name that scripts/new_site.py imports.
-
-
 class Fitted(NamedTuple):
     model: TrainedModel
     # Its entries in `site.json`.
-    account: dict[str, Any]
+    report: dict[str, Any]
     # For `Site.labelled`: the original model's predictions, and the adapted model's out of fold.
     before: PredictionTable
     after: PredictionTable

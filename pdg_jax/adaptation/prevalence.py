@@ -10,7 +10,8 @@ from pdg_jax.adaptation.refits import Refit
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
 from pdg_jax.data.manifest import normalise_name
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.errors import UserError, listing, require
+from pdg_jax.inference.heat_maps import class_number
 from pdg_jax.inference.trained import TrainedModel
 
 # In place of shares: those of source validation.
@@ -23,12 +24,10 @@ def parse_prevalence(stated: str | Mapping[str, float], classes: tuple[str, ...]
     if isinstance(stated, str) and normalise_name(stated) == SAME:
         return None
     pairs = [pair.rpartition("=")[::2] for pair in stated.split(",")] if isinstance(stated, str) else stated.items()
-    known, shares = {normalise_name(name): index for index, name in enumerate(classes)}, np.full(len(classes), np.nan)
+    shares = np.full(len(classes), np.nan)
     for name, share in pairs:
         require(str(name).strip(), f"--prevalence takes each class's share, {EXAMPLE}, or the word {SAME}.")
-        if normalise_name(str(name)) not in known:
-            raise unknown("class in --prevalence", str(name), classes)
-        index = known[normalise_name(str(name))]
+        index = class_number(name, classes, "class in --prevalence")
         require(np.isnan(shares[index]), f"--prevalence names {name} twice.")
         try:
             shares[index] = float(share)
@@ -50,8 +49,8 @@ def require_correctable(source: Source, classes: tuple[str, ...], recentre: bool
         "mean_prediction" in source.summary, f"--prevalence needs the model's predictions on source validation. {fix}"
     )
     if recentre:
-        require(source.sample, f"--recentre needs the features of source validation. {fix}")
-        assert source.sample
+        if not source.sample:
+            raise UserError(f"--recentre needs the features of source validation. {fix}")
         absent = [name for index, name in enumerate(classes) if index not in source.sample.labels]
         require(not absent, f"--recentre needs every class in source validation, which lacks {listing(absent)}.")
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from typing import Any
 
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.source import Source
@@ -11,17 +10,18 @@ from pdg_jax.data.checks.reading import group_findings
 from pdg_jax.data.findings import Finding, Outcome, notes_of, settle
 from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.readers.partly_labelled import read_partly_labelled
+from pdg_jax.data.readers.inherited import read_partly_labelled
 from pdg_jax.data.splits import named_domains
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS
 
 log = logging.getLogger(__name__)
 
 
-def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, Any]) -> Manifest:
-    """The domains that `data.target` names, or all. `task` is the model's."""
-    manifest = read_partly_labelled(config, classes, task)
+def site_manifest(config: DataConfig, classes: tuple[str, ...], task: ModelTask) -> Manifest:
+    """The domains that `data.target` names, or all."""
+    manifest = read_partly_labelled(config, classes, task.data_keys())
     rows, wanted = manifest.rows, named_domains(config.target, manifest, "data.target") or manifest.domains
     rows = rows[rows["domain"].isin(wanted)].reset_index(drop=True)
     labelled_splits, questions = set(rows["split"][rows["label"] != ""]), []
@@ -34,21 +34,21 @@ def site_manifest(config: DataConfig, classes: tuple[str, ...], task: dict[str, 
     manifest = dataclasses.replace(manifest, rows=rows, domains=tuple(wanted))
     for sentence in manifest.reading:
         log.info("%s", sentence)
-    remarks = (*manifest.findings, *group_findings(manifest.rows["group"].unique()), *questions)
-    settle(remarks)
-    return dataclasses.replace(manifest, findings=remarks)
+    findings = (*manifest.findings, *group_findings(manifest.rows["group"].unique()), *questions)
+    settle(findings)
+    return dataclasses.replace(manifest, findings=findings)
 
 
 def with_site_group_rule(
-    trained: TrainedModel, config: DataConfig, task: dict[str, Any], manifest: Manifest
+    trained: TrainedModel, config: DataConfig, task: ModelTask, manifest: Manifest
 ) -> TrainedModel:
     """The rule that the user gives. If the model's was automatic, it becomes "worst" when a group's labels differ."""
     if config.group_rule != "auto":
         return trained.with_group_rule(config.group_rule)
     labelled = dataclasses.replace(manifest, rows=manifest.rows[manifest.rows["label"] != ""])
-    config = dataclasses.replace(config, positive=task["positive"], classes=task.get("classes", ""))
-    had_no_rule = trained.predictor.group_rule == "none" and task["positive"]
-    if task.get("group_rule", "auto") == "auto" and (had_no_rule or group_rule(config, labelled) == "worst"):
+    config = dataclasses.replace(config, positive=task.positive, classes=task.classes)
+    had_no_rule = trained.predictor.group_rule == "none" and task.positive
+    if task.group_rule == "auto" and (had_no_rule or group_rule(config, labelled) == "worst"):
         log.info("Some groups have images that differ in label, so each group counts as its worst image.")
         return trained.with_group_rule("worst")
     return trained
@@ -71,9 +71,3 @@ def caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
     elif source.seen.complete and not source.seen.knows_groups:
         found.append(NO_PATIENTS)
     return found
-
-
-def notes_on_site(manifest: Manifest, source: Source) -> list[str]:
-    for note in source.notes:
-        log.warning("%s", note)
-    return [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.findings)]

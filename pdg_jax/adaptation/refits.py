@@ -1,16 +1,20 @@
 """New logits from a frozen model's logits l and features z: scale * l + z @ kernel + bias.
 
 Each refit minimises the summed cross-entropy plus a penalty that pulls it towards the original model.
+
+A class that the site's labels lack or barely have gets synthetic examples, so that a refit still predicts it. Each is
+a labelled image's features, moved towards the rare class until the original model predicts that class. So it has the
+site's appearance, and the class as the model learned it.
 """
 
-import dataclasses
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring.heads import Regression
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import PredictionTable
@@ -31,12 +35,12 @@ MOST_FITTED = 10_000
 REFIT = {"maxiter": 200, "ftol": 1e-7}
 # A refit must predict a rare class for at least this share of its synthetic examples.
 SYNTHETIC_RECALL = 0.95
-
-
-def Embedded(logits: np.ndarray, features: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> PredictionTable:
-    """The name by which tests/commands/test_adapt.py builds a table."""
-    space = LabelSpace.numbered(logits.shape[1])
-    return PredictionTable.of_logits(logits, space, features=features, labels=labels, groups=groups)
+# A class is rare if it is labelled in fewer groups than this.
+FEWEST_OF_A_CLASS = 5
+# In all and for one class, from each of the two estimates of the class means.
+MOST_SYNTHETIC, MOST_FOR_A_CLASS = 1000, 100
+# Multiples of the distance between two classes. An example moves by the first at which its new class is predicted.
+STRIDES = np.array([1, 1.25, 1.5, 2, 3, 5, 10])
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Refit:
             "head.bias": bias + temperature * self.bias,
         }
         params = trained.params | {name: each.astype(np.float32) for name, each in head.items()}
-        return dataclasses.replace(trained, params=params)
+        return replace(trained, params=params)
 
 
 def fit_refit(
@@ -84,7 +88,7 @@ def _with_raised_bias(refit: Refit, synthetic: PredictionTable) -> Refit:
     shortfalls = np.delete(logits, rare, 1).max(1, initial=-np.inf) - logits[rows, labels]
     raised = np.zeros(logits.shape[1])
     raised[rare] = [np.quantile(shortfalls[labels == each].clip(0), SYNTHETIC_RECALL) for each in rare]
-    return dataclasses.replace(refit, bias=refit.bias + raised)
+    return replace(refit, bias=refit.bias + raised)
 
 
 def _fit(kind: RefitKind, images: PredictionTable, counts: np.ndarray, repeats: float) -> Refit:
@@ -101,3 +105,46 @@ def _fit(kind: RefitKind, images: PredictionTable, counts: np.ndarray, repeats: 
     scale, weights = regression.on_top_of(images.logits.astype(np.float64), (1, 1) if kind == "bias" else SCALES)
     kernel = basis @ weights[:-1]
     return Refit(scale, BIAS_DEVIATION * weights[-1] - mean @ kernel, kernel if kind == "head" else None)
+
+
+def rare_classes(labelled: PredictionTable) -> np.ndarray:
+    labels = np.unique(np.column_stack([labelled.labels, labelled.groups]), axis=0)[:, 0]
+    return np.flatnonzero(np.bincount(labels, minlength=len(labelled.space)) < FEWEST_OF_A_CLASS)
+
+
+def synthetic_examples(trained: TrainedModel, labelled: PredictionTable, classes: np.ndarray) -> PredictionTable:
+    """Each has the group of the image that it was made from, and so stays in that image's fold."""
+    kernel, parts = trained.params["head.kernel"] / trained.calibration.temperature, []
+    estimates = _class_means(trained, labelled.take(sample(np.arange(len(labelled)), MOST_FITTED)))
+    most = min(max(MOST_SYNTHETIC // len(classes), 2), MOST_FOR_A_CLASS)
+    for means, label in itertools.product(estimates, classes):
+        bases = labelled.take(sample(np.flatnonzero(labelled.labels != label), most))
+        moves = means[label] - means[bases.labels]
+        logits = bases.logits + STRIDES[:, None, None] * (moves @ kernel)
+        predicted = np.array([bases.space.decide(each) == label for each in logits])
+        first = predicted.argmax(0)
+        moved = replace(
+            bases, features=bases.features + STRIDES[first, None] * moves, labels=np.full(len(bases), label)
+        )
+        parts.append(moved.with_logits(logits[first, np.arange(len(bases))]).take(np.flatnonzero(predicted.any(0))))
+    return PredictionTable.concatenate(parts)
+
+
+def _class_means(trained: TrainedModel, images: PredictionTable) -> Iterator[np.ndarray]:
+    """Two estimates of each class's mean feature at the site, up to an offset. A refit must suit both."""
+    calibration, features = trained.calibration, images.features.astype(np.float64)
+    logits = images.logits - images.logits.mean(1, keepdims=True)
+    # The direction in which the site's features covary with the class's logit.
+    at_site = (logits - logits.mean(0)).T @ features / len(features) / np.maximum(logits.std(0), 1e-12)[:, None]
+    whitening, centres = calibration.whitening, calibration.centres
+    if whitening is not None and centres is not None and len(centres) == logits.shape[1]:
+        in_training = np.linalg.solve(whitening.T.astype(np.float64), centres.T).T
+        in_training *= np.linalg.norm(features, axis=1).mean()
+    else:
+        # The class means were not stored, but the head's weights point towards them.
+        kernel = trained.params["head.kernel"].T / calibration.temperature
+        in_training = kernel * np.ptp(logits, axis=1).mean() / max((kernel**2).sum(1).mean(), 1e-12)
+    for means in (at_site, in_training):
+        # Classes lie closer together at a new site. The labelled ones show by how much.
+        expected = means[images.labels] - means[images.labels].mean(0)
+        yield means * np.clip((expected * features).sum() / max((expected**2).sum(), 1e-12), 0.25, 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,11 @@ from pdg_jax.data.identity import ImageKeys, copy_sets, linked_rows, numbered, p
 from pdg_jax.data.leaks import Side, leaked_rows
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.near_copies import HASH_BYTES, picture_hash
-from pdg_jax.data.readers.unlabelled import Unlabelled
+from pdg_jax.data.readers.source import ImageFile
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.progress import with_progress
 from pdg_jax.inference.image_files import Loaded, loaded_images
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.labels import LabelSpace
-from pdg_jax.runs.run_data import warning_of_changed_decoding
 from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.seen import Seen
 
@@ -36,19 +34,22 @@ LEAKED_TEST = "of the test split that share a patient or a picture with the rest
 # The longer side of the picture by which near copies are recognised.
 HASHED_SIDE = 256
 
+Files = Iterator[ImageFile]
+
 
 @dataclass(frozen=True)
 class Site:
-    """`rows` are those of the manifest that are in use, and the arrays have an entry for each."""
-
-    rows: pd.DataFrame
-    # The features are in half precision, and the groups are numbered from 0 in a random order.
+    # With the manifest's rows, features in half precision, and groups numbered from 0 in a random order.
     images: PredictionTable
     # These serve as random numbers, so that no result depends on the order of the rows.
     file_hashes: np.ndarray
     # The adapter's weight for each source domain, averaged over the site.
     domain_weights: np.ndarray | None = None
     keys: ImageKeys | None = None
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        return self.images.rows
 
     @property
     def groups(self) -> np.ndarray:
@@ -66,7 +67,7 @@ class Site:
     def take(self, rows: np.ndarray) -> "Site":
         images, hashes, keys = self.images.take(rows), self.file_hashes[rows], self.keys and self.keys.take(rows)
         images = dataclasses.replace(images, groups=shuffled_groups(images.groups, hashes))
-        return Site(self.rows.iloc[rows].reset_index(drop=True), images, hashes, self.domain_weights, keys)
+        return Site(images, hashes, self.domain_weights, keys)
 
     def counts(self) -> dict[str, int]:
         return {
@@ -84,23 +85,20 @@ def shuffled_groups(groups: np.ndarray, file_hashes: np.ndarray) -> np.ndarray:
     return np.unique(lowest.byteswap(), return_inverse=True)[1]
 
 
-def _files(rows: pd.DataFrame) -> Iterator[Unlabelled]:
-    return map(Unlabelled, rows["path"], rows["file"])
-
-
 def read_again(trained: TrainedModel, site: Site, rows: np.ndarray) -> np.ndarray:
     """The pixels of a few of the site's images."""
-    images = list(loaded_images(trained, _files(site.rows.iloc[rows])))
+    images = list(loaded_images(trained, map(ImageFile, site.rows["path"].iloc[rows], site.rows["file"].iloc[rows])))
     gone = [f"{image.path} {image.error}" for image in images if image.error]
     require(not gone, f"The site's files changed while they were being read:{bullets(gone)}")
     return np.array([image.pixels for image in images])
 
 
 def embed_site(
-    trained: TrainedModel, manifest: Manifest, config: DataConfig, seen: Seen, first_release: bool = False
+    trained: TrainedModel, manifest: Manifest, config: DataConfig, seen: Seen, checking: Callable[[Files], Files] = iter
 ) -> tuple[Site, pd.DataFrame]:
     """The images that are new to the model; and the `path`, `reason` and `kind` of each that is left out."""
-    site, unreadable = _embed_readable(trained, manifest, config, first_release)
+    files = checking(map(ImageFile, manifest.rows["path"], manifest.rows["file"]))
+    site, unreadable = _embed_readable(trained, manifest, config, files)
     assert site.keys
     known = seen.reasons(site.keys, site.groups)
     require_answers(known.questions)
@@ -131,33 +129,32 @@ def _listed(left_out: pd.DataFrame) -> str:
 
 
 def _embed_readable(
-    trained: TrainedModel, manifest: Manifest, config: DataConfig, first_release: bool
+    trained: TrainedModel, manifest: Manifest, config: DataConfig, files: Files
 ) -> tuple[Site, pd.DataFrame]:
     most, task = len(manifest.rows), trained.predictor.spec.task
     logits, features = np.empty((most, task.classes), np.float32), np.empty((most, task.width), np.float16)
     digests, pictures = np.empty(most, "S16"), np.zeros((most, HASH_BYTES), np.uint8)
     distances, weights = np.empty(most, np.float32), np.zeros(task.domains)
-    space = LabelSpace(trained.classes, "grades" if trained.predictor.grades else "classes")
     calibration, errors = trained.calibration, dict[int, str]()
 
-    def readable(item: tuple[int, Loaded]) -> bool:
-        row, image = item
-        if image.error:
-            errors[row] = image.error
-        return not image.error
+    def readable(images: Iterator[Loaded]) -> Iterator[Loaded]:
+        for row, image in enumerate(images):
+            if image.error:
+                errors[row] = image.error
+            else:
+                yield image
 
-    files = warning_of_changed_decoding(_files(manifest.rows)) if first_release else _files(manifest.rows)
     # Synthetic images are all distinct, however alike they look.
     side = HASHED_SIDE if config.near_copies and not config.path.startswith("synthetic:") else 0
     loaded, count = with_progress(loaded_images(trained, files, side), "Embedding the site", most), 0
-    for batch, outputs in trained.in_batches(filter(readable, enumerate(loaded)), lambda each: each[1].pixels):
-        found = PredictionTable.of_outputs(space, calibration, **outputs._asdict())
+    for batch, outputs in trained.in_batches(readable(loaded), lambda image: image.pixels):
+        found = trained.table(outputs)
         place = slice(count, count + len(batch))
         logits[place] = outputs.logits / calibration.temperature
         features[place] = np.clip(outputs.features, -6e4, 6e4)
-        digests[place] = [image.digest for _, image in batch]
+        digests[place] = [image.digest for image in batch]
         if side:
-            pictures[place] = [picture_hash(image.preview) for _, image in batch if image.preview]
+            pictures[place] = [picture_hash(image.preview) for image in batch if image.preview]
         distances[place] = np.nan if found.distances is None else found.distances
         if found.domain_weights is not None:
             weights += found.domain_weights.sum(0)
@@ -169,13 +166,9 @@ def _embed_readable(
     keys = ImageKeys.of(rows, digests[:count], pictures[:count], manifest.sources, config.group_scope)
     patients = patient_ids(dataclasses.replace(manifest, rows=rows), config.group_scope)
     groups = shuffled_groups(linked_rows(numbered(patients, ""), copy_sets(keys)), keys.files)
-    images = PredictionTable.of_logits(
-        logits[:count],
-        space,
-        calibration,
-        labels=space.encode(rows["label"]).values,
-        groups=groups,
-        features=features[:count],
-        distances=None if calibration.centres is None else distances[:count],
-    )
-    return Site(rows, images, keys.files, weights / count if weights.any() else None, keys), unreadable
+    arrays: Any = {
+        "features": features[:count],
+        "distances": None if calibration.centres is None else distances[:count],
+    }
+    images = PredictionTable.of_logits(logits[:count], found.space, calibration, rows, groups=groups, **arrays)
+    return Site(images, keys.files, weights / count if weights.any() else None, keys), unreadable

@@ -10,12 +10,10 @@ from jax import Array
 
 from pdg_jax.adaptation.refits import fit_refit
 from pdg_jax.adaptation.site import Site, read_again
-from pdg_jax.config import AUTO
 from pdg_jax.errors import UserError, require
 from pdg_jax.inference.predictor import VIEWS
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
-from pdg_jax.methods.prompts.fastprompt import FastPrompt
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
@@ -68,8 +66,7 @@ class PromptLearner:
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
         self.finish, self.gradient = trained.layout.jit(finish), trained.layout.jit(jax.grad(loss))
-        self.images, self.labels = site.images.take(rows), site.images.labels[rows]
-        self.batch_size = trained.layout.round_up(BATCH_SIZE)
+        self.images, self.batch_size = site.images.take(rows), trained.layout.round_up(BATCH_SIZE)
         batches = self.model.in_batches(read_again(trained, site, rows), lambda pixels: pixels, enter)
         self.tokens = np.concatenate([tokens for _, tokens in batches])
         self.initial = _typical_tokens(self.tokens[:, 0], method.prompt_length) if prompt is None else prompt
@@ -102,7 +99,7 @@ class PromptLearner:
         prompt, state, update = self.initial, optimiser.init(self.initial), jax.jit(optimiser.update)
         for batch in order:
             views = rng.integers(self.tokens.shape[1], size=len(batch))
-            rows = self.model.layout.put_rows((self.tokens[batch, views], self.labels[batch]))
+            rows = self.model.layout.put_rows((self.tokens[batch, views], self.images.labels[batch]))
             gradient = self.gradient(prompt, self.model.placed, *rows, refit.scale, refit.bias)
             change, state = update(np.asarray(gradient), state)
             prompt = prompt + np.asarray(change)
@@ -119,13 +116,10 @@ def _initial_prompt(trained: TrainedModel, site: Site) -> tuple[SitePrompt, np.n
     assert isinstance(architecture, Architecture)
     if isinstance(method, SitePrompt):
         return method, trained.params[method.PARAMETER]
-    if "prompts.tokens" not in trained.params or "prompts.gate" in trained.params:
+    if not method.has_domain_prompts or "prompts.gate" in trained.params:
         return SitePrompt(prompt_width=architecture.width, entry_block=2 * architecture.depth // 3), None
-    prompts, entry = trained.params["prompts.tokens"], 0
-    if isinstance(method, FastPrompt):
-        entry = architecture.depth // 3 if method.entry_block == AUTO else method.entry_block
-    mean = np.average(prompts, axis=0, weights=site.domain_weights).astype(np.float32)
-    return SitePrompt(len(mean), architecture.width, entry), mean[None]
+    mean = np.average(trained.params["prompts.tokens"], axis=0, weights=site.domain_weights).astype(np.float32)
+    return SitePrompt(len(mean), architecture.width, method.prompt_entry(architecture.depth)), mean[None]
 
 
 def _typical_tokens(tokens: np.ndarray, count: int) -> np.ndarray:

@@ -1,33 +1,31 @@
-"""What is known of the data that a model came from. A run knows more than a bundle."""
+"""What is known of a model's source data, and how a site differs from them. A run knows more than a bundle."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
 
+from pdg_jax.adaptation.site import Site
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError, brief
-from pdg_jax.inference.answers import group_numbers
-from pdg_jax.inference.assessment import joined, own_dataset
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.runs.run_data import own_dataset
+from pdg_jax.scoring.calibration import FAMILIAR_SHARE
+from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
+from pdg_jax.scoring.heads import Examples
+from pdg_jax.scoring.pooling import group_numbers
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.store.bundle import Bundle
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
 
-SITE = "site.json"
 # This many validation images are embedded, or this many for each class if that is more.
 MOST_EMBEDDED, FOR_EACH_CLASS = 500, 10
-
-
-class SourceSample(NamedTuple):
-    """Some of source validation."""
-
-    features: np.ndarray
-    labels: np.ndarray
-    domains: np.ndarray
-    groups: np.ndarray
+MOST_COMPARED, FEWEST_GROUPS, MOST_DOMAINS = 500, 10, 8
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,9 @@ class Source:
     # As `Stored.source_summary` gives it. It may be empty.
     summary: dict[str, Any]
     seen: Seen
-    sample: SourceSample | None = None
-    # What is lacking, and the fix.
+    # Some of source validation.
+    sample: Examples | None = None
+    # What is missing, and the fix.
     notes: list[str] = field(default_factory=list)
 
 
@@ -59,8 +58,52 @@ def source_of(stored: Run | Bundle, trained: TrainedModel) -> Source:
     return Source(stored.source_summary(), seen, embedded, notes)
 
 
-def _embed(trained: TrainedModel, dataset: Dataset) -> SourceSample:
+def _embed(trained: TrainedModel, dataset: Dataset) -> Examples:
     rows = sample(joined(dataset.parts.validation), max(MOST_EMBEDDED, FOR_EACH_CLASS * len(trained.classes)))
     listed = dataset.manifest.rows.iloc[rows]
     features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
-    return SourceSample(features, dataset.labels[rows], pd.factorize(listed["domain"])[0], group_numbers(listed))
+    return Examples(features, dataset.labels[rows], pd.factorize(listed["domain"])[0], group_numbers(listed))
+
+
+def describe_shift(site: Site, source: Source) -> dict[str, Any]:
+    """Each measure comes with the source's own value. What cannot be measured is None."""
+    shares = np.bincount(site.images.predictions, minlength=len(site.images.space)) / len(site.images)
+    unfamiliar = None
+    if (flagged := site.images.unfamiliar) is not None:
+        at_source = (source.summary.get("validation") or {}).get("unfamiliar") or 1 - FAMILIAR_SHARE
+        unfamiliar = {"site": float(flagged.mean()), "source": at_source}
+    return {
+        "unfamiliar": unfamiliar,
+        "predicted_shares": {"site": shares.tolist(), "source": source.summary.get("predicted_shares")},
+        "separability": _separabilities(site, source.sample) if source.sample else None,
+    }
+
+
+def _separabilities(site: Site, source: Examples) -> dict[str, float | None]:
+    rows = sample(site.shuffled, MOST_COMPARED)
+    features = np.concatenate([source.features, site.images.features[rows]])
+    groups = np.concatenate([source.groups, source.groups.max() + 1 + site.groups[rows]])
+    in_first_half = np.random.default_rng(0).permutation(source.groups.max() + 1)[source.groups] % 2 == 0
+    domains = np.unique(source.domains)[:MOST_DOMAINS]
+    by_domain = [separability(source.features, source.domains == each, source.groups) for each in domains]
+    measured = [each for each in by_domain if each is not None]
+    return {
+        "site": separability(features, np.arange(len(features)) >= len(source.features), groups),
+        "source_halves": separability(source.features, in_first_half, source.groups),
+        "source_domains": float(np.mean(measured)) if measured else None,
+    }
+
+
+def separability(features: np.ndarray, sides: np.ndarray, groups: np.ndarray) -> float | None:
+    """The ROC-AUC, out of fold, of a ridge regression that separates two sets of images. Chance is 0.5."""
+    if min(len(np.unique(groups[side])) for side in (sides, ~sides)) < FEWEST_GROUPS:
+        return None
+    centred = features.astype(np.float64) - features.mean(0, dtype=np.float64)
+    centred /= max(np.sqrt(centred.var(0).sum()), 1e-12)
+
+    def predict(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        # The intercept is left out: it varies with each fold's class balance, and would distort the ranks.
+        return centred[held_out] @ Ridge().fit(centred[fitted], sides[fitted]).coef_
+
+    folds = draw_folds(rarest_class_strata(sides.astype(int), groups), groups)
+    return float(roc_auc_score(sides, out_of_fold(predict, folds)))

@@ -2,22 +2,18 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from pdg_jax.adaptation.adapting import Adapted, adapt_model, known_positive, with_positive
+from pdg_jax.adaptation.adapting import Adapted, Request, adapt_model, known_positive, with_positive
 from pdg_jax.adaptation.reading import site_manifest, with_site_group_rule
-from pdg_jax.adaptation.request import Request
-from pdg_jax.adaptation.source import SITE, source_of
+from pdg_jax.adaptation.source import source_of
 from pdg_jax.config import FLOAT32, DataConfig
-from pdg_jax.data.readers.inherited import renamed_classes
-from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
 from pdg_jax.deploy.card import model_card, site_card
 from pdg_jax.devices.hardware import choose_kernels, enable_compilation_cache
@@ -27,13 +23,13 @@ from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import make_private, write_json
 from pdg_jax.inference.assessment import open_model
-from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.store.opening import open_stored
 from pdg_jax.store.records import ModelTask
+from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +57,7 @@ def adapt(
         workdir: A finished run's folder, a bundle, or an earlier `out`. It is left as it is.
         data: The site's images, as a folder or a table. A row with a blank label is an unlabelled image.
         out: A new or empty folder. It is made private, and gets `site.json`, `report.html`, a table of images to label,
-            and `bundle/`, which alone is safe to hand over. It serves wherever a bundle does.
+            and `bundle/`, which alone is safe to hand over. It can be used wherever a bundle can.
         sensitivity: The share of positive images that the threshold must catch. By default `train.sensitivity`.
         coverage: The share of each class's images whose prediction set must hold that class.
         to_label: How many more images to draw for labelling.
@@ -72,7 +68,7 @@ def adapt(
             `data.positive`; and `runtime.*` keys.
 
     Returns:
-        The content of `site.json`. Its `summary` says it in sentences.
+        The content of `site.json`. Its `summary` is the same in sentences.
 
     Example:
         >>> import pdg_jax
@@ -90,7 +86,7 @@ def adapt(
     )
     request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
-    # The model answers in float32, as the new bundle will.
+    # The model predicts in float32, as the new bundle will.
     config, runtime = reading_settings(DataConfig(path=os.fspath(data)), FLOAT32, keys)
 
     enable_compilation_cache()
@@ -100,56 +96,47 @@ def adapt(
         "This bundle's method has its own `predict`, and a bundle's code is never imported. "
         "Adapt the run that it was exported from.",
     )
-    task = stored.task.data_keys()
-    indices = known_positive(positive, trained, task, {})
-    task["positive"] = ",".join(trained.classes[index] for index in indices)
+    indices = known_positive(positive, trained, stored.task)
+    task = replace(stored.task, positive=",".join(trained.classes[index] for index in indices))
     if config.group_scope == "auto":
-        config = dataclasses.replace(config, group_scope=task.get("group_scope", "auto"))
+        config = dataclasses.replace(config, group_scope=task.data_keys()["group_scope"])
     manifest = site_manifest(dataclasses.replace(config, target=target), trained.classes, task)
     trained = with_site_group_rule(trained, config, task, manifest)
-    task |= {} if config.group_rule == "auto" else {"group_rule": config.group_rule}
     request.check(trained, manifest, indices)
-    source = source_of(stored, trained)
-    trained, source = with_positive(trained, source, indices)
-    renamed = renamed_classes(trained.classes, *map(parse_map, (config.label_map, task.get("label_map", ()))))
-    adapted = adapt_model(trained, source, manifest, config, request, stored.record.first_decoder, renamed)
+    trained, source = with_positive(trained, source_of(stored, trained), indices)
+    adapted = adapt_model(stored, trained, source, manifest, config, request)
 
-    answers = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
-    again = ["--workdir", os.fspath(workdir), *answers]
-    account = adapted.account
-    account["verdict"] = site_verdict(account, stored.verdict)
-    findings = site_summary(account)
-    account["summary"] = [*filter(None, [account["verdict"]]), *findings, *next_steps(account, again, Path(out))]
+    flags = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
+    report, again = adapted.report, ["--workdir", os.fspath(workdir), *flags]
+    report["verdict"] = site_verdict(report, stored.verdict)
+    report["summary"] = [
+        *filter(None, [report["verdict"]]),
+        *site_summary(report),
+        *next_steps(report, again, Path(out)),
+    ]
     sensitivity = (sensitivity or source.summary.get("sensitivity")) if indices else None
-    adapted_task = replace(stored.task, **task, sensitivity=sensitivity or 0.0)
-    _write(destination, adapted, trained, findings, functools.partial(model_card, stored), adapted_task)
+    rule = task.group_rule if config.group_rule == "auto" else config.group_rule
+    _write(destination, adapted, stored, replace(task, sensitivity=sensitivity or 0.0, group_rule=rule))
     log.info("Wrote %s. Open its report.html. Only its %s/ is safe to hand over.", out, SITE_BUNDLE)
-    return account
+    return report
 
 
-def _write(
-    destination: Path,
-    adapted: Adapted,
-    as_it_came: TrainedModel,
-    findings: list[str],
-    old_card: Callable[[bool], str],
-    task: ModelTask,
-) -> None:
-    model, account = adapted.model, adapted.account
-    sections = site_sections(account, adapted.site, as_it_came, adapted.fitted)
+def _write(destination: Path, adapted: Adapted, original: Stored, task: ModelTask) -> None:
+    model, report, sections = adapted.model, adapted.report, site_sections(adapted)
 
     def card(has_onnx: bool) -> str:
-        return site_card(account["verdict"], findings, assumptions(account), site_tables(account), old_card(has_onnx))
+        earlier = model_card(original, has_onnx)
+        return site_card(report["verdict"], site_summary(report), assumptions(report), site_tables(report), earlier)
 
     kernels = choose_kernels(FLOAT32, model.layout, model.predictor.architecture)
     in_float32 = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
     with filling(destination) as folder:
-        write_json(folder / SITE, account)
-        write_report(folder, f"Report on {destination.name}", sections, account["summary"])
+        write_json(folder / "site.json", report)
+        write_report(folder, f"Report on {destination.name}", sections, report["summary"])
         if adapted.to_label is not None:
             write_csv(folder / TO_LABEL, adapted.to_label)
         # Each file too, since the folder may be a mount, whose mode only its owner can change.
         for path in (*folder.iterdir(), destination):
             with contextlib.suppress(PermissionError):
                 make_private(path)
-        write_bundle(folder / SITE_BUNDLE, in_float32, card, adapted.seen, adapted.source, task, account["verdict"])
+        write_bundle(folder / SITE_BUNDLE, in_float32, card, adapted.seen, adapted.source, task, report["verdict"])

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from msgspec.structs import replace
 
 from pdg_jax.config import DataConfig
@@ -16,17 +15,16 @@ from pdg_jax.data.checks.reading import group_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
 from pdg_jax.data.group_rule import group_rule, rule_findings
-from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.readers.inherited import with_task
-from pdg_jax.data.readers.sources import anchored, read_manifest
-from pdg_jax.data.splits import joined, scored_parts
+from pdg_jax.data.readers.sources import anchored, open_source
+from pdg_jax.data.splits import scored_parts
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import UserError, listing
 from pdg_jax.files.arguments import in_buckets, read, written_file
 from pdg_jax.files.paths import check_path, json_with, local_path, output_file
 from pdg_jax.files.storage import write_json
-from pdg_jax.inference.assessment import open_model, outputs_on, results_of, scored
+from pdg_jax.inference.assessment import Parts, open_model, predictions_on, results_of
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.run_data import own_dataset, reading_of
@@ -35,8 +33,6 @@ from pdg_jax.store.opening import open_stored
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import CANNOT_TELL, Seen
-
-Parts = dict[str, np.ndarray]
 
 
 @in_buckets(workdir=read, out=written_file)
@@ -77,11 +73,9 @@ def evaluate(
     config, runtime = reading_settings(own, run.runtime, overrides or {})
     join_cluster(runtime)
     enable_compilation_cache()
-    trained = open_model(run, runtime)
+    trained = open_model(run, runtime).with_group_rule(config.group_rule)
     if data:
         trained = trained.with_decoding(config)
-    if config.group_rule != "auto":
-        trained = trained.with_group_rule(config.group_rule)
     results = (_on_other_data if data else _on_own_data)(run, trained, anchored(config)).to_json()
     if file and jax.process_index() == 0:
         write_json(file, results)
@@ -95,28 +89,21 @@ def _is_evaluation(file: Path) -> bool:
 
 def _on_own_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
     dataset = own_dataset(run, config)
-    validation, targets = (
-        scored(trained, trained.calibration, dataset, parts, outputs_on(trained, dataset, parts))
-        for parts in (dataset.parts.validation, dataset.parts.targets)
-    )
-    return results_of(run.record, trained, trained.calibration, dataset, validation, targets)
+    validation = predictions_on(trained, dataset, dataset.parts.validation)
+    return results_of(run.record, trained, dataset, validation, predictions_on(trained, dataset, dataset.parts.targets))
 
 
 def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
     """Labels match the model's classes by name. The validation scores are the run's own."""
-    task, classes = run.task, trained.predictor.classes
+    task, classes, space = run.task, trained.classes, trained.predictor.space
     config = with_task(config, classes, task.data_keys())
-    manifest = read_manifest(config)
+    manifest = open_source(config).manifest()
     findings = [*manifest.findings, *group_findings(manifest.rows["group"].unique())]
-    known = {normalise_name(name): name for name in classes}
-    foreign = [name for name in manifest.rows["label"].unique() if normalise_name(name) not in known]
-    if foreign:
+    if foreign := manifest.unknown_labels(space):
         message = f"{config.path} has labels that the model does not know: {listing(foreign)}."
         advice = f"It knows {listing(classes)}. --config.data.label_map=FROM=TO renames labels."
         require_answers([*findings, Finding("unknown_labels", len(foreign), message, advice, outcome=Outcome.QUESTION)])
-    rows = manifest.rows.assign(label=manifest.rows["label"].map(lambda name: known[normalise_name(name)]))
-    manifest = dataclasses.replace(manifest, rows=rows, classes=classes)
-    decoding = trained.predictor.data_keys()
+    manifest, decoding = manifest.in_space(space), trained.predictor.data_keys()
     collection = Collection.unchecked(manifest, dataclasses.replace(config, **decoding), run.settings.model.image_size)
     if config.group_rule == "auto" and trained.predictor.group_rule != "worst":
         config = dataclasses.replace(config, positive=task.positive, classes=task.classes)
@@ -127,11 +114,8 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
     findings += [*collection.unreadable_findings(), *decoding_findings(collection), *on_leaks]
     settle(findings)
 
-    targets, others = (
-        scored(trained, trained.calibration, collection, each, outputs_on(trained, collection, each))
-        for each in (new, not_new)
-    )
-    results = results_of(run.record, trained, trained.calibration, collection, None, targets)
+    no_validation, targets, others = (predictions_on(trained, collection, each) for each in ({}, new, not_new))
+    results = results_of(run.record, trained, collection, no_validation, targets)
     stored = {
         key: getattr(run.results, key) for key in Results.__struct_fields__ if run.finished and "validation" in key
     }
@@ -140,14 +124,14 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
     return replace(
         results,
         **stored,
-        not_new={name: part.block() for name, part in others.by_domain().items()} if others else {},
-        leaks_removed=len(joined(not_new)),
+        not_new={name: part.block() for name, part in others.by("domain").items()},
+        leaks_removed=len(others),
         notes=[*results.notes, *notes_of(findings)],
     )
 
 
 def _apart_from_seen(seen: Seen, collection: Collection, parts: Parts) -> tuple[Parts, Parts, list[Finding]]:
-    """The rows of each part that are new to the model, those that are not, and what to say about them."""
+    """The rows of each part that are new to the model, those that are not, and the findings about them."""
     known = seen.reasons(collection.keys, collection.ties)
     findings = list(known.questions)
     if not seen.complete:

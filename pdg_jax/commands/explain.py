@@ -2,26 +2,17 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from pdg_jax.data.readers.unlabelled import Unlabelled
-from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import bullets
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.files.progress import Progress
-from pdg_jax.inference.answers import answer_table, answers, with_nullable_flags
-from pdg_jax.inference.heat_maps import MAPS, choose_map, class_number, heat_maps
-from pdg_jax.inference.image_files import NewImages, loaded_images
-from pdg_jax.inference.loading import load_model
-from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.inference.heat_maps import MAPS, choose_map, class_number
+from pdg_jax.inference.image_files import NewImages, predicted_batches
 from pdg_jax.reporting import explanations
-from pdg_jax.reporting.explanations import Explained
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +35,7 @@ def explain(
         out: The folder for `explain.html`, `heat_maps.csv` and `heat_maps/`. Only an earlier `explain`'s files there
             are replaced.
         kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
-        for_class: The name of the class to explain in every image. By default each image's own answer.
+        for_class: The name of the class to explain in every image. By default each image's predicted class.
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
@@ -56,49 +47,22 @@ def explain(
         >>> pdg_jax.explain("runs/demo", "new.png", "explained").name
         'explain.html'
     """
-    overrides = overrides or {}
-    images, folder = NewImages.of(workdir, data, overrides), local_path(out, "--out")
-    explanations.require_room(folder, images.config.path, images.spared)
-    files = images.files()
-    enable_compilation_cache()
-    runtime = {key: value for key, value in overrides.items() if key.startswith("runtime.")}
-    trained = load_model(images.model.folder, overrides=runtime).with_decoding(images.config)
+    images, folder = NewImages(workdir, data, overrides or {}), local_path(out, "--out")
+    explanations.check_folder(folder, images.source.config.path, images.inputs)
+    files, trained = images.files(), images.load_model()
     chosen = None if for_class is None else class_number(for_class, trained.classes)
     kind = choose_map(trained, kind)
 
-    with explanations.writing(folder, kind) as written, Progress("Explaining") as progress:
-        for table, explained in _explained(trained, files, kind, chosen):
-            written.add(table, explained)
-            progress.advance(len(table))
+    written = explanations.Explanations(folder, trained, kind, chosen)
+    with written.writing() as file, Progress("Explaining") as progress:
+        for batch, table in predicted_batches(trained, files, explanations.PICTURE_SIDE):
+            written.add(file, batch, table)
+            progress.advance(len(batch))
     if written.unreadable:
         log.warning(
             "%s image(s) cannot be read, and have no heat map. %s lists them all:%s",
-            *(f"{written.unreadable:,}", explanations.TABLE, bullets(map(" ".join, written.faults[:8]))),
+            *(f"{written.unreadable:,}", explanations.TABLE, bullets(map(" ".join, written.errors[:8]))),
         )
     page = folder / explanations.PAGE
     log.info("Wrote %s: %s heat map(s), by %s.", page, f"{written.drawn:,}", MAPS[kind])
     return page
-
-
-def _explained(
-    trained: TrainedModel, files: Iterator[Unlabelled], kind: str, chosen: int | None
-) -> Iterator[tuple[pd.DataFrame, dict[int, Explained]]]:
-    """A batch at a time: `predict`'s rows, and by its row each image that can be read."""
-    loaded = loaded_images(trained, files, preview_side=explanations.PICTURE_SIDE)
-    for images, outputs in trained.in_batches(loaded, lambda image: image.pixels):
-        found = answers(outputs, trained.calibration)
-        known = pd.DataFrame([(each.path, each.error) for each in images], columns=["path", "error"], dtype=object)
-        columns = with_nullable_flags(answer_table(found, trained.predictor, trained.calibration))[known["error"] == ""]
-
-        rows = np.flatnonzero(known["error"] == "")
-        classes = found.predictions if chosen is None else np.full(len(images), chosen)
-        maps = heat_maps(trained, np.array([images[row].pixels for row in rows]), classes[rows], kind)
-        explained = {}
-        for row, heat in zip(rows.tolist(), maps, strict=True):
-            answer, shown = (
-                (trained.classes[each], found.probabilities[row, each])
-                for each in (found.predictions[row], classes[row])
-            )
-            remarks = list(explanations.remarks_on(found, row, trained.classes, trained.calibration))
-            explained[row] = Explained(images[row].path, images[row].preview, heat, *answer, *shown, remarks)
-        yield pd.concat([known["path"], columns, known["error"]], axis=1), explained

@@ -34,7 +34,7 @@ def export(workdir: str | os.PathLike[str], out: str | os.PathLike[str]) -> Path
         True
     """
     run, folder = Run(local_path(workdir, "--workdir")), local_path(out, "--out").resolve()
-    task = run.task
+    task = run.task  # Reading the record first gives the right error for a folder that holds no run.
     require(run.finished, f"{run.folder} has not finished. Resume it with the command that began it.")
     require_empty(folder)
     enable_compilation_cache()

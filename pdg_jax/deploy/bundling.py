@@ -14,7 +14,6 @@ from pdg_jax.errors import require
 from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.results import describe_calibration
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
@@ -25,13 +24,13 @@ from pdg_jax.store.seen import Seen
 SCRATCH = ".incomplete"
 LARGE_MODEL = """
 
-The weights are too large to lie inside the graphs. `model.onnx` reads them from `model.onnx.data`, which must stay
+The weights are too large to be stored in the graphs. `model.onnx` reads them from `model.onnx.data`, which must stay
 beside it. `model.stablehlo` takes the arrays of `model.safetensors`, as a dictionary, after `images`.
 """
 
 
 def require_empty(folder: Path) -> None:
-    """What a killed export left does not count."""
+    """Ignores the scratch folder of an interrupted export."""
     empty = folder.is_dir() and all(each.name.startswith(SCRATCH) for each in folder.iterdir())
     require(empty or not folder.exists(), f"{folder} already exists. A bundle needs a new or empty folder.")
 
@@ -47,14 +46,7 @@ def write_bundle(
 ) -> None:
     """Writes all of a bundle, or nothing. No file of it has an image, a group's id, a file's name or a local path.
 
-    Args:
-        destination: A new or empty folder.
-        trained: The model.
-        card: Gives the model card, once it is told whether the bundle has an ONNX graph.
-        seen: What the model has learnt from. The bundle keeps the images' keys, and not the groups'.
-        source: As `Run.source_summary` gives it.
-        task: What the model's labels mean.
-        verdict: A sentence, if `adapt` found the model unfit for its site.
+    `card` is told whether the bundle has an ONNX graph. The last three are stored as in `BundleRecord`.
     """
     architecture, large = trained.predictor.architecture, is_large(trained)
     with filling(destination) as folder:
@@ -87,7 +79,7 @@ def write_bundle(
 
 @contextlib.contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Works inside the folder, which may be a mount or the working folder. What marks a bundle is moved in last."""
+    """Yields a scratch folder inside `folder`, which may be a mount. The file that marks a bundle is moved in last."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
         yield Path(scratch)
@@ -103,13 +95,13 @@ def _served(trained: TrainedModel) -> dict[str, Any]:
     thresholds = trained.calibration.set_thresholds
     return {
         **trained.predictor.summary(),
-        **describe_calibration(trained.calibration, trained.predictor),
+        **trained.calibration.describe(trained.predictor.space),
         "set_thresholds": None if thresholds is None else thresholds.tolist(),
     }
 
 
 def _without_local_paths(predictor: Predictor) -> Predictor:
-    """The graph answers for a user's method, whose folder and settings may be local paths."""
+    """The graph replaces a user's method, whose folder and settings may be local paths."""
     if predictor.method and predictor.has_own_code:
         return dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
     return predictor

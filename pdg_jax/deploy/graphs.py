@@ -1,8 +1,8 @@
-"""The whole predictor, from an image's bytes to its calibrated answer, as StableHLO and as ONNX."""
+"""The whole predictor, from an image's bytes to its calibrated probabilities, as StableHLO and as ONNX."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -21,6 +21,7 @@ Serve = Callable[..., dict[str, Array]]
 # A file of either format is one message, whose size is a signed 32-bit number. Larger weights stay outside it.
 MOST_BYTES = 2_000_000_000
 PLATFORMS = ("cpu", "cuda", "tpu")
+LOCATIONS = "jax_traceback_in_locations_limit"
 
 
 def is_large(trained: TrainedModel) -> bool:
@@ -44,23 +45,17 @@ def serving_function(trained: TrainedModel, raw: bool = False) -> Serve:
     return serve
 
 
-@contextlib.contextmanager
-def _without_source_locations() -> Iterator[None]:
-    """They would put this machine's paths in the bundle."""
-    before = jax.config.values["jax_traceback_in_locations_limit"]
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_traceback_in_locations_limit", before)
-
-
 def write_stablehlo(path: Path, serve: Serve, size: int, weights: Params | None = None) -> None:
     """Given `weights`, the graph does not hold them, and takes them as its second argument."""
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), size, size, 3), jnp.uint8)
     arguments = (images,) if weights is None else (images, weights)
-    with _without_source_locations():
+    # Source locations would put this machine's paths in the bundle.
+    before = jax.config.values[LOCATIONS]
+    jax.config.update(LOCATIONS, 0)
+    try:
         path.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(*arguments).serialize())
+    finally:
+        jax.config.update(LOCATIONS, before)
 
 
 def write_onnx(path: Path, serve: Serve, size: int, external_data: bool = False) -> None:

@@ -101,7 +101,7 @@ class _Graph:
         return name
 
     def sizes(self, first: Sequence[int], second: Sequence[int]) -> str:
-        """Whole numbers, from their values in the two traces."""
+        """Integers, from their values in the two traces."""
         key, slope = (tuple(first), tuple(second)), np.subtract(second, first)
         if key not in self._sizes:
             name = self.constant(np.asarray(first) - slope * BATCHES[0])

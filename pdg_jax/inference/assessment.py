@@ -13,18 +13,13 @@ from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import notes_of
 from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError
-from pdg_jax.inference.answers import answers
-from pdg_jax.inference.results import (
-    Scored,
-    describe_calibration,
-    describe_targets,
-    describe_validation,
-)
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration, fit_familiarity
+from pdg_jax.scoring.results import target_scores, validation_scores
 from pdg_jax.scoring.sampling import sample
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store import run_folder
 from pdg_jax.store.records import CalibrationRecord, Results, RunRecord
 from pdg_jax.store.run import LostCalibration, Run
@@ -32,12 +27,14 @@ from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
-# What counts as familiar is learnt from this many training images, or this many for each class if that is more.
+Parts = Mapping[str, np.ndarray]
+
+# The outlier distance is fitted on this many training images, or this many for each class if that is more.
 FAMILIAR_IMAGES, FOR_EACH_CLASS = 400, 20
 
 
 def open_model(stored: Stored, runtime: RuntimeConfig) -> TrainedModel:
-    """A finished run that has lost its calibration gets it again, if its data are there."""
+    """If a finished run's calibration file is lost, fits it again from the run's data."""
     try:
         return TrainedModel.open(stored, runtime)
     except LostCalibration as lost:
@@ -58,7 +55,7 @@ def _recalibrated(trained: TrainedModel, reported: CalibrationRecord, dataset: D
     familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
     calibration = Calibration(
         reported.temperature,
-        tuple(map(trained.predictor.classes.index, reported.positive_classes)),
+        tuple(map(trained.classes.index, reported.positive_classes)),
         reported.threshold,
         by_expected_grade=reported.grade_rule == "expected",
         whitening=familiar.get("whitening"),
@@ -69,8 +66,8 @@ def _recalibrated(trained: TrainedModel, reported: CalibrationRecord, dataset: D
 
 
 def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction) -> dict[str, Any]:
-    """The fields of a `Calibration` that say what is unfamiliar. Too few training images give none."""
-    classes = len(trained.predictor.classes)
+    """The fields of a `Calibration` for the outlier distance. Empty if there are too few training images."""
+    classes = len(trained.classes)
     rows = sample(dataset.train_rows, max(FAMILIAR_IMAGES, FOR_EACH_CLASS * classes))
     if len(rows) <= classes:
         return {}
@@ -78,47 +75,44 @@ def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction)
     return fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
 
 
-def outputs_on(trained: TrainedModel, collection: Collection, parts: Mapping[str, np.ndarray]) -> Prediction | None:
+def outputs_on(trained: TrainedModel, collection: Collection, parts: Parts) -> Prediction | None:
     return trained.outputs(collection.prepared.records, joined(parts)) if parts else None
 
 
-def scored(
-    trained: TrainedModel,
-    calibration: Calibration,
-    collection: Collection,
-    parts: Mapping[str, np.ndarray],
-    outputs: Prediction | None,
-) -> Scored | None:
-    if outputs is None:
-        return None
-    rows = pd.concat([collection.manifest.rows.iloc[each].assign(domain=name) for name, each in parts.items()])
-    return Scored(rows, answers(outputs, calibration), trained.predictor, calibration)
+def predictions_on(
+    trained: TrainedModel, collection: Collection, parts: Parts, outputs: Prediction | None = None
+) -> PredictionTable:
+    """Each row's `domain` is the name of its part. The model is run unless its `outputs` are given."""
+    rows = collection.manifest.rows
+    if not parts:
+        return trained.table({"logits": np.zeros((0, len(trained.classes)))}, rows[:0])
+    rows = pd.concat([rows.iloc[each].assign(domain=name) for name, each in parts.items()])
+    return trained.table(outputs or outputs_on(trained, collection, parts), rows)
 
 
 def results_of(
     record: RunRecord,
     trained: TrainedModel,
-    calibration: Calibration,
     collection: Collection,
-    validation: Scored | None,
-    targets: Scored | None,
+    validation: PredictionTable,
+    targets: PredictionTable,
 ) -> Results:
     """For other data than the run's own, the caller adds the leaks and the notes on those data."""
-    metric, predictor = record.settings.train.metric, trained.predictor
     removed, kept, notes = 0, 0, [*collection.manifest.notes, *record.caveats]
     if isinstance(collection, Dataset):
         parts = collection.parts
         removed, kept = parts.leaks_removed, parts.leaks_kept
         on_split = notes_of(parts.findings) if record.split is None else []
         notes = [*collection.manifest.notes, *record.notes, *on_split, *record.caveats, *record.earlier_notes]
+    metric, rule = record.settings.train.metric, trained.predictor.group_rule
     return Results(
         method=record.method["name"],
         selected_step=trained.step,
         metric=metric,
-        **describe_validation(validation, metric),
-        **describe_targets(targets, metric),
-        calibration=CalibrationRecord(**describe_calibration(calibration, predictor)),
-        group_rule=predictor.group_rule,
+        **validation_scores(validation, metric, rule),
+        **target_scores(targets, metric, rule),
+        calibration=CalibrationRecord(**trained.calibration.describe(trained.predictor.space)),
+        group_rule=rule,
         skipped_images=len(collection.prepared.faults),
         leaks_removed=removed,
         leaks_kept=kept,

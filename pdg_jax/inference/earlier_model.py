@@ -73,8 +73,7 @@ def earlier_model(config: ModelConfig) -> EarlierModel | None:
 
 
 def with_inherited(experiment: Experiment) -> Experiment:
-    """Fills in the keys about the input and the task that the config leaves open: from the model that it continues, or
-    else with their usual values."""
+    """Fills in the unset keys about the input and the task: from the model that it continues, or else the defaults."""
     data, model, earlier = experiment.settings.data, experiment.settings.model, earlier_model(experiment.settings.model)
     pixels: dict[str, Any] = earlier.predictor.data_keys() if earlier else {"preprocess": "none"}
     # A model that has no range of its own must not keep these data from getting one.

@@ -1,10 +1,10 @@
-"""Heat maps: where an image speaks for a class. y is the class's logit or, with two classes, the logits' difference.
+"""Heat maps: which regions support a class. y is the class's logit or, with two classes, the logits' difference.
 
     gradcam     relu(X w). X is the patch tokens after the last block's first norm, or a ResNet's last feature map,
                 and w is the mean over patches of dy/dX.
     rollout     Chefer and others, 2021. For each block, B = the mean over heads of relu(A * dy/dA), with A the
                 attention. R = I, then R += B R. The map is the class token's row.
-    occlusion   The fall in y when a window is masked.
+    occlusion   The drop in y when a window is masked.
 
 The first two run the model's own `predict`, and read its passes through `models.taps`. Prompts are held fixed, so a
 pass that only feeds the adapter gets no gradient and adds nothing.
@@ -16,7 +16,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,55 +28,45 @@ from PIL import Image
 from pdg_jax.data.manifest import normalise_name
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import require, unknown
-from pdg_jax.inference.answers import answers
+from pdg_jax.inference.placed import PlacedModel, by_name
 from pdg_jax.inference.predictor import VIEWS, Bytes, Predictor
 from pdg_jax.models.architecture import Architecture
 from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.models.taps import listening
 
-if TYPE_CHECKING:
-    from pdg_jax.inference.trained import TrainedModel
-
 log = logging.getLogger(__name__)
 
-# In the usual order of preference; docs/results.md has the evidence.
+# In the usual order of preference.
 MAPS = {"gradcam": "Grad-CAM", "rollout": "gradient rollout", "occlusion": "occlusion"}
 # Occlusion cuts each side into this many cells, and masks every square of 2 x 2.
 CELLS = 8
 # A pass with gradients keeps its activations, so its batch is this many times smaller.
 GRADIENT_COST = 4
+NO_GRADIENTS = ("occlusion",), "This bundle predicts from its graph, which gives no gradients; its run does."
 
 
-def heat_maps(
-    trained: "TrainedModel", pixels: np.ndarray, classes: np.ndarray | None = None, kind: str | None = None
-) -> np.ndarray:
-    """A coarse map for each image, (images, rows, columns), whose cells tile the image.
+def heat_maps(model: PlacedModel, pixels: np.ndarray, classes: np.ndarray, kind: str | None = None) -> np.ndarray:
+    """A coarse map for each image and its entry of `classes`: (images, rows, columns), whose cells tile the image.
 
-    Args:
-        trained: The model.
-        pixels: uint8 of (images, size, size, 3), at the model's size.
-        classes: The number of the class to explain in each image. By default the model's answer.
-        kind: One of `MAPS` that the model allows, from `choose_map`. By default the best.
+    `pixels` are uint8, at the model's size. `kind` comes from `choose_map`, and is by default the best.
     """
-    kind = kind or choose_map(trained)
+    kind = kind or choose_map(model)
     if not len(pixels):
         return np.zeros((0, 1, 1), np.float32)
-    if classes is None:
-        classes = answers(outputs_of(trained, pixels), trained.calibration).predictions
-    signs = class_signs(classes, len(trained.classes))
-    maps = _occlusion(trained, pixels, signs) if kind == "occlusion" else _by_gradient(trained, pixels, signs, kind)
+    signs = class_signs(classes, len(model.predictor.classes))
+    maps = _occlusion(model, pixels, signs) if kind == "occlusion" else _by_gradient(model, pixels, signs, kind)
     require(np.isfinite(maps).all(), "The heat maps are not finite. Train again with a lower optim.lr.")
     return maps
 
 
-def choose_map(trained: "TrainedModel", asked: str = "auto") -> str:
+def choose_map(model: PlacedModel, asked: str = "auto") -> str:
     """`asked` if the model allows it, or else the best map that it does allow. It logs why."""
     if asked != "auto" and asked not in MAPS:
         raise unknown("heat map", str(asked), ["auto", *MAPS])
     if asked == "occlusion":
         return asked
-    allowed, reason = allowed_maps(trained)
+    allowed, reason = NO_GRADIENTS if model.graph else _allowed_maps(model.predictor)
     if asked in allowed:
         return asked
     if asked != "auto" or allowed == ("occlusion",):
@@ -84,17 +74,10 @@ def choose_map(trained: "TrainedModel", asked: str = "auto") -> str:
     return allowed[0]
 
 
-def allowed_maps(trained: "TrainedModel") -> tuple[tuple[str, ...], str]:
-    """The maps that this model allows, the best first, and why it allows no others."""
-    if trained.graph:
-        return ("occlusion",), "This bundle answers from its graph, which gives no gradients; its run does."
-    return _allowed_maps(trained.predictor)
-
-
-def class_number(name: Any, classes: Sequence[str]) -> int:
+def class_number(name: Any, classes: Sequence[str], role: str = "class") -> int:
     known = {normalise_name(each): number for number, each in enumerate(classes)}
     if normalise_name(str(name)) not in known:
-        raise unknown("class", str(name), classes)
+        raise unknown(role, str(name), classes)
     return known[normalise_name(str(name))]
 
 
@@ -104,9 +87,9 @@ def class_signs(classes: np.ndarray, count: int) -> np.ndarray:
     return 2 * one_hot - 1 if count == 2 else one_hot
 
 
-def mask_colour(trained: "TrainedModel") -> np.ndarray:
+def mask_colour(model: PlacedModel) -> np.ndarray:
     """The mean by which the backbone standardises."""
-    return np.round(255 * np.clip(trained.predictor.architecture.mean, 0, 1)).astype(np.uint8)
+    return np.round(255 * np.clip(model.predictor.architecture.mean, 0, 1)).astype(np.uint8)
 
 
 def enlarged(cells: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -114,13 +97,13 @@ def enlarged(cells: np.ndarray, width: int, height: int) -> np.ndarray:
     return np.asarray(Image.fromarray(cells.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def outputs_of(trained: "TrainedModel", pixels: np.ndarray) -> Any:
-    """The model's `Prediction` for uint8 images at its size."""
-    return _in_batches(trained.forward, trained.placed, pixels, len(pixels))
+def outputs_of(model: PlacedModel, pixels: np.ndarray) -> dict[str, np.ndarray]:
+    """For uint8 images at the model's size."""
+    return by_name(_in_batches(model.forward, model.placed, pixels, len(pixels)))
 
 
 def _in_batches(forward: BatchedForward, params: Params, inputs: Any, count: int) -> Any:
-    """`inputs` is a tree of arrays with `count` rows. The last batch is filled up with the last row."""
+    """`inputs` is a tree of arrays with `count` rows. The last batch is padded with the last row."""
 
     def batch(start: int) -> Any:
         rows = np.minimum(np.arange(start, start + forward.batch_size), count - 1)
@@ -130,31 +113,31 @@ def _in_batches(forward: BatchedForward, params: Params, inputs: Any, count: int
     return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
 
 
-def _occlusion(trained: "TrainedModel", pixels: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """Each cell gets the mean fall of the windows that cover it."""
+def _occlusion(model: PlacedModel, pixels: np.ndarray, signs: np.ndarray) -> np.ndarray:
+    """Each cell gets the mean drop of the windows that cover it."""
     size = pixels.shape[1]
     cell = np.arange(size) * CELLS // size
     corners = np.array(list(itertools.product(range(CELLS - 1), repeat=2)))
     inside = np.isin(np.arange(CELLS) - corners[..., None], (0, 1))
     covers = inside[:, 0, :, None] & inside[:, 1, None, :]
     masks = covers[:, cell][:, :, cell, None]
-    colour, maps = mask_colour(trained), []
+    colour, maps = mask_colour(model), []
     for image, sign in zip(pixels, signs, strict=True):
-        y = outputs_of(trained, np.concatenate([image[None], np.where(masks, colour, image)])).logits @ sign
+        y = outputs_of(model, np.concatenate([image[None], np.where(masks, colour, image)]))["logits"] @ sign
         maps.append(np.tensordot(y[0] - y[1:], covers, 1) / covers.sum(0))
     return np.array(maps, np.float32)
 
 
-def _by_gradient(trained: "TrainedModel", pixels: np.ndarray, signs: np.ndarray, kind: str) -> np.ndarray:
-    predictor, layout = trained.predictor, trained.layout
+def _by_gradient(model: PlacedModel, pixels: np.ndarray, signs: np.ndarray, kind: str) -> np.ndarray:
+    predictor, layout = model.predictor, model.layout
     forward = BatchedForward(_GradientMap(predictor, kind), predictor.architecture, layout)
     views = 1 + len(VIEWS[predictor.flips])
     forward.batch_size = layout.round_up(max(forward.batch_size // (GRADIENT_COST * views), 1))
-    return _in_batches(forward, trained.placed, (pixels, signs), len(pixels))
+    return _in_batches(forward, model.placed, (pixels, signs), len(pixels))
 
 
 class _Tap(NamedTuple):
-    # Among all the taps of one call of the model.
+    # Its index among all the taps of one call of the model.
     place: int
     # Without the batch's axis.
     shape: tuple[int, ...]
@@ -202,8 +185,9 @@ def _passes(predictor: Predictor) -> list[_Pass]:
 
 @functools.lru_cache(maxsize=4)
 def _allowed_maps(predictor: Predictor) -> tuple[tuple[str, ...], str]:
+    """The maps that this model allows, the best first, and why it allows no others."""
     predictor = _in_float32(predictor)
-    if predictor.has_own_code and not _passes_images_on(predictor):
+    if predictor.has_own_code and not _keeps_images(predictor):
         return ("occlusion",), "The method's own `predict` does not give the backbone its images as they are."
     if not all(each.attention for each in _passes(predictor)):
         return ("gradcam", "occlusion"), "Gradient rollout needs attention, and this backbone has none."
@@ -214,7 +198,7 @@ def _allowed_maps(predictor: Predictor) -> tuple[tuple[str, ...], str]:
     return tuple(MAPS), ""
 
 
-def _passes_images_on(predictor: Predictor) -> bool:
+def _keeps_images(predictor: Predictor) -> bool:
     """Whether a user's `predict` neither turns, crops nor stacks the images, which would misplace a gradient map."""
     spec, size = predictor.spec, predictor.architecture.image_size
     unchanged: list[bool] = []

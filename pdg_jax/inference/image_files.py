@@ -1,7 +1,7 @@
-"""Files to the pixels that a trained model takes, with no cache. A file that cannot be read keeps its place."""
+"""Decoding and classifying new image files, with no cache. An unreadable file keeps its row."""
 
 import collections
-import dataclasses
+import contextlib
 import hashlib
 import itertools
 import logging
@@ -11,84 +11,60 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import sentences
 from pdg_jax.data.images import decoding
-from pdg_jax.data.readers import embedded, parquet
-from pdg_jax.data.readers.folders import Contents
-from pdg_jax.data.readers.sources import SCHEMES, TABLES, existing
-from pdg_jax.data.readers.tables import open_table
-from pdg_jax.data.readers.unlabelled import Unlabelled, unlabelled_files
-from pdg_jax.data.readers.walking import all_files
+from pdg_jax.data.readers import embedded
+from pdg_jax.data.readers.source import ImageFile
+from pdg_jax.data.readers.sources import open_source
+from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.files.threads import threaded
+from pdg_jax.inference.loading import load_model
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.opening import open_stored
-from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
 HEADINGS = ("path_column", "group_column", "domain_column")
-# What else of a model's task bears on images that have no labels.
-GROUP_KEYS = ("group_pattern", "group_scope")
 
 
-class NewImages(NamedTuple):
+class NewImages:
     """The `--data` of `predict` and `explain`. A table's columns are by default those that the model trained on."""
 
-    model: Stored
-    config: DataConfig
-    # What no output may replace.
-    spared: list[Path]
-
-    @classmethod
-    def of(
-        cls, workdir: str | os.PathLike[str], data: str | os.PathLike[str], overrides: Mapping[str, Any]
-    ) -> "NewImages":
+    def __init__(self, workdir: str | os.PathLike[str], data: str | os.PathLike[str], overrides: Mapping[str, Any]):
         folder = local_path(workdir, "--workdir")
-        spared = [] if check_path(data, "--data") else [local_path(data, "--data")]
-        model = open_stored(folder)
-        task = {key: getattr(model.task, key) for key in (*HEADINGS, *GROUP_KEYS)}
-        config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), model.runtime, overrides)
-        config = _with_headings_found(config, [key for key in HEADINGS if f"data.{key}" not in overrides])
-        return cls(model, config, [*spared, *model.own_files, Path(config.path)])
+        local = [] if check_path(data, "--data") else [local_path(data, "--data")]
+        self.stored, self.overrides = open_stored(folder), overrides
+        task = {key: getattr(self.stored.task, key) for key in (*HEADINGS, "group_pattern", "group_scope")}
+        config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), self.stored.runtime, overrides)
+        # What no output may replace.
+        self.inputs = [*local, *self.stored.own_files, Path(config.path)]
+        self.source = open_source(config)
+        defaults = {key: getattr(DataConfig, key) for key in HEADINGS if f"data.{key}" not in overrides}
+        if inherited := {key: task[key] for key in defaults if task[key] not in ("", defaults[key])}:
+            with contextlib.suppress(UserError):  # Reading the table raises it again.
+                self.source = self.source.with_keys(**{key: defaults[key] for key in inherited}).with_headings(
+                    inherited
+                )
 
-    def files(self) -> Iterator[Unlabelled]:
+    def files(self) -> Iterator[ImageFile]:
         """Refuses at once if there are none."""
-        files = self.model.checking_decoding(unlabelled_files(self.config))
+        files = self.stored.checking_decoding(self.source.files())
         first = list(itertools.islice(files, 1))
-        require(first, f"{self.config.path} has no images.")
+        require(first, f"{self.source.config.path} has no images.")
         return itertools.chain(first, files)
 
-
-def _with_headings_found(config: DataConfig, inherited: list[str]) -> DataConfig:
-    """Each `inherited` heading that the table lacks gives way to the default one."""
-    defaults = {key: getattr(DataConfig, key) for key in inherited}
-    defaults = {key: name for key, name in defaults.items() if getattr(config, key) not in ("", name)}
-    if not defaults or config.path.startswith(SCHEMES):
-        return config
-    path = existing(config.path)
-    if not path.is_dir():
-        shards = [str(path)] if parquet.is_parquet(path.name) else []
-    elif any(map(parquet.is_parquet, all_files(path))) and (contents := Contents.of(path)).are_shards:
-        shards = contents.parquet
-    else:
-        return config
-    if not shards and path.suffix.lower() not in TABLES:
-        return config
-    # The header is found by the heading of the paths.
-    for heading in (config.path_column, defaults.get("path_column", config.path_column)):
-        try:
-            table, _ = open_table(path, dataclasses.replace(config, path_column=heading), shards)
-        except UserError:
-            continue
-        lacking = {key: name for key, name in defaults.items() if not table.has(getattr(config, key))}
-        return dataclasses.replace(config, **lacking)
-    return config
+    def load_model(self) -> TrainedModel:
+        enable_compilation_cache()
+        runtime = {key: value for key, value in self.overrides.items() if key.startswith("runtime.")}
+        return load_model(self.stored.folder, overrides=runtime).with_decoding(self.source.config)
 
 
 class Loaded(NamedTuple):
@@ -103,14 +79,14 @@ class Loaded(NamedTuple):
     traits: frozenset[decoding.Trait] = frozenset()
 
 
-def loaded_images(trained: TrainedModel, files: Iterable[Unlabelled], preview_side: int = 0) -> Iterator[Loaded]:
+def loaded_images(trained: TrainedModel, files: Iterable[ImageFile], preview_side: int = 0) -> Iterator[Loaded]:
     """In the order of `files`, decoded on all cores and two batches ahead. `preview_side` is a preview's longer one."""
     size, recipe = trained.predictor.architecture.image_size, trained.predictor.recipe
 
-    def load(item: Unlabelled) -> Loaded:
-        name, file, fault = item
-        if fault:
-            return Loaded(name, None, fault)
+    def load(item: ImageFile) -> Loaded:
+        name, file, missing = item
+        if missing:
+            return Loaded(name, None, missing)
         try:
             raw = embedded.read_bytes(file)
             compacted, traits = decoding.compact_with_traits(raw, size, recipe)
@@ -130,6 +106,15 @@ def loaded_images(trained: TrainedModel, files: Iterable[Unlabelled], preview_si
         yield image
     for sentence in sentences(counts, recipe.grey_range).values():
         log.info("%s", sentence)
+
+
+def predicted_batches(
+    trained: TrainedModel, files: Iterable[ImageFile], preview_side: int = 0
+) -> Iterator[tuple[list[Loaded], PredictionTable]]:
+    """Each table's rows have the `path` and the `error`. An unreadable image is predicted as a black one."""
+    for images, outputs in trained.in_batches(loaded_images(trained, files, preview_side), lambda image: image.pixels):
+        rows = pd.DataFrame([(each.path, each.error) for each in images], columns=["path", "error"], dtype=object)
+        yield images, trained.table(outputs, rows)
 
 
 def _fitted(image: Image.Image, side: int) -> Image.Image:

@@ -26,7 +26,7 @@ def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | N
         overrides: `runtime.*` keys, such as {"runtime.precision": "float32"}.
 
     Returns:
-        A `TrainedModel`, which gives the answers that the `predict` command gives.
+        A `TrainedModel`, which gives the same probabilities as the `predict` command.
 
     Example:
         >>> import numpy as np, pdg_jax

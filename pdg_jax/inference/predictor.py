@@ -17,10 +17,10 @@ from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe
 from pdg_jax.data.images.recipes import recipe_of
 from pdg_jax.errors import require
-from pdg_jax.labels import LabelSpace, all_numbers
+from pdg_jax.labels import LabelSpace
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
-from pdg_jax.methods.model import ModelSpec, finished_method
+from pdg_jax.methods.model import ModelSpec
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.architecture import AnyArchitecture, architecture_from_json
 from pdg_jax.models.arrays import Params
@@ -36,16 +36,15 @@ VIEWS: dict[str, list[tuple[int, ...]]] = {"none": [], "horizontal": [(2,)], "bo
 
 
 def have_order(classes: Sequence[str], grades: bool) -> bool:
-    """Whether kappa means anything: the classes are grades or numbers, or are two, whose order does not change it."""
-    return grades or len(classes) == 2 or all_numbers(classes)
+    return LabelSpace(tuple(classes), "grades" if grades else "classes").has_kappa
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """All but `kernels` and `may_import` is stored, in run folders and in bundles."""
+    """A `PredictorRecord` that can be called. Only `kernels` and `may_import` are not stored."""
 
     architecture: AnyArchitecture
-    # None is the plain classifier, which most methods leave behind.
+    # None is the plain classifier, which most methods produce.
     method: dict[str, Any] | None
     classes: tuple[str, ...]
     # What the prompts stand for: source domains or clusters.
@@ -55,7 +54,7 @@ class Predictor:
     kernels: Kernels = FULL_PRECISION
     # Whether `data.classes` gave the classes, as grades from the lowest.
     grades: bool = False
-    # How a group's images make one answer: "mean" or "worst". With "none", they make none.
+    # How a group's images are pooled into one prediction: "mean", "worst" or "none".
     group_rule: str = "mean"
     # Whether a user's Dropout and BatchNorm predict in evaluation mode, which needs BatchNorm's statistics.
     evaluation_mode: bool = False
@@ -70,12 +69,11 @@ class Predictor:
     def create(
         cls, experiment: Experiment, architecture: AnyArchitecture, classes: tuple[str, ...], domains: tuple[str, ...]
     ) -> "Predictor":
-        finished, settings = finished_method(experiment.method), experiment.settings
+        finished, settings = experiment.method.finished(), experiment.settings
         method = None if type(finished) is Method else {"name": experiment.method_name, **dataclasses.asdict(finished)}
-        data, flips = settings.data, settings.model.test_flips
-        recipe = recipe_of(data)
+        data, recipe = settings.data, recipe_of(settings.data)
         predictor = cls(
-            *(architecture, method, classes, domains, flips, recipe.preprocess),
+            *(architecture, method, classes, domains, settings.model.test_flips, recipe.preprocess),
             grades=bool(data.classes),
             group_rule=data.group_rule,
             grey_range=recipe.grey_range,
@@ -102,10 +100,6 @@ class Predictor:
     @property
     def space(self) -> LabelSpace:
         return LabelSpace(self.classes, "grades" if self.grades else "classes")
-
-    @property
-    def ordered(self) -> bool:
-        return have_order(self.classes, self.grades)
 
     @property
     def has_own_code(self) -> bool:
@@ -149,12 +143,11 @@ class Predictor:
 
     @classmethod
     def from_record(cls, record: PredictorRecord) -> "Predictor":
+        require(record.flips in VIEWS, f"flips is {record.flips!r}")
+        require(record.method is None or isinstance(record.method["name"], str), "the method has no name")
         fields = msgspec.structs.asdict(record)
         fields["architecture"] = architecture_from_json(record.architecture)
-        predictor = cls(**fields)
-        require(predictor.flips in VIEWS, f"flips is {predictor.flips!r}")
-        require(predictor.method is None or isinstance(predictor.method["name"], str), "the method has no name")
-        return predictor
+        return cls(**fields)
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
@@ -164,7 +157,7 @@ class Predictor:
             "For the Flax module, open the run that it was exported from.",
         )
         task = Task(len(self.classes), len(self.domains), self.architecture.feature_width)
-        method = Method() if self.method is None else _stored_method(self.method)
+        method = _stored_method(self.method) if self.method else Method()
         return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)
 
     def views(self, images: Bytes) -> Float[Array, "batch views height width 3"]:

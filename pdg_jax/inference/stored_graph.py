@@ -1,7 +1,7 @@
 """Running a bundle's StableHLO graph, for a method whose `predict` is the user's own code."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,6 @@ from jax import Array
 from pdg_jax.errors import UserError, brief
 from pdg_jax.methods.base import Prediction
 from pdg_jax.store.bundle import STABLEHLO, Bundle
-
-
-class GraphPrediction(NamedTuple):
-    """What stands for a `Prediction` where the bundle's graph gives distances but no features."""
-
-    logits: Array
-    features: None
-    domain_weights: Array | None
-    distances: Array | None
 
 
 def stored_graph(bundle: Bundle, temperature: float) -> Callable[[Any, Array], Any]:
@@ -36,8 +27,8 @@ def stored_graph(bundle: Bundle, temperature: float) -> Callable[[Any, Array], A
         outputs = exported.call(images, params) if weights else exported.call(images)
         if "logits" in outputs:
             return Prediction(outputs["logits"], outputs["features"], outputs.get("domain_weights"))
-        # This graph gives only calibrated probabilities. These logits calibrate to them again.
+        # This graph has no logits or features. Calibrating these logits gives its probabilities back.
         logits = temperature * jnp.log(jnp.maximum(outputs["probabilities"], jnp.finfo(jnp.float32).tiny))
-        return GraphPrediction(logits, None, outputs.get("domain_weights"), outputs.get("distance"))
+        return {"logits": logits, "domain_weights": outputs.get("domain_weights"), "distances": outputs.get("distance")}
 
     return predict

@@ -1,67 +1,60 @@
 """A trained model, from a run folder or a bundle. Opening it checks that its files are intact."""
 
-import collections
 import dataclasses
 import functools
-import itertools
 import logging
-import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from pdg_jax.config import DataConfig, RuntimeConfig
 from pdg_jax.data.images import decoding
-from pdg_jax.data.loader import PlainImages
-from pdg_jax.data.records import Records
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.files.threads import threaded
-from pdg_jax.inference.answers import answers
 from pdg_jax.inference.heat_maps import choose_map, class_number, enlarged, heat_maps
+from pdg_jax.inference.placed import Forward, PlacedModel, by_name
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.stored_graph import stored_graph
 from pdg_jax.methods import METHODS
-from pdg_jax.methods.base import Prediction
 from pdg_jax.methods.model import Model
-from pdg_jax.models.arrays import Params
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.runs.run_start import method_digest
 from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.bundle import STABLEHLO, Bundle
 from pdg_jax.store.run import Run
 from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 ImageList = np.ndarray | Iterable[decoding.Source]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainedModel:
+class TrainedModel(PlacedModel):
     """What `load_model` returns.
 
     Its public members are `classes`, `predict`, `features`, `heat_maps`, `pixels` and `module`.
 
     Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 or uint16 arrays, Pillow
     images, files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
-    A picture gives one answer in all these forms, unless the model's `preprocess` decodes a large JPEG at a
+    An image gets the same prediction in all these forms, unless the model's `preprocess` decodes a large JPEG at a
     fraction of its size.
 
     Example:
         >>> import jax, numpy as np, pdg_jax
         >>> model = pdg_jax.load_model("runs/demo")
         >>> pixels = model.pixels([np.zeros((40, 30, 3), np.uint8)])
-        >>> slopes = jax.jit(jax.grad(lambda pixels: model.module(pixels)[0, 0]))(pixels)
-        >>> slopes.shape == pixels.shape
+        >>> gradient = jax.jit(jax.grad(lambda pixels: model.module(pixels)[0, 0]))(pixels)
+        >>> gradient.shape == pixels.shape
         True
     """
 
@@ -70,8 +63,8 @@ class TrainedModel:
     calibration: Calibration
     step: int
     layout: Layout
-    # Answers in place of `predictor`, for the bundle of a method whose `predict` is the user's own code.
-    graph: Callable[[Params, Any], Any] | None = None
+    # Runs in place of `predictor`, for the bundle of a method whose `predict` is the user's own code.
+    graph: Forward | None = None
 
     @classmethod
     def open(cls, stored: Stored, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "TrainedModel":
@@ -82,12 +75,12 @@ class TrainedModel:
         if calibration is None:
             log.warning("%s has not finished. Using its model of step %d, without calibration.", stored.folder, step)
             calibration = Calibration()
-        if isinstance(stored, Run):
-            _import_method(stored, predictor)
+        if isinstance(stored, Run) and predictor.method:
+            _import_method(stored, predictor, predictor.method["name"])
         if isinstance(stored, Bundle):
             stored.warn_of_edits(predictor.summary() | calibration.fitted_numbers())
             if predictor.has_own_code:
-                log.info("The bundle's method is not one of pdg_jax's, so its %s answers.", STABLEHLO)
+                log.info("The bundle's method is not one of pdg_jax's, so its %s makes the predictions.", STABLEHLO)
                 graph = stored_graph(stored, calibration.temperature)
         if not graph:
             _check_weights(stored, predictor, params)
@@ -104,7 +97,7 @@ class TrainedModel:
 
     def predict(self, images: ImageList) -> np.ndarray:
         """Calibrated probabilities, (images, classes), from the mean logits of the flips that the run uses."""
-        parts = [answers(outputs, self.calibration).probabilities for outputs in self._outputs_of(images)]
+        parts = [self.table(outputs).probabilities for outputs in self._outputs_of(images)]
         return np.concatenate([np.zeros((0, len(self.classes))), *parts])
 
     def features(self, images: ImageList) -> np.ndarray:
@@ -115,12 +108,12 @@ class TrainedModel:
     def heat_maps(
         self, images: ImageList, *, kind: str = "auto", for_class: str | Sequence[str] | None = None
     ) -> np.ndarray:
-        """Where each image speaks for a class.
+        """Which regions of each image support a class.
 
         Args:
             images: As for `predict`.
             kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
-            for_class: A class's name, or one for each image. By default each image's own answer.
+            for_class: A class's name, or one for each image. By default each image's predicted class.
 
         Returns:
             float32 of shape (images, size, size), to lay over `pixels(images)`. Higher is hotter. Occlusion is in
@@ -133,20 +126,20 @@ class TrainedModel:
             >>> model.heat_maps(images, for_class=model.classes[0]).shape == model.pixels(images).shape[:3]
             True
         """
-        size = self.predictor.architecture.image_size
-        pixels = np.array(list(self._decoded(images)), np.uint8).reshape(-1, size, size, 3)
-        classes = None
-        if for_class is not None:
+        pixels, size = self._bytes(images), self.predictor.architecture.image_size
+        if for_class is None:
+            batches = self.in_batches(pixels, lambda image: image)
+            classes = [each for _, outputs in batches for each in self.table(outputs).predictions]
+        else:
             names = for_class if np.ndim(for_class) else [for_class] * len(pixels)
             require(len(names) == len(pixels), f"for_class has {len(names)} names, for {len(pixels)} images.")
-            classes = np.array([class_number(name, self.classes) for name in names], int)
-        maps = heat_maps(self, pixels, classes, choose_map(self, kind))
+            classes = [class_number(name, self.classes) for name in names]
+        maps = heat_maps(self, pixels, np.array(classes, int), choose_map(self, kind))
         return np.array([enlarged(each, size, size) for each in maps], np.float32).reshape(-1, size, size)
 
     def pixels(self, images: ImageList) -> np.ndarray:
         """The images as `module` takes them: float32 in 0..1, of shape (images, size, size, 3)."""
-        size = self.predictor.architecture.image_size
-        return np.array(list(self._decoded(images)), np.float32).reshape(-1, size, size, 3) / 255
+        return self._bytes(images).astype(np.float32) / 255
 
     @functools.cached_property
     def module(self) -> Model:
@@ -154,6 +147,10 @@ class TrainedModel:
         spec = dataclasses.replace(self.predictor, kernels=FULL_PRECISION).spec
         with jax.ensure_compile_time_eval():
             return spec.bind(jax.tree.map(jnp.asarray, self.params))
+
+    def _bytes(self, images: ImageList) -> np.ndarray:
+        size = self.predictor.architecture.image_size
+        return np.array(list(self._decoded(images)), np.uint8).reshape(-1, size, size, 3)
 
     def _decoded(self, images: ImageList, ahead: int = 0) -> Iterator[np.ndarray]:
         if isinstance(images, np.ndarray | jax.Array):
@@ -182,47 +179,17 @@ class TrainedModel:
         decoded = self._decoded(images, ahead=2 * self.forward.batch_size)
         return (outputs for _, outputs in self.in_batches(decoded, lambda pixels: pixels))
 
-    def in_batches(
-        self,
-        items: Iterable[Item],
-        pixels_of: Callable[[Item], np.ndarray | None],
-        function: Callable[[Params, Any], Any] | None = None,
-    ) -> Iterator[tuple[list[Item], Any]]:
-        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black.
-
-        The outputs are the predictor's, or those of `function(params, images)`.
-        """
-        forward = BatchedForward(function, self.predictor.architecture, self.layout) if function else self.forward
-        remaining, waiting = iter(items), collections.deque[list[Item]]()
-
-        def batches() -> Iterator[np.ndarray]:
-            while part := list(itertools.islice(remaining, forward.batch_size)):
-                waiting.append(part)
-                batch = np.zeros((forward.batch_size, forward.size, forward.size, 3), np.uint8)
-                for row, pixels in enumerate(map(pixels_of, part)):
-                    batch[row] = 0 if pixels is None else pixels
-                yield batch
-
-        for outputs in forward.stream(self.placed, batches()):
-            part = waiting.popleft()
-            yield part, jax.tree.map(operator.itemgetter(slice(len(part))), outputs)
+    def table(self, outputs: Any, rows: pd.DataFrame | None = None) -> PredictionTable:
+        return PredictionTable.of_outputs(self.predictor.space, self.calibration, rows, **by_name(outputs))
 
     def with_group_rule(self, rule: str) -> "TrainedModel":
+        """With "auto", the model keeps its own rule."""
+        if rule == "auto":
+            return self
         return dataclasses.replace(self, predictor=dataclasses.replace(self.predictor, group_rule=rule))
 
     def with_decoding(self, config: DataConfig) -> "TrainedModel":
         return dataclasses.replace(self, predictor=self.predictor.with_decoding(config))
-
-    @functools.cached_property
-    def placed(self) -> Params:
-        return self.layout.put_state(self.params)
-
-    @functools.cached_property
-    def forward(self) -> BatchedForward:
-        return BatchedForward(self.graph or self.predictor, self.predictor.architecture, self.layout)
-
-    def outputs(self, records: Records, rows: np.ndarray) -> Prediction:
-        return self.forward.over(self.placed, PlainImages(records, rows))
 
 
 def read_weights(stored: Stored) -> tuple[Predictor, dict[str, np.ndarray]]:
@@ -233,22 +200,19 @@ def read_weights(stored: Stored) -> tuple[Predictor, dict[str, np.ndarray]]:
 
 
 def announce_import(run: Run, method: str) -> None:
-    """To be called before a method is imported that a run's record names, and the user did not."""
+    """Call this before importing a method that a run's record names, since the user did not ask for that code."""
     if method not in METHODS:
         file = run.folder / run.record_name
         log.warning("Importing %s, the method that %s names. This runs the code in its file.", method, file)
 
 
-def _import_method(run: Run, predictor: Predictor) -> None:
-    if not predictor.method:
-        return
-    announce_import(run, predictor.method["name"])
+def _import_method(run: Run, predictor: Predictor, name: str) -> None:
+    announce_import(run, name)
     require(
         not predictor.has_own_code or run.record.method_digest in (None, method_digest(predictor.spec.method)),
-        f"The file of the method {predictor.method['name']} was edited after the run in {run.folder} began. Its code "
-        "makes the answers, so the run's scores and calibration may no longer hold. Undo the edit, and keep "
-        "your changes in a copy of the file; or use a bundle that was exported before it; or train again in "
-        "another --workdir.",
+        f"The file of the method {name} was edited after the run in {run.folder} began, so the run's scores and "
+        "calibration may no longer hold. Undo the edit, use a bundle exported before it, or train again in another "
+        "--workdir.",
     )
 
 
@@ -262,10 +226,10 @@ def _predictor(stored: Stored) -> Predictor:
 
 
 def _check_weights(stored: Stored, predictor: Predictor, params: dict[str, np.ndarray]) -> None:
-    """Catches what a digest would, as far as can be done for the files that have none."""
+    """Checks shapes and values, since not every stored file has a digest."""
     file, weights, advice = stored.folder / stored.record_name, stored.folder / stored.weights_name, stored.advice
     shapes = predictor.spec.shapes
-    unfit = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
-    require(not unfit, f"{file} does not describe the weights in {weights}: see {listing(unfit, 3)}. {advice}")
+    wrong = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
+    require(not wrong, f"{file} does not describe the weights in {weights}: see {listing(wrong, 3)}. {advice}")
     broken = [name for name, each in params.items() if not np.isfinite(each).all()]
     require(not broken, f"{weights} is damaged: there are values that are not finite in {listing(broken, 3)}. {advice}")

@@ -1,6 +1,6 @@
 """What `explain` writes: a picture for each image, a table of all of them, and a page of the first.
 
-Each file carries a mark of its kind, so that a later `explain` knows which files it may replace.
+Each file is marked, so that a later `explain` knows which files it may replace.
 """
 
 import base64
@@ -9,9 +9,9 @@ import io
 import itertools
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import jinja2
 import numpy as np
@@ -21,10 +21,12 @@ from PIL import Image, PngImagePlugin
 from pdg_jax.errors import require
 from pdg_jax.files.paths import csv_between, lies_in, output_file
 from pdg_jax.files.spreadsheets import append_csv, open_csv
-from pdg_jax.inference.answers import Answers
-from pdg_jax.inference.heat_maps import MAPS
+from pdg_jax.inference.heat_maps import MAPS, heat_maps
+from pdg_jax.inference.image_files import Loaded
+from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.overlays import colour_scale, overlay
-from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.columns import image_columns
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.run_folder import holding
 
 PAGE, TABLE, PICTURES, SCRATCH = "explain.html", "heat_maps.csv", "heat_maps", ".heat_maps.incomplete"
@@ -35,33 +37,22 @@ MOST_SHOWN = 200
 PICTURE_SIDE, SHOWN_SIDE = 384, 224
 
 
-class Explained(NamedTuple):
-    path: str
-    image: Any
-    heat: np.ndarray
-    answer: str
-    answer_probability: float
-    # The class that the map is for.
-    subject: str
-    subject_probability: float
-    findings: Sequence[str]
-
-
-def remarks_on(found: Answers, row: int, classes: Sequence[str], calibration: Calibration) -> Iterator[str]:
-    """What `predict` says of an image besides its answer, in sentences."""
-    if found.positive is not None and calibration.threshold is not None:
+def notes_on(table: PredictionTable, row: int) -> Iterator[str]:
+    """The other columns of an image's row, in sentences."""
+    classes, calibration = table.space.names, table.calibration
+    if calibration.positive and calibration.threshold is not None:
         positive = " or ".join(classes[each] for each in calibration.positive)
-        if found.positive[row] >= calibration.threshold:
+        if table.positive_probability[row] >= calibration.threshold:
             yield f"It is above the threshold for {positive}."
-        elif found.predictions[row] in calibration.positive:
+        elif table.predictions[row] in calibration.positive:
             yield f"It is below the threshold for {positive}."
-    if found.sets is not None:
-        yield f"Its prediction set is {', '.join(itertools.compress(classes, found.sets[row])) or 'empty'}."
-    if found.distances is not None and found.distances[row] > calibration.farthest:
+    if (sets := table.prediction_sets) is not None:
+        yield f"Its prediction set is {', '.join(itertools.compress(classes, sets[row])) or 'empty'}."
+    if table.unfamiliar is not None and table.unfamiliar[row]:
         yield "It is unfamiliar: unlike the training images."
 
 
-def require_room(folder: Path, data: str, spared: Iterable[Path]) -> None:
+def check_folder(folder: Path, data: str, inputs: Iterable[Path]) -> None:
     """Refuses a folder in which anything but an earlier `explain`'s files would be replaced."""
     pictures = folder / PICTURES
     for each in (folder, pictures):
@@ -72,8 +63,8 @@ def require_room(folder: Path, data: str, spared: Iterable[Path]) -> None:
         not lies_in(pictures, data) and not lies_in(data, pictures),
         f"The pictures in {pictures} would later be read as images of {data}. Choose an --out outside the data.",
     )
-    output_file(folder / TABLE, ".csv", csv_between("path", "heat_map"), spared)
-    output_file(folder / PAGE, ".html", _has_mark, spared)
+    output_file(folder / TABLE, ".csv", csv_between("path", "heat_map"), inputs)
+    output_file(folder / PAGE, ".html", _has_mark, inputs)
 
 
 def _has_mark(file: Path) -> bool:
@@ -86,42 +77,66 @@ def _has_mark(file: Path) -> bool:
 class Explanations:
     """Writes pictures and rows into a scratch folder as they come, and keeps only what the page shows."""
 
-    def __init__(self, folder: Path, table: IO[str], kind: str) -> None:
-        self.folder, self.table, self.kind = folder, table, kind
+    def __init__(self, folder: Path, trained: TrainedModel, kind: str, chosen: int | None) -> None:
+        """`chosen` is the class to explain in every image, if not its predicted one."""
+        self.folder, self.trained, self.kind, self.chosen = folder, trained, kind, chosen
         self.drawn = self.unreadable = 0
         self.cards: list[dict[str, Any]] = []
-        self.faults: list[tuple[str, str]] = []
+        self.errors: list[tuple[str, str]] = []
 
-    def add(self, rows: pd.DataFrame, explained: dict[int, Explained]) -> None:
-        """`rows` are `predict`'s. Those that are not in `explained` have an `error`."""
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[str]]:
+        """Yields the table's file. The folder's earlier heat maps are replaced only if the block succeeds."""
+        scratch = self.folder / SCRATCH
+        with holding(self.folder, "--out"):
+            shutil.rmtree(scratch, ignore_errors=True)
+            (scratch / PICTURES).mkdir(parents=True)
+            try:
+                with open_csv(scratch / TABLE) as file:
+                    yield file
+                (scratch / PAGE).write_text(self.page(), encoding="utf-8")
+                _move_in(scratch, self.folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def add(self, file: IO[str], images: list[Loaded], table: PredictionTable) -> None:
+        readable = [row for row, image in enumerate(images) if not image.error]
+        explained = table.predictions if self.chosen is None else np.full(len(table), self.chosen)
+        pixels = np.array([images[row].pixels for row in readable])
+        maps = iter(heat_maps(self.trained, pixels, explained[readable], self.kind))
         first, added = not (self.drawn or self.unreadable), []
-        for row, (path, error) in enumerate(zip(rows["path"], rows["error"], strict=True)):
-            if row in explained:
-                added.append((explained[row].subject, self.kind, self._draw(explained[row])))
-                self.drawn += 1
-            else:
+        for row, image in enumerate(images):
+            if image.error:
                 added.append(("", "", ""))
                 self.unreadable += 1
-                if len(self.faults) < MOST_SHOWN:
-                    self.faults.append((path, error))
+                if len(self.errors) < MOST_SHOWN:
+                    self.errors.append((image.path, image.error))
+            else:
+                card = {"predicted": table.predictions[row], "explained": explained[row]}
+                card |= {"probabilities": table.probabilities[row], "notes": list(notes_on(table, row))}
+                added.append((table.space.names[explained[row]], self.kind, self._draw(image, next(maps), card)))
+                self.drawn += 1
         columns = pd.DataFrame(added, columns=["explained_class", "map", "heat_map"], dtype=object)
-        append_csv(self.table, pd.concat([rows, columns], axis=1), header=first)
+        append_csv(
+            file, pd.concat([image_columns(table, self.trained.predictor.domains), columns], axis=1), header=first
+        )
 
-    def _draw(self, one: Explained) -> str:
-        """The picture's name begins with the image's place in the data, so no two are the same."""
-        stem = re.sub(r"\W+", "_", Path(one.path.replace("\\", "/")).stem)[:50]
+    def _draw(self, image: Loaded, heat: np.ndarray, card: dict[str, Any]) -> str:
+        """Returns the picture's name. It begins with the image's position in the data, so no two are the same."""
+        stem = re.sub(r"\W+", "_", Path(image.path.replace("\\", "/")).stem)[:50]
         name = f"{PICTURES}/{self.drawn + self.unreadable + 1:06d}-{stem}.png"
         earlier = self.folder / name
         require(
             not earlier.exists() or _has_mark(earlier),
             f"--out would overwrite {earlier}, which explain did not write. Choose another folder, or move that file.",
         )
-        picture, text = overlay(one.image, one.heat), PngImagePlugin.PngInfo()
+        assert image.preview
+        picture, text = overlay(image.preview, heat), PngImagePlugin.PngInfo()
         text.add_text("Software", MARK)
         picture.save(self.folder / SCRATCH / name, pnginfo=text, compress_level=3)
         if len(self.cards) < MOST_SHOWN:
-            shown = {"image": _embedded(one.image), "heat": _embedded(picture)}
-            self.cards.append(one._asdict() | shown | {"file": name, "blank": not (one.heat > 0).any()})
+            shown = {"path": image.path, "image": _embedded(image.preview), "heat": _embedded(picture)}
+            self.cards.append(card | shown | {"file": name, "blank": not (heat > 0).any()})
         return name
 
     def page(self) -> str:
@@ -132,23 +147,6 @@ class Explanations:
         return environment.get_template("explain.html.jinja").render(
             written=self, mark=MARK, map=MAPS[self.kind], scale=colour_scale(), table=TABLE, pictures=PICTURES
         )
-
-
-@contextlib.contextmanager
-def writing(folder: Path, kind: str) -> Iterator[Explanations]:
-    """What is added replaces the folder's earlier heat maps once the block has ended well. The page comes last."""
-    scratch = folder / SCRATCH
-    with holding(folder, "--out"):
-        shutil.rmtree(scratch, ignore_errors=True)
-        (scratch / PICTURES).mkdir(parents=True)
-        try:
-            with open_csv(scratch / TABLE) as table:
-                written = Explanations(folder, table, kind)
-                yield written
-            (scratch / PAGE).write_text(written.page(), encoding="utf-8")
-            _move_in(scratch, folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _move_in(scratch: Path, folder: Path) -> None:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from PIL import Image
 from sklearn.metrics import roc_curve
 
+from pdg_jax.adaptation.adapting import Adapted
 from pdg_jax.adaptation.fitting import Fitted
 from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.errors import listing
@@ -19,15 +20,14 @@ from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
 from pdg_jax.reporting.runs import below_shared_folder
 from pdg_jax.reporting.site_summary import STEPS, SiteReport, assumptions, format_threshold
-from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent
+from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent, scores_table
 
 SHOWN_IMAGES, LISTED_FILES = 12, 50
 MODELS = {"before": "original", "after": "adapted"}
 
 
-def site_sections(report: SiteReport, site: Site, trained: TrainedModel, fitted: Fitted | None) -> list[Section]:
-    """`trained` is the original model."""
-    sections = []
+def site_sections(adapted: Adapted) -> list[Section]:
+    report, site, fitted, sections = adapted.report, adapted.site, adapted.fitted, []
     if fitted:
         scores, sets = site_tables(report)
         sections += [
@@ -35,7 +35,7 @@ def site_sections(report: SiteReport, site: Site, trained: TrainedModel, fitted:
             Section("Refit", [_steps(report)]),
             Section("Prediction sets", [sets]),
         ]
-    sections.append(Section("How the site differs", [*_shift(report), *_least_familiar(site, trained)]))
+    sections.append(Section("How the site differs", [*_shift(report), *_least_familiar(site, adapted.model)]))
     return [*sections, Section("Notes", [*assumptions(report), *report["notes"], *_left_out(report)])]
 
 
@@ -49,32 +49,22 @@ def _scores(report: SiteReport) -> Table:
     sets = {title: (report[which], report[f"{which}_intervals"]) for which, title in MODELS.items()}
     if source.get("validation"):
         sets["source validation"] = (source["validation"], {})
-    rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
-    rows += [
-        [title, *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
-        for name, title in SCORES.items()
-        if any(report[which].get(name) is not None for which in MODELS)
-    ]
+    names = [name for name in SCORES if any(report[which].get(name) is not None for which in MODELS)]
     caption = (
         "Scores at this site in percent, with 95% intervals that resample whole groups. The adapted model's are out "
         "of fold, but these labels chose its refit and set its threshold."
     )
-    return Table("scores", caption, ["score", *sets], rows)
+    return scores_table(caption, sets, names)
 
 
 def _sets(report: SiteReport) -> Table:
-    sets = report["prediction_sets"]
-    rows = [
-        [name, f"{each['groups']:,}", "always", "100"]
-        if each["threshold"] is None
-        else [
-            name,
-            f"{each['groups']:,}",
-            format_threshold(each["threshold"]),
-            percent(each["expected"], each["interval"]),
-        ]
-        for name, each in zip(report["classes"], sets["classes"], strict=True)
-    ]
+    sets, rows = report["prediction_sets"], []
+    for name, each in zip(report["classes"], sets["classes"], strict=True):
+        if each["threshold"] is None:
+            rows.append([name, f"{each['groups']:,}", "always", "100"])
+        else:
+            coverage = percent(each["expected"], each["interval"])
+            rows.append([name, f"{each['groups']:,}", format_threshold(each["threshold"]), coverage])
     caption = (
         f"Prediction sets for a coverage of {100 * sets['coverage']:g}%. A class is in the set if its probability "
         f"reaches its threshold. A set has {sets['mean_size']:.2f} classes on average, and "
@@ -115,15 +105,14 @@ def _roc(fitted: Fitted) -> Iterator[Item]:
     def draw(axes: Axes, _panel: None) -> None:
         for (which, title), table in zip(MODELS.items(), (fitted.before, fitted.after), strict=True):
             (line,) = axes.plot(*roc_curve(is_positive, table.positive_probability)[:2], label=title)
-            if (block := fitted.account[which]).get("sensitivity") is not None:
+            if (block := fitted.report[which]).get("sensitivity") is not None:
                 axes.plot(1 - block["specificity"], block["sensitivity"], "o", color=line.get_color(), clip_on=False)
         axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
         axes.set(xlabel="1 - specificity", ylabel="sensitivity", aspect=1)
         legend(axes)
 
-    yield chart(
-        "roc", "ROC curves on the labelled images. Each dot is that model's threshold.", [None], draw, (3.9, 3.9)
-    )
+    caption = "ROC curves on the labelled images. Each dot is that model's threshold."
+    yield chart("roc", caption, [None], draw, (3.9, 3.9))
 
 
 def _mistakes(site: Site, fitted: Fitted) -> Iterator[Item]:
@@ -155,16 +144,9 @@ def _shift(report: SiteReport) -> Iterator[Item]:
     if unfamiliar := shift["unfamiliar"]:
         rows.append(["unfamiliar images", percent(unfamiliar["site"]), percent(unfamiliar["source"])])
     if separability := shift["separability"]:
-        rows.append(
-            [
-                "ROC-AUC of separating it from the source",
-                percent(separability["site"]),
-                percent(separability["source_halves"]),
-            ]
-        )
-        rows.append(
-            ["the same for each source domain, against the rest", UNDEFINED, percent(separability["source_domains"])]
-        )
+        site, halves, domains = (percent(separability[key]) for key in ("site", "source_halves", "source_domains"))
+        rows.append(["ROC-AUC of separating it from the source", site, halves])
+        rows.append(["the same for each source domain, against the rest", UNDEFINED, domains])
     here, there = shift["predicted_shares"]["site"], shift["predicted_shares"]["source"]
     for index, name in enumerate(report["classes"]):
         rows.append([f"images predicted as {name}", percent(here[index]), percent(there[index] if there else None)])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS
-from pdg_jax.adaptation.rare_classes import FEWEST_OF_A_CLASS
+from pdg_jax.adaptation.refits import FEWEST_OF_A_CLASS
 from pdg_jax.reporting.findings import Finding, counted, figure, in_words, with_command
 from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.score_tables import SCORES
@@ -141,17 +141,13 @@ def format_threshold(threshold: float) -> str:
 
 
 def _sets(report: SiteReport) -> Iterator[str]:
-    sets, short = report["prediction_sets"], _classes_with_too_few(report)
+    sets = report["prediction_sets"]
+    short = [name for name, each in zip(report["classes"], sets["classes"], strict=True) if each["threshold"] is None]
     yield f"Prediction sets contain the true class for at least {100 * sets['coverage']:g}% of each class's images, on"
     yield f"average; {sets['single']:.0%} of the labelled images get a single class."
     if short:
         verb, needed = "is" if len(short) == 1 else "are", sets["classes"][0]["needed"]
         yield f"With fewer than {counted(needed, 'labelled group')}, {in_words(short)} {verb} in every set."
-
-
-def _classes_with_too_few(report: SiteReport) -> list[str]:
-    guarantees = zip(report["classes"], report["prediction_sets"]["classes"], strict=True)
-    return [name for name, guarantee in guarantees if guarantee["threshold"] is None]
 
 
 def _without_labels(report: SiteReport) -> Iterator[str]:
@@ -236,11 +232,8 @@ def assumptions(report: SiteReport) -> list[str]:
         "oversampled, the probabilities follow the sample's prevalence. The sets still hold, and so does a guarantee "
         "for a single positive class.",
         "A guarantee is a mean over samples of labels, for one image of a new group. It is not about any one patient, "
-        "nor about the pooled answer of a group.",
+        "nor about the pooled prediction of a group.",
     ]
     if report["calibration"]["distance_threshold"] is None:
         return [*sentences, "This model does not flag unfamiliar images."]
-    return [
-        *sentences,
-        "An image is still called unfamiliar if it is unlike the training data, even if it is usual here.",
-    ]
+    return [*sentences, "An image that is unlike the training data is flagged as unfamiliar, even if it is usual here."]

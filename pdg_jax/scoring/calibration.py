@@ -1,6 +1,6 @@
 """From logits to predictions: a temperature, a threshold, a grade rule, prediction sets, and an outlier distance.
 
-Training fits them on source data only. `adapt` fits the sets, and some of the others again.
+Training fits them on source data only. `adapt` fits the sets, and refits some of the others.
 """
 
 from dataclasses import dataclass, fields
@@ -12,7 +12,7 @@ from scipy import optimize, special
 
 from pdg_jax.errors import require
 from pdg_jax.files.storage import read_tensors
-from pdg_jax.labels import require_known
+from pdg_jax.labels import LabelSpace, require_known
 from pdg_jax.scoring.metrics import Scores
 
 TEMPERATURES = (0.1, 10.0)
@@ -35,10 +35,6 @@ class Calibration:
     # A class is in an image's prediction set if its probability reaches its entry here.
     set_thresholds: np.ndarray | None = None
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """In float64, where confident images still differ from one another and so keep their ranks."""
-        return special.softmax(logits.astype(np.float64) / self.temperature, axis=1)
-
     def distances(self, features: Any) -> Any:
         """The Mahalanobis distance of unit-length features from the nearest training class. For NumPy or JAX."""
         assert self.centres is not None
@@ -55,6 +51,18 @@ class Calibration:
     def fitted_numbers(self) -> dict[str, float | None]:
         """Under their names in `results.json` and `bundle.json`."""
         return {"temperature": self.temperature, "threshold": self.threshold, "distance_threshold": self.farthest}
+
+    def describe(self, space: LabelSpace) -> dict[str, Any]:
+        """The fields of a `CalibrationRecord`."""
+        positive, rule = (
+            [space.names[index] for index in self.positive],
+            "expected" if self.by_expected_grade else "likeliest",
+        )
+        return self.fitted_numbers() | {
+            "positive": ",".join(positive) or None,
+            "positive_classes": positive,
+            "grade_rule": rule if space.kind == "grades" else None,
+        }
 
     def tensors(self) -> dict[str, np.ndarray]:
         """What is unset is left out, and one positive class is a scalar."""

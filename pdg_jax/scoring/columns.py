@@ -42,6 +42,12 @@ def to_columns(table: PredictionTable, leading: Sequence[str] = (), domains: Seq
     return pd.DataFrame(columns)
 
 
+def image_columns(table: PredictionTable, domains: Sequence[str]) -> pd.DataFrame:
+    """`predict`'s rows. An image that has an `error` gets blanks."""
+    predictions = to_columns(table, domains=domains)[table.rows["error"] == ""]
+    return pd.concat([table.rows["path"], predictions, table.rows["error"]], axis=1)
+
+
 def from_columns(frame: pd.DataFrame, space: LabelSpace, calibration: Calibration, **arrays: Any) -> PredictionTable:
     """Reads the probabilities, which may be text, and keeps the other columns as `rows`.
 

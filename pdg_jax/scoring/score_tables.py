@@ -1,6 +1,7 @@
 """Tables for people to read, in Markdown and LaTeX. A user's text stays text in each."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,3 +75,14 @@ def percent(value: float | None, interval: list[float] | None = None) -> str:
     # A bootstrap interval can miss a biased score, such as the calibration error, and would then mislead.
     interval = interval if interval and interval[0] - 1e-9 <= value <= interval[1] + 1e-9 else None
     return f"{100 * value:.1f}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
+
+
+def scores_table(caption: str, sets: dict[str, tuple[Any, Any]], names: Iterable[str] = SCORES) -> Table:
+    """A column for each set's scores and intervals, and a row for each of the scores `names` that any set has."""
+    rows = [["n", *(f"{block['n']:,}" for block, _ in sets.values())]]
+    rows += [
+        [SCORES[name], *(percent(block.get(name), intervals.get(name)) for block, intervals in sets.values())]
+        for name in names
+        if any(block.get(name) is not None for block, _ in sets.values())
+    ]
+    return Table("scores", caption, ["score", *sets], rows)

@@ -105,10 +105,6 @@ class PredictionTable:
     def _arrays(self) -> list[str]:
         return [name for name, value in vars(self).items() if name != "rows" and hasattr(value, "shape")]
 
-    def _replace(self, **changes: Any) -> "PredictionTable":
-        """The spelling that scripts/new_site.py uses."""
-        return replace(self, **changes)
-
     def __len__(self) -> int:
         return len(self.labels)
 

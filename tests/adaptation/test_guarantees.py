@@ -11,8 +11,8 @@ from pdg_jax.adaptation.choosing import choose_step, mean_and_error, score_steps
 from pdg_jax.adaptation.conformal import guarantee
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
 from pdg_jax.adaptation.refits import fit_refit
-from pdg_jax.adaptation.shift import separability
 from pdg_jax.adaptation.site import Site, shuffled_groups
+from pdg_jax.adaptation.source import separability
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.labels import LabelSpace
@@ -27,6 +27,10 @@ CALIBRATION = Calibration(positive=(1,))
 def table_of(logits, features, labels, groups):
     space = LabelSpace(tuple("abc"[: logits.shape[1]]))
     return PredictionTable.of_logits(logits, space, CALIBRATION, features=features, labels=labels, groups=groups)
+
+
+def served_by(model, features):
+    return model.table({"logits": features @ model.params["head.kernel"] + model.params["head.bias"]}).probabilities
 
 
 class World:
@@ -45,15 +49,13 @@ class World:
 
     def site(self, labels, copies=1):
         features, labels = np.repeat(self.draw(labels), copies, 0), np.repeat(labels, copies)
-        rows = pd.DataFrame({"group": (np.arange(len(labels)) // copies).astype(str)})
+        groups = (np.arange(len(labels)) // copies).astype(str)
         hashes = self.rng.integers(2**64, size=len(labels), dtype=np.uint64)
         logits = features @ self.model.params["head.kernel"]
-        return Site(rows, table_of(logits, features, labels, shuffled_groups(rows["group"].to_numpy(), hashes)), hashes)
+        return Site(table_of(logits, features, labels, shuffled_groups(groups, hashes)), hashes)
 
     def probabilities(self, model, labels):
-        return model.calibration.probabilities(
-            self.draw(labels) @ model.params["head.kernel"] + model.params["head.bias"]
-        )
+        return served_by(model, self.draw(labels))
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +91,7 @@ def test_sets_and_thresholds_keep_their_guarantee_through_the_choice_of_a_refit(
         covered = (probabilities >= calibration.set_thresholds)[np.arange(len(later)), later]
         coverage.append(covered.reshape(len(counts), -1).mean(1))
         sensitivity.append(np.mean(probabilities[later == 1, 1] >= calibration.threshold))
-        steps.append(fitted.account["refit"]["kept"])
+        steps.append(fitted.report["refit"]["kept"])
     np.testing.assert_allclose(np.mean(coverage, 0), 0.9, atol=0.02)
     assert np.mean(sensitivity) == pytest.approx(0.9, abs=0.02)
     assert pd.Series(steps).mode()[0] == kept
@@ -98,8 +100,8 @@ def test_sets_and_thresholds_keep_their_guarantee_through_the_choice_of_a_refit(
 def test_copies_within_a_group_do_not_favour_the_head():
     world, labels = World(2, 0.0), np.arange(20) % 2
     fits = [fit_site(world.model, world.site(labels, copies=5), FitOptions("auc", 0.9, 0.9)) for _ in range(10)]
-    assert sum(each.account["refit"]["kept"] == "head" for each in fits) <= 1
-    assert {each.account["threshold"]["groups"] for each in fits} == {10}
+    assert sum(each.report["refit"]["kept"] == "head" for each in fits) <= 1
+    assert {each.report["threshold"]["groups"] for each in fits} == {10}
 
 
 def test_the_head_is_scikit_learns_where_the_source_says_nothing(monkeypatch):
@@ -121,7 +123,7 @@ def test_a_bias_and_a_temperature_are_recovered_and_folded_into_the_model():
     np.testing.assert_allclose([refit.scale, *refit.bias], [0.5, 1, 0, -1], atol=0.06)
     for each in (refit, fit_refit("head", images, rows[:200])):
         model = each.applied_to(world.model)
-        served = model.calibration.probabilities(features @ model.params["head.kernel"] + model.params["head.bias"])
+        served = served_by(model, features)
         np.testing.assert_allclose(served, special.softmax(each.logits(images, rows), axis=1), atol=1e-5)
 
 
@@ -143,7 +145,7 @@ def test_a_refit_still_predicts_a_class_that_the_labels_barely_have(few):
     free = fit_refit("head", site.images, site.labelled).applied_to(world.model)
     for model in (world.model, free, fitted.model):
         found.append(np.mean((later @ model.params["head.kernel"] + model.params["head.bias"]).argmax(1) == 2))
-    assert fitted.account["refit"]["held_classes"] == ["c"] and fitted.account["refit"]["kept"] != "nothing"
+    assert fitted.report["refit"]["held_classes"] == ["c"] and fitted.report["refit"]["kept"] != "nothing"
     assert found[1] < 0.3 * found[0] < 0.8 * found[0] < found[2]
 
 
@@ -161,8 +163,7 @@ def test_rounding_moves_no_labelled_image_across_a_threshold(shift):
     for _ in range(5):
         site = world.site(np.repeat([0, 1], [20, 9]))
         model = fit_site(world.model, site, FitOptions("auc", 0.9, 0.9)).model
-        logits = site.images.features @ model.params["head.kernel"] + model.params["head.bias"]
-        fitted, scores = model.calibration, model.calibration.probabilities(logits)
+        fitted, scores = model.calibration, served_by(model, site.images.features)
         assert scores[20:, 1].min() > fitted.threshold
         thresholds = special.logit([*fitted.set_thresholds, fitted.threshold])
         assert np.abs(special.logit(scores[:, [0, 1, 1]]) - thresholds).min() > 1e-4

@@ -12,20 +12,20 @@ from scipy import special
 
 import pdg_jax
 from pdg_jax.adaptation import fitting
-from pdg_jax.adaptation.adapting import known_positive
-from pdg_jax.adaptation.labelling import table_to_label
-from pdg_jax.adaptation.refits import Embedded
+from pdg_jax.adaptation.adapting import known_positive, table_to_label
 from pdg_jax.adaptation.site import Site
 from pdg_jax.commands import adapt as command
 from pdg_jax.config import DataConfig
-from pdg_jax.data.readers.inherited import renamed_classes, with_task
+from pdg_jax.data.readers.inherited import read_partly_labelled, renamed_classes, with_task
 from pdg_jax.data.readers.labels import parse_map
-from pdg_jax.data.readers.partly_labelled import read_partly_labelled
 from pdg_jax.data.readers.synthetic import shapes_folder
 from pdg_jax.files.storage import file_digest, read_tensors
 from pdg_jax.inference.earlier_model import with_inherited
+from pdg_jax.labels import LabelSpace
 from pdg_jax.main import main
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.scoring.table import PredictionTable
+from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import NO_PATIENTS
 from tests.support import ROOT, picture
 
@@ -59,9 +59,9 @@ def site(clinic, tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapted(clinic, site, tmp_path_factory):
     out, before = tmp_path_factory.mktemp("adapted") / "out", digests(clinic[0])
-    account = pdg_jax.adapt(clinic[0], site / "untidy.csv", out, sensitivity=0.9, to_label=5)
+    report = pdg_jax.adapt(clinic[0], site / "untidy.csv", out, sensitivity=0.9, to_label=5)
     assert digests(clinic[0]) == before
-    return out, account
+    return out, report
 
 
 @pytest.fixture
@@ -72,10 +72,10 @@ def unwritten(monkeypatch, tmp_path):
     def adapt(workdir, data, **options):
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         with mock.patch.object(command, "write_bundle") as write, mock.patch.object(command, "site_sections"):
-            account = pdg_jax.adapt(workdir, data, tmp_path / "out", **options)
-        json.dumps(account, allow_nan=False)
+            report = pdg_jax.adapt(workdir, data, tmp_path / "out", **options)
+        json.dumps(report, allow_nan=False)
         assert "## What it assumes" in write.call_args.args[2](True)
-        return account, write.call_args.args[1]
+        return report, write.call_args.args[1]
 
     return adapt
 
@@ -94,13 +94,13 @@ def test_continued_training_inherits_the_sensitivity_that_adapt_was_given(adapte
 
 
 def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_path):
-    out, account = adapted
-    assert json.loads((out / "site.json").read_text()) == json.loads(json.dumps(account))
-    assert account["refit"]["kept"] == "head"
+    out, report = adapted
+    assert json.loads((out / "site.json").read_text()) == json.loads(json.dumps(report))
+    assert report["refit"]["kept"] == "head"
     found = pd.read_csv(pdg_jax.predict(out, site / "site.csv", tmp_path / "out.csv", groups=tmp_path / "groups.csv"))
     truth = np.where(found["path"].str.startswith("cross"), "ill", "healthy")
     unlabelled = pd.read_csv(site / "site.csv")["label"].isna()
-    assert np.mean((found["prediction"] == truth)[unlabelled]) >= 0.9 > account["before"]["accuracy"]
+    assert np.mean((found["prediction"] == truth)[unlabelled]) >= 0.9 > report["before"]["accuracy"]
 
     pixels = np.round(255 * pdg_jax.load_model(out).pixels([site / name for name in found["path"]])).astype(np.uint8)
     (served,) = onnxruntime.InferenceSession(out / "bundle/model.onnx").run(["probabilities"], {"images": pixels})
@@ -109,7 +109,7 @@ def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_pat
         np.testing.assert_allclose(probabilities, found.filter(like="p_"), atol=1e-4)
 
     about = json.loads((out / "bundle/bundle.json").read_text())
-    assert about["threshold"] == account["threshold"]["threshold"]
+    assert about["threshold"] == report["threshold"]["threshold"]
     assert (found["above_threshold"] == (found["p_ill"] >= about["threshold"])).all()
     sets = found.filter(like="p_").to_numpy() >= about["set_thresholds"]
     assert found["prediction_set"].fillna("").tolist() == ["|".join(np.array(CLASSES)[row]) for row in sets]
@@ -118,11 +118,11 @@ def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_pat
 
 
 def test_it_leaves_out_and_names_what_it_trained_on_and_what_it_cannot_read(adapted):
-    out, account = adapted
-    reasons = pd.DataFrame(account["left_out"]).set_index("path")["reason"]
+    out, report = adapted
+    reasons = pd.DataFrame(report["left_out"]).set_index("path")["reason"]
     assert len(reasons) == 11
     assert set(reasons.drop("=torn.png")) <= {"trained the model", "validated the model"}
-    assert (account["images"], account["labelled_images"], account["labelled_groups"]) == (80, 60, 30)
+    assert (report["images"], report["labelled_images"], report["labelled_groups"]) == (80, 60, 30)
     assert "=torn.png" in (out / "report.html").read_text()
     assert "'=torn.png" in (out / "report/left-out.csv").read_text()
 
@@ -159,11 +159,11 @@ def test_the_order_of_the_rows_does_not_change_the_result(adapted, clinic, site,
 
 
 def test_without_labels_it_measures_the_shift_and_changes_nothing(clinic, site, unwritten, tmp_path):
-    account, model = unwritten(clinic[0], edited(site, tmp_path, lambda table: table.drop(columns="label")))
+    report, model = unwritten(clinic[0], edited(site, tmp_path, lambda table: table.drop(columns="label")))
     source = pdg_jax.load_model(clinic[0])
     assert all(np.array_equal(model.params[name], each) for name, each in source.params.items())
     assert model.calibration.fitted_numbers() == source.calibration.fitted_numbers()
-    found, shift = pd.read_csv(pdg_jax.predict(clinic[0], site / "site.csv", tmp_path / "out.csv")), account["shift"]
+    found, shift = pd.read_csv(pdg_jax.predict(clinic[0], site / "site.csv", tmp_path / "out.csv")), report["shift"]
     assert shift["unfamiliar"] == {"site": found["unfamiliar"].mean(), "source": clinic[2]["validation"]["unfamiliar"]}
     assert shift["predicted_shares"]["site"][1] == (found["prediction"] == "ill").mean()
     assert (
@@ -171,8 +171,8 @@ def test_without_labels_it_measures_the_shift_and_changes_nothing(clinic, site, 
         == (pd.read_csv(clinic[0] / "validation.csv")["prediction"] == "ill").mean()
     )
     assert shift["separability"]["site"] > 0.9
-    assert "nothing here says how well the model does" in account["summary"][0]
-    assert "fill in the 80 blank labels of to_label.csv" in account["summary"][-1]
+    assert "nothing here says how well the model does" in report["summary"][0]
+    assert "fill in the 80 blank labels of to_label.csv" in report["summary"][-1]
 
 
 def test_a_stated_prevalence_moves_the_probabilities_and_not_who_is_flagged(clinic, site, unwritten):
@@ -191,20 +191,20 @@ def test_a_stated_prevalence_moves_the_probabilities_and_not_who_is_flagged(clin
 
 
 def test_too_few_positives_give_no_threshold_and_say_how_many_are_needed(clinic, site, unwritten):
-    account, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95)
+    report, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95)
     assert model.calibration.threshold is None
-    assert "it needs ill in 19 groups, and the labels have it in 15" in " ".join(account["summary"])
+    assert "it needs ill in 19 groups, and the labels have it in 15" in " ".join(report["summary"])
 
 
 def test_an_adapted_bundle_knows_what_fitted_it_and_says_what_it_cannot_check(adapted, site, unwritten, tmp_path):
     with pytest.raises(pdg_jax.UserError, match=r"Too few labels: 0 image"):
         unwritten(adapted[0], site / "site.csv")
     everything = edited(site, tmp_path, lambda table: table.assign(label=["ill"] * 40 + ["healthy"] * 40))
-    account, _ = unwritten(adapted[0], everything)
-    assert [each["reason"] for each in account["left_out"]] == ["already fitted the model"] * 60
-    assert (account["threshold"]["sensitivity"], account["labelled_images"]) == (0.9, 20)
-    assert account["shift"]["separability"] is None
-    assert NO_PATIENTS in " ".join(account["summary"])
+    report, _ = unwritten(adapted[0], everything)
+    assert [each["reason"] for each in report["left_out"]] == ["already fitted the model"] * 60
+    assert (report["threshold"]["sensitivity"], report["labelled_images"]) == (0.9, 20)
+    assert report["shift"]["separability"] is None
+    assert NO_PATIENTS in " ".join(report["summary"])
     assert unwritten(adapted[0], site)[1].calibration.set_thresholds is None
 
 
@@ -219,32 +219,32 @@ def test_copies_and_patients_that_trained_are_left_out_and_a_bundle_knows_the_co
     more = [("copy.bmp", "ill", "a"), ("new.png", "ill", known["group"].iloc[5])]
     more += [("one.png", "ill", "b"), ("other.png", "healthy", "c")]
     table = edited(site, tmp_path, lambda table: pd.concat([table, pd.DataFrame(more, columns=table.columns)]))
-    account, _ = unwritten(clinic[0], table)
-    reasons = {each["path"]: each["reason"] for each in account["left_out"]}
+    report, _ = unwritten(clinic[0], table)
+    reasons = {each["path"]: each["reason"] for each in report["left_out"]}
     assert reasons.keys() == {"copy.bmp", "new.png", "one.png", "other.png"}
     assert "near copy" in reasons["copy.bmp"] and "patient" in reasons["new.png"] and "twice" in reasons["one.png"]
-    assert account["labelled_images"] == 60
+    assert report["labelled_images"] == 60
 
-    account, _ = unwritten(adapted[0], table, overrides={"data.label_column": ""})
-    assert "copy.bmp" in [each["path"] for each in account["left_out"]]
+    report, _ = unwritten(adapted[0], table, overrides={"data.label_column": ""})
+    assert "copy.bmp" in [each["path"] for each in report["left_out"]]
     assert not any("group" in name for name in read_tensors(adapted[0] / "bundle/seen.safetensors"))
 
 
 def test_near_copies_at_the_site_count_as_one_group(clinic, site, unwritten, tmp_path):
     Image.open(site / "cross0.png").save(tmp_path / "copy.bmp")
     copy = pd.DataFrame({"path": ["copy.bmp"], "label": "ill", "group": "another"})
-    account, _ = unwritten(clinic[0], edited(site, tmp_path, lambda table: pd.concat([table, copy])))
-    assert (account["labelled_images"], account["labelled_groups"]) == (61, 30)
+    report, _ = unwritten(clinic[0], edited(site, tmp_path, lambda table: pd.concat([table, copy])))
+    assert (report["labelled_images"], report["labelled_groups"]) == (61, 30)
 
 
 def test_the_sites_test_split_is_scored_and_not_fitted(clinic, site, unwritten, tmp_path):
     def split(table):
         return table.assign(split=np.where(table.index % 40 < 7, "test", "train"))
 
-    account, model = unwritten(clinic[0], edited(site, tmp_path, split))
-    assert (account["labelled_images"], account["test"]["after"]["n"], len(account["left_out"])) == (46, 12, 2)
+    report, model = unwritten(clinic[0], edited(site, tmp_path, split))
+    assert (report["labelled_images"], report["test"]["after"]["n"], len(report["left_out"])) == (46, 12, 2)
     files = [site / f"{shape}{index}.png" for shape in ("disc", "cross") for index in range(6)]
-    assert account["test"]["after"]["accuracy"] == np.mean(model.predict(files).argmax(1) == np.arange(12) // 6)
+    assert report["test"]["after"]["accuracy"] == np.mean(model.predict(files).argmax(1) == np.arange(12) // 6)
     only_test = edited(site, tmp_path, lambda table: table.assign(split="test"))
     with pytest.raises(pdg_jax.UserError, match="split_column=''"):
         unwritten(clinic[0], only_test)
@@ -268,12 +268,8 @@ def test_a_verdict_comes_first_and_travels_with_the_bundle(clinic, tmp_path, unw
 
 def test_an_older_models_guess_is_no_positive_class(clinic):
     trained = pdg_jax.load_model(clinic[0])
-    assert (
-        known_positive("", trained, {"positive": "ill"}, {})
-        == known_positive("", trained, {}, {"named_positive": True})
-        == (1,)
-    )
-    assert known_positive("", trained, {"positive": ""}, {"named_positive": False}) == ()
+    assert known_positive("", trained, ModelTask(positive="ill")) == (1,)
+    assert known_positive("", trained, ModelTask()) == ()
 
 
 @pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
@@ -284,10 +280,10 @@ def test_sensitivity_needs_the_name_of_a_class_that_an_older_model_guessed(folde
 
 
 def test_another_positive_class_takes_nothing_from_the_old_one(clinic, site, unwritten):
-    account, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95, overrides={"data.positive": "Healthy"})
+    report, model = unwritten(clinic[0], site / "site.csv", sensitivity=0.95, overrides={"data.positive": "Healthy"})
     assert model.calibration.positive == (0,)
-    assert "sensitivity" not in account["source"]["validation"] | account["before"]
-    assert "--config.data.positive=Healthy" in account["summary"][-1]
+    assert "sensitivity" not in report["source"]["validation"] | report["before"]
+    assert "--config.data.positive=Healthy" in report["summary"][-1]
 
 
 def test_large_groups_are_drawn_until_there_are_enough(clinic, site, unwritten, tmp_path):
@@ -298,10 +294,10 @@ def test_large_groups_are_drawn_until_there_are_enough(clinic, site, unwritten, 
 @pytest.mark.parametrize("folder", ["sweep/pldg--b--seed0", "bundle"])
 def test_what_the_first_release_stored_adapts(folder, unwritten, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/1", tmp_path / "1"))
-    account, _ = unwritten(folder, "labels.csv", overrides={"data.label_column": ""})
-    assert account["calibration"]["threshold"] is None
+    report, _ = unwritten(folder, "labels.csv", overrides={"data.label_column": ""})
+    assert report["calibration"]["threshold"] is None
     table = pd.read_csv("labels.csv")
-    assert account["images"] == (len(table) if folder == "bundle" else (table["domain"] == "b").sum())
+    assert report["images"] == (len(table) if folder == "bundle" else (table["domain"] == "b").sum())
 
 
 def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeypatch):
@@ -309,7 +305,7 @@ def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeyp
 
     def watched(learner, positions):
         model = learn(learner, positions)
-        refit, labels = fitting.fit_refit("temperature", learner.unfitted, positions), learner.labels[positions]
+        refit, labels = fitting.fit_refit("temperature", learner.unfitted, positions), learner.images.labels[positions]
         embedded = (learner.unfitted, learner.embed(model))
         logits = (special.log_softmax(refit.logits(each, positions), axis=1) for each in embedded)
         falls.append(np.subtract(*(-each[np.arange(len(labels)), labels].mean() for each in logits)))
@@ -430,8 +426,8 @@ def test_a_label_is_mapped_once_on_its_way_through_the_table_to_label(tmp_path):
     classes, task = ("0", "1"), {"label_map": ["0=0", "1=0", "2=1"]}
     files = [str(picture(tmp_path / f"{index}.png", index)) for index in range(4)]
     rows = pd.DataFrame({"file": files, "label": ["1", "0", "", ""], "group": ""})
-    nothing, lots = np.zeros((4, 2)), np.arange(4, dtype=np.uint64)
-    site = Site(rows, Embedded(nothing, nothing, np.array([1, 0, -1, -1]), np.arange(4)), lots)
+    images = PredictionTable.of_logits(np.zeros((4, 2)), LabelSpace(classes), rows=rows)
+    site = Site(images, np.arange(4, dtype=np.uint64))
     table = table_to_label(site, 2, renamed_classes(classes, parse_map(task["label_map"])))
     assert table["label"].tolist() == ["", "", "class 1", "0"]
 

@@ -8,12 +8,13 @@ import pytest
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.inference.answers import Answers
 from pdg_jax.inference.heat_maps import heat_maps
+from pdg_jax.labels import LabelSpace
 from pdg_jax.main import main
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.table import PredictionTable
 from tests.support import picture
 
 
@@ -25,8 +26,7 @@ def model(clinic):
 @pytest.fixture(autouse=True)
 def one_model(model, monkeypatch):
     """So that it is compiled once."""
-    for command in ("explain", "predict"):
-        monkeypatch.setattr(f"pdg_jax.commands.{command}.load_model", lambda *_, **__: model)
+    monkeypatch.setattr("pdg_jax.inference.image_files.load_model", lambda *_, **__: model)
 
 
 @pytest.fixture
@@ -52,10 +52,11 @@ def test_each_image_gets_predicts_answer_and_its_own_map(clinic, model, photos, 
     assert table["explained_class"].equals(table["prediction"])
     for row in table[table["path"].str.endswith("scan.png")].itertuples():
         pixels = np.round(255 * model.pixels([row.path])).astype(np.uint8)
-        expected = overlay(Image.open(row.path).resize((384, 307), Image.BILINEAR), heat_maps(model, pixels)[0])
+        (heat,) = heat_maps(model, pixels, np.array([model.classes.index(row.prediction)]))
+        expected = overlay(Image.open(row.path).resize((384, 307), Image.BILINEAR), heat)
         drawn = np.asarray(Image.open(tmp_path / "out" / row.heat_map), int)
         assert np.abs(drawn - np.asarray(expected)).mean() < 0.1
-        assert f"Answer: <b>{row.prediction}</b>" in page
+        assert f"Prediction: <b>{row.prediction}</b>" in page
     assert page.count("<figure>") == 3
     assert page.count("above the threshold for ill") == table["above_threshold"].sum()
     assert page.count("unfamiliar") == table["unfamiliar"].sum()
@@ -80,10 +81,10 @@ def test_a_table_a_chosen_map_and_class_and_the_pages_limit(clinic, photos, tmp_
 
 
 def test_a_card_tells_the_threshold_the_set_and_an_unfamiliar_image():
-    calibration = Calibration(positive=(1,), threshold=0.2, farthest=3.0)
-    found = Answers.of(np.array([[0.7, 0.3], [0.9, 0.1]]), calibration)
-    found = found._replace(distances=np.array([4.0, 1.0]), sets=np.array([[True, True], [True, False]]))
-    first, second = (list(explanations.remarks_on(found, row, ("benign", "melanoma"), calibration)) for row in (0, 1))
+    calibration = Calibration(positive=(1,), threshold=0.2, farthest=3.0, set_thresholds=np.array([0.2, 0.2]))
+    probabilities, space = np.array([[0.7, 0.3], [0.9, 0.1]]), LabelSpace(("benign", "melanoma"))
+    table = PredictionTable.of_probabilities(probabilities, space, calibration, distances=np.array([4.0, 1.0]))
+    first, second = (list(explanations.notes_on(table, row)) for row in (0, 1))
     assert first == [
         "It is above the threshold for melanoma.",
         "Its prediction set is benign, melanoma.",

@@ -12,23 +12,23 @@ from sklearn import metrics
 
 import pdg_jax
 from pdg_jax.data.positive import positive_indices
-from pdg_jax.inference.answers import Answers
 from pdg_jax.inference.assessment import results_of
 from pdg_jax.inference.predictor import Predictor
-from pdg_jax.inference.results import Scored, summary
+from pdg_jax.inference.results import summary
+from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring.calibration import Calibration, prefers_expected_grade
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
-from tests.support import TINY, record_of, shapes_copy, tiny_config
+from tests.support import record_of, shapes_copy, tiny_config
 
 GRADES = ("none", "mild", "moderate", "severe")
 COLUMNS = [f"p_{name}" for name in GRADES]
 
 
-def scored(labels, probabilities, groups, calibration, classes=GRADES, **fields):
+def scored(labels, probabilities, groups, calibration, classes=GRADES, kind="classes"):
     rows = pd.DataFrame({"label": np.array(classes)[labels], "group": groups, "domain": "site"})
-    predictor = Predictor(TINY, None, classes, (), "none", "none", **fields)
-    return Scored(rows, Answers.of(np.array(probabilities), calibration), predictor, calibration)
+    return PredictionTable.of_probabilities(np.array(probabilities), LabelSpace(classes, kind), calibration, rows)
 
 
 def test_scores_of_grades_are_scikit_learns():
@@ -36,7 +36,7 @@ def test_scores_of_grades_are_scikit_learns():
     labels = rng.integers(4, size=400)
     chances = special.softmax(-np.square(labels[:, None] - np.arange(4)) / 4 + rng.normal(size=(400, 4)), axis=1)
     fitted = Calibration(positive=(2, 3), threshold=0.4, by_expected_grade=True)
-    block, summed = scored(labels, chances, "", fitted, grades=True).block(), chances[:, 2] + chances[:, 3]
+    block, summed = scored(labels, chances, "", fitted, kind="grades").block(), chances[:, 2] + chances[:, 3]
     rounded = np.round(chances @ [0, 1, 2, 3])
     assert block["kappa"] == pytest.approx(metrics.cohen_kappa_score(labels, rounded, weights="quadratic"))
     assert block["positive_auc"] == pytest.approx(metrics.roc_auc_score(labels >= 2, summed))
@@ -60,18 +60,18 @@ def test_a_patient_has_one_row_by_the_rule_and_no_label_changes_an_answer(rule, 
     chances = [[0.9, 0, 0.1, 0], [0.3, 0, 0, 0.7], [0.9, 0, 0.1, 0]]
     chances += [[0, 0.45, 0.55, 0], [0, 0.35, 0.33, 0.32], [0, 0.9, 0.1, 0]]
     rest = (chances, ["a", "a", "a", "b", "b", ""], Calibration(positive=(2, 3), threshold=0.5))
-    found = scored([0, 3, 0, 2, 1, 1], *rest, grades=True, group_rule=rule).by_group()
+    found = scored([0, 3, 0, 2, 1, 1], *rest, kind="grades").pooled(rule)
     assert found.rows["images"].tolist() == [3, 2, 1]
-    assert (found.labels.tolist(), found.answers.predictions.tolist()) == (labels, predictions)
-    assert found.answers.positive == pytest.approx(positive)
-    relabelled = scored([1, 2, 3, 0, 0, 2], *rest, grades=True, group_rule=rule).by_group()
-    np.testing.assert_array_equal(relabelled.answers.probabilities, found.answers.probabilities)
+    assert (found.labels.tolist(), found.predictions.tolist()) == (labels, predictions)
+    assert found.positive_probability == pytest.approx(positive)
+    relabelled = scored([1, 2, 3, 0, 0, 2], *rest, kind="grades").pooled(rule)
+    np.testing.assert_array_equal(relabelled.probabilities, found.probabilities)
 
 
 def test_without_grades_the_worst_is_the_positive_class_wherever_it_sorts():
     rest = (["p", "p"], Calibration(positive=(0,)), ("cancer", "healthy"))
-    found = scored([0, 1], [[0.6, 0.4], [0.1, 0.9]], *rest, group_rule="worst").by_group()
-    assert (found.labels.tolist(), found.answers.predictions.tolist()) == ([0], [0])
+    found = scored([0, 1], [[0.6, 0.4], [0.1, 0.9]], *rest).pooled("worst")
+    assert (found.labels.tolist(), found.predictions.tolist()) == ([0], [0])
 
 
 def test_positive_classes_are_read_as_labels_are():
@@ -172,9 +172,10 @@ def test_an_older_runs_alphabetical_kappa_is_withheld(graded, older):
 
 
 def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(older):
-    trained = SimpleNamespace(predictor=Predictor.from_record(older.predictor), step=1)
+    trained = SimpleNamespace(predictor=Predictor.from_record(older.predictor), step=1, calibration=Calibration())
     collection = SimpleNamespace(prepared=SimpleNamespace(faults={}), manifest=SimpleNamespace(notes=()))
-    results = results_of(older.record, trained, Calibration(), collection, None, None)
+    empty = scored(np.zeros(0, int), np.zeros((0, 4)), "", Calibration())
+    results = results_of(older.record, trained, collection, empty, empty)
     assert ["alphabetical" in note for note in results.notes] == [True]
     for notes in (results.notes, []):
         (older.folder / "results.json").write_text(json.dumps(results.to_json() | {"notes": notes}))

@@ -11,6 +11,7 @@ from pdg_jax.data.prepare import prepare
 from pdg_jax.inference.image_files import NewImages
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.store.records import as_json
 from tests.support import ROOT, TINY, picture, tiny_config
 
 
@@ -21,7 +22,7 @@ def predictor_of(keys):
 def test_the_decoding_travels_with_the_model(tmp_path):
     frames = [Image.fromarray(np.full((12, 12), level, np.uint16)) for level in (100, 400)]
     frames[0].save(file := tmp_path / "stack.tif", save_all=True, append_images=frames[1:])
-    predictor = Predictor.from_json(predictor_of({"data.grey_range": "0,1000", "data.frame": 1}).to_json())
+    predictor = Predictor.from_record(predictor_of({"data.grey_range": "0,1000", "data.frame": 1}).record())
     assert (decoding.load(file, 12, predictor.summary()["preprocess"]) == 102).all()
     prepared = prepare([str(file)], DataConfig(**predictor.data_keys()), 12)
     assert prepared.records.image(0).getpixel((0, 0)) == (102,) * 3
@@ -33,7 +34,7 @@ def test_the_decoding_travels_with_the_model(tmp_path):
 
 def test_a_stored_model_keeps_its_description_and_its_decoder():
     predictor = predictor_of({"data.draft_decoder": True, "data.grey_range": "each_image", "data.frame": 0})
-    assert not {"grey_range", "frame", "draft_decoder"} & set(predictor.to_json())
+    assert not {"grey_range", "frame", "draft_decoder"} & set(as_json(predictor.record()))
     assert predictor.recipe == dataclasses.replace(predictor_of({}).recipe, draft_decoder=True)
 
 
@@ -52,6 +53,6 @@ def test_a_bundle_gives_the_headings_that_a_new_table_has(tmp_path, header, over
     (tmp_path / "bundle.json").write_text(json.dumps(stored | {"task": task}))
     picture(tmp_path / "1_left.png")
     (tmp_path / "new.csv").write_text(f"{header}\n1_left.png,1,2\n")
-    config = NewImages.of(tmp_path, tmp_path / "new.csv", overrides).config
+    config = NewImages(tmp_path, tmp_path / "new.csv", overrides).source.config
     assert (config.path_column, config.group_column, config.domain_column) == expected
     assert config.group_pattern == task["group_pattern"]
