@@ -1,4 +1,4 @@
-"""What needs a run's model: distances between domains, prompts, and clusters."""
+"""The figures that run the model: distances between domains, prompts and clusters."""
 
 import functools
 import itertools
@@ -21,11 +21,9 @@ from pdg_jax.discovery.features import Embedder, views_of
 from pdg_jax.errors import require
 from pdg_jax.inference.trained import TrainedModel, announce_import
 from pdg_jax.methods.base import Prediction
-from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.reporting.drawing import COLOURS, MOST_SETS, chart, legend, short
+from pdg_jax.reporting.drawing import COLOURS, MOST_SETS, chart, short
 from pdg_jax.reporting.page import Chart, Gallery, Item
 from pdg_jax.reporting.runs import ReportedRun, positions
-from pdg_jax.reporting.statistics import class_distance, domain_distance, frechet_distance
 from pdg_jax.runs.experiment import parse_method
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.score_tables import UNDEFINED, Table, percent
@@ -43,17 +41,22 @@ class Analysis:
     trained: TrainedModel
 
     def items(self) -> Iterator[Item]:
-        parts, most = self.dataset.parts, max(SAMPLE, FOR_EACH_CLASS * len(self.run.classes))
+        parts, most = self.dataset.parts, max(SAMPLE, FOR_EACH_CLASS * len(self.run.predictor.space))
         targets = {f"{name} (target)": sample(rows, most) for name, rows in list(parts.targets.items())[:MOST_SETS]}
         sets = {name: sample(rows, most) for name, rows in list(parts.validation.items())[:MOST_SETS]} | targets
         outputs = {name: self.trained.outputs(self.dataset.prepared.records, rows) for name, rows in sets.items()}
-        yield f"These analyses use up to {most} images of each domain; of a source, its validation images."
+        yield f"These analyses use up to {most} images of each target, and of each source's validation set."
         if len(sets) > 1:
             yield from self._distances(sets, outputs)
-        weights = {name: each.domain_weights for name, each in outputs.items() if each.domain_weights is not None}
-        if weights:
-            yield self._adapter_weights(weights)
-        if targets and isinstance(self.trained.predictor.spec.method, PromptModel):
+        if weights := {name: each.domain_weights for name, each in outputs.items() if each.domain_weights is not None}:
+            prompts = self.trained.predictor.domains
+            rows = [
+                [name, *(f"{each[:, k].mean():.2f} ({np.mean(each.argmax(1) == k):.0%})" for k in range(len(prompts)))]
+                for name, each in weights.items()
+            ]
+            caption = "The adapter's mean weight for each prompt, and the share of images in which it is the largest."
+            yield Table("adapter", caption, ["images", *prompts], rows)
+        if targets and self.trained.predictor.spec.method.has_domain_prompts:
             yield from self._prompts(targets, outputs)
         if (self.run.folder / run_folder.CLUSTERS).exists():
             yield from self._clusters()
@@ -66,21 +69,19 @@ class Analysis:
         clusters = pd.to_numeric(listed["cluster"], errors="coerce")
         require(
             (found >= 0).all() and clusters.isin(range(len(clusters))).all(),
-            f"{file} was cut or edited, and lacks some training image's cluster. {run_folder.FINISH_AGAIN}",
+            f"{file} was truncated or edited, and lacks some training image's cluster. {run_folder.FINISH_AGAIN}",
         )
         return clusters.to_numpy(int)[found]
 
     def _over(self, function: Any) -> Any:
-        """Rows to what `function(model, standardised images)` gives for them."""
-        trained, predictor = self.trained, self.trained.predictor
+        """Returns a function that applies `function(model, standardised images)` to some rows."""
+        trained, predictor, records = self.trained, self.trained.predictor, self.dataset.prepared.records
         forward = BatchedForward(
             lambda params, images: function(predictor.spec.bind(params), predictor.architecture.from_bytes(images)),
             predictor.architecture,
             trained.layout,
         )
-        return lambda rows, params=trained.placed: forward.over(
-            params, PlainImages(self.dataset.prepared.records, rows)
-        )
+        return lambda rows, params=trained.placed: forward.over(params, PlainImages(records, rows))
 
     def _distances(self, sets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
         features = [np.asarray(each.features, np.float64) for each in outputs.values()]
@@ -104,20 +105,11 @@ class Analysis:
         def text(value: float) -> str:
             return UNDEFINED if np.isnan(value) else f"{value:.3f}"
 
-        caption = "Cosine distance between domains' mean features, over their spread; and the same within each class."
+        caption = "Cosine distance between domains' mean features, divided by their spread; also within each class."
         yield chart("distances", caption, list(found), draw, (3.6, 3.6))
         rows = [[f"{names[a]}, {names[b]}", *(text(each[b, a]) for each in found.values())] for a, b in pairs]
         rows.append(["mean", *(text(np.mean([each[b, a] for a, b in pairs])) for each in found.values())])
         yield Table("distances", "The same distances.", ["domains", *found], rows)
-
-    def _adapter_weights(self, weights: dict[str, Any]) -> Item:
-        prompts = self.trained.predictor.domains
-        rows = [
-            [name, *(f"{each[:, k].mean():.2f} ({np.mean(each.argmax(1) == k):.0%})" for k in range(len(prompts)))]
-            for name, each in weights.items()
-        ]
-        caption = "The adapter's mean weight for each prompt, and the share of images in which that prompt leads."
-        return Table("adapter", caption, ["images", *prompts], rows)
 
     def _prompts(self, targets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
         method: Any = self.trained.predictor.spec.method
@@ -127,7 +119,7 @@ class Analysis:
         single = dict(zip((f"{name} alone" for name in names), params["prompts.tokens"], strict=True))
         single["mean prompt"] = params["prompts.tokens"].mean(0)
         features = {name: plain(rows) for name, rows in targets.items()}
-        logits = {"as the model predicts": [outputs[name].logits for name in targets]}
+        logits: dict[str, Any] = {"as the model predicts": [outputs[name].logits for name in targets]}
         if self.trained.predictor.flips != "none":
             unflipped = self._over(lambda model, images: method.predict(model, images).logits)
             logits["the same without flips, as below"] = [unflipped(rows) for rows in targets.values()]
@@ -135,14 +127,14 @@ class Analysis:
             swapped = self.trained.placed | {"prompts.tokens": jnp.asarray(prompt[None])}
             logits[title] = [prompted(rows, swapped) for rows in targets.values()]
         logits["no prompt"] = [each @ params["head.kernel"] + params["head.bias"] for each in features.values()]
-        labels = [self.dataset.labels[rows] for rows in targets.values()]
+        space, labels = self.run.predictor.space, [self.dataset.labels[rows] for rows in targets.values()]
         rows = [
-            [title, *(percent(np.mean(own.argmax(1) == truth)) for own, truth in zip(each, labels, strict=True))]
+            [title, *(percent((space.decide(own) == truth).mean()) for own, truth in zip(each, labels, strict=True))]
             for title, each in logits.items()
         ]
         yield Table("prompts", "Accuracy in percent with one prompt for every image.", ["prompt", *targets], rows)
-        if method.domains == "given" or (self.run.folder / run_folder.CLUSTERS).exists():
-            members = self.dataset.train_domains if method.domains == "given" else self._training_clusters
+        if method.discovery is None or (self.run.folder / run_folder.CLUSTERS).exists():
+            members = self._training_clusters if method.discovery else self.dataset.train_domains
             yield from self._frechet(plain, members, features, outputs)
 
     def _frechet(
@@ -163,14 +155,12 @@ class Analysis:
             for place, name in enumerate(names):
                 marker = "os^"[place // len(COLOURS) % 3]
                 axes.plot(distances[place], weights[place], linestyle="", marker=marker, label=short(name))
-            legend(axes)
             rho = stats.spearmanr(distances, weights).statistic if np.ptp(weights) and np.ptp(distances) else np.nan
-            axes.set(
-                title=f"{short(target)}: Spearman {rho:.2f}", xlabel="Frechet distance", ylabel="mean adapter weight"
-            )
+            axes.set_title(f"{short(target)}: Spearman {rho:.2f}")
+            axes.set(xlabel="Frechet distance", ylabel="mean adapter weight")
             axes.margins(0.2)
 
-        caption = f"Do nearer sources get more weight? From {size} images of each. So few points only describe."
+        caption = f"Do nearer sources get more weight? From {size} images of each: a description, not a test."
         yield chart("frechet", caption, panels, draw, (3.9, 3.4))
 
     def _clusters(self) -> Iterator[Item]:
@@ -186,19 +176,13 @@ class Analysis:
         known = dataset.manifest.rows.iloc[rows]
         if len(rows) > 3:
             points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), random_state=0).fit_transform(features)
-            colourings = {
-                "cluster": clusters,
-                "true domain": known["domain"].to_numpy(),
-                "class": known["label"].to_numpy(),
-            }
-            yield tsne_chart(points, colourings)
+            domains, labels = known["domain"].to_numpy(), known["label"].to_numpy()
+            yield tsne_chart(points, {"cluster": clusters, "true domain": domains, "class": labels})
+        words = (known["domain"] + ", " + known["label"]).to_numpy()
         for cluster in np.unique(clusters):
             members = np.flatnonzero(clusters == cluster)
             central = members[np.argsort(np.square(features[members] - features[members].mean(0)).sum(1))[:SHOWN]]
-            images = [
-                (dataset.prepared.records.image(rows[at]), ", ".join(known.iloc[at][["domain", "label"]]))
-                for at in central
-            ]
+            images = [(dataset.prepared.records.image(rows[at]), words[at]) for at in central]
             yield Gallery(f"The images nearest the centre of cluster {cluster}.", images)
 
 
@@ -207,8 +191,33 @@ def tsne_chart(points: np.ndarray, colourings: dict[str, np.ndarray]) -> Chart:
         for name in np.unique(colourings[title]):
             axes.plot(*points[colourings[title] == name].T, linestyle="", marker=".", markersize=3, label=short(name))
         axes.set(title=f"by {title}", xticks=[], yticks=[])
-        legend(axes, markerscale=3)
 
     panels = [title for title, values in colourings.items() if title == "cluster" or 1 < len(set(values)) <= 8]
-    caption = "t-SNE of the features that are clustered, as the selected model gives them."
-    return chart("tsne", caption, panels, draw, (4.2, 4.2))
+    caption = "t-SNE of the selected model's features that are used for clustering."
+    return chart("tsne", caption, panels, draw, (4.2, 4.2), markerscale=3)
+
+
+def _cosine_distance(rows: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return 1 - rows @ other / (np.linalg.norm(rows, axis=-1) * np.linalg.norm(other))
+
+
+def domain_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """The cosine distance between the means, over the mean cosine distance of each set's rows from its own mean."""
+    spread = np.mean([_cosine_distance(each, each.mean(0)).mean() for each in (first, second)])
+    return float(_cosine_distance(first.mean(0), second.mean(0)) / spread) if spread > 1e-12 else np.nan
+
+
+def class_distance(first: np.ndarray, first_labels: np.ndarray, second: np.ndarray, second_labels: np.ndarray) -> float:
+    """The mean `domain_distance` within the classes that have two images or more on both sides."""
+    pairs = [(first[first_labels == each], second[second_labels == each]) for each in np.unique(first_labels)]
+    distances = [domain_distance(*pair) for pair in pairs if min(map(len, pair)) > 1]
+    return float(np.mean(distances)) if distances else np.nan
+
+
+def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Squared. The root's trace is the nuclear norm of the centred rows' products, also for singular covariances."""
+    scaled = [(each - each.mean(0)) / np.sqrt(len(each) - 1) for each in (first, second)]
+    root = np.linalg.norm(scaled[0] @ scaled[1].T, "nuc")
+    return float(
+        np.square(first.mean(0) - second.mean(0)).sum() + sum(np.square(each).sum() for each in scaled) - 2 * root
+    )

@@ -1,13 +1,9 @@
-"""The page that `audit` draws: its account and findings, suspected copies side by side, and sample images."""
+"""The page that `audit` writes: its findings, suspected copies side by side, counts and sample images."""
 
-import base64
-import io
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -16,35 +12,20 @@ from pdg_jax.data.checks.decoded import descriptions
 from pdg_jax.data.checks.findings import roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.decoding import resize
-from pdg_jax.files.storage import replacing
+from pdg_jax.errors import listing
+from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section, start_of, write_page
 from pdg_jax.scoring.sampling import sample
+from pdg_jax.scoring.score_tables import Table
 
-# Tells a page that may be replaced from a file of the user's.
-SIGNATURE = '<meta name="generator" content="pdg-jax audit">'
-THUMBNAIL = 128
+GENERATOR = "pdg-jax audit"
 # Each domain and class gets up to SAMPLES images, and fewer where that would come to more than MOST_SAMPLES.
 SAMPLES, MOST_SAMPLES = 8, 800
 # Beyond these numbers the page says how many it leaves out.
-MOST_SHEETS, MOST_COPY_SETS, MOST_IN_SET, MOST_EXAMPLES = 2500, 60, 4, 5
-
-
-@dataclass(frozen=True)
-class Picture:
-    source: str
-    path: str
-    # Its domain, class and role, where the caption of its strip does not give them.
-    details: str
-
-
-@dataclass(frozen=True)
-class Strip:
-    caption: str
-    pictures: list[Picture]
+MOST_GALLERIES, MOST_COPY_SETS, MOST_IN_SET, MOST_EXAMPLES = 2500, 60, 4, 5
 
 
 def is_audit_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        return SIGNATURE.encode() in file.read(1000)
+    return f'<meta name="generator" content="{GENERATOR}">'.encode() in start_of(path)
 
 
 def write_audit_page(
@@ -53,43 +34,61 @@ def write_audit_page(
     """`copies` numbers the rows that have an exact or a near copy by their set."""
     rows = dataset.manifest.rows.assign(role=roles(dataset)["role"]).fillna({"role": "unused"})[dataset.readable]
 
-    def strip(caption: str, chosen: np.ndarray, columns: tuple[str, ...] = ("domain", "label", "role")) -> Strip:
-        pictures = []
-        for row in chosen:
+    def gallery(caption: str, chosen: np.ndarray, columns: tuple[str, ...] = ("domain", "label", "role")) -> Gallery:
+        images, paths = [], rows.loc[chosen, "path"].tolist()
+        for row, file in zip(chosen, paths, strict=True):
+            image = Image.fromarray(resize(dataset.prepared.records.image(row), image_size))
+            image.thumbnail((THUMBNAIL, THUMBNAIL))
             details = " · ".join(rows.at[row, name] for name in columns)
-            pictures.append(Picture(_embedded(dataset, row, image_size), rows.at[row, "path"], details))
-        return Strip(caption, pictures)
+            # A Windows path splits at either kind of slash.
+            images.append((image, f"{details}\n{PureWindowsPath(file).name}"))
+        return Gallery(caption, images, paths)
 
+    cut = f", of which {MOST_COPY_SETS} are shown" if copies.nunique() > MOST_COPY_SETS else ""
+    suspected: list[Item] = [
+        f"{copies.nunique():,} set(s){cut}. Those that cross a split, a domain or a class come first; the others only "
+        "count one image twice."
+        if len(copies)
+        else "None. The search finds resized and re-compressed copies, but not crops or flips.",
+        *(gallery(*each) for each in _copy_sets(rows, copies, dataset.prepared.digests)),
+    ]
+    samples: list[Item] = [
+        f"Drawn at random, and shown as the model sees them: decoded, preprocessed and resized to {image_size} x "
+        f"{image_size} pixels. Training also applies data.augmentation."
+    ]
     cells = rows.groupby(["domain", "label"]).groups
-    shown = [(domain, label) for domain in dataset.manifest.domains for label in dataset.manifest.classes]
-    shown = [cell for cell in shown if cell in cells][:MOST_SHEETS]
+    pairs = [(domain, label) for domain in dataset.manifest.domains for label in dataset.manifest.classes]
+    shown = [pair for pair in pairs if pair in cells][:MOST_GALLERIES]
     count = int(np.clip(MOST_SAMPLES // max(len(shown), 1), 1, SAMPLES))
-    sheets: dict[str, list[Strip]] = {}
     for domain, label in shown:
         members = cells[domain, label].to_numpy()
-        caption = f"{label}: {len(members):,} image(s)"
-        sheets.setdefault(domain, []).append(strip(caption, sample(members, count), ("role",)))
+        samples.append(gallery(f"{label}: {len(members):,} image(s) in {domain}", sample(members, count), ("role",)))
+    if len(shown) < len(cells):
+        samples.append(f"{len(cells) - len(shown):,} more pairs of a domain and a class are not shown.")
+    for trait, sentence in descriptions(dataset.prepared).items():
+        samples.append(gallery(sentence, sample(np.array(dataset.prepared.traits[trait]), SAMPLES)))
 
-    traits = dataset.prepared.traits
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    text = environment.get_template("audit.html.jinja").render(
-        outcome,
-        verdict=verdict,
-        image_size=image_size,
-        most_examples=MOST_EXAMPLES,
-        copies=[strip(*each) for each in _copy_sets(rows, copies, dataset.prepared.digests)],
-        copy_sets=copies.nunique(),
-        decoded=[
-            strip(sentence, sample(np.array(traits[trait]), SAMPLES))
-            for trait, sentence in descriptions(dataset.prepared).items()
-        ],
-        sheets=sheets,
-        sheets_left_out=len(cells) - len(shown),
-    )
-    with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+    sections = [
+        Section("Errors and warnings", list(_findings(outcome)) or ["None."]),
+        Section("How the data were read", [outcome["reading"], *_counts(outcome)]),
+        Section("Suspected copies", suspected),
+        Section("Samples", samples),
+    ]
+    tone = "error" if not outcome["will_train"] else "warning" if outcome["findings"] else "ready"
+    write_page(path, "Data audit", sections, [verdict, *outcome["unchecked"]], generator=GENERATOR, tone=tone)
+
+
+def _findings(outcome: dict[str, Any]) -> Iterator[Item]:
+    for finding in outcome["findings"]:
+        yield finding["message"] + (f"\nWhat to do: {finding['advice']}" if finding["advice"] else "")
+        examples, more = finding["examples"][:MOST_EXAMPLES], len(finding["examples"]) - MOST_EXAMPLES
+        yield [listing(each, 4) for each in examples] + ([f"and {more} more, which --out lists"] if more > 0 else [])
+
+
+def _counts(outcome: dict[str, Any]) -> Iterator[Item]:
+    for name, caption in (("counts", "Images by class."), ("split", "Images by use.")):
+        rows = [[domain, *(f"{count:,}" for count in row.values())] for domain, row in outcome[name].items()]
+        yield Table(name, caption, ["domain", *next(iter(outcome[name].values()), ())], rows)
 
 
 def _copy_sets(rows: pd.DataFrame, copies: pd.Series, digests: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
@@ -104,13 +103,3 @@ def _copy_sets(rows: pd.DataFrame, copies: pd.Series, digests: np.ndarray) -> It
         order = np.argsort(members.duplicated(list(names)).to_numpy(), kind="stable")
         caption = f"{len(members):,} {kind}" + (f", in different {across}" if across else "")
         yield caption, members.index.to_numpy()[order[:MOST_IN_SET]]
-
-
-def _embedded(dataset: Dataset, row: int, image_size: int) -> str:
-    """The square that the model is given, as a data URL."""
-    image, buffer = Image.fromarray(resize(dataset.prepared.records.image(row), image_size)), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    # The page enlarges a small image, which would show a JPEG's blocks.
-    kind = "png" if image_size <= THUMBNAIL // 2 else "jpeg"
-    image.save(buffer, kind, quality=88, subsampling=0)
-    return f"data:image/{kind};base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -4,11 +4,9 @@ Each plot is a figure of its own, cropped to what it holds. So long names widen 
 and a narrow page can stack the plots.
 """
 
-import contextlib
 import io
-import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import matplotlib
@@ -19,7 +17,6 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator
-from PIL import Image
 
 from pdg_jax.reporting.page import DOTS_PER_INCH, Chart
 
@@ -40,7 +37,6 @@ STYLE: dict[Any, Any] = {
 }
 # This many lines can be told apart by their colour and dashes.
 MOST_LINES = len(STYLE["axes.prop_cycle"])
-COLUMNS = 3
 # The inches of a chart's `size` that are left for its labels.
 MARGIN = 0.9
 # A plot whose labels touch grows by this factor, up to this many times.
@@ -52,33 +48,28 @@ LONGEST_LABEL = 28
 Panel = TypeVar("Panel")
 
 
-@contextlib.contextmanager
-def _styled() -> Iterator[None]:
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
-
-
 def chart(
     name: str,
     caption: str,
     panels: Sequence[Panel],
     draw: Callable[[Axes, Panel], Any],
     size: tuple[float, float] = (4.0, 3.3),
+    **legend_options: Any,
 ) -> Chart:
     """One plot of about `size` inches for each of `panels`. It grows until its labels fit; a legend goes under it."""
     plots = []
-    with _styled():
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
         for panel in panels:
             figure, buffer = Figure((size[0] - MARGIN, size[1] - MARGIN), dpi=DOTS_PER_INCH), io.BytesIO()
             FigureCanvasAgg(figure)
             axes = figure.add_axes((0, 0, 1, 1))
             draw(axes, panel)
             _make_room(figure, axes)
-            _lower_legend(axes)
+            legend(axes, **legend_options)
             figure.savefig(buffer, format="png", bbox_inches="tight", metadata={"Software": None})
             plots.append(buffer.getvalue())
-    return Chart(name, caption, _tiled(plots), plots)
+    return Chart(name, caption, plots)
 
 
 def _make_room(figure: Figure, axes: Axes) -> None:
@@ -100,41 +91,18 @@ def _touch(labels: Iterable[Text]) -> bool:
     return bool(np.triu(reaches & reaches.T, 1).any())
 
 
-def _lower_legend(axes: Axes) -> None:
-    """Anywhere inside the plot, it could hide some data."""
-    if legend := axes.get_legend():
-        labels = axes.xaxis.get_tightbbox()
-        bottom = axes.transAxes.inverted().transform(labels.p0)[1] if labels else 0
-        legend.set_loc("upper center")
-        legend.set_bbox_to_anchor((0.5, min(bottom, 0)))
-
-
 def legend(axes: Axes, **options: Any) -> None:
-    """In as many columns as its longest label allows. Where lines would share a style, there is none."""
-    labels = axes.get_legend_handles_labels()[1]
+    """Goes under the plot, where it hides no data. There is none if some lines would share a style."""
+    labels, ticks = axes.get_legend_handles_labels()[1], axes.xaxis.get_tightbbox()
     if 0 < len(labels) <= MOST_LINES:
         longest = max(map(len, labels))
-        axes.legend(ncols=3 if longest <= 7 else 2 if longest <= 16 else 1, **options)
-
-
-def _tiled(plots: Sequence[bytes]) -> bytes:
-    """The plots as one picture, in rows of `COLUMNS`."""
-    if len(plots) == 1:
-        return plots[0]
-    images = [Image.open(io.BytesIO(plot)) for plot in plots]
-    rows = [images[start : start + COLUMNS] for start in range(0, len(images), COLUMNS)]
-    width = max(image.width for image in images)
-    tops = [0, *itertools.accumulate(max(image.height for image in row) for row in rows)]
-    sheet, buffer = Image.new("RGB", (width * len(rows[0]), tops[-1]), "white"), io.BytesIO()
-    for row, top in zip(rows, tops, strict=False):
-        for column, image in enumerate(row):
-            sheet.paste(image, (width * (column + 1) - image.width, top))
-    sheet.save(buffer, "PNG")
-    return buffer.getvalue()
+        columns = 3 if longest <= 7 else 2 if longest <= 16 else 1
+        bottom = axes.transAxes.inverted().transform(ticks.p0)[1] if ticks else 0
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, min(bottom, 0)), ncols=columns, **options)
 
 
 def short(name: Any) -> str:
-    """As a label of one line. Long names often differ only at their ends, so it is the middle that is cut."""
+    """A label of one line. The middle is cut, because long names often differ only at their ends."""
     text = " ".join(str(name).split())
     if len(text) > LONGEST_LABEL:
         text = text[: LONGEST_LABEL // 2 - 1] + "…" + text[-LONGEST_LABEL // 2 :]

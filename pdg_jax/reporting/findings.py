@@ -1,18 +1,17 @@
 """How a model does on one set of images, in plain sentences. A run's summary and a sweep's are made of these."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pdg_jax.errors import as_urls, listing
-from pdg_jax.reporting.verdicts import LARGE_FALL, Measured
+from pdg_jax.reporting.verdicts import LARGE_DROP, Measured
 from pdg_jax.scoring.score_tables import SCORES
-from pdg_jax.store.records import Results, RunRecord
+from pdg_jax.store.records import Results
+from pdg_jax.store.run import Run
 
-# More targets than this are told together, and only the worst in full.
-MOST_TOLD = 4
-COMMONEST = "always giving the commonest answer"
+# More targets than this are summarised together, and only the worst is described in full.
+MOST_DESCRIBED = 4
+BASELINE = "the majority-class baseline"
 
 
 def figure(score: str, value: float) -> str:
@@ -34,11 +33,6 @@ def with_command(advice: str, command: str) -> str:
     return f"{advice}:\n  pdg-jax {as_urls(command)}"
 
 
-def validating_domains(record: RunRecord, results: Results) -> list[str]:
-    """Those that validated a model without training it, as with `data.validation_domains`."""
-    return [name for name in results.validation_domains if name not in record.training_images]
-
-
 @dataclass(frozen=True)
 class Finding:
     """A model's scores on a target, beside those on source validation; or on source validation alone."""
@@ -57,22 +51,21 @@ class Finding:
     new_site: bool = True
 
     @classmethod
-    def of(cls, record: RunRecord, results: Results, target: str | None) -> "Finding":
+    def of(cls, run: Run, results: Results, target: str | None) -> "Finding":
         validation = Measured.validation_of(results.to_json())
         measured = validation if target is None else Measured.target_of(results, target)
         assert measured
-        named = record.task.positive
-        thresholded = named and results.calibration.threshold is not None
-        known = [*(f"{name}:test" for name in record.training_images), *validating_domains(record, results)]
+        thresholded = run.task.positive and results.calibration.threshold is not None
+        used = {f"{name}:test" for name in run.sources} | (set(results.validation_domains) - set(run.sources))
         return cls(
             measured,
             None if target is None else validation,
             results.metric,
             results.metric == "kappa" or bool(results.calibration.grade_rule),
-            record.task.sensitivity if thresholded else None,
+            run.task.sensitivity if thresholded else None,
             results.group_rule is not None,
             results.calibration.positive_classes if thresholded else (),
-            new_site=target is not None and target not in known,
+            new_site=target is not None and target not in used,
         )
 
     @property
@@ -90,42 +83,39 @@ class Finding:
         return self.measured.block[self.score]
 
     @property
-    def at_chance(self) -> bool:
-        return self.measured.at_chance(self.with_kappa)
+    def verdicts(self) -> dict[str, int]:
+        return self.measured.verdicts(self.with_kappa)
 
     @property
     def beats_chance(self) -> bool:
-        return 1 in self.measured.verdicts(self.with_kappa).values()
+        return 1 in self.verdicts.values()
 
     @property
     def cannot_be_judged(self) -> bool:
         here = self.measured
-        return here.too_few or here.one_class or here.too_few_of_a_class(self.with_kappa)
+        return here.too_few or here.one_class or (here.too_imbalanced and not self.beats_chance)
 
     @property
-    def misses_commonest(self) -> bool:
-        """Whether accuracy could have been shown to beat the commonest answer's, and was not."""
-        return not self.cannot_be_judged and self.measured.verdicts(False).get("accuracy", 1) < 1
+    def at_chance(self) -> bool:
+        """Whether there were enough images to show some skill, and no score showed any."""
+        return bool(self.verdicts) and not self.beats_chance and not self.cannot_be_judged
 
     @property
-    def _comparable(self) -> bool:
-        validation = self.validation
-        if validation is None or validation.one_class or self.measured.one_class:
-            return False
-        return validation.has(self.score)
+    def _reference(self) -> Measured | None:
+        """Source validation, if the leading score can be compared with it."""
+        other = self.validation
+        return other if other and other.has(self.score) and not (other.one_class or self.measured.one_class) else None
 
     @property
-    def fell(self) -> bool:
+    def dropped(self) -> bool:
         """Accuracy decides where the leading score has no margin of error, as a perfect ROC-AUC has none."""
-        here, validation = self.measured, self.validation
-        if validation is None or not self._comparable:
-            return False
-        has_margins = here.has_margins(self.score) and validation.has_margins(self.score)
+        here, validation = self.measured, self._reference
+        has_margins = validation and here.has_margins(self.score) and validation.has_margins(self.score)
         return here.well_below(validation, self.score if has_margins else "accuracy")
 
     @property
     def threshold_moved(self) -> bool:
-        """Whether it misses the sensitivity that was asked for, or does much worse than on source validation."""
+        """Whether it misses the requested sensitivity, or does much worse than on source validation."""
         here = self.measured
         if self.sensitivity is None or here.too_few:
             return False
@@ -138,12 +128,12 @@ class Finding:
     def needs_adapting(self) -> bool:
         """A threshold that catches no positive has no interval, and is still worth setting again."""
         short = self._far_short and not self.cannot_be_judged
-        return self.new_site and (self.fell or self.threshold_moved or self.at_chance or short)
+        return self.new_site and (self.dropped or self.threshold_moved or self.at_chance or short)
 
     @property
     def _far_short(self) -> bool:
         found = self.measured.block.get("sensitivity")
-        return found is not None and (self.sensitivity or 0) - found >= LARGE_FALL
+        return found is not None and (self.sensitivity or 0) - found >= LARGE_DROP
 
     @property
     def _clearly_short(self) -> bool:
@@ -151,7 +141,7 @@ class Finding:
         return bool(interval and self.sensitivity and interval[1] < self.sensitivity)
 
     def paragraph(self) -> str:
-        return " ".join([self._level(), *self._chance(), *self._threshold()])
+        return " ".join(each[0].upper() + each[1:] for each in (self._level(), *self._chance(), *self._threshold()))
 
     def _quoted(self, score: str, label: str = "") -> str:
         interval = self.measured.interval(score)
@@ -159,17 +149,17 @@ class Finding:
         return figure(score, self.measured.block[score]) + bounds
 
     def _level(self) -> str:
-        here, score, validation = self.measured, self.score, self.validation
+        here, score, validation = self.measured, self.score, self._reference
         size = counted(here.block["n"], "image")
         if self.groups_are_exact and here.units < here.block["n"]:
             size += f" in {counted(here.units, 'group')}"
         level = f"On {here.name} ({size}), {SCORES[score]} is {self._quoted(score, '95% interval ')}."
-        if validation is None or not self._comparable:
+        if validation is None:
             return level
-        # Of the figures as they are printed, so that a reader's subtraction agrees.
-        fall = round(100 * validation.block[score], 1) - round(100 * self.value, 1)
+        # From the rounded figures, so that a reader's subtraction agrees.
+        drop = round(100 * validation.block[score], 1) - round(100 * self.value, 1)
         reference = f"source validation ({figure(score, validation.block[score])})"
-        if not fall:
+        if not drop:
             return f"{level} That is the same as on {reference}."
         if here.too_few or validation.too_few:
             doubt = ", though so small a sample shows little"
@@ -177,22 +167,20 @@ class Finding:
             doubt = ", though the margin of error is not known"
         else:
             doubt = "" if here.differs_from(validation, score) else ", which is within the margin of error"
-        return f"{level} That is {abs(fall):.1f} points {'below' if fall > 0 else 'above'} {reference}{doubt}."
+        return f"{level} That is {abs(drop):.1f} points {'below' if drop > 0 else 'above'} {reference}{doubt}."
 
     def _chance(self) -> Iterator[str]:
-        here, verdicts = self.measured, self.measured.verdicts(self.with_kappa)
+        here, verdicts = self.measured, self.verdicts
         if here.one_class and here.block["n"] > 1:
             yield "All these images are of one class, so they cannot show whether the model beats chance."
-        elif here.too_few or here.too_few_of_a_class(self.with_kappa):
+        elif self.cannot_be_judged:
             few = "groups" if here.units < here.block["n"] else "images"
-            if not here.too_few:
-                few += " of the rarer class"
+            few += "" if here.too_few else " of the rarer class"
             if "accuracy" in verdicts and here.block["accuracy"] <= here.chance("accuracy"):
-                clause = self._against_chance("accuracy", 0)
-                yield f"{clause[0].upper()}{clause[1:]}."
+                yield self._against_chance("accuracy", 0) + "."
             yield f"There are too few {few} to show whether the model beats chance."
         elif verdicts:
-            # A model that beats the commonest answer needs no word on the other scores that agree.
+            # If accuracy beats the baseline, the other scores are mentioned only where they disagree.
             plain = verdicts.get("accuracy") == 1
             told = {score: each for score, each in verdicts.items() if not plain or each < 1 or score == "accuracy"}
             text = "; ".join(self._against_chance(*each) for each in told.items())
@@ -201,7 +189,7 @@ class Finding:
                 worse = -1 in (verdicts.get("auc"), verdicts.get("kappa"))
                 verdict = "worse than chance" if worse else "at chance, as far as these images show"
                 text = f"the model is {verdict}: {text}"
-            yield f"{text[0].upper()}{text[1:]}."
+            yield f"{text}."
 
     def _against_chance(self, score: str, verdict: int) -> str:
         value, chance = self.measured.block[score], self.measured.chance(score)
@@ -209,8 +197,8 @@ class Finding:
         subject = f"its {subject}" + ("" if score == self.score else f" of {figure(score, value)}")
         if score == "accuracy":
             verb = "beats" if verdict == 1 else "does not clearly beat" if value > chance else "does not beat"
-            return f"{subject} {verb} {COMMONEST} ({figure(score, chance)})"
-        verb = {1: "is above", 0: "cannot be told from", -1: "is below"}[verdict]
+            return f"{subject} {verb} {BASELINE} ({figure(score, chance)})"
+        verb = {1: "is above", 0: "cannot be distinguished from", -1: "is below"}[verdict]
         return f"{subject} {verb} chance ({100 * chance:.0f})"
 
     def _threshold(self) -> Iterator[str]:
@@ -228,7 +216,7 @@ class Finding:
         yield f"{text}."
         if here.has("sensitivity") and round(here.block["sensitivity"], 3) < round(asked, 3):
             if self._clearly_short:
-                yield "So its sensitivity does not hold there."
+                yield "So it misses the requested sensitivity there."
             elif here.interval("sensitivity"):
                 yield "That sensitivity falls short, though within the margin of error."
             else:
@@ -237,20 +225,20 @@ class Finding:
 
 def paragraphs(findings: Sequence[Finding]) -> list[str]:
     """One for each target or, of many, one for them all and one for the worst."""
-    if len(findings) <= MOST_TOLD:
+    if len(findings) <= MOST_DESCRIBED:
         return [each.paragraph() for each in findings]
     metric = findings[0].metric
     ranked = sorted((each for each in findings if each.score == metric), key=lambda each: each.value)
     sentences = [f"There are {len(findings):,} targets."]
     if len(ranked) > 1:
         lowest, highest = (f"{figure(metric, each.value)} on {each.name}" for each in (ranked[0], ranked[-1]))
-        sentences.append(f"Their {SCORES[metric]} runs from {lowest} to {highest}.")
+        sentences.append(f"Their {SCORES[metric]} ranges from {lowest} to {highest}.")
     kinds = {
-        "Well below source validation": lambda each: each.fell,
+        "Well below source validation": lambda each: each.dropped,
         "At chance, as far as the images show": lambda each: each.at_chance and each.measured.has("auc"),
-        f"Not shown to beat {COMMONEST}": lambda each: each.misses_commonest,
-        f"Better than {COMMONEST}": lambda each: each.measured.verdicts(False).get("accuracy") == 1,
-        "The threshold does not carry over": lambda each: each.threshold_moved,
+        f"Not shown to beat {BASELINE}": lambda one: one.verdicts.get("accuracy", 1) < 1 and not one.cannot_be_judged,
+        f"Better than {BASELINE}": lambda each: each.verdicts.get("accuracy") == 1,
+        "The threshold does not transfer": lambda each: each.threshold_moved,
         "Too small to judge, or of one class": lambda each: each.cannot_be_judged,
     }
     for title, holds in kinds.items():
@@ -259,19 +247,3 @@ def paragraphs(findings: Sequence[Finding]) -> list[str]:
     # A target of three images may score lowest by luck.
     worst = [each for each in ranked if not each.measured.too_few] or ranked or findings
     return [" ".join(sentences), worst[0].paragraph()]
-
-
-def adapting(findings: Sequence[Finding], run: Path) -> str | None:
-    """The advice to fit the model to the new sites at which it falls short, if there are any."""
-    needy = [each for each in findings if each.needs_adapting]
-    if not needy:
-        return None
-    command, sites = f"adapt --workdir {shlex.quote(str(run))} --data PATH --out DIR", [each.name for each in needy]
-    advice = f"Next, fit the model to {in_words(sites)}" + (", one at a time," if len(sites) > 1 else "")
-    advice += " with some labelled images from there"
-    if asked := needy[0].sensitivity:
-        command += f" --sensitivity {asked:g}"
-    elif any(each.threshold_moved for each in needy):
-        advice += ", and set its threshold for the sensitivity S that you need"
-        command += " --sensitivity S"
-    return with_command(advice, command)

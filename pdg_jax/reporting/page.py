@@ -1,8 +1,9 @@
-"""What a report is made of, and how it is written."""
+"""The parts of a page, and how the page and a report's other files are written."""
 
 import base64
 import io
 import logging
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +19,12 @@ from pdg_jax.scoring.score_tables import Table, in_markdown
 
 log = logging.getLogger(__name__)
 
-THUMBNAIL = 112
+THUMBNAIL = 128
 # A chart is drawn finer than it is shown, for dense screens.
 DOTS_PER_INCH, SHOWN_PER_INCH = 144, 88
-# In `report/`, the names of the files that a report wrote there, and of those that it adopted.
+# In `report/`, the names of the files that a report wrote there, and of those that it may overwrite.
 WRITTEN = ".written.json"
-# How every page of ours begins.
+# How every report begins.
 PAGE_MARKS = (b"img-src data:; style-src 'unsafe-inline'", b"<title>Report on ")
 
 
@@ -31,20 +32,32 @@ PAGE_MARKS = (b"img-src data:; style-src 'unsafe-inline'", b"<title>Report on ")
 class Chart:
     name: str
     caption: str
-    png: bytes
-    # The plots that `png` has side by side, each as a PNG. A page lays them out to suit its width.
-    plots: Sequence[bytes] = ()
+    # Each a PNG. A page lays them out to suit its width.
+    plots: Sequence[bytes]
+
+    def tiled(self, columns: int = 3) -> bytes:
+        """All the plots as one PNG."""
+        images, buffer = [Image.open(io.BytesIO(plot)) for plot in self.plots], io.BytesIO()
+        width, height = max(image.width for image in images), max(image.height for image in images)
+        size = (width * min(len(images), columns), height * math.ceil(len(images) / columns))
+        sheet = Image.new("RGB", size, "white")
+        for at, image in enumerate(images):
+            sheet.paste(image, (width * (at % columns + 1) - image.width, height * (at // columns)))
+        sheet.save(buffer, "PNG")
+        return buffer.getvalue()
 
 
 @dataclass(frozen=True)
 class Gallery:
     caption: str
-    # Each an image, or a few that belong side by side, with the lines of words under it.
+    # Each an image, or a few that belong side by side, with the text under it.
     images: Sequence[tuple[Image.Image | Sequence[Image.Image], str]]
+    # If given, each one's tooltip.
+    paths: Sequence[str] = ()
 
 
-# Text is a paragraph.
-Item = Table | Chart | Gallery | str
+# A string is a paragraph, and a list has bullets.
+Item = Table | Chart | Gallery | str | list[str]
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,7 @@ class Section:
 
 
 def unless_damaged(items: Iterator[Item], what: str) -> Iterator[Item]:
-    """One file that cannot be used costs a report only the figures that need it."""
+    """A damaged file costs a report only the figures that need it."""
     try:
         yield from items
     except UserError as error:
@@ -64,32 +77,52 @@ def unless_damaged(items: Iterator[Item], what: str) -> Iterator[Item]:
 
 
 def left_out(what: str, error: UserError) -> str:
-    """Warns with the whole message, and returns the sentence that takes the figures' place."""
+    """Logs the full message, and returns the sentence that replaces the figures."""
     log.warning("%s are left out. %s", what, error)
     cause = re.split(r"\.\s", str(error))[0]
     return f"{what} are missing. {cause}."
 
 
-def _embedded(content: bytes | Image.Image) -> str:
-    if isinstance(content, bytes):
-        return "data:image/png;base64," + base64.b64encode(content).decode()
-    buffer = io.BytesIO()
-    content.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR).save(buffer, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+def _data_url(content: bytes | Image.Image) -> str:
+    kind = "png"
+    if not isinstance(content, bytes):
+        side, buffer = min(max(content.size), THUMBNAIL), io.BytesIO()
+        # The page enlarges a small image, which would show a JPEG's blocks.
+        kind = "png" if side <= THUMBNAIL // 2 else "jpeg"
+        content.resize((side, side), Image.Resampling.BILINEAR).save(buffer, kind, quality=88, subsampling=0)
+        content = buffer.getvalue()
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _shown_width(png: bytes) -> int:
-    return Image.open(io.BytesIO(png)).width * SHOWN_PER_INCH // DOTS_PER_INCH
+def write_page(path: Path, title: str, sections: Sequence[Section], summary: Sequence[str], **options: str) -> None:
+    """The page opens with the paragraphs of `summary`. In each, what follows a new line and two spaces is a command.
 
-
-def write_report(folder: Path, title: str, sections: Sequence[Section], answers: Sequence[str] = ()) -> Path:
-    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart.
-
-    The page opens with `answers`, each a short paragraph of plain text. What follows a new line and two spaces in
-    one is set as a command.
+    `options` may give the `generator` that marks the page, and the summary's `tone`: "ready", "warning" or "error".
     """
-    files, markdown = folder / "report", [f"# {in_markdown(title)}\n"]
-    contents: dict[str, bytes] = {}
+    loader = jinja2.PackageLoader("pdg_jax.reporting", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(
+        data_url=_data_url,
+        kind=lambda item: type(item).__name__,
+        shown_width=lambda png: Image.open(io.BytesIO(png)).width * SHOWN_PER_INCH // DOTS_PER_INCH,
+        # So that a narrow page breaks a line before a flag or an interval, and not inside one.
+        cut_before=lambda text, pattern: re.split(f" (?={pattern})", text),
+    )
+    template = environment.get_template("page.html.jinja")
+    html = template.render(options, title=title, summary=summary, sections=sections, thumbnail=THUMBNAIL)
+    _write(path, as_urls(html).encode(errors="backslashreplace"))
+
+
+def start_of(page: Path) -> bytes:
+    with page.open("rb") as file:
+        return file.read(1000)
+
+
+def write_report(folder: Path, title: str, sections: Sequence[Section], summary: Sequence[str] = ()) -> Path:
+    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart."""
+    page, markdown, contents = folder / "report.html", [f"# {in_markdown(title)}\n"], dict[str, bytes]()
+    start = start_of(page) if page.exists() else b""
+    require(not start or all(mark in start for mark in PAGE_MARKS), f"{page} is not from an earlier report. Move it.")
     for section in sections:
         tables = [item.markdown() for item in section.items if isinstance(item, Table)]
         markdown += [f"## {in_markdown(section.title)}\n", *tables] if tables else []
@@ -100,35 +133,10 @@ def write_report(folder: Path, title: str, sections: Sequence[Section], answers:
                 contents[f"{section.prefix}{item.name}.csv"] = text.getvalue().encode()
                 contents[f"{section.prefix}{item.name}.tex"] = item.latex().encode()
             elif isinstance(item, Chart):
-                contents[f"{section.prefix}{item.name}.png"] = item.png
-    contents["tables.md"] = "\n".join(markdown).encode()
-
-    page = folder / "report.html"
-    require(not page.exists() or _is_report(page), f"{page} is not from an earlier report. Move it.")
-    _replace_own_files(files, contents)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("pdg_jax.reporting", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters.update(
-        embedded=_embedded,
-        kind=lambda item: type(item).__name__,
-        shown_width=_shown_width,
-        # So that a narrow page breaks a line before a flag or an interval, and not inside one.
-        cut_before=lambda text, pattern: re.split(f" (?={pattern})", text),
-    )
-    template = environment.get_template("page.html.jinja")
-    html = template.render(title=title, answers=answers, sections=sections, thumbnail=THUMBNAIL)
-    _write(page, as_urls(html).encode())
+                contents[f"{section.prefix}{item.name}.png"] = item.tiled()
+    _replace_own_files(folder / "report", contents | {"tables.md": "\n".join(markdown).encode()})
+    write_page(page, title, sections, summary)
     return page
-
-
-def _is_report(page: Path) -> bool:
-    with page.open("rb") as file:
-        start = file.read(1000)
-    return not start or all(mark in start for mark in PAGE_MARKS)
 
 
 def _replace_own_files(folder: Path, contents: dict[str, bytes]) -> None:
@@ -138,7 +146,7 @@ def _replace_own_files(folder: Path, contents: dict[str, bytes]) -> None:
     earlier, adopted = _earlier_files(folder, present)
     foreign = sorted(present & set(contents) - earlier - adopted)
     require(not foreign, f"{folder} has {listing(foreign)}, which no earlier report wrote. Move or rename them.")
-    # Listed before they are written, so that what a stopped report leaves is known to be ours.
+    # Listed before they are written, so that an interrupted report's files are still recognised.
     kept = sorted(adopted - set(contents))
     write_json(folder / WRITTEN, {"written": sorted(earlier | set(contents)), "adopted": kept})
     for name, content in contents.items():

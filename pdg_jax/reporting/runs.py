@@ -1,36 +1,28 @@
-"""A run folder, as a report reads it."""
+"""A run's log and predictions, as a report reads them."""
 
 import functools
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, require
 from pdg_jax.scoring.calibration import Calibration
-from pdg_jax.scoring.metrics import MOST_RESAMPLED_SCORES, Scores, selection_score
+from pdg_jax.scoring.columns import from_columns, probability_columns
+from pdg_jax.scoring.metrics import MOST_RESAMPLED_SCORES, selection_score
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store import run_folder
+from pdg_jax.store.records import Block
 from pdg_jax.store.run import Run
 
 SOURCE_VALIDATION = "source validation"
 
 
-class Answered(NamedTuple):
-    """The rows of `predictions.csv` or `validation.csv` for one set of images."""
-
-    # Each image's `domain` and `path`.
-    images: pd.DataFrame
-    # What is resampled together: a group's name, or else the image's own.
-    units: np.ndarray
-    scores: Scores
-
-
 class ReportedRun(Run):
-    """With the run's log and its predictions."""
-
     @functools.cached_property
     def lines(self) -> list[dict[str, Any]]:
         return run_folder.read_metrics(self.folder)
@@ -38,14 +30,6 @@ class ReportedRun(Run):
     @property
     def metric(self) -> str:
         return self.settings.train.metric
-
-    @property
-    def keeps_last(self) -> bool:
-        return not self.validation_chose(self.results)
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return self.predictor.classes
 
     def logged(self, key: str) -> pd.Series:
         """By step. What was undefined is NaN."""
@@ -60,53 +44,51 @@ class ReportedRun(Run):
         return math.nan if score is None else score
 
     @property
+    def blocks(self) -> Mapping[str, Block]:
+        """The scores on each target or, if the run has none, on source validation."""
+        return self.results.targets or ({SOURCE_VALIDATION: self.results.validation} if self.results.validation else {})
+
+    @property
     def stride(self) -> int:
-        """Of very many answers, `answered` keeps every n-th."""
-        blocks = self.results.targets.values() or [self.results.validation or {"n": 0}]
-        return max(math.ceil(sum(block["n"] for block in blocks) * len(self.classes) / MOST_RESAMPLED_SCORES), 1)
+        """Of very many rows, `predictions` keeps every n-th."""
+        cells = sum(block["n"] for block in self.blocks.values()) * len(self.predictor.space)
+        return max(math.ceil(cells / MOST_RESAMPLED_SCORES), 1)
 
     @functools.cached_property
-    def answered(self) -> dict[str, Answered]:
-        """By target or, if the run has none, for source validation. The rows may have been sorted since."""
-        targeted = bool(self.results.targets)
-        file = self.folder / (run_folder.PREDICTIONS if targeted else run_folder.VALIDATION)
-        columns = [f"p_{name}" for name in self.classes]
-        table = run_folder.read_table(file, ["path", "domain", "label", *columns], self.stride)
-        table = table.sort_values(["domain", "path"], ignore_index=True)
-        labels = pd.Index(self.classes).get_indexer(table["label"])
-        probabilities = table[columns].apply(pd.to_numeric, errors="coerce").to_numpy(float)
-        edited = f"{file} was cut or edited, and no longer gives the scores in {run_folder.RESULTS}. "
-        edited += run_folder.FINISH_AGAIN
-        require((labels >= 0).all() and ((probabilities >= 0) & (probabilities <= 1)).all(), edited)
-        by_expected = self.results.calibration.grade_rule == "expected"
-        predictions = Calibration(by_expected_grade=by_expected).predictions(probabilities)
-        units = self._units(table) if targeted else ("image " + table["path"]).to_numpy()
-        sets = table.groupby(table["domain"] if targeted else np.full(len(table), SOURCE_VALIDATION)).indices
-        answered = {
-            str(name): Answered(
-                table[["domain", "path"]].iloc[rows],
-                units[rows],
-                Scores(labels[rows], probabilities[rows], predictions=predictions[rows]),
-            )
-            for name, rows in sets.items()
-        }
-        blocks: Mapping[str, Any] = self.results.targets or {SOURCE_VALIDATION: self.results.validation}
-        reported = {
-            name: (block["n"], round(block["n"] * block["accuracy"])) for name, block in blocks.items() if block
-        }
-        found = {name: (len(each.units), each.scores.right.sum()) for name, each in answered.items()}
-        require(found == reported if self.stride == 1 else set(found) <= set(reported), edited)
-        return answered
+    def predictions(self) -> dict[str, PredictionTable]:
+        """A table for each of `blocks`. They are sorted, because a user may have reordered the file's rows."""
+        space, has_targets = self.predictor.space, bool(self.results.targets)
+        file = self.folder / (run_folder.PREDICTIONS if has_targets else run_folder.VALIDATION)
+        edited = f"{file} was truncated or edited, and disagrees with {run_folder.RESULTS}. {run_folder.FINISH_AGAIN}"
+        rows = run_folder.read_table(file, ["path", "domain", "label", *probability_columns(space)], self.stride)
+        rows = rows.sort_values(["domain", "path"], ignore_index=True)
+        rows["set"] = rows["domain"] if has_targets else SOURCE_VALIDATION
+        calibration = Calibration(by_expected_grade=self.results.calibration.grade_rule == "expected")
+        try:
+            tables = from_columns(rows, space, calibration, groups=self._groups(rows)).by("set")
+        except ValueError as error:
+            raise UserError(edited) from error
+        reported = {name: (block["n"], round(block["n"] * block["accuracy"])) for name, block in self.blocks.items()}
+        found = {name: (len(each), (each.predictions == each.labels).sum()) for name, each in tables.items()}
+        agrees = found == reported if self.stride == 1 else set(found) <= set(reported)
+        require(agrees and (rows["label"] != "").all(), edited)
+        return tables
 
-    def _units(self, table: pd.DataFrame) -> np.ndarray:
-        units, file = "image " + table["path"], self.folder / run_folder.IMAGE_GROUPS
-        if not (self.results.targets_by_group or file.exists()):
-            return units.to_numpy()
+    @property
+    def answered(self) -> dict[str, Any]:
+        """The spelling that tests/store/test_damage.py uses."""
+        return {name: SimpleNamespace(units=each.groups) for name, each in self.predictions.items()}
+
+    def _groups(self, rows: pd.DataFrame) -> np.ndarray:
+        """What is resampled together: a target image's group, or else the image alone."""
+        alone, file = "image " + rows["path"], self.folder / run_folder.IMAGE_GROUPS
+        if not self.results.targets or not (self.results.targets_by_group or file.exists()):
+            return alone.to_numpy()
         listed = run_folder.read_table(file, ["path", "group"])
         keys = [name for name in ("domain", "path") if name in listed]
-        groups = table[keys].merge(listed.drop_duplicates(keys), "left", keys)["group"]
+        groups = rows[keys].merge(listed.drop_duplicates(keys), "left", keys)["group"]
         require(groups.notna().all(), f"{file} lacks some of the scored images. {run_folder.FINISH_AGAIN}")
-        return units.where(groups == "", "group " + groups).to_numpy()
+        return alone.where(groups == "", "group " + groups).to_numpy()
 
 
 def positions(wanted: pd.DataFrame, among: pd.DataFrame) -> np.ndarray:

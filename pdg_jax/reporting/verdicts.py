@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pdg_jax.scoring.intervals import clopper_pearson
-from pdg_jax.store.records import Results
+from pdg_jax.scoring.bootstrap import clopper_pearson
+from pdg_jax.store.records import Block, Intervals, Results
 
-# Guessing gets five answers out of five right more often than a 95% interval allows, so fewer than six show nothing.
+# Guessing gets five out of five right more often than a 95% interval allows, so fewer than six show nothing.
 FEWEST_UNITS = 6
-# A fall is worth acting on if it is this large, as well as beyond the margin of error.
-LARGE_FALL = 0.05
+# A drop is worth acting on if it is this large, as well as beyond the margin of error.
+LARGE_DROP = 0.05
 NORMAL_QUANTILE = 1.96
 
 
@@ -19,9 +19,9 @@ class Measured:
     """A block of `results.json`, with its bootstrap's intervals."""
 
     name: str
-    block: dict[str, Any]
-    intervals: dict[str, list[float] | None]
-    # How many draws are independent: the groups, or else the images.
+    block: Block
+    intervals: Intervals
+    # The number of independent samples: groups, or else images.
     units: int
 
     @classmethod
@@ -50,7 +50,7 @@ class Measured:
         return self.block.get("majority_rate") == 1
 
     def interval(self, score: str) -> list[float] | None:
-        """None where too little stands behind it: too few units, or a single image of the rarer class.
+        """None with too few units, or with a single image of the rarer class.
 
         A bootstrap interval has no width if every resample gave the same score. It is dropped, but an accuracy
         of 0 or 1 gets the exact interval in its place.
@@ -85,10 +85,10 @@ class Measured:
     def well_below(self, other: "Measured | None", score: str) -> bool:
         if other is None or not (self.has(score) and other.has(score)):
             return False
-        return other.block[score] - self.block[score] >= LARGE_FALL and self.differs_from(other, score)
+        return other.block[score] - self.block[score] >= LARGE_DROP and self.differs_from(other, score)
 
     def chance(self, score: str) -> float:
-        """What a model scores that always gives these images' commonest label."""
+        """The score of the majority-class baseline."""
         return {"accuracy": self.block["majority_rate"], "auc": 0.5, "kappa": 0.0}[score]
 
     def against_chance(self, score: str) -> int:
@@ -97,14 +97,13 @@ class Measured:
         The interval must exclude chance. Some scores have none, and a bootstrap's can be too narrow for a rare
         class, so the score must also be further from chance than guessing would often take it.
         """
-        interval, chance, commonest = self.interval(score), self.chance(score), self.block["majority_rate"]
-        count, variance = self.block["n"] if interval else self.units, commonest * (1 - commonest)
-        # Of a binomial share, of Mann and Whitney's statistic, and of a correlation, when the answers are guesses.
+        interval, chance, majority = self.interval(score), self.chance(score), self.block["majority_rate"]
+        count, variance = self.block["n"] if interval else self.units, majority * (1 - majority)
+        # Of a binomial share, of Mann and Whitney's statistic, and of a correlation, for random guesses.
         by_guessing = {"accuracy": variance, "auc": 1 / (12 * variance), "kappa": 1}[score] / count
         distance = self.block[score] - chance
-        if self.too_few or abs(distance) <= NORMAL_QUANTILE * math.sqrt(by_guessing):
-            return 0
-        if interval and interval[0] <= chance <= interval[1]:
+        includes_chance = interval and interval[0] <= chance <= interval[1]
+        if self.too_few or includes_chance or abs(distance) <= NORMAL_QUANTILE * math.sqrt(by_guessing):
             return 0
         return 1 if distance > 0 else -1
 
@@ -115,19 +114,9 @@ class Measured:
         scores = ("accuracy", "auc", "kappa") if with_kappa else ("accuracy", "auc")
         return {score: self.against_chance(score) for score in scores if self.has(score)}
 
-    def at_chance(self, with_kappa: bool) -> bool:
-        """Whether there were enough images to show some skill, and no score showed any."""
-        return self._shows_no_skill(with_kappa) and not self.too_few_of_a_class(with_kappa)
-
-    def too_few_of_a_class(self, with_kappa: bool) -> bool:
-        """Whether no score showed skill, and so many images are of one class that perfect answers would show none."""
-        perfect = replace(
-            self,
-            block=self.block | {score: 1.0 for score in ("accuracy", "auc") if self.has(score)},
-            intervals={"accuracy": [1.0, 1.0]},
-        )
-        return self._shows_no_skill(with_kappa) and perfect._shows_no_skill(with_kappa=False)
-
-    def _shows_no_skill(self, with_kappa: bool) -> bool:
-        verdicts = self.verdicts(with_kappa)
-        return bool(verdicts) and not self.too_few and max(verdicts.values()) < 1
+    @property
+    def too_imbalanced(self) -> bool:
+        """Whether so many images are of one class that even perfect predictions would not beat chance."""
+        perfect = self.block | {score: 1.0 for score in ("accuracy", "auc") if self.has(score)}
+        verdicts = replace(self, block=perfect, intervals={"accuracy": [1.0, 1.0]}).verdicts(with_kappa=False)
+        return bool(verdicts) and 1 not in verdicts.values()

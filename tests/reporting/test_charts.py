@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from pdg_jax.config import Settings
-from pdg_jax.reporting import drawing, single, sweep_sections
+from pdg_jax.labels import LabelSpace
+from pdg_jax.reporting import single, sweep_sections
 from pdg_jax.reporting.analyses import Analysis, tsne_chart
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.drawing import MOST_SETS, short
 from pdg_jax.reporting.page import Chart
 from pdg_jax.reporting.runs import ReportedRun
-from pdg_jax.scoring.metrics import Scores
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.listing import write_listing
 from tests.reporting.made_up import answers, fake, made_up_record
 
@@ -28,7 +29,7 @@ def names(count):
 @pytest.fixture
 def check(monkeypatch):
     """Takes the items of a report, and measures every text where it was drawn in the saved picture."""
-    drawn, faults, draw, save = {}, [], Text.draw, Figure.savefig
+    drawn, errors, draw, save = {}, [], Text.draw, Figure.savefig
 
     def noting(text, renderer):
         draw(text, renderer)
@@ -43,36 +44,33 @@ def check(monkeypatch):
         drawn.clear()
         save(figure, *arguments, **options)
         assert drawn
-        faults.extend((text.get_text(), fault) for text, (_, fault) in drawn.items() if fault)
+        errors.extend((text.get_text(), error) for text, (_, error) in drawn.items() if error)
         for (first, (box, _)), (second, (other, _)) in itertools.combinations(drawn.items(), 2):
             if box.x0 < other.x1 and other.x0 < box.x1 and box.y0 < other.y1 and other.y0 < box.y1:
-                faults.append((first.get_text(), second.get_text()))
+                errors.append((first.get_text(), second.get_text()))
 
-    # Tiling only copies the plots.
-    monkeypatch.setattr(drawing, "_tiled", lambda plots: b"")
     monkeypatch.setattr(Text, "draw", noting)
     monkeypatch.setattr(Figure, "savefig", saving)
 
     def charts_among(items):
         found = [item.name for item in items if isinstance(item, Chart)]
-        assert faults == []
+        assert errors == []
         return found
 
     return charts_among
 
 
 @pytest.mark.parametrize(("classes", "images"), [(single.NAMED_CLASSES, 16_000), (345, 700)])
-def test_the_charts_of_a_runs_answers(check, classes, images):
+def test_the_charts_of_a_runs_predictions(check, classes, images):
     labels, (target,) = np.arange(images) % classes, names(1)
+    space = LabelSpace(tuple(names(classes)))
     run = SimpleNamespace(
-        classes=names(classes),
         stride=1,
-        answered={target: SimpleNamespace(scores=Scores(labels, answers(labels, 5, classes)))},
-        results=SimpleNamespace(
-            targets={target: {"sensitivity": 0.5, "specificity": 0.5}}, calibration=SimpleNamespace(positive_classes=[])
-        ),
+        predictions={target: PredictionTable.of_probabilities(answers(labels, 5, classes), space, labels=labels)},
+        blocks={target: {"sensitivity": 0.5, "specificity": 0.5}},
+        results=SimpleNamespace(calibration=SimpleNamespace(positive_classes=[])),
     )
-    assert check(single._answers(run)) == ["confusion", "roc", "reliability"]
+    assert check(single._prediction_charts(run)) == ["confusion", "roc", "reliability"]
 
 
 def test_the_charts_of_a_runs_log(check, tmp_path):
@@ -108,7 +106,7 @@ def test_the_charts_of_a_sweep(check, tmp_path):
         for target in names(1)
     ]
     write_listing(tmp_path, "validation", jobs, {})
-    sweep = Comparison.read(tmp_path)
+    sweep = Comparison(tmp_path)
     assert check([*sweep_sections._targets(sweep), *sweep_sections._curves(sweep)]) == ["targets", "curve"]
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pdg_jax.reporting.comparison import Comparison
-from pdg_jax.reporting.sweep_sections import sweep_sections
+from pdg_jax.reporting.sweep_sections import sweep_section
 from pdg_jax.scoring.score_tables import Table
 from pdg_jax.store.listing import write_listing
 from tests.reporting.made_up import fake
@@ -13,7 +13,7 @@ from tests.reporting.made_up import fake
 
 def tables(root, rule, jobs):
     write_listing(root, rule, jobs, {})
-    (section,) = sweep_sections(Comparison.read(root))
+    section = sweep_section(Comparison(root))
     return {item.name: item for item in section.items if isinstance(item, Table)}
 
 
@@ -111,9 +111,11 @@ def test_a_caption_claims_selection_only_if_there_was_a_choice(tmp_path, options
 
 
 def test_a_benchmark_of_domainbeds_has_its_standard_error_and_says_so(tmp_path):
-    jobs = [fake(tmp_path, seed=seed, score=score) for seed, score in enumerate((0.6, 0.8))]
+    jobs = [fake(tmp_path, seed=seed, score=score) for seed, score in enumerate((0.6, 0.7, 0.8))]
+    # 10 / sqrt(3) from the sample's deviation, and 10 * sqrt(2) / 3 from the population's.
+    assert tables(tmp_path, "validation", jobs)["targets"].rows == [["erm", "70.0 ± 5.8"]]
     for file in tmp_path.glob("*/config.json"):
         record = json.loads(file.read_text())
         file.write_text(json.dumps(record | {"data": record["data"] | {"benchmark": "pacs", "split": "domainbed"}}))
     table = tables(tmp_path, "validation", jobs)["targets"]
-    assert table.rows == [["erm", "70.0 ± 7.1"]] and "DomainBed's formula" in table.caption
+    assert table.rows == [["erm", "70.0 ± 4.7"]] and "DomainBed's formula" in table.caption

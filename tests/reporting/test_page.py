@@ -42,24 +42,24 @@ def test_every_figure_is_drawn_and_every_table_has_three_forms(run):
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 def test_a_browser_finds_no_error_and_no_outside_request(run):
-    faults, address = [], (run / "report.html").as_uri()
+    errors, address = [], (run / "report.html").as_uri()
     with sync_playwright() as driver:
         quiet = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
         page = driver.chromium.launch(executable_path=CHROMIUM, args=quiet).new_page()
         for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda fault: faults.append(fault))
-        page.on("request", lambda request: request.url.startswith((address, "data:")) or faults.append(request.url))
+            page.on(event, lambda error: errors.append(error))
+        page.on("request", lambda request: request.url.startswith((address, "data:")) or errors.append(request.url))
         page.goto(address)
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert len(widths) > 20
         assert all(widths)
         assert page.locator("script").count() == 0
         assert SCRIPT in page.inner_text("body")
-        assert page.inner_text("h1 + .answers").startswith("On poster (")
+        assert re.match(r"(?s)(Adapt|Before|Do not|To judge) .*\nOn poster \(", page.inner_text("h1 + .summary"))
         for width in (1280, 390):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") == width
-    assert not faults
+    assert not errors
 
 
 def test_without_its_images_a_report_says_what_is_missing(run, tmp_path):
@@ -79,7 +79,7 @@ def test_after_the_data_move_the_gallery_shows_the_same_mistakes(run, tmp_path):
 
 
 def shown_mistakes(page):
-    entries = re.findall(r"<span>(<img .*?)</span>([^<]*, called [^<]*)</div>", page.read_text(), re.DOTALL)
+    entries = re.findall(r"<span>(<img .*?)</span>([^<]*, predicted [^<]*)</div>", page.read_text(), re.DOTALL)
     return [(re.findall(r'src="([^"]+)"', images), html.unescape(words)) for images, words in entries]
 
 
@@ -90,7 +90,7 @@ def test_a_mistake_has_its_file_name_and_a_heat_map(run):
     for images, words in shown:
         verdict, file = words.split("\n")
         (row,) = rows[rows["path"].str.endswith(f"/{file}")].itertuples()
-        assert verdict.startswith(f"{row.label}, called {row.prediction} (")
+        assert verdict.startswith(f"{row.label}, predicted {row.prediction} (")
         assert len(set(images)) == 2
 
 

@@ -17,13 +17,14 @@ from pdg_jax.commands.train import default_workdir
 from pdg_jax.config import DataConfig, Settings, TrainConfig
 from pdg_jax.main import main
 from pdg_jax.reporting.comparison import Comparison
-from pdg_jax.reporting.run_summary import results_summary, run_summary
+from pdg_jax.reporting.page import Section
+from pdg_jax.reporting.run_summary import run_summary
 from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.reporting.sweep_summary import sweep_summary
 from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.metrics import Decision, Scores
 from pdg_jax.store import run_folder
-from pdg_jax.store.listing import write_listing
+from pdg_jax.store.listing import read_listing, write_listing
 from pdg_jax.store.records import CalibrationRecord, Results
 from tests.reporting.made_up import answers, fake, made_up_record
 from tests.support import ROOT, run_with
@@ -33,7 +34,7 @@ BALANCED = np.arange(400) % 2
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
-    for module in ("scoring.metrics", "reporting.statistics"):
+    for module in ("scoring.metrics", "scoring.paired"):
         monkeypatch.setattr(f"pdg_jax.{module}.resamples_for", lambda images: 60)
 
 
@@ -71,17 +72,17 @@ def told(validation, metric="accuracy", sensitivity=None, sources="ab", validato
         ),
         "group_rule": "mean",
     }
-    return "\n".join(results_summary(run_with(Path("my run"), record=record), Results(method="erm", **results)))
+    return "\n".join(run_summary(run_with(Path("my run"), record=record), Results(method="erm", **results)))
 
 
 def test_a_target_well_below_validation_is_to_be_adapted_to():
     assert told(stated(accuracy=0.95), site=stated(accuracy=0.7)).split("\n") == [
-        "On site (400 images), accuracy is 70.0% (95% interval 66.0 to 74.0). That is 25.0 points below source "
-        "validation (95.0%). Its accuracy beats always giving the commonest answer (50.0%).",
-        "Next, fit the model to site with some labelled images from there:",
+        "Adapt the model to site before you use it there, with some labelled images from the site:",
         "  pdg-jax adapt --workdir 'my run' --data PATH --out DIR",
-        "Before you rely on the model, see what it looks at:",
+        "Before you rely on the model, check what it looks at:",
         "  pdg-jax explain --workdir 'my run' --data PATH --out DIR",
+        "On site (400 images), accuracy is 70.0% (95% interval 66.0 to 74.0). That is 25.0 points below source "
+        "validation (95.0%). Its accuracy beats the majority-class baseline (50.0%).",
     ]
 
 
@@ -104,16 +105,16 @@ def test_a_model_at_chance_is_called_so_whatever_its_metric(metric):
     grades = np.arange(300) % 3
     text = told(skilled(3, grades), metric, site=skilled(0, grades))
     assert "The model is at chance" in text
-    assert "cannot be told from chance (50)" in text
-    assert ("cannot be told from chance (0)" in text) == (metric == "kappa")
+    assert "cannot be distinguished from chance (50)" in text
+    assert ("cannot be distinguished from chance (0)" in text) == (metric == "kappa")
     assert "at chance" not in told(skilled(3, grades), metric, site=skilled(1, grades))
 
 
-def test_a_high_accuracy_that_is_only_the_commonest_answers_is_at_chance():
+def test_a_high_accuracy_that_is_only_the_majority_rate_is_at_chance():
     rare = (np.arange(400) < 40).astype(int)
     guesses = measure(rare, answers(rare, 0) * [0.1, 0.1] + [0.9, 0])
     text = told(guesses, site=guesses)
-    assert "at chance, as far as these images show: its accuracy does not beat always giving" in text
+    assert "at chance, as far as these images show: its accuracy does not beat the majority-class" in text
     assert "pdg-jax audit" in text
     assert "adapt" not in text
 
@@ -121,7 +122,7 @@ def test_a_high_accuracy_that_is_only_the_commonest_answers_is_at_chance():
 def test_a_model_that_ranks_well_and_answers_badly_is_not_at_chance():
     rare = (np.arange(400) < 40).astype(int)
     text = told(skilled(3), "auc", site=skilled(1, rare))
-    assert "does not beat always giving the commonest answer (90.0%); its ROC-AUC is above chance (50)." in text
+    assert "does not beat the majority-class baseline (90.0%); its ROC-AUC is above chance (50)." in text
     assert "at chance" not in text
 
 
@@ -153,35 +154,36 @@ def test_groups_are_what_counts():
 @pytest.mark.parametrize("metric", ["auc", "kappa"])
 def test_a_target_of_one_class_is_compared_with_nothing(metric):
     text = told(skilled(3), metric, 0.9, site=skilled(1, np.zeros(50, int)))
-    assert text.startswith("On site (50 images), accuracy is")
+    assert "\nOn site (50 images), accuracy is" in text
     assert "of one class" in text
-    assert not any(words in text for words in ("points", "commonest", "gives sensitivity"))
+    assert not any(words in text for words in ("points", "baseline", "gives sensitivity"))
 
 
 def test_without_a_target_or_validation():
     assert "--config.data.target=NAME" in told(skilled(3))
     text = told(skilled(3), sources="a")
-    assert text.startswith("No domain was held out")
+    assert text.startswith("To judge the model, score labelled images from another site")
+    assert "\nNo domain was held out" in text
     assert "On source validation (400 images)" in text
     assert "data.target" not in text
-    assert "No images validated" in told(None)
+    assert "no scores on source validation" in told(None)
     assert "no scores on source validation" in told(None, site=skilled(3))
 
 
 @pytest.mark.parametrize(
     ("asked", "sensitivity", "specificity", "words", "flag"),
     [
-        (0.9, 0.73, 0.8, "So its sensitivity does not hold there.", "0.9"),
+        (0.9, 0.73, 0.8, "So it misses the requested sensitivity there.", "0.9"),
         (0.9, 0.88, 0.8, "falls short, though within the margin of error.", None),
         (0.9, 0.95, 0.3, "specificity 30.0% (26.0 to 34.0), against 90.0% and 80.0% on source validation.\n", "0.9"),
         (0, 0.6, 0.8, "The threshold for ill gives sensitivity 60.0%", "S"),
-        (None, 0.6, 0.8, "commonest answer (50.0%).\n", None),
+        (None, 0.6, 0.8, "baseline (50.0%).\n", None),
     ],
 )
 def test_whether_a_threshold_holds(asked, sensitivity, specificity, words, flag):
     site = stated(accuracy=0.8, sensitivity=sensitivity, specificity=specificity)
     text = told(stated(accuracy=0.8, sensitivity=0.9, specificity=0.8), sensitivity=asked, site=site)
-    assert words in text
+    assert words in f"{text}\n"
     assert f"--out DIR --sensitivity {flag}\n" in text if flag else "adapt" not in text
 
 
@@ -199,7 +201,7 @@ def test_one_missed_positive_is_no_fall(asked):
     missed = measure(labels, np.tile([0.9, 0.1], (200, 1)))
     assert "though the margin of error is not known" in told(skilled(3), "auc", asked, site=missed)
     text = told(skilled(3), "auc", asked, **dict.fromkeys("stuvw", missed))
-    assert not any(words in text for words in ("Well below", "does not carry over", "adapt"))
+    assert not any(words in text for words in ("Well below", "does not transfer", "adapt"))
 
 
 def test_a_plain_failure_is_to_be_adapted_to_though_a_score_has_no_interval():
@@ -210,11 +212,11 @@ def test_a_plain_failure_is_to_be_adapted_to_though_a_score_has_no_interval():
 def test_a_sources_test_part_is_no_new_site():
     good, poor = stated(accuracy=0.95), stated(accuracy=0.7)
     text = told(good, sources=["all"], validators=["all"], **{"all:test": poor})
-    assert text.startswith("No domain was held out, so")
-    assert "Next, score labelled images from another site" in text
+    assert text.startswith("To judge the model, score labelled images from another site")
+    assert "\nNo domain was held out, so" in text
     assert "adapt" not in text
     text = told(good, **{"a:test": poor, "site": poor})
-    assert "fit the model to site with" in text
+    assert "Adapt the model to site before" in text
     assert "held out" not in text
 
 
@@ -227,8 +229,8 @@ def test_a_site_that_validated_is_named():
 def test_many_targets_are_told_together():
     sites = {f"s{at}": stated(accuracy=0.9, auc=0.9) for at in range(40)}
     sites |= {"bad": stated(accuracy=0.5, auc=0.5), "tiny": stated(3, accuracy=0.0)}
-    together, worst, *_ = told(stated(accuracy=0.9), **sites).split("\n")
-    assert together.startswith("There are 42 targets. Their accuracy runs from 0.0% on tiny to 90.0% on s39.")
+    *_, together, worst = told(stated(accuracy=0.9), **sites).split("\n")
+    assert together.startswith("There are 42 targets. Their accuracy ranges from 0.0% on tiny to 90.0% on s39.")
     assert "Well below source validation: bad. At chance, as far as the images show: bad." in together
     assert together.endswith("and 32 more. Too small to judge, or of one class: tiny.")
     assert worst.startswith("On bad")
@@ -281,7 +283,7 @@ def test_asking_the_lock_neither_looks_like_a_run_nor_stops_one(tmp_path):
 
 def swept(root, jobs, rule="validation"):
     write_listing(root, rule, jobs, {})
-    return "\n".join(sweep_summary(Comparison.read(root)))
+    return "\n".join(sweep_summary(Comparison(root)))
 
 
 def grid(root, **scores):
@@ -296,12 +298,13 @@ def grid(root, **scores):
 def test_which_methods_can_be_told_apart(tmp_path):
     scores = {"erm": [0.6, 0.62, 0.61], "best": [0.8, 0.81, 0.82], "near": [0.85, 0.7, 0.79], "poor": [0.4] * 3}
     text = swept(tmp_path, grid(tmp_path, **scores))
-    assert text.startswith(
+    assert text.split("\n")[3] == (
         "best has the highest accuracy: 81.0% on average over 2 targets, with 3 seeds. best beats erm (20.0 points "
-        "lower) and poor (41.0 points lower). best cannot be told apart from near (3.0 points lower).\n"
+        "lower) and poor (41.0 points lower). best cannot be distinguished from near (3.0 points lower)."
     )
     assert "On t (100 images), accuracy is 81.0% (95% interval 72.0 to 90.0). That is 14.0 points below" in text
-    assert "the commonest answer: poor on s and t." in text
+    assert "the majority-class baseline: poor on s and t." in text
+    assert text.startswith("Train the model that you will deploy on all the domains")
     assert f"adapt --workdir {tmp_path}/best--s--seed0 " in text
     assert "--seeds" not in text
 
@@ -317,7 +320,7 @@ def test_a_sweep_with_no_target_says_to_hold_one_out(tmp_path):
     job = replace(fake(tmp_path, target="all", validation=0.4), targets=[])
     file = tmp_path / job.folder / "results.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"targets": {}}))
-    held_out, chance, advice = swept(tmp_path, [job]).split("\n")
+    advice, held_out, chance = swept(tmp_path, [job]).split("\n")
     assert held_out.startswith("No domain was held out")
     assert "erm is at chance" in chance
     assert "--targets all" in advice
@@ -327,21 +330,20 @@ def test_a_sweep_on_a_test_part_held_nothing_out(tmp_path):
     job = replace(fake(tmp_path, target="a:test", validation=0.95, score=0.7), targets=[])
     (tmp_path / fake(tmp_path, target="a:test", score=None).folder).rename(tmp_path / job.folder)
     text = swept(tmp_path, [job])
-    assert text.startswith("No domain was held out")
+    assert text.startswith("To compare the methods, hold out each domain in turn, with --targets all.\nNo domain was")
     assert "On a:test" in text
-    assert text.endswith("--targets all.")
     assert not any(words in text for words in ("adapt", "data.target"))
 
 
-def test_what_an_earlier_model_saw_comes_first_and_once(tmp_path):
+def test_what_an_earlier_model_saw_comes_once_and_before_the_scores(tmp_path):
     jobs, note = grid(tmp_path, erm=[0.6, 0.7]), "40 of the 100 images of s are not new."
     for job in jobs[:2]:
         file = tmp_path / job.folder / run_folder.RECORD
         file.write_text(json.dumps(json.loads(file.read_text()) | {"earlier_model": {"notes": [note]}}))
     text = swept(tmp_path, jobs)
-    assert text.startswith(note)
+    assert f"{note}\nThe accuracy of erm is" in text
     assert text.count(note) == 1
-    assert run_summary(ReportedRun(tmp_path / jobs[0].folder))[0] == note
+    assert f"{note}\nOn s (" in "\n".join(run_summary(ReportedRun(tmp_path / jobs[0].folder)))
 
 
 def test_unequal_budgets_are_told(tmp_path):
@@ -349,11 +351,30 @@ def test_unequal_budgets_are_told(tmp_path):
     assert "600 steps of 6 images for erm and 150 steps of 24 images for coral" in swept(tmp_path, jobs)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "words"),
+    [
+        ([["float32"], ["bfloat16"], ["bfloat16"]], "1 run trained in float32 and 2 runs trained in bfloat16"),
+        # The first was resumed on other devices.
+        ([["bfloat16", "float32"], ["float32"]], "1 run trained in bfloat16 and 2 runs trained in float32"),
+        ([["bfloat16"], ["bfloat16", "bfloat16"]], None),
+        ([[], ["bfloat16"]], None),
+    ],
+)
+def test_unequal_precisions_are_told(tmp_path, recorded, words):
+    jobs = [fake(tmp_path, seed=seed) for seed in range(len(recorded))]
+    for job, precisions in zip(jobs, recorded, strict=True):
+        for step, precision in enumerate(precisions):
+            ReportedRun(tmp_path / job.folder).note_machine(step, {"precision": precision})
+    text = swept(tmp_path, jobs)
+    assert text.startswith(f"Compare the runs with care: {words}, ") if words else "with care" not in text
+
+
 def test_report_reads_a_sweep_once_and_prints_its_pages_sentences(tmp_path, monkeypatch, capsys):
-    text, read, readings = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8])), Comparison.read, []
-    monkeypatch.setattr(Comparison, "read", lambda folder: readings.append(folder) or read(folder))
+    text, readings = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8])), []
+    monkeypatch.setattr("pdg_jax.reporting.comparison.read_listing", lambda at: readings.append(at) or read_listing(at))
     monkeypatch.setattr("pdg_jax.commands.report._examples", lambda *_: [])
-    monkeypatch.setattr("pdg_jax.commands.report.sweep_sections", lambda _: [])
+    monkeypatch.setattr("pdg_jax.commands.report.sweep_section", lambda *_: Section("Comparison", []))
     monkeypatch.setattr("pdg_jax.main._start_logging", lambda: None)
     assert main(["report", str(tmp_path)]) == 0
     assert capsys.readouterr().out.split() == text.split()
@@ -363,10 +384,10 @@ def test_report_reads_a_sweep_once_and_prints_its_pages_sentences(tmp_path, monk
 
 def test_one_seed_proves_no_gain(tmp_path):
     text = swept(tmp_path, grid(tmp_path, erm=[0.6], best=[0.8], same=[0.8]))
-    assert text.startswith("best and same share the highest accuracy")
+    assert "\nbest and same share the highest accuracy" in text
     assert "best leads erm (20.0 points lower) by more than the choice of images explains, but one seed" in text
-    assert "best cannot be told apart from same (0.0 points lower)" in text
-    assert text.endswith("--seeds 0,1,2.")
+    assert "best cannot be distinguished from same (0.0 points lower)" in text
+    assert text.startswith("Before you choose a method, repeat the sweep's command with --seeds 0,1,2.")
 
 
 def test_an_incomplete_sweep_says_what_each_run_is_doing(tmp_path):
@@ -376,20 +397,21 @@ def test_an_incomplete_sweep_says_what_each_run_is_doing(tmp_path):
     (tmp_path / "logs").mkdir()
     for run in (busy, failed):
         (tmp_path / "logs" / f"{run.name}.failed").write_text("No memory.")
-    assert swept(tmp_path, jobs).endswith(
-        "0 finished, 2 failed, 1 stopped and 1 not started. The sweep's logs/ folder says why a run failed. The "
-        "command that started the sweep runs the rest."
+    assert swept(tmp_path, jobs) == (
+        "Repeat the sweep's command: it is incomplete. Of its 4 runs: 0 finished, 2 failed, 1 stopped and 1 not "
+        "started. The sweep's logs/ folder says why a run failed."
     )
     with run_folder.holding(tmp_path), run_folder.holding(busy):
         text = swept(tmp_path, [fake(tmp_path, score=0.9)])
-    assert "Of its 5 runs: 1 finished, 1 running, 1 failed and 2 waiting. What follows rests on" in text
+    assert text.startswith("Wait for the sweep: it is incomplete. Of its 5 runs: 1 finished, 1 running, 1 failed and 2")
+    assert "2 waiting. The sweep's logs/ folder says why a run failed. What follows is based on" in text
     assert "The accuracy of erm is 90.0% on t, with 1 seed. Too few runs of busy, failed, stopped and new" in text
 
 
 def test_another_rule_is_told_by_the_step_that_it_chose(tmp_path):
     logged = {"target/t": [0.9, 0.7], "oracle/t": [0.5, 0.5], "validation": [0.99, 0.95]}
     text = swept(tmp_path, [fake(tmp_path, score=0.9, logged=logged)], "oracle")
-    assert text.startswith("ORACLE")
+    assert text.startswith("Do not quote these as fair scores. This is ORACLE")
     assert "accuracy is 70.0%. That is 25.0 points below source validation (95.0%)." in text
 
 
@@ -413,5 +435,5 @@ def test_a_target_without_a_score_and_damaged_predictions_are_named(tmp_path):
         file.write_text(json.dumps(results))
     (tmp_path / jobs[1].folder / "predictions.csv").write_text("")
     text = swept(tmp_path, jobs)
-    assert text.startswith("No accuracy is defined on s")
+    assert "\nNo accuracy is defined on s" in text
     assert "80.0% on t, with 1 seed. Some run's predictions are damaged" in text
