@@ -22,13 +22,12 @@ from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.pretrained.default import AUTO_BACKBONE
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.store import run_folder
 from pdg_jax.store.listing import Job, write_listing
+from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
-from pdg_jax.sweeps import arrays, launch, plan, resuming
-from pdg_jax.sweeps.continuity import Begun
-from pdg_jax.sweeps.logs import failure_of
-from pdg_jax.sweeps.slurm import launch_on_slurm
+from pdg_jax.sweeps import launch, logs, plan, resuming
+from pdg_jax.sweeps.resuming import Begun
+from pdg_jax.sweeps.slurm import launch_on_slurm, queued_runs
 from pdg_jax.sweeps.studies import SHARED, STUDIES, Variant
 from pdg_jax.training.budget import may_shrink_batch
 from pdg_jax.training.new_data import new_dataset
@@ -89,9 +88,7 @@ def sweep(
     overrides = dict(overrides or {})
     methods = [name.strip() for name in methods.split(",")] if isinstance(methods, str) else methods
     for key, values in (grid or {}).items():
-        require(
-            isinstance(values, Sized) and not isinstance(values, str), f"The grid needs a list of values for {key}."
-        )
+        require(isinstance(values, Sized) and not isinstance(values, str), f"Give the grid a list of values for {key}.")
     seeds = None if seeds is None else np.atleast_1d(seeds).tolist()
 
     def load(method: str, keys: Mapping[str, Any]) -> ConfigDict:
@@ -107,10 +104,8 @@ def sweep(
 
     with holding(workdir) as held:
         folder = held.absolute()
-        require(
-            not (folder / run_folder.RECORD).exists(), f"{folder} is a run's folder. Give the sweep one of its own."
-        )
-        begun = Begun.read(folder)
+        require(not Run(folder).begun, f"{folder} is a run's folder. Give the sweep one of its own.")
+        begun = Begun(folder)
         resuming.check_reading(begun, data)
         if base.model.pretrained == AUTO_BACKBONE and "model.pretrained" not in settings[0]:
             overrides |= begun.default_backbone
@@ -119,6 +114,7 @@ def sweep(
         pinned = begun.with_pinned(SHARED.name, Experiment.parse(base), fixed)
         held_out = _targets(pinned.settings.data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
+        untrainable = _untrainable(planned, held_out, begun)
         budget = {} if "train.budget" in fixed or base.train.budget != "auto" else _shared_budget(planned, begun)
 
         def settled(variant: str, experiment: Experiment) -> Experiment:
@@ -129,7 +125,7 @@ def sweep(
         configs = resuming.configs_of(load, variants, overrides, settled)
 
         # Before the runs are looked at, so that one that ends in between is not submitted again.
-        queued = arrays.under_way(folder)
+        queued = queued_runs(folder)
         require(
             launcher == "slurm" or not queued,
             f"Slurm still has {len(queued)} of this sweep's runs. Wait for them with --launcher slurm, or cancel them: "
@@ -137,16 +133,21 @@ def sweep(
         )
         _catch_up(folder)
         waiting = resuming.unfinished(folder, experiments, configs)
-        _check_data(each for run, each in experiments.items() if not (run / run_folder.RECORD).exists())
+        _check_data(each for run, each in experiments.items() if not Run(run).begun)
         write_listing(folder, rule, [job for job, _ in planned], configs)
         publish(folder)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
+        for run in (run for run in waiting if run.folder.name in untrainable):
+            logs.note_failure(run.workdir, untrainable[run.folder.name])
+        waiting = [run for run in waiting if run.folder.name not in untrainable]
         if launcher == "slurm":
             launch_on_slurm(folder, waiting, queued, slurm or {})
         else:
             launch.launch_locally(waiting, gpus)
         _catch_up(folder)
-        _require_finished(experiments)
+        failed = [run for run in experiments if not Run(run).finished]
+        causes = bullets((f"{run.name}: {logs.failure_of(run) or 'Stopped before its end.'}" for run in failed), 20)
+        require(not failed, f"{len(failed)} run(s) did not finish. Fix the causes, and repeat the command:{causes}")
     log.info("All have finished. Next: pdg-jax report %s", workdir)
     return [as_urls(str(run)) for run in experiments] if copies.url_of(folder) else list(experiments)
 
@@ -157,13 +158,20 @@ def _catch_up(folder: Path) -> None:
         copies.pull(folder)
 
 
-def _require_finished(runs: Iterable[Path]) -> None:
-    failed = [
-        f"{run.name}: {failure_of(run) or 'Stopped before its end.'}"
-        for run in runs
-        if not (run / run_folder.RESULTS).exists()
-    ]
-    require(not failed, f"{len(failed)} run(s) did not finish. The same command tries again:{bullets(failed, 20)}")
+def _untrainable(
+    planned: Sequence[tuple[Job, Experiment]], sources: Mapping[tuple[str, ...], Sized], begun: Begun
+) -> dict[str, str]:
+    """By folder, why a leave-one-out run cannot start. Unless the sweep already lists such a run, it is refused."""
+    causes, listed = {}, {job.folder for job in begun.jobs}
+    for job, each in planned:
+        needed, count = each.method.min_domains, len(sources[tuple(job.targets)])
+        if job.also_held_out and count <= needed and not Run(begun.folder / job.folder).begun:
+            causes[job.folder] = (
+                f"Leave {each.method_name} out, or use another --rule in a new sweep. It needs {needed} source "
+                f"domain(s), and --rule leave_one_out one more. There are {count}."
+            )
+            require(job.folder in listed, causes[job.folder])
+    return causes
 
 
 def _shared_budget(planned: Sequence[tuple[Job, Experiment]], begun: Begun) -> dict[str, str]:
@@ -179,8 +187,8 @@ def _shared_budget(planned: Sequence[tuple[Job, Experiment]], begun: Begun) -> d
         log.warning("This sweep began with a budget for each method, and keeps them. Its report says if they differ.")
     elif budget == "small_batch" and full:
         log.warning(
-            "This sweep began with the recipe's small batch, so %s gets it too, though alone it would get a larger "
-            "one. To give all methods the larger, use another --workdir.",
+            "%s gets the small batch that this sweep began with, though alone it would get a larger one. To give all "
+            "methods the larger, use another --workdir.",
             listing(sorted(full)),
         )
     else:
@@ -189,7 +197,7 @@ def _shared_budget(planned: Sequence[tuple[Job, Experiment]], begun: Begun) -> d
 
 
 def _check_data(experiments: Iterable[Experiment]) -> None:
-    """Asks the open questions of all these runs' data at once. It also prepares their images."""
+    """Reports the errors in all these runs' data at once. It also prepares their images."""
     distinct = {
         (each.settings.data, each.settings.model.pretrained, each.settings.model.image_size): each
         for each in experiments
@@ -218,9 +226,7 @@ def _targets(data: DataConfig, wanted: str | Sequence[str] | None, rule: str) ->
     if listed is None:
         groups = [named_domains(data.target, manifest, "data.target")]
     else:
-        require(
-            listed != "all" or len(trainable) > 1, "--targets all holds out each domain in turn; the data have one."
-        )
+        require(listed != "all" or len(trainable) > 1, "--targets all needs two domains or more; the data have one.")
         groups = [[name] for name in (trainable if listed == "all" else named_domains(listed, manifest, "--targets"))]
     require(groups and (rule == "validation" or all(groups)), f"--rule {rule} needs held-out domains. Give --targets.")
     return {tuple(group): [name for name in trainable if name not in group] for group in groups}

@@ -1,4 +1,4 @@
-"""Carrying out runs: each in a process of its own, in turn or one on each local GPU."""
+"""Launching runs: each in a process of its own, in turn or one on each local GPU."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 LAUNCHERS = ("serial", "gpus", "slurm")
 # A run whose sweep was killed may still be saving.
 SAVING_SECONDS = 120
-# A run that these end has not failed.
+# A run that one of these signals ends has not failed.
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 

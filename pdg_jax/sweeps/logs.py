@@ -11,7 +11,7 @@ from typing import IO
 from pdg_jax.errors import BucketError, bucket_url
 from pdg_jax.files import buckets
 
-# An object cannot be appended to, so a log that has grown is sent whole, this often.
+# An object cannot be appended to, so a log that has grown is uploaded in full, this often.
 SENDING_SECONDS = 60.0
 
 
@@ -31,6 +31,7 @@ def note_failure(workdir: str, cause: str) -> None:
     if bucket_url(marker):
         buckets.write(marker, cause.encode())
     else:
+        Path(marker).parent.mkdir(exist_ok=True)
         Path(marker).write_text(cause, encoding="utf-8")
 
 
@@ -64,7 +65,7 @@ def _appending_in_bucket(url: str) -> Iterator[IO[bytes]]:
         sent = b""
         while not ended.wait(SENDING_SECONDS):
             if (text := written(output)) != sent:
-                # The last sending reports a bucket that stays down.
+                # The final upload reports a bucket that stays down.
                 with contextlib.suppress(BucketError):
                     buckets.write(url, earlier + text, retry=False)
                     sent = text

@@ -55,37 +55,26 @@ def plan_jobs(
     fixed = {"seed", "data.target", *overrides, *(key for variant in variants for key in variant.overrides)}
     varied = [key for key in settings[0] if key in fixed]
     require(not varied, f"--grid cannot vary {listing(varied)}, which another flag sets.")
-    require(
-        len(variants) * len(targets) * len(seeds) * len(settings) <= MOST_RUNS,
-        f"A sweep has at most {MOST_RUNS:,} runs.",
-    )
+    size = len(variants) * len(targets) * len(seeds) * len(settings)
+    require(size <= MOST_RUNS, f"A sweep has at most {MOST_RUNS:,} runs.")
 
     for seed, (target, sources), variant in itertools.product(seeds, targets.items(), variants):
-        own = [
-            {key: value for key, value in each.items() if key in keys[variant.name]} for each in (overrides, *settings)
-        ]
+        known = keys[variant.name]
+        given, *points = ({key: each[key] for key in each if key in known} for each in (overrides, *settings))
         curve = [variant.curve, variant.axis, variant.overrides[variant.axis]] if variant.curve else None
         extra = ["", *sources] if rule == "leave_one_out" else [""]
-        for point, also in itertools.product({fingerprint(each): each for each in own[1:]}.values(), extra):
+        for point, also in itertools.product({fingerprint(each): each for each in points}.values(), extra):
             place = {"seed": seed, "data.target": ",".join(filter(None, (*target, also)))}
             tracked = {} if rule == "validation" else {"train.track_targets": True, "train.patience": 0}
-            experiment = Experiment.parse(load(variant.method, own[0] | point | variant.overrides | place | tracked))
-            data = anchored(experiment.settings.data)
-            data = for_seed(data, seed, given=own[0] | point)
-            _check_rule(rule, experiment, len(sources))
+            experiment = Experiment.parse(load(variant.method, given | point | variant.overrides | place | tracked))
+            if rule != "validation":
+                _check_rule(rule, experiment)
+            data = for_seed(anchored(experiment.settings.data), seed, given=given | point)
             experiment = dataclasses.replace(experiment, settings=dataclasses.replace(experiment.settings, data=data))
             yield Job(variant.name, list(target), seed, point, also, curve), experiment
 
 
-def _check_rule(rule: str, experiment: Experiment, sources: int) -> None:
-    method, name = experiment.method, experiment.method_name
-    if rule != "validation":
-        require(method.takes_steps, f"{name} has no steps for --rule {rule} to follow. Give it a sweep of its own.")
-        require(
-            experiment.settings.train.average != "swad",
-            f"SWAD chooses its own steps by source validation, so it cannot follow --rule {rule}.",
-        )
-    require(
-        rule != "leave_one_out" or sources > method.min_domains,
-        f"{name} needs {method.min_domains} source domain(s), and --rule leave_one_out one more. There are {sources}.",
-    )
+def _check_rule(rule: str, experiment: Experiment) -> None:
+    name, swad = experiment.method_name, experiment.settings.train.average == "swad"
+    require(experiment.method.takes_steps, f"{name} has no steps for --rule {rule} to select. Sweep it separately.")
+    require(not swad, f"SWAD selects its own steps on source validation, so it cannot follow --rule {rule}.")

@@ -1,26 +1,80 @@
-"""What a sweep has left to run, and whether that can be compared with the runs that its folder already holds."""
+"""Resuming or extending a sweep: what new runs take from those that have begun, and what must not have changed."""
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pdg_jax.config import DataConfig, flatten
+from pdg_jax.config import AUTO, DataConfig, TrainConfig, flatten
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.copies import url_of
 from pdg_jax.inference.earlier_model import load_start
+from pdg_jax.pretrained.default import is_a_default
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import own_collection
 from pdg_jax.runs.run_start import architecture_of, check_method, is_free, run_to_resume
-from pdg_jax.store.listing import Configs
+from pdg_jax.store.listing import Configs, Job, read_listing
+from pdg_jax.store.records import pins_that_apply
 from pdg_jax.store.run import Run
+from pdg_jax.store.run_folder import LISTING
 from pdg_jax.sweeps import plan
-from pdg_jax.sweeps.continuity import Begun
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import SHARED, Variant
 
 log = logging.getLogger(__name__)
+
+
+class Begun:
+    """The jobs and configs that a sweep's folder lists, and the runs that have begun. There may be none."""
+
+    def __init__(self, folder: Path) -> None:
+        listing = read_listing(folder) if (folder / LISTING).exists() else None
+        self.folder, self._warned = folder, set[str]()
+        self.jobs, self.configs = (listing.jobs, listing.configs) if listing else ([], {})
+        self.runs = [(job, run) for job in self.jobs if (run := Run(folder / job.folder)).begun]
+
+    @property
+    def budget(self) -> str | None:
+        """Their `train.budget`."""
+        return self.configs.get(SHARED.name, {}).get("train.budget", "auto") if self.runs else None
+
+    @property
+    def default_backbone(self) -> dict[str, Any]:
+        """For `model.pretrained=auto`: the key that keeps a sweep on one backbone when it resumes on other devices."""
+        names = (run.settings.model.pretrained for job, run in self.runs if "model.pretrained" not in job.settings)
+        return {"model.pretrained": name} if is_a_default(name := next(names, "")) else {}
+
+    def with_pinned(self, variant: str, experiment: Experiment, given: Collection[str]) -> Experiment:
+        """Keys that the command has `given` are not pinned, so a change in them is refused later."""
+        pinned = (pin for _, run in self.runs for pin in run.record.pinned if pin.key not in given)
+        stored = self.configs.get(variant) or self.configs.get(SHARED.name, {})
+        pins = pins_that_apply(pinned, stored, flatten(experiment.plain()))
+        for pin in pins:
+            if pin.warning and pin.key not in self._warned:
+                self._warned.add(pin.key)
+                log.warning("%s %s Its new runs too get %s=%s.", self.folder, pin.warning, pin.key, pin.value)
+        return experiment.with_keys({pin.key: pin.value for pin in pins})
+
+    def with_same_batches(self, planned: Sequence[tuple[Job, Experiment]]) -> list[tuple[Job, Experiment]]:
+        """Each run takes the batch and steps of one that it is compared with, though the devices may have changed."""
+        if self.budget in (None, "auto"):
+            return list(planned)
+        by_run, by_comparison = {}, dict[str, TrainConfig]()
+        for job, run in self.runs:
+            # A probe's one step says nothing about the budget.
+            if run.settings.train.steps > 1:
+                by_run[job.folder] = run.settings.train
+                by_comparison.setdefault(job.comparison, run.settings.train)
+
+        def with_batch(job: Job, experiment: Experiment) -> Experiment:
+            train, chosen = experiment.settings.train, by_run.get(job.folder) or by_comparison.get(job.comparison)
+            if not chosen or not experiment.method.takes_steps or train.batch_size != AUTO:
+                return experiment
+            names = ["batch_size", "steps"] if train.steps == train.epochs == AUTO else ["batch_size"]
+            return experiment.with_keys({f"train.{name}": getattr(chosen, name) for name in names})
+
+        return [(job, with_batch(job, experiment)) for job, experiment in planned]
 
 
 def configs_of(
@@ -32,9 +86,8 @@ def configs_of(
     def config_of(variant: Variant) -> dict[str, Any]:
         known = flatten(load(variant.method, {}).to_dict())
         given = {key: value for key, value in overrides.items() if key in known}
-        values = flatten(
-            resolved(variant.name, Experiment.parse(load(variant.method, given | variant.overrides))).plain()
-        )
+        experiment = Experiment.parse(load(variant.method, given | variant.overrides))
+        values = flatten(resolved(variant.name, experiment).plain())
         return {key: values[key] for key in values if not is_free(key) and key not in ("seed", "data.target")}
 
     shared = {key: value for key, value in config_of(SHARED).items() if not key.startswith("method.")}
@@ -43,14 +96,14 @@ def configs_of(
 
 def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: Configs) -> list[PendingRun]:
     """Refuses a folder of other settings, weights or data."""
-    begun = Begun.read(folder)
+    begun, has_new_runs, checked = Begun(folder), not all(Run(place).begun for place in experiments), set()
     _check_configs(begun, configs)
-    _check_starts(begun, experiments, configs)
-    checked = set()
+    _check_starts(begun, experiments, configs, has_new_runs)
 
     def check_data(run: Run, data: DataConfig) -> None:
-        key = (_deciding_the_images(data), run.settings.model.image_size, run.record.fingerprints.data)
-        if key not in checked:
+        # Only a benchmark may list other images for another target.
+        images = data if data.benchmark else dataclasses.replace(data, target="")
+        if (key := (images, run.settings.model.image_size, run.record.fingerprints.data)) not in checked:
             own_collection(run, data)
             checked.add(key)
         run.follow_data(data)
@@ -62,17 +115,15 @@ def unfinished(folder: Path, experiments: Mapping[Path, Experiment], configs: Co
     for place, experiment in experiments.items():
         if resumed := run_to_resume(place, experiment):
             check_data(resumed, experiment.settings.data)
-    if not all(Run(place).begun for place in experiments):
+    if has_new_runs:
         for reason in {run.record.unlike_new_runs for _, run in begun.runs} - {""}:
             log.warning("For a comparison on equal terms, use another --workdir than %s. %s", folder, reason)
-    return [
-        PendingRun(place, each.plain(), url_of(place)) for place, each in experiments.items() if not Run(place).finished
-    ]
+    return [PendingRun(at, each.plain(), url_of(at)) for at, each in experiments.items() if not Run(at).finished]
 
 
-def _check_starts(begun: Begun, experiments: Mapping[Path, Experiment], configs: Configs) -> None:
+def _check_starts(begun: Begun, experiments: Mapping[Path, Experiment], configs: Configs, has_new_runs: bool) -> None:
     """The backbone and the method's code must be those of the runs that have begun."""
-    has_new_runs, checked = not all(Run(place).begun for place in experiments), set()
+    checked = set()
     for job, run in begun.runs:
         if run.folder in experiments:
             check_method(run, experiments[run.folder].method)
@@ -100,14 +151,9 @@ def check_reading(begun: Begun, data: DataConfig) -> None:
 
 
 def _moved(run: Run, now: DataConfig) -> DataConfig:
-    """A run's own way of reading its data, in the place where they now lie."""
+    """The run's own data settings, with the data's current location."""
     moved = dataclasses.replace(run.settings.data, **now.location())
     return moved if run.record.folder_levels else dataclasses.replace(moved, levels=run.settings.data.levels)
-
-
-def _deciding_the_images(data: DataConfig) -> DataConfig:
-    """Only a benchmark may list other images for another target."""
-    return data if data.benchmark else dataclasses.replace(data, target="")
 
 
 def _check_configs(begun: Begun, configs: Configs) -> None:

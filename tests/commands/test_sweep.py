@@ -8,10 +8,12 @@ import pytest
 
 import pdg_jax
 from pdg_jax.main import main
+from pdg_jax.methods import METHODS
+from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.sweeps import launch, plan
-from pdg_jax.sweeps.continuity import Begun
+from pdg_jax.sweeps.resuming import Begun
 from pdg_jax.sweeps.studies import STUDIES
 from tests.support import ROOT, command, flags, random_weights, record_of, shapes_copy, tiny_config, tiny_keys
 
@@ -146,7 +148,7 @@ def test_the_questions_about_the_data_are_asked_before_any_run(tmp_path):
 
 
 def test_a_sweep_of_an_earlier_release_is_extended_with_its_defaults(tmp_path):
-    begun = Begun.read(shutil.copytree(ROOT / "tests/stored/3/sweep", tmp_path / "sweep"))
+    begun = Begun(shutil.copytree(ROOT / "tests/stored/3/sweep", tmp_path / "sweep"))
     keys = {"data.path": "images", "data.augmentation": "gentle"}
     today = Experiment.parse(pdg_jax.load_config("custom:pldg", keys))
     new = begun.with_pinned("pldg", today, keys)
@@ -167,6 +169,48 @@ def test_the_grid_on_two_gpus(launched, tmp_path, monkeypatch):
 def test_leaving_one_out_adds_a_run_for_each_source(launched, tmp_path):
     targets = [task.config["data"]["target"] for task, _ in launched(tmp_path, rule="leave_one_out")]
     assert targets == ["poster", "poster,chalk", "poster,grain", "poster,ink"]
+
+
+def test_a_sweep_that_lists_runs_with_too_few_domains_runs_the_rest(tmp_path, monkeypatch):
+    trained, folder, data = [], tmp_path / "sweep", shapes_copy(tmp_path)
+    shutil.rmtree(data / "ink")
+    keys = tiny_keys({"data.path": data, "train.steps": 2, "train.eval_every": 2})
+
+    def sweep(*wanted, seeds=(0,)):
+        def carry_out(run, *_):
+            trained.append(run.folder.name)
+            if run.folder.name in wanted:
+                pdg_jax.train(run.config, run.folder)
+
+        trained.clear()
+        monkeypatch.setattr(launch, "carry_out", carry_out)
+        return pdg_jax.sweep("demo:coral", folder, seeds=seeds, rule="leave_one_out", overrides=keys)
+
+    run, chalk, grain = (f"coral--poster--seed0{end}" for end in ("", "--without-chalk", "--without-grain"))
+    with pytest.raises(pdg_jax.UserError, match=r"^Leave coral out.*needs 2 source domain"):
+        sweep()
+    assert not folder.exists()
+    # The sweep begins while coral accepts one source.
+    with monkeypatch.context() as patch, pytest.raises(pdg_jax.UserError, match=r"2 run\(s\) did not finish"):
+        patch.setattr(METHODS["coral"], "min_domains", 1)
+        sweep(chalk)
+
+    with pytest.raises(pdg_jax.UserError, match=rf"^1 run\(s\) did not finish.*\n  {grain}: Leave coral out"):
+        sweep(run)
+    assert trained == [run]
+    assert "2 of 3 runs have finished" in pdg_jax.report(folder, analyses=False).read_text()
+    assert "Leave coral out" in (folder / "report/missing.csv").read_text()
+    with pytest.raises(pdg_jax.UserError, match=r"^Leave coral out"):
+        sweep(seeds=[0, 1])
+
+    # A run that has begun is resumed, and a complete sweep has its scores.
+    with monkeypatch.context() as patch:
+        patch.setattr(METHODS["coral"], "min_domains", 1)
+        sweep(grain)
+    (folder / grain / "results.json").unlink()
+    assert len(sweep(grain)) == 3
+    assert trained == [grain]
+    assert Comparison(folder).choices["coral", "poster", 0].step == 2
 
 
 @pytest.mark.parametrize("study", STUDIES)

@@ -13,7 +13,8 @@ from submitit.core.submission import process_job
 import pdg_jax
 from pdg_jax.files import buckets
 from pdg_jax.store.run_folder import read_metrics
-from pdg_jax.sweeps import arrays, logs
+from pdg_jax.sweeps import logs
+from pdg_jax.sweeps.slurm import ARRAYS, queued_runs
 from tests.support import shell_script, tiny_keys
 
 COMMANDS = {
@@ -54,7 +55,7 @@ def slurm(tmp_path, monkeypatch):
     for name, body in COMMANDS.items():
         shell_script(folder / name, body)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    monkeypatch.setattr(arrays, "time", type("Clock", (), {"sleep": kill}))
+    monkeypatch.setattr("pdg_jax.sweeps.slurm.time", type("Clock", (), {"sleep": kill}))
     return folder
 
 
@@ -86,8 +87,8 @@ def test_a_run_that_slurm_still_has_is_not_submitted_again(slurm, tmp_path, monk
     submit(folder, [0, 1])
     submit(folder, [0, 1])
     assert queued_jobs(slurm) == ["1_1", "2"]
-    second = arrays.under_way(folder)[RUN]
-    assert arrays.under_way(folder) == {RUN: second, "erm--poster--seed1": first.name}
+    second = queued_runs(folder)[RUN]
+    assert queued_runs(folder) == {RUN: second, "erm--poster--seed1": first.name}
 
     (slurm / "down").touch()
     with pytest.raises(pdg_jax.UserError, match="Unable to contact"):
@@ -99,11 +100,11 @@ def test_waiting_outlasts_a_controller_that_is_down(slurm, tmp_path, monkeypatch
     submit(tmp_path / "sweep")
     (queue,) = (slurm / "queue").iterdir()
     events = [(slurm / "down").touch, (slurm / "down").unlink, queue.unlink]
-    monkeypatch.setattr(arrays.time, "sleep", lambda seconds: events.pop(0)())
+    monkeypatch.setattr("pdg_jax.sweeps.slurm.time.sleep", lambda seconds: events.pop(0)())
     with pytest.raises(pdg_jax.UserError, match="Stopped before its end"):
         sweep(tmp_path / "sweep")
     assert not events
-    assert json.loads((tmp_path / "sweep" / arrays.NOTES).read_text()) == {"arrays": {}}
+    assert json.loads((tmp_path / "sweep" / ARRAYS).read_text()) == {"arrays": {}}
 
 
 def test_a_name_that_squeue_could_not_find_is_refused(slurm, tmp_path, monkeypatch):
@@ -115,7 +116,7 @@ def test_a_name_that_squeue_could_not_find_is_refused(slurm, tmp_path, monkeypat
 
 def test_the_notes_of_a_sweep_in_a_bucket_serve_another_disk(slurm, s3, tmp_path, monkeypatch):
     submit(s3, [0, 1])
-    assert set(buckets.objects(s3)) == {"sweep.json", arrays.NOTES}
+    assert set(buckets.objects(s3)) == {"sweep.json", ARRAYS}
     monkeypatch.setattr("pdg_jax.files.copies.cache_folder", lambda name: tmp_path)
     submit(s3, [0, 1])
     assert queued_jobs(slurm) == ["1_0", "1_1"]
