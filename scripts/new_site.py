@@ -16,9 +16,8 @@ import pandas as pd
 
 import pdg_jax
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
-from pdg_jax.adaptation.reading import site_manifest
 from pdg_jax.adaptation.refits import RefitKind, fit_refit
-from pdg_jax.adaptation.site import Site, embed_site
+from pdg_jax.adaptation.site import Site, embed_site, site_manifest
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache

@@ -10,11 +10,12 @@ import pandas as pd
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS, FitOptions, Fitted, fit_site, require_enough_labels
 from pdg_jax.adaptation.prevalence import SAME, corrected, parse_prevalence, require_correctable
-from pdg_jax.adaptation.reading import caveats
 from pdg_jax.adaptation.site import Site, embed_site
 from pdg_jax.adaptation.site_prompt import require_promptable
 from pdg_jax.adaptation.source import Source, describe_shift
 from pdg_jax.config import DataConfig
+from pdg_jax.data.findings import notes_of
+from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.data.readers import embedded
@@ -23,7 +24,7 @@ from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.errors import as_urls, listing, require
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.store.records import ModelTask
-from pdg_jax.store.seen import Seen
+from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS, Seen
 from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def adapt_model(
         "test": on_test,
         "calibration": model.calibration.describe(model.predictor.space),
         "to_label": 0 if to_label is None else int((to_label["label"] == "").sum()),
-        "caveats": caveats(manifest, site, source),
+        "caveats": _caveats(manifest, site, source),
         "notes": [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.findings)],
         "left_out": left_out.to_dict("records"),
     }
@@ -147,6 +148,21 @@ def known_positive(given: str, trained: TrainedModel, task: ModelTask) -> tuple[
     return trained.calibration.positive if task.positive and not given else positive_indices(given, trained.classes)
 
 
+def with_site_group_rule(
+    trained: TrainedModel, config: DataConfig, task: ModelTask, manifest: Manifest
+) -> TrainedModel:
+    """The rule that the user gives. If the model's was automatic, it becomes "worst" when a group's labels differ."""
+    if config.group_rule != "auto" or task.group_rule != "auto":
+        return trained.with_group_rule(config.group_rule)
+    labelled = replace(manifest, rows=manifest.rows[manifest.rows["label"] != ""])
+    config = replace(config, positive=task.positive, classes=task.classes)
+    had_no_rule = trained.predictor.group_rule == "none" and task.positive
+    if had_no_rule or group_rule(config, labelled) == "worst":
+        log.info("Some groups have images that differ in label, so each group counts as its worst image.")
+        return trained.with_group_rule("worst")
+    return trained
+
+
 def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
     """Sets the positive classes. If they change, the old threshold and the scores that depend on them are dropped."""
     summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
@@ -157,6 +173,25 @@ def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ..
             if summary.get(name):
                 summary[name] = {key: each for key, each in summary[name].items() if key not in SCORES_OF_POSITIVES}
     return trained, replace(source, summary=summary)
+
+
+def _caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
+    """Facts that may invalidate the scores or the guarantees. For the model card, so none names a file or group."""
+    found, labelled = notes_of(manifest.findings), site.rows.iloc[site.labelled]
+    if (domains := site.rows["domain"].nunique()) > 1:
+        found.append(
+            f"The images come from {domains:,} domains, which count as one site, so the results describe "
+            "their mixture. To take one alone, add --config.data.target=DOMAIN."
+        )
+    if labelled.empty:
+        return found
+    if not source.seen.complete:
+        found.append(CANNOT_TELL)
+    if (labelled["group"] == "").all():
+        found.append("No groups were given, so each image counts as another patient's, unless it is a near copy.")
+    elif source.seen.complete and not source.seen.knows_groups:
+        found.append(NO_PATIENTS)
+    return found
 
 
 def table_to_label(site: Site, count: int, renamed: Collection[str]) -> pd.DataFrame | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
-from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks, score_steps
+from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks
 from pdg_jax.adaptation.conformal import safe_guarantee
 from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit, rare_classes, synthetic_examples
 from pdg_jax.adaptation.site import Site
@@ -81,7 +81,7 @@ def fit_site(trained: TrainedModel, site: Site, options: FitOptions) -> Fitted:
     # A refitted head is overconfident on new images, so it gets a temperature from its out-of-fold logits.
     temperatures = {step: fit_temperature(logits[step], labels) for step in ("head", PROMPT) if step in logits}
     tables = {step: before.with_logits(each / temperatures.get(step, 1)) for step, each in logits.items()}
-    kept, steps = choose_step(score_steps(tables, options.metric))
+    kept, steps = choose_step(tables, options.metric)
 
     model, in_sample = trained, before.logits
     if kept == PROMPT:

@@ -31,8 +31,6 @@ MOST_REPEATS = 10
 SCALES = (0.05, 10.0)
 # A refit reads at most this many images, which bounds its time and memory.
 MOST_FITTED = 10_000
-# L-BFGS's options.
-REFIT = {"maxiter": 200, "ftol": 1e-7}
 # A refit must predict a rare class for at least this share of its synthetic examples.
 SYNTHETIC_RECALL = 0.95
 # A class is rare if it is labelled in fewer groups than this.
@@ -101,7 +99,7 @@ def _fit(kind: RefitKind, images: PredictionTable, counts: np.ndarray, repeats: 
     # The regression penalises all weights alike, so each input is scaled by the deviation of its weight's prior.
     basis /= np.sqrt(KERNEL_PENALTY * repeats)
     inputs = np.column_stack([features @ basis, np.full(len(images), BIAS_DEVIATION)])
-    regression = Regression(images.space, inputs, images.labels, counts, REFIT)
+    regression = Regression(images.space, inputs, images.labels, counts)
     scale, weights = regression.on_top_of(images.logits.astype(np.float64), (1, 1) if kind == "bias" else SCALES)
     kernel = basis @ weights[:-1]
     return Refit(scale, BIAS_DEVIATION * weights[-1] - mean @ kernel, kernel if kind == "head" else None)

@@ -1,27 +1,30 @@
-"""A new site's images, after one pass through the model."""
+"""A new site's images: reading them, passing them through the model once, and leaving out those that are not new."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import require_answers
+from pdg_jax.data.checks.reading import group_findings
+from pdg_jax.data.findings import Finding, Outcome, require_answers, settle
 from pdg_jax.data.identity import ImageKeys, copy_sets, linked_rows, numbered, patient_ids
 from pdg_jax.data.leaks import Side, leaked_rows
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.near_copies import HASH_BYTES, picture_hash
+from pdg_jax.data.readers.inherited import read_partly_labelled
 from pdg_jax.data.readers.source import ImageFile
+from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import bullets, require
 from pdg_jax.files.progress import with_progress
 from pdg_jax.inference.image_files import Loaded, loaded_images
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.table import PredictionTable
+from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import Seen
 
 log = logging.getLogger(__name__)
@@ -66,7 +69,7 @@ class Site:
 
     def take(self, rows: np.ndarray) -> "Site":
         images, hashes, keys = self.images.take(rows), self.file_hashes[rows], self.keys and self.keys.take(rows)
-        images = dataclasses.replace(images, groups=shuffled_groups(images.groups, hashes))
+        images = replace(images, groups=shuffled_groups(images.groups, hashes))
         return Site(images, hashes, self.domain_weights, keys)
 
     def counts(self) -> dict[str, int]:
@@ -83,6 +86,26 @@ def shuffled_groups(groups: np.ndarray, file_hashes: np.ndarray) -> np.ndarray:
     lowest = pd.Series(file_hashes).groupby(groups).transform("min").to_numpy()
     # Sort by the low bytes, because a large group's lowest hash tends to be small.
     return np.unique(lowest.byteswap(), return_inverse=True)[1]
+
+
+def site_manifest(config: DataConfig, classes: tuple[str, ...], task: ModelTask) -> Manifest:
+    """The domains that `data.target` names, or all."""
+    manifest = read_partly_labelled(config, classes, task.data_keys())
+    rows, wanted = manifest.rows, named_domains(config.target, manifest, "data.target") or manifest.domains
+    rows = rows[rows["domain"].isin(wanted)].reset_index(drop=True)
+    labelled_splits, questions = set(rows["split"][rows["label"] != ""]), []
+    if config.split_column and labelled_splits == {"test"}:
+        message = "All the labelled images are in the data's test split, which adapt does not fit on."
+        advice = "Label others, or add --config.data.split_column='' to fit on these."
+        questions.append(Finding("only_test_labels", 1, message, advice, outcome=Outcome.QUESTION))
+    if not config.split_column or (rows["split"] == "test").all():
+        rows = rows.assign(split="")
+    manifest = replace(manifest, rows=rows, domains=tuple(wanted))
+    for sentence in manifest.reading:
+        log.info("%s", sentence)
+    findings = (*manifest.findings, *group_findings(manifest.rows["group"].unique()), *questions)
+    settle(findings)
+    return replace(manifest, findings=findings)
 
 
 def read_again(trained: TrainedModel, site: Site, rows: np.ndarray) -> np.ndarray:
@@ -106,11 +129,8 @@ def embed_site(
     two_labels = (labels.groupby(site.file_hashes).transform("nunique") > 1).to_numpy()
     leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
     excluded = [known.reasons != "", two_labels, leaked]
-    reasons: list[Any] = [
-        known.reasons,
-        "occurs twice, with different labels",
-        "is a test image of a patient or picture that is also outside the test split",
-    ]
+    in_both_splits = "is a test image of a patient or picture that is also outside the test split"
+    reasons: list[Any] = [known.reasons, "occurs twice, with different labels", in_both_splits]
     kinds = np.select(excluded, [NOT_NEW, TWO_LABELS, LEAKED_TEST], "")
     unusable = site.rows[["path"]].assign(reason=np.select(excluded, reasons, ""), kind=kinds)[kinds != ""]
     left_out = pd.concat([unreadable, unusable], ignore_index=True)
@@ -164,11 +184,10 @@ def _embed_readable(
     require(count, f"No image can be read:{_listed(unreadable)}")
     rows = manifest.rows.drop(unreadable.index).reset_index(drop=True)
     keys = ImageKeys.of(rows, digests[:count], pictures[:count], manifest.sources, config.group_scope)
-    patients = patient_ids(dataclasses.replace(manifest, rows=rows), config.group_scope)
+    patients = patient_ids(replace(manifest, rows=rows), config.group_scope)
     groups = shuffled_groups(linked_rows(numbered(patients, ""), copy_sets(keys)), keys.files)
-    arrays: Any = {
-        "features": features[:count],
-        "distances": None if calibration.centres is None else distances[:count],
-    }
-    images = PredictionTable.of_logits(logits[:count], found.space, calibration, rows, groups=groups, **arrays)
+    images = PredictionTable.of_logits(logits[:count], found.space, calibration, rows, groups=groups)
+    images = replace(
+        images, features=features[:count], distances=None if found.distances is None else distances[:count]
+    )
     return Site(images, keys.files, weights / count if weights.any() else None, keys), unreadable

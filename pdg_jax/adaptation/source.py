@@ -17,8 +17,8 @@ from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import FAMILIAR_SHARE
 from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
 from pdg_jax.scoring.heads import Examples
-from pdg_jax.scoring.pooling import group_numbers
 from pdg_jax.scoring.sampling import sample
+from pdg_jax.scoring.table import group_numbers
 from pdg_jax.store.bundle import Bundle
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen

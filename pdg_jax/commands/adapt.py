@@ -10,8 +10,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pdg_jax.adaptation.adapting import Adapted, Request, adapt_model, known_positive, with_positive
-from pdg_jax.adaptation.reading import site_manifest, with_site_group_rule
+from pdg_jax.adaptation.adapting import (
+    Adapted,
+    Request,
+    adapt_model,
+    known_positive,
+    with_positive,
+    with_site_group_rule,
+)
+from pdg_jax.adaptation.site import site_manifest
 from pdg_jax.adaptation.source import source_of
 from pdg_jax.config import FLOAT32, DataConfig
 from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
@@ -23,6 +30,7 @@ from pdg_jax.files.paths import check_path, lies_in, local_path
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import make_private, write_json
 from pdg_jax.inference.assessment import open_model
+from pdg_jax.inference.predictor import NO_IMPORTS
 from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
@@ -81,9 +89,7 @@ def adapt(
     require(stored.finished, f"{folder} has not finished. Resume it with the command that began it.")
     require_empty(destination)
     check_path(data, "--data")
-    require(
-        not lies_in(destination, data), f"--out lies inside {data}, where its charts would pass for the site's images."
-    )
+    require(not lies_in(destination, data), f"--out lies inside {data}, where its charts would be read as images.")
     request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
     # The model predicts in float32, as the new bundle will.
@@ -91,11 +97,7 @@ def adapt(
 
     enable_compilation_cache()
     trained = open_model(stored, runtime).with_decoding(config)
-    require(
-        not trained.graph,
-        "This bundle's method has its own `predict`, and a bundle's code is never imported. "
-        "Adapt the run that it was exported from.",
-    )
+    require(not trained.graph, f"{NO_IMPORTS} Adapt the run that it was exported from.")
     indices = known_positive(positive, trained, stored.task)
     task = replace(stored.task, positive=",".join(trained.classes[index] for index in indices))
     if config.group_scope == "auto":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import decoding_findings
@@ -62,10 +62,7 @@ def evaluate(
     """
     run = open_stored(local_path(workdir, "--workdir"))
     if not isinstance(run, Run):
-        raise UserError(
-            f"{workdir} is a bundle, and evaluate needs the run. To score a bundle on labelled images, give them to "
-            "adapt."
-        )
+        raise UserError(f"{workdir} is a bundle, and evaluate needs the run. To score a bundle, use adapt.")
     file = output_file(out, ".json", _is_evaluation, run.own_files) if out else None
     if data is not None:
         check_path(data, "--data")
@@ -75,8 +72,12 @@ def evaluate(
     enable_compilation_cache()
     trained = open_model(run, runtime).with_group_rule(config.group_rule)
     if data:
-        trained = trained.with_decoding(config)
-    results = (_on_other_data if data else _on_own_data)(run, trained, anchored(config)).to_json()
+        results = _on_other_data(run, trained.with_decoding(config), anchored(config)).to_json()
+    else:
+        dataset = own_dataset(run, anchored(config))
+        validation = predictions_on(trained, dataset, dataset.parts.validation)
+        targets = predictions_on(trained, dataset, dataset.parts.targets)
+        results = results_of(run.record, trained, dataset, validation, targets).to_json()
     if file and jax.process_index() == 0:
         write_json(file, results)
     return results
@@ -85,12 +86,6 @@ def evaluate(
 def _is_evaluation(file: Path) -> bool:
     of_a_run = file.name == run_folder.RESULTS and file.with_name(run_folder.RECORD).exists()
     return not of_a_run and json_with("selected_step", "validation", "targets")(file)
-
-
-def _on_own_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
-    dataset = own_dataset(run, config)
-    validation = predictions_on(trained, dataset, dataset.parts.validation)
-    return results_of(run.record, trained, dataset, validation, predictions_on(trained, dataset, dataset.parts.targets))
 
 
 def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Results:
@@ -116,9 +111,7 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
 
     no_validation, targets, others = (predictions_on(trained, collection, each) for each in ({}, new, not_new))
     results = results_of(run.record, trained, collection, no_validation, targets)
-    stored = {
-        key: getattr(run.results, key) for key in Results.__struct_fields__ if run.finished and "validation" in key
-    }
+    stored = {key: value for key, value in asdict(run.results).items() if "validation" in key} if run.finished else {}
     if stored and run.results.group_rule != results.group_rule:
         del stored["validation_by_group"]
     return replace(

@@ -48,10 +48,11 @@ def write_bundle(
 
     `card` is told whether the bundle has an ONNX graph. The last three are stored as in `BundleRecord`.
     """
-    architecture, large = trained.predictor.architecture, is_large(trained)
+    predictor, calibration = trained.predictor, trained.calibration
+    architecture, large = predictor.architecture, is_large(trained)
     with filling(destination) as folder:
         write_tensors(folder / bundle.WEIGHTS, trained.params)
-        write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
+        write_tensors(folder / run_folder.CALIBRATION, calibration.tensors())
         if seen.tensors:
             seen.without_groups().write(folder)
         shutil.copyfile(decoding.__file__, folder / "preprocess.py")
@@ -63,10 +64,11 @@ def write_bundle(
         write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
+        sets = None if calibration.set_thresholds is None else calibration.set_thresholds.tolist()
         record = BundleRecord(
-            served=_served(trained),
+            served=predictor.summary() | calibration.describe(predictor.space) | {"set_thresholds": sets},
             selected_step=trained.step,
-            predictor=_without_local_paths(trained.predictor).record(),
+            predictor=_without_local_paths(predictor).record(),
             source=source,
             task=task,
             verdict=verdict,
@@ -89,15 +91,6 @@ def filling(folder: Path) -> Iterator[Path]:
             each.rename(folder / each.name)
     for abandoned in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-
-
-def _served(trained: TrainedModel) -> dict[str, Any]:
-    thresholds = trained.calibration.set_thresholds
-    return {
-        **trained.predictor.summary(),
-        **trained.calibration.describe(trained.predictor.space),
-        "set_thresholds": None if thresholds is None else thresholds.tolist(),
-    }
 
 
 def _without_local_paths(predictor: Predictor) -> Predictor:

@@ -28,20 +28,15 @@ def model_card(stored: Stored, has_onnx: bool) -> str:
     if not isinstance(stored, Run):
         card = stored.folder / "README.md"
         return card.read_text(encoding="utf-8", errors="replace") if card.is_file() else "Its card was missing."
-    record, results = stored.record, stored.results
     return _template("card.md.jinja").render(
-        run=record,
-        method=Path(record.method["name"]).name,
+        stored=stored,
+        method=Path(stored.record.method["name"]).name,
         backbone=architecture_of(stored).in_words(),
-        start=_start(record),
-        results=results,
-        validation_chose=stored.validation_chose(results),
-        has_groups=stored.has_groups,
+        start=_start(stored.record),
         unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
-        notes=results.notes if results.card_notes is None else results.card_notes,
-        rules=rules_in_words(results),
-        scores=score_table(results).markdown(),
+        rules=rules_in_words(stored.results),
+        scores=score_table(stored.results).markdown(),
     )
 
 
@@ -50,9 +45,8 @@ def site_card(
 ) -> str:
     """The card of an adapted model. It ends with the `earlier` one, whose headings move down a level."""
     earlier = re.sub(r"^#", "##", earlier.removeprefix("# Model card").strip(), flags=re.MULTILINE)
-    tabulated = [table.markdown() for table in tables]
     return _template("site_card.md.jinja").render(
-        verdict=verdict, findings=findings, assumptions=assumptions, tables=tabulated, earlier=earlier
+        verdict=verdict, findings=findings, assumptions=assumptions, tables=tables, earlier=earlier
     )
 
 

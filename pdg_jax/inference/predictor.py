@@ -31,6 +31,7 @@ from pdg_jax.store.records import PredictorRecord, as_json
 
 Bytes = UInt8[Array, "batch height width 3"]
 
+NO_IMPORTS = "This bundle's method has its own `predict`, and a bundle's code is never imported."
 # The axes that each further view reverses.
 VIEWS: dict[str, list[tuple[int, ...]]] = {"none": [], "horizontal": [(2,)], "both": [(2,), (1,), (1, 2)]}
 
@@ -151,11 +152,8 @@ class Predictor:
 
     @functools.cached_property
     def spec(self) -> ModelSpec:
-        require(
-            self.may_import or not self.has_own_code,
-            "This bundle's method has its own `predict`, and a bundle's code is never imported. "
-            "For the Flax module, open the run that it was exported from.",
-        )
+        advice = "For the Flax module, open the run that it was exported from."
+        require(self.may_import or not self.has_own_code, f"{NO_IMPORTS} {advice}")
         task = Task(len(self.classes), len(self.domains), self.architecture.feature_width)
         method = _stored_method(self.method) if self.method else Method()
         return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)

@@ -76,7 +76,14 @@ class TrainedModel(PlacedModel):
             log.warning("%s has not finished. Using its model of step %d, without calibration.", stored.folder, step)
             calibration = Calibration()
         if isinstance(stored, Run) and predictor.method:
-            _import_method(stored, predictor, predictor.method["name"])
+            name, digest = predictor.method["name"], stored.record.method_digest
+            announce_import(stored, name)
+            require(
+                not predictor.has_own_code or digest in (None, method_digest(predictor.spec.method)),
+                f"The file of the method {name} was edited after the run in {stored.folder} began, "
+                "so the run's scores and calibration may no longer hold. Undo the edit, use a bundle exported before "
+                "it, or train again in another --workdir.",
+            )
         if isinstance(stored, Bundle):
             stored.warn_of_edits(predictor.summary() | calibration.fitted_numbers())
             if predictor.has_own_code:
@@ -204,16 +211,6 @@ def announce_import(run: Run, method: str) -> None:
     if method not in METHODS:
         file = run.folder / run.record_name
         log.warning("Importing %s, the method that %s names. This runs the code in its file.", method, file)
-
-
-def _import_method(run: Run, predictor: Predictor, name: str) -> None:
-    announce_import(run, name)
-    require(
-        not predictor.has_own_code or run.record.method_digest in (None, method_digest(predictor.spec.method)),
-        f"The file of the method {name} was edited after the run in {run.folder} began, so the run's scores and "
-        "calibration may no longer hold. Undo the edit, use a bundle exported before it, or train again in another "
-        "--workdir.",
-    )
 
 
 def _predictor(stored: Stored) -> Predictor:

@@ -6,7 +6,6 @@ Each file is marked, so that a later `explain` knows which files it may replace.
 import base64
 import contextlib
 import io
-import itertools
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -37,28 +36,11 @@ MOST_SHOWN = 200
 PICTURE_SIDE, SHOWN_SIDE = 384, 224
 
 
-def notes_on(table: PredictionTable, row: int) -> Iterator[str]:
-    """The other columns of an image's row, in sentences."""
-    classes, calibration = table.space.names, table.calibration
-    if calibration.positive and calibration.threshold is not None:
-        positive = " or ".join(classes[each] for each in calibration.positive)
-        if table.positive_probability[row] >= calibration.threshold:
-            yield f"It is above the threshold for {positive}."
-        elif table.predictions[row] in calibration.positive:
-            yield f"It is below the threshold for {positive}."
-    if (sets := table.prediction_sets) is not None:
-        yield f"Its prediction set is {', '.join(itertools.compress(classes, sets[row])) or 'empty'}."
-    if table.unfamiliar is not None and table.unfamiliar[row]:
-        yield "It is unfamiliar: unlike the training images."
-
-
 def check_folder(folder: Path, data: str, inputs: Iterable[Path]) -> None:
     """Refuses a folder in which anything but an earlier `explain`'s files would be replaced."""
     pictures = folder / PICTURES
     for each in (folder, pictures):
-        require(
-            each.is_dir() or not each.exists(), f"{each} is a file, where a folder is needed. Choose another --out."
-        )
+        require(each.is_dir() or not each.exists(), f"{each} is a file, and not a folder. Choose another --out.")
     require(
         not lies_in(pictures, data) and not lies_in(data, pictures),
         f"The pictures in {pictures} would later be read as images of {data}. Choose an --out outside the data.",
@@ -100,52 +82,42 @@ class Explanations:
                 shutil.rmtree(scratch, ignore_errors=True)
 
     def add(self, file: IO[str], images: list[Loaded], table: PredictionTable) -> None:
-        readable = [row for row, image in enumerate(images) if not image.error]
-        explained = table.predictions if self.chosen is None else np.full(len(table), self.chosen)
-        pixels = np.array([images[row].pixels for row in readable])
-        maps = iter(heat_maps(self.trained, pixels, explained[readable], self.kind))
-        first, added = not (self.drawn or self.unreadable), []
-        for row, image in enumerate(images):
-            if image.error:
-                added.append(("", "", ""))
-                self.unreadable += 1
-                if len(self.errors) < MOST_SHOWN:
-                    self.errors.append((image.path, image.error))
-            else:
-                card = {"predicted": table.predictions[row], "explained": explained[row]}
-                card |= {"probabilities": table.probabilities[row], "notes": list(notes_on(table, row))}
-                added.append((table.space.names[explained[row]], self.kind, self._draw(image, next(maps), card)))
-                self.drawn += 1
-        columns = pd.DataFrame(added, columns=["explained_class", "map", "heat_map"], dtype=object)
-        append_csv(
-            file, pd.concat([image_columns(table, self.trained.predictor.domains), columns], axis=1), header=first
-        )
+        rows, done = image_columns(table, self.trained.predictor.domains), self.drawn + self.unreadable
+        readable = np.flatnonzero(rows["error"] == "")
+        classes = table.predictions[readable] if self.chosen is None else np.full(len(readable), self.chosen)
+        maps = heat_maps(self.trained, np.array([images[at].pixels for at in readable]), classes, self.kind)
+        # A name begins with the image's position in the data, so no two are the same.
+        names = [f"{PICTURES}/{done + at + 1:06d}-{_stem(images[at].path)}.png" for at in readable]
+        added = {"explained_class": table.space.decode(classes), "map": self.kind, "heat_map": names}
+        rows = rows.join(pd.DataFrame(added, index=readable))
+        for at, heat in zip(readable, maps, strict=True):
+            self._draw(images[at].preview, heat, rows.iloc[at].to_dict())
+        append_csv(file, rows, header=not done)
+        errors = [(image.path, image.error) for image in images if image.error]
+        self.errors += errors[: MOST_SHOWN - len(self.errors)]
+        self.drawn, self.unreadable = self.drawn + len(readable), self.unreadable + len(errors)
 
-    def _draw(self, image: Loaded, heat: np.ndarray, card: dict[str, Any]) -> str:
-        """Returns the picture's name. It begins with the image's position in the data, so no two are the same."""
-        stem = re.sub(r"\W+", "_", Path(image.path.replace("\\", "/")).stem)[:50]
-        name = f"{PICTURES}/{self.drawn + self.unreadable + 1:06d}-{stem}.png"
-        earlier = self.folder / name
+    def _draw(self, image: Any, heat: np.ndarray, row: dict[Any, Any]) -> None:
+        earlier = self.folder / row["heat_map"]
         require(
             not earlier.exists() or _has_mark(earlier),
             f"--out would overwrite {earlier}, which explain did not write. Choose another folder, or move that file.",
         )
-        assert image.preview
-        picture, text = overlay(image.preview, heat), PngImagePlugin.PngInfo()
+        picture, text = overlay(image, heat), PngImagePlugin.PngInfo()
         text.add_text("Software", MARK)
-        picture.save(self.folder / SCRATCH / name, pnginfo=text, compress_level=3)
+        picture.save(self.folder / SCRATCH / row["heat_map"], pnginfo=text, compress_level=3)
         if len(self.cards) < MOST_SHOWN:
-            shown = {"path": image.path, "image": _embedded(image.preview), "heat": _embedded(picture)}
-            self.cards.append(card | shown | {"file": name, "blank": not (heat > 0).any()})
-        return name
+            self.cards.append(row | {"image": _embedded(image), "heat": _embedded(picture), "blank": heat.max() <= 0})
 
     def page(self) -> str:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
         )
         environment.filters["percent"] = _percent
+        positive = self.trained.calibration.describe(self.trained.predictor.space)["positive_classes"]
+        environment.globals |= {"mark": MARK, "table": TABLE, "pictures": PICTURES, "scale": colour_scale()}
         return environment.get_template("explain.html.jinja").render(
-            written=self, mark=MARK, map=MAPS[self.kind], scale=colour_scale(), table=TABLE, pictures=PICTURES
+            written=self, map=MAPS[self.kind], positive=positive
         )
 
 
@@ -159,6 +131,10 @@ def _move_in(scratch: Path, folder: Path) -> None:
         picture.replace(folder / PICTURES / picture.name)
     for name in (TABLE, PAGE):
         (scratch / name).replace(folder / name)
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"\W+", "_", Path(path.replace("\\", "/")).stem)[:50]
 
 
 def _embedded(image: Image.Image) -> str:

@@ -9,8 +9,7 @@ import pandas as pd
 
 from pdg_jax.labels import LabelSpace
 from pdg_jax.scoring.calibration import Calibration, expected_grade
-from pdg_jax.scoring.pooling import group_numbers
-from pdg_jax.scoring.table import PredictionTable
+from pdg_jax.scoring.table import PredictionTable, group_numbers
 
 
 def probability_columns(space: LabelSpace) -> list[str]:

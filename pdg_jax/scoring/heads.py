@@ -29,8 +29,7 @@ SCALED_CS = (12.0, 40.0, 120.0, 400.0, 1200.0, 4000.0, 12_000.0)
 # L-BFGS's options. A fit that only compares penalties may stop sooner.
 FINAL_FIT: dict[str, float] = {"maxiter": 1000}
 TRIAL_FIT = {"maxiter": 100, "ftol": 1e-5}
-
-Fold = tuple[np.ndarray, np.ndarray]
+REFIT = {"maxiter": 200, "ftol": 1e-7}
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,8 @@ class Regression:
     inputs: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
-    options: dict[str, float]
 
-    def fit(self, prior: np.ndarray, guess: np.ndarray, progress: Progress) -> np.ndarray:
+    def fit(self, prior: np.ndarray, guess: np.ndarray, options: dict[str, float], progress: Progress) -> np.ndarray:
         """The matrix for the logits inputs @ matrix. The search starts at `guess`."""
 
         def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
@@ -66,7 +64,7 @@ class Regression:
             return self._objective(unknowns, prior, 0)[:2]
 
         start = (self._root @ (guess - prior)).ravel()
-        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=self.options)
+        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
         return prior + self._change(found.x)
 
     def on_top_of(self, logits: np.ndarray, scales: tuple[float, float]) -> tuple[float, np.ndarray]:
@@ -86,7 +84,7 @@ class Regression:
 
         start, free = np.append(1 / unit, prior), np.full(prior.size, np.inf)
         bounds = optimize.Bounds(np.append(scales[0] / unit, -free), np.append(scales[1] / unit, free))
-        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=self.options)
+        found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=REFIT)
         return float(found.x[0] * unit), self._change(found.x[1:])
 
     @functools.cached_property
@@ -129,7 +127,7 @@ def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inheri
     scaled = replace(examples, features=_with_ones((features - centre) / scale))
     with Progress("Fitting the head", unit="iteration") as progress:
         c = _chosen_c(scaled.take(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), prior, balanced, progress)
-        found = _regress(scaled.features, labels, prior, prior, c, balanced, FINAL_FIT, progress)
+        found = _regression(scaled.features, labels, classes, c, balanced).fit(prior, prior, FINAL_FIT, progress)
     log.info("Chose the head's penalty on the source images: about train.probe_c=%.2g.", c / variance)
     kernel = found[:-1] / scale
     return {"head.kernel": kernel.astype(np.float32), "head.bias": (found[-1] - centre @ kernel).astype(np.float32)}
@@ -155,8 +153,9 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
 def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float, balanced: bool) -> Params:
     """The same regression, with a penalty that pulls towards `head` and not towards zero."""
     prior = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
+    regression = _regression(_with_ones(features), labels, prior.shape[1], c, balanced)
     with Progress("Fitting the head", unit="iteration") as progress:
-        found = _regress(_with_ones(features), labels, prior, prior, c, balanced, FINAL_FIT, progress)
+        found = regression.fit(prior, prior, FINAL_FIT, progress)
     return {"head.kernel": found[:-1].astype(np.float32), "head.bias": found[-1].astype(np.float32)}
 
 
@@ -170,7 +169,8 @@ def out_of_fold_predictions(examples: Examples, classes: int, altered: np.ndarra
     with Progress("Fitting the head", unit="iteration") as progress:
         for part in np.unique(parts) if np.ptp(parts) else ():
             fitted, zeros = parts != part, np.zeros((inputs.shape[2], classes))
-            head = _regress(inputs[0, fitted], labels[fitted], zeros, zeros, SCALED_CS[1], True, TRIAL_FIT, progress)
+            regression = _regression(inputs[0, fitted], labels[fitted], classes, SCALED_CS[1], balanced=True)
+            head = regression.fit(zeros, zeros, TRIAL_FIT, progress)
             predictions[:, ~fitted] = [space.decide(each) for each in inputs[:, ~fitted] @ head]
     return predictions[0], predictions[1]
 
@@ -190,24 +190,14 @@ def _image_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
     return len(labels) / np.count_nonzero(counts) / counts[labels] if balanced else np.ones(len(labels))
 
 
-def _regress(
-    inputs: np.ndarray,
-    labels: np.ndarray,
-    prior: np.ndarray,
-    guess: np.ndarray,
-    c: float,
-    balanced: bool,
-    options: dict[str, float],
-    progress: Progress,
-) -> np.ndarray:
-    """The matrix that minimises c * (the summed cross-entropy) + |matrix - prior|^2 / 2, searching from `guess`."""
-    space, weights = LabelSpace.numbered(prior.shape[1]), c * _image_weights(labels, balanced)
-    return Regression(space, inputs, labels, weights, options).fit(prior, guess, progress)
+def _regression(inputs: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> Regression:
+    """It minimises c * (the summed cross-entropy) + |matrix - prior|^2 / 2."""
+    return Regression(LabelSpace.numbered(classes), inputs, labels, c * _image_weights(labels, balanced))
 
 
 def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: Progress) -> float:
     """The strongest penalty whose cross-entropy out of fold is within one standard error of the lowest."""
-    inputs, labels, folds = examples.features, examples.labels, _folds(examples)
+    inputs, labels, folds, classes = examples.features, examples.labels, _folds(examples), prior.shape[1]
     if not folds:
         return SCALED_CS[0]
     scored = np.concatenate([left_out for _, left_out in folds])
@@ -215,11 +205,11 @@ def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: P
     heads, means, error = [prior] * len(folds), list[float](), 0.0
     for c in SCALED_CS:
         heads = [
-            _regress(inputs[fitted], labels[fitted], prior, guess, c, balanced, TRIAL_FIT, progress)
+            _regression(inputs[fitted], labels[fitted], classes, c, balanced).fit(prior, guess, TRIAL_FIT, progress)
             for (fitted, _), guess in zip(folds, heads, strict=True)
         ]
         logits = np.vstack([inputs[left_out] @ head for (_, left_out), head in zip(folds, heads, strict=True)])
-        losses = LabelSpace.numbered(prior.shape[1]).log_loss(logits, labels[scored])
+        losses = LabelSpace.numbered(classes).log_loss(logits, labels[scored])
         if means and shares @ losses >= means[-1]:
             break
         means.append(shares @ losses)
@@ -227,7 +217,7 @@ def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: P
     return next(c for c, mean in zip(SCALED_CS, means, strict=False) if not mean > means[-1] + error)
 
 
-def _folds(examples: Examples) -> list[Fold]:
+def _folds(examples: Examples) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each fit's rows, and those that score it. Whole domains are left out, if that lets most images be scored."""
     labels, groups = examples.labels, examples.groups
     by_domain = np.unique(examples.domains, return_inverse=True)[1] % FOLDS

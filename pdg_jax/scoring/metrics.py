@@ -89,10 +89,13 @@ class Scores:
         self.right, self.likeliest_right = self.predictions == labels, likeliest == labels
         self.confidence = probabilities.max(1)
         self.bins = np.minimum(self.confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-
-    @functools.cached_property
-    def _classes_present(self) -> np.ndarray:
-        return np.unique(self.labels)
+        self._classes_present = np.unique(labels)
+        self._is_positive = np.isin(labels, decision.positive if decision else ())
+        # For each score that is a share of some images: which those are, and which images count as hits.
+        self._shares = {"accuracy": (np.ones(len(labels), bool), self.right)}
+        if decision and decision.threshold is not None:
+            called = decision.probability >= decision.threshold
+            self._shares |= {"sensitivity": (self._is_positive, called), "specificity": (~self._is_positive, ~called)}
 
     def _rankings(self) -> Any:
         """AUC is the mean of each class's against the rest; with two classes, that of the second."""
@@ -100,23 +103,9 @@ class Scores:
         return (_Ranking(self.labels == each, self.probabilities[:, each]) for each in scored)
 
     @functools.cached_property
-    def _is_positive(self) -> np.ndarray:
-        assert self.decision
-        return np.isin(self.labels, self.decision.positive)
-
-    @functools.cached_property
     def _positive_ranking(self) -> _Ranking:
         assert self.decision
         return _Ranking(self._is_positive, self.decision.probability)
-
-    @functools.cached_property
-    def _shares(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """For each score that is a share of some images: which those are, and which images count as hits."""
-        shares = {"accuracy": (np.ones(len(self.labels), bool), self.right)}
-        if self.decision and self.decision.threshold is not None:
-            called = self.decision.probability >= self.decision.threshold
-            shares |= {"sensitivity": (self._is_positive, called), "specificity": (~self._is_positive, ~called)}
-        return shares
 
     def _weighted(self, weights: np.ndarray, rankings: Any, added: _AddedGroup) -> dict[str, np.ndarray]:
         """Each score as (3, resamples), in the order of `Resampled`. `weights` is (resamples, 1 + images), and its

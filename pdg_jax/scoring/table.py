@@ -12,7 +12,6 @@ from pdg_jax.errors import require
 from pdg_jax.labels import UNKNOWN, LabelSpace
 from pdg_jax.scoring.calibration import Calibration, rounded_grade
 from pdg_jax.scoring.metrics import Decision, Scores
-from pdg_jax.scoring.pooling import argmax_by_group, group_numbers, pooled_labels, severities
 
 UNCALIBRATED = Calibration()
 
@@ -152,18 +151,18 @@ class PredictionTable:
         require(
             rule != "none", "This model has no rule for pooling a group's images. Add --config.data.group_rule=mean."
         )
-        numbers, severity = pd.factorize(self.groups)[0], severities(self.space, self.calibration.positive)
+        numbers, severity = pd.factorize(self.groups)[0], _severities(self.space, self.calibration.positive)
         if "domain" in self.rows:
             numbers = self.rows.groupby([self.rows["domain"].to_numpy(), numbers]).ngroup().to_numpy()
-        first, labels = np.unique(numbers, return_index=True)[1], pooled_labels(self.labels, numbers, severity, rule)
+        first, labels = np.unique(numbers, return_index=True)[1], _pooled_labels(self.labels, numbers, severity, rule)
         arrays = {"labels": labels, "groups": self.groups[first]}
         if rule == "mean":
             probabilities = pd.DataFrame(self.probabilities).groupby(numbers).mean().to_numpy()
         else:
             require(severity.any(), "data.group_rule=worst needs a model with data.classes or data.positive. Use mean.")
-            worst = argmax_by_group(numbers, severity[self.predictions], self.probabilities @ severity)
+            worst = _argmax_by_group(numbers, severity[self.predictions], self.probabilities @ severity)
             probabilities, positive = self.probabilities[worst], self.positive_probability
-            arrays["positive_probability"] = positive[argmax_by_group(numbers, positive)]
+            arrays["positive_probability"] = positive[_argmax_by_group(numbers, positive)]
         mixed = np.bincount(numbers, self.known & (self.labels != labels[numbers])) > 0
         rows = self.rows.iloc[first].assign(label=self.space.decode(labels), images=np.bincount(numbers), mixed=mixed)
         # The guarantee of a prediction set holds for single images only.
@@ -186,3 +185,30 @@ class PredictionTable:
     def intervals(self) -> dict[str, list[float] | None]:
         """Each score's 95% interval, from resampling whole groups."""
         return self.scores().intervals(pd.factorize(self.groups)[0])
+
+
+def group_numbers(rows: pd.DataFrame) -> np.ndarray:
+    """Numbers the groups from 0, in order of appearance. A row with no group is a group of its own."""
+    named = pd.factorize(rows["group"])[0]
+    return pd.factorize(np.where(rows["group"] == "", -1 - np.arange(len(named)), named))[0]
+
+
+def _severities(space: LabelSpace, positive: tuple[int, ...]) -> np.ndarray:
+    """How severe each class is: its rank among grades, or else 1 for a positive class and 0 for the others."""
+    ranks = np.arange(len(space))
+    if positive and not (space.ordered and len(space) > 2):
+        return np.isin(ranks, positive).astype(int)
+    return ranks if space.has_kappa else np.zeros_like(ranks)
+
+
+def _pooled_labels(labels: np.ndarray, groups: np.ndarray, severity: np.ndarray, rule: str) -> np.ndarray:
+    """Each group's commonest known label for "mean", and its most severe for "worst". The other rule breaks ties."""
+    counts = pd.Series(labels).groupby([groups, labels]).transform("size").to_numpy()
+    keys = (counts, severity[labels]) if rule == "mean" else (severity[labels], counts)
+    return labels[_argmax_by_group(groups, labels != UNKNOWN, *keys, labels)]
+
+
+def _argmax_by_group(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+    """Each group's row with the highest first key. Later keys break ties. Groups are numbered from 0."""
+    order = np.lexsort((*reversed(keys), groups))
+    return order[np.cumsum(np.bincount(groups)) - 1]

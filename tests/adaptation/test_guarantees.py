@@ -7,7 +7,7 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 from pdg_jax.adaptation import fitting, refits
-from pdg_jax.adaptation.choosing import choose_step, mean_and_error, score_steps
+from pdg_jax.adaptation.choosing import choose_step, mean_and_error
 from pdg_jax.adaptation.conformal import guarantee
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
 from pdg_jax.adaptation.refits import fit_refit
@@ -153,7 +153,7 @@ def test_a_step_that_gains_by_giving_up_a_class_is_not_kept():
     labels = np.repeat([0, 1, 2], [50, 44, 6])
     logits = {"nothing": 3 * np.eye(3)[np.where(np.arange(100) < 30, 2, labels)], "bias": 3 * np.eye(3)[labels % 2]}
     tables = {step: table_of(each, each, labels, np.arange(100)) for step, each in logits.items()}
-    kept, steps = choose_step(score_steps(tables, "accuracy"))
+    kept, steps = choose_step(tables, "accuracy")
     assert (kept, steps[1]["score"], steps[1]["lost_classes"]) == ("nothing", 0.94, [2])
 
 

@@ -312,7 +312,7 @@ def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeyp
         return model
 
     monkeypatch.setattr(fitting.PromptLearner, "learn", watched)
-    monkeypatch.setattr(fitting, "choose_step", lambda trial: ("prompt", choose(trial)[1]))
+    monkeypatch.setattr(fitting, "choose_step", lambda *given: ("prompt", choose(*given)[1]))
     monkeypatch.setattr(fitting, "FEW_FOLDS", 2)
     monkeypatch.setattr("pdg_jax.reporting.site_page._mistakes", lambda *_: ())
     assert (

@@ -9,7 +9,7 @@ from PIL import Image
 
 import pdg_jax
 from pdg_jax.inference.heat_maps import heat_maps
-from pdg_jax.labels import LabelSpace
+from pdg_jax.inference.image_files import Loaded
 from pdg_jax.main import main
 from pdg_jax.reporting import explanations
 from pdg_jax.reporting.overlays import overlay
@@ -80,17 +80,24 @@ def test_a_table_a_chosen_map_and_class_and_the_pages_limit(clinic, photos, tmp_
     assert "the first 2 of 3 images" in page
 
 
-def test_a_card_tells_the_threshold_the_set_and_an_unfamiliar_image():
+def test_a_card_tells_the_threshold_the_set_and_an_unfamiliar_image(model, tmp_path):
     calibration = Calibration(positive=(1,), threshold=0.2, farthest=3.0, set_thresholds=np.array([0.2, 0.2]))
-    probabilities, space = np.array([[0.7, 0.3], [0.9, 0.1]]), LabelSpace(("benign", "melanoma"))
-    table = PredictionTable.of_probabilities(probabilities, space, calibration, distances=np.array([4.0, 1.0]))
-    first, second = (list(explanations.notes_on(table, row)) for row in (0, 1))
+    probabilities, rows = np.array([[0.7, 0.3], [0.9, 0.1]]), pd.DataFrame({"path": ["a", "b"], "error": ""})
+    table = PredictionTable.of_probabilities(
+        probabilities, model.predictor.space, calibration, rows, distances=np.array([4.0, 1.0])
+    )
+    pixels = np.zeros(model.pixels([np.zeros((8, 8, 3), np.uint8)]).shape[1:], np.uint8)
+    written = explanations.Explanations(tmp_path, model, "gradcam", None)
+    with written.writing() as file:
+        written.add(file, [Loaded(path, pixels, preview=Image.fromarray(pixels)) for path in "ab"], table)
+    captions = re.findall(r"<figcaption>(.*?)</figcaption>", (tmp_path / "explain.html").read_text(), re.DOTALL)
+    first, second = (re.findall(r"^Its? .*", caption, re.MULTILINE) for caption in captions)
     assert first == [
-        "It is above the threshold for melanoma.",
-        "Its prediction set is benign, melanoma.",
+        "It is above the threshold for ill.",
+        "Its prediction set is healthy, ill.",
         "It is unfamiliar: unlike the training images.",
     ]
-    assert second == ["Its prediction set is benign."]
+    assert second == ["Its prediction set is healthy."]
 
 
 def test_with_no_readable_image_the_page_says_so(clinic, photos, tmp_path):
