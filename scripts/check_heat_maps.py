@@ -11,7 +11,7 @@ from scipy import stats
 
 import pdg_jax
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.inference.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour, outputs_of
+from pdg_jax.inference.heat_maps import MAPS, choose_map, class_signs, enlarged, heat_maps, mask_colour
 from pdg_jax.inference.image_files import NewImages, loaded_images
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.scoring.heads import fit_head
@@ -28,7 +28,7 @@ def with_marks(pixels: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray
 
 def taught_the_mark(trained: TrainedModel, pixels: np.ndarray, rng: np.random.Generator) -> TrainedModel:
     """With a new head, for which the mark alone makes an image class 1 and not class 0."""
-    features = outputs_of(trained, np.concatenate([pixels, with_marks(pixels, rng)[0]]))["features"]
+    features = trained.run(np.concatenate([pixels, with_marks(pixels, rng)[0]])).features
     head = fit_head(features, np.repeat([0, 1], len(pixels)), len(trained.classes), 1.0, False)
     return dataclasses.replace(trained, params=trained.params | head)
 
@@ -63,9 +63,7 @@ def fall(trained: TrainedModel, pixels: np.ndarray, classes: np.ndarray, maps: n
     ranks = np.argsort(np.argsort(-maps.reshape(len(maps), -1), kind="stable")).reshape(maps.shape)
     cell = np.arange(pixels.shape[1]) * maps.shape[1] // pixels.shape[1]
     removed = (ranks < round(REMOVED_SHARE * maps[0].size))[:, cell][:, :, cell, None]
-    before, after = (
-        outputs_of(trained, each)["logits"] for each in (pixels, np.where(removed, mask_colour(trained), pixels))
-    )
+    before, after = (trained.run(each).logits for each in (pixels, np.where(removed, mask_colour(trained), pixels)))
     return ((before - after) * class_signs(classes, len(trained.classes))).sum(1)
 
 
@@ -86,11 +84,9 @@ def main() -> None:
     drawn = loaded_images(trained, (files[row] for row in rng.permutation(len(files))[: 2 * flags.images]))
     pixels, teaching = np.array_split(np.array([each.pixels for each in drawn if not each.error]), 2)
 
-    classes, depth = outputs_of(trained, pixels)["logits"].argmax(1), trained.predictor.architecture.depth
+    classes, depth = trained.run(pixels).logits.argmax(1), trained.predictor.architecture.depth
     taught, (marked, inside) = taught_the_mark(trained, teaching, rng), with_marks(pixels, rng)
-    print(
-        f"The new head sees the mark in {np.mean(outputs_of(taught, marked)['logits'].argmax(1) == 1):.0%} of images."
-    )
+    print(f"The new head sees the mark in {np.mean(taught.run(marked).logits.argmax(1) == 1):.0%} of images.")
     broken = {blocks: randomised(trained, blocks, rng) for blocks in (0, depth // 3, depth)}
     by_chance = {}
     for kind in dict.fromkeys(choose_map(trained, asked) for asked in flags.maps):

@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pandas as pd
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS, FitOptions, Fitted, fit_site, require_enough_labels
 from pdg_jax.adaptation.prevalence import SAME, corrected, parse_prevalence, require_correctable
-from pdg_jax.adaptation.site import Site, embed_site
+from pdg_jax.adaptation.site import Site, embed_site, site_manifest
 from pdg_jax.adaptation.site_prompt import require_promptable
-from pdg_jax.adaptation.source import Source, describe_shift
+from pdg_jax.adaptation.source import Source, describe_shift, source_of
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import notes_of
 from pdg_jax.data.group_rule import group_rule
@@ -34,7 +35,7 @@ SCORES_OF_POSITIVES = ("sensitivity", "specificity", "positive_auc")
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `adapt` that have these names."""
+    """The arguments of `adapt` that have these names, and its keys `data.target` and `data.positive`."""
 
     sensitivity: float | None
     coverage: float
@@ -42,6 +43,8 @@ class Request:
     site_prompt: bool
     prevalence: str | Mapping[str, float] | None
     recentre: bool
+    target: str
+    positive: str
 
     def __post_init__(self) -> None:
         for flag, share in (("--sensitivity", self.sensitivity), ("--coverage", self.coverage)):
@@ -85,11 +88,19 @@ class Adapted(NamedTuple):
     source: dict[str, Any]
     # All that the model has now been fitted on.
     seen: Seen
+    task: ModelTask
 
 
-def adapt_model(
-    stored: Stored, trained: TrainedModel, source: Source, manifest: Manifest, config: DataConfig, request: Request
-) -> Adapted:
+def adapt_model(stored: Stored, trained: TrainedModel, config: DataConfig, request: Request) -> Adapted:
+    positive = known_positive(request.positive, trained, stored.task)
+    task = msgspec.structs.replace(stored.task, positive=",".join(trained.classes[index] for index in positive))
+    if config.group_scope == "auto":
+        config = replace(config, group_scope=task.data_keys()["group_scope"])
+    manifest = site_manifest(replace(config, target=request.target), trained.classes, task)
+    trained = trained.with_group_rule(_group_rule(trained, config, task, manifest))
+    request.check(trained, manifest, positive)
+    trained, source = _with_positive(trained, source_of(stored, trained), positive)
+
     labelled, summary = (manifest.rows["label"] != "").any(), source.summary
     sensitivity = request.sensitivity or summary.get("sensitivity")
     require(not labelled or sensitivity != 1, "No number of labels guarantees a sensitivity of 1. Give --sensitivity.")
@@ -112,7 +123,7 @@ def adapt_model(
         model = corrected(model, site, source, shares, request.recentre)
         stated = {"shares": None if shares is None else shares.tolist(), "recentred": request.recentre}
 
-    renamed = renamed_classes(trained.classes, parse_map(config.label_map), parse_map(stored.task.label_map))
+    renamed = renamed_classes(trained.classes, parse_map(config.label_map), parse_map(task.label_map))
     to_label = table_to_label(site, request.to_label, renamed)
     on_test = None
     if len(test.rows):
@@ -138,9 +149,10 @@ def adapt_model(
     if fitted or stated:
         # The scores on source validation describe the original model, so they are dropped.
         summary = {"metric": options.metric, "sensitivity": sensitivity, "named_positive": summary["named_positive"]}
-    assert site.keys
     seen = source.seen.with_images("site", site.keys.take(site.labelled)) if fitted else source.seen
-    return Adapted(model, report, site, fitted, to_label, summary, seen)
+    rule = task.group_rule if config.group_rule == "auto" else config.group_rule
+    task = msgspec.structs.replace(task, group_rule=rule, sensitivity=sensitivity if sensitivity and positive else 0.0)
+    return Adapted(model, report, site, fitted, to_label, summary, seen, task)
 
 
 def known_positive(given: str, trained: TrainedModel, task: ModelTask) -> tuple[int, ...]:
@@ -148,22 +160,20 @@ def known_positive(given: str, trained: TrainedModel, task: ModelTask) -> tuple[
     return trained.calibration.positive if task.positive and not given else positive_indices(given, trained.classes)
 
 
-def with_site_group_rule(
-    trained: TrainedModel, config: DataConfig, task: ModelTask, manifest: Manifest
-) -> TrainedModel:
+def _group_rule(trained: TrainedModel, config: DataConfig, task: ModelTask, manifest: Manifest) -> str:
     """The rule that the user gives. If the model's was automatic, it becomes "worst" when a group's labels differ."""
     if config.group_rule != "auto" or task.group_rule != "auto":
-        return trained.with_group_rule(config.group_rule)
+        return config.group_rule
     labelled = replace(manifest, rows=manifest.rows[manifest.rows["label"] != ""])
     config = replace(config, positive=task.positive, classes=task.classes)
     had_no_rule = trained.predictor.group_rule == "none" and task.positive
     if had_no_rule or group_rule(config, labelled) == "worst":
         log.info("Some groups have images that differ in label, so each group counts as its worst image.")
-        return trained.with_group_rule("worst")
-    return trained
+        return "worst"
+    return "auto"
 
 
-def with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
+def _with_positive(trained: TrainedModel, source: Source, positive: tuple[int, ...]) -> tuple[TrainedModel, Source]:
     """Sets the positive classes. If they change, the old threshold and the scores that depend on them are dropped."""
     summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
     if positive != trained.calibration.positive:

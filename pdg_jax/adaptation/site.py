@@ -44,11 +44,10 @@ Files = Iterator[ImageFile]
 class Site:
     # With the manifest's rows, features in half precision, and groups numbered from 0 in a random order.
     images: PredictionTable
-    # These serve as random numbers, so that no result depends on the order of the rows.
-    file_hashes: np.ndarray
+    # The files' hashes serve as random numbers, so that no result depends on the order of the rows.
+    keys: ImageKeys
     # The adapter's weight for each source domain, averaged over the site.
     domain_weights: np.ndarray | None = None
-    keys: ImageKeys | None = None
 
     @property
     def rows(self) -> pd.DataFrame:
@@ -61,16 +60,15 @@ class Site:
     @functools.cached_property
     def shuffled(self) -> np.ndarray:
         """All rows, group by group, in a random order."""
-        return np.lexsort((self.file_hashes, self.groups))
+        return np.lexsort((self.keys.files, self.groups))
 
     @functools.cached_property
     def labelled(self) -> np.ndarray:
         return self.shuffled[self.images.known[self.shuffled]]
 
     def take(self, rows: np.ndarray) -> "Site":
-        images, hashes, keys = self.images.take(rows), self.file_hashes[rows], self.keys and self.keys.take(rows)
-        images = replace(images, groups=shuffled_groups(images.groups, hashes))
-        return Site(images, hashes, self.domain_weights, keys)
+        images, keys = self.images.take(rows), self.keys.take(rows)
+        return Site(replace(images, groups=shuffled_groups(images.groups, keys.files)), keys, self.domain_weights)
 
     def counts(self) -> dict[str, int]:
         return {
@@ -122,11 +120,10 @@ def embed_site(
     """The images that are new to the model; and the `path`, `reason` and `kind` of each that is left out."""
     files = checking(map(ImageFile, manifest.rows["path"], manifest.rows["file"]))
     site, unreadable = _embed_readable(trained, manifest, config, files)
-    assert site.keys
     known = seen.reasons(site.keys, site.groups)
     require_answers(known.questions)
     labels = pd.Series(site.images.labels).where(site.images.known)
-    two_labels = (labels.groupby(site.file_hashes).transform("nunique") > 1).to_numpy()
+    two_labels = (labels.groupby(site.keys.files).transform("nunique") > 1).to_numpy()
     leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
     excluded = [known.reasons != "", two_labels, leaked]
     in_both_splits = "is a test image of a patient or picture that is also outside the test split"
@@ -190,4 +187,4 @@ def _embed_readable(
     images = replace(
         images, features=features[:count], distances=None if found.distances is None else distances[:count]
     )
-    return Site(images, keys.files, weights / count if weights.any() else None, keys), unreadable
+    return Site(images, keys, weights / count if weights.any() else None), unreadable

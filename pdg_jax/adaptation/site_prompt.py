@@ -67,8 +67,7 @@ class PromptLearner:
 
         self.finish, self.gradient = trained.layout.jit(finish), trained.layout.jit(jax.grad(loss))
         self.images, self.batch_size = site.images.take(rows), trained.layout.round_up(BATCH_SIZE)
-        batches = self.model.in_batches(read_again(trained, site, rows), lambda pixels: pixels, enter)
-        self.tokens = np.concatenate([tokens for _, tokens in batches])
+        self.tokens = self.model.run(read_again(trained, site, rows), enter)
         self.initial = _typical_tokens(self.tokens[:, 0], method.prompt_length) if prompt is None else prompt
         self.unfitted = self.embed(self._with_prompt(self.initial))
 

@@ -8,18 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from pdg_jax.adaptation.adapting import (
-    Adapted,
-    Request,
-    adapt_model,
-    known_positive,
-    with_positive,
-    with_site_group_rule,
-)
-from pdg_jax.adaptation.site import site_manifest
-from pdg_jax.adaptation.source import source_of
+from pdg_jax.adaptation.adapting import Adapted, Request, adapt_model
 from pdg_jax.config import FLOAT32, DataConfig
 from pdg_jax.deploy.bundling import filling, require_empty, write_bundle
 from pdg_jax.deploy.card import model_card, site_card
@@ -36,7 +25,6 @@ from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
 from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.store.opening import open_stored
-from pdg_jax.store.records import ModelTask
 from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
@@ -90,40 +78,27 @@ def adapt(
     require_empty(destination)
     check_path(data, "--data")
     require(not lies_in(destination, data), f"--out lies inside {data}, where its charts would be read as images.")
-    request, keys = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre), dict(overrides or {})
+    keys = dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
+    request = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre, target, positive)
     # The model predicts in float32, as the new bundle will.
     config, runtime = reading_settings(DataConfig(path=os.fspath(data)), FLOAT32, keys)
 
     enable_compilation_cache()
     trained = open_model(stored, runtime).with_decoding(config)
     require(not trained.graph, f"{NO_IMPORTS} Adapt the run that it was exported from.")
-    indices = known_positive(positive, trained, stored.task)
-    task = replace(stored.task, positive=",".join(trained.classes[index] for index in indices))
-    if config.group_scope == "auto":
-        config = dataclasses.replace(config, group_scope=task.data_keys()["group_scope"])
-    manifest = site_manifest(dataclasses.replace(config, target=target), trained.classes, task)
-    trained = with_site_group_rule(trained, config, task, manifest)
-    request.check(trained, manifest, indices)
-    trained, source = with_positive(trained, source_of(stored, trained), indices)
-    adapted = adapt_model(stored, trained, source, manifest, config, request)
+    adapted = adapt_model(stored, trained, config, request)
 
     flags = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
     report, again = adapted.report, ["--workdir", os.fspath(workdir), *flags]
-    report["verdict"] = site_verdict(report, stored.verdict)
-    report["summary"] = [
-        *filter(None, [report["verdict"]]),
-        *site_summary(report),
-        *next_steps(report, again, Path(out)),
-    ]
-    sensitivity = (sensitivity or source.summary.get("sensitivity")) if indices else None
-    rule = task.group_rule if config.group_rule == "auto" else config.group_rule
-    _write(destination, adapted, stored, replace(task, sensitivity=sensitivity or 0.0, group_rule=rule))
+    verdict = report["verdict"] = site_verdict(report, stored.verdict)
+    report["summary"] = [*filter(None, [verdict]), *site_summary(report), *next_steps(report, again, Path(out))]
+    _write(destination, adapted, stored)
     log.info("Wrote %s. Open its report.html. Only its %s/ is safe to hand over.", out, SITE_BUNDLE)
     return report
 
 
-def _write(destination: Path, adapted: Adapted, original: Stored, task: ModelTask) -> None:
+def _write(destination: Path, adapted: Adapted, original: Stored) -> None:
     model, report, sections = adapted.model, adapted.report, site_sections(adapted)
 
     def card(has_onnx: bool) -> str:
@@ -131,7 +106,7 @@ def _write(destination: Path, adapted: Adapted, original: Stored, task: ModelTas
         return site_card(report["verdict"], site_summary(report), assumptions(report), site_tables(report), earlier)
 
     kernels = choose_kernels(FLOAT32, model.layout, model.predictor.architecture)
-    in_float32 = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
+    model = dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, kernels=kernels))
     with filling(destination) as folder:
         write_json(folder / "site.json", report)
         write_report(folder, f"Report on {destination.name}", sections, report["summary"])
@@ -141,4 +116,4 @@ def _write(destination: Path, adapted: Adapted, original: Stored, task: ModelTas
         for path in (*folder.iterdir(), destination):
             with contextlib.suppress(PermissionError):
                 make_private(path)
-        write_bundle(folder / SITE_BUNDLE, in_float32, card, adapted.seen, adapted.source, task, report["verdict"])
+        write_bundle(folder / SITE_BUNDLE, model, card, adapted.seen, adapted.source, adapted.task, report["verdict"])

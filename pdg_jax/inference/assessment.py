@@ -53,15 +53,9 @@ def _recalibrated(trained: TrainedModel, reported: CalibrationRecord, dataset: D
     """The numbers that the run reported stay as they are. Only the arrays need the images."""
     outputs = outputs_on(trained, dataset, dataset.parts.validation)
     familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
-    calibration = Calibration(
-        reported.temperature,
-        tuple(map(trained.classes.index, reported.positive_classes)),
-        reported.threshold,
-        by_expected_grade=reported.grade_rule == "expected",
-        whitening=familiar.get("whitening"),
-        centres=familiar.get("centres"),
-        farthest=reported.distance_threshold,
-    )
+    positive = tuple(map(trained.classes.index, reported.positive_classes))
+    familiar |= {"farthest": reported.distance_threshold, "by_expected_grade": reported.grade_rule == "expected"}
+    calibration = Calibration(reported.temperature, positive, reported.threshold, **familiar)
     return dataclasses.replace(trained, calibration=calibration)
 
 

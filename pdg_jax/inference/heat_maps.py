@@ -26,7 +26,6 @@ from jaxtyping import Float
 from PIL import Image
 
 from pdg_jax.data.manifest import normalise_name
-from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import require, unknown
 from pdg_jax.inference.placed import PlacedModel, by_name
 from pdg_jax.inference.predictor import VIEWS, Bytes, Predictor
@@ -55,7 +54,11 @@ def heat_maps(model: PlacedModel, pixels: np.ndarray, classes: np.ndarray, kind:
     if not len(pixels):
         return np.zeros((0, 1, 1), np.float32)
     signs = class_signs(classes, len(model.predictor.classes))
-    maps = _occlusion(model, pixels, signs) if kind == "occlusion" else _by_gradient(model, pixels, signs, kind)
+    if kind == "occlusion":
+        maps = _occlusion(model, pixels, signs)
+    else:
+        cost = GRADIENT_COST * (1 + len(VIEWS[model.predictor.flips]))
+        maps = model.run((pixels, signs), _GradientMap(model.predictor, kind), cost)
     require(np.isfinite(maps).all(), "The heat maps are not finite. Train again with a lower optim.lr.")
     return maps
 
@@ -97,22 +100,6 @@ def enlarged(cells: np.ndarray, width: int, height: int) -> np.ndarray:
     return np.asarray(Image.fromarray(cells.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def outputs_of(model: PlacedModel, pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """For uint8 images at the model's size."""
-    return by_name(_in_batches(model.forward, model.placed, pixels, len(pixels)))
-
-
-def _in_batches(forward: BatchedForward, params: Params, inputs: Any, count: int) -> Any:
-    """`inputs` is a tree of arrays with `count` rows. The last batch is padded with the last row."""
-
-    def batch(start: int) -> Any:
-        rows = np.minimum(np.arange(start, start + forward.batch_size), count - 1)
-        return jax.tree.map(lambda each: each[rows], inputs)
-
-    parts = forward.stream(params, map(batch, range(0, count, forward.batch_size)))
-    return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
-
-
 def _occlusion(model: PlacedModel, pixels: np.ndarray, signs: np.ndarray) -> np.ndarray:
     """Each cell gets the mean drop of the windows that cover it."""
     size = pixels.shape[1]
@@ -123,17 +110,9 @@ def _occlusion(model: PlacedModel, pixels: np.ndarray, signs: np.ndarray) -> np.
     masks = covers[:, cell][:, :, cell, None]
     colour, maps = mask_colour(model), []
     for image, sign in zip(pixels, signs, strict=True):
-        y = outputs_of(model, np.concatenate([image[None], np.where(masks, colour, image)]))["logits"] @ sign
+        y = by_name(model.run(np.concatenate([image[None], np.where(masks, colour, image)])))["logits"] @ sign
         maps.append(np.tensordot(y[0] - y[1:], covers, 1) / covers.sum(0))
     return np.array(maps, np.float32)
-
-
-def _by_gradient(model: PlacedModel, pixels: np.ndarray, signs: np.ndarray, kind: str) -> np.ndarray:
-    predictor, layout = model.predictor, model.layout
-    forward = BatchedForward(_GradientMap(predictor, kind), predictor.architecture, layout)
-    views = 1 + len(VIEWS[predictor.flips])
-    forward.batch_size = layout.round_up(max(forward.batch_size // (GRADIENT_COST * views), 1))
-    return _in_batches(forward, model.placed, (pixels, signs), len(pixels))
 
 
 class _Tap(NamedTuple):

@@ -46,15 +46,23 @@ class PlacedModel:
     def outputs(self, records: Records, rows: np.ndarray) -> Prediction:
         return self.forward.over(self.placed, PlainImages(records, rows))
 
-    def in_batches(
-        self, items: Iterable[Item], pixels_of: Callable[[Item], np.ndarray | None], function: Forward | None = None
-    ) -> Iterator[tuple[list[Item], Any]]:
-        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black.
+    def run(self, inputs: Any, function: Forward | None = None, cost: int = 1) -> Any:
+        """The predictor's outputs, or those of `function(params, inputs)`, for a tree of arrays with at least one row.
 
-        The outputs are the predictor's, or those of `function(params, images)`.
+        The batches are `cost` times smaller than usual.
         """
-        forward = BatchedForward(function, self.predictor.architecture, self.layout) if function else self.forward
-        remaining, waiting = iter(items), collections.deque[list[Item]]()
+        forward = BatchedForward(function or self.graph or self.predictor, self.predictor.architecture, self.layout)
+        size, count = self.layout.round_up(max(forward.batch_size // cost, 1)), len(jax.tree.leaves(inputs)[0])
+        # The last batch is padded with the last row.
+        batches = (np.minimum(np.arange(start, start + size), count - 1) for start in range(0, count, size))
+        parts = forward.stream(self.placed, (jax.tree.map(operator.itemgetter(rows), inputs) for rows in batches))
+        return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
+
+    def in_batches(
+        self, items: Iterable[Item], pixels_of: Callable[[Item], np.ndarray | None]
+    ) -> Iterator[tuple[list[Item], Any]]:
+        """Yields a batch of `items` at a time, with a row of outputs for each. One with no pixels counts as black."""
+        forward, remaining, waiting = self.forward, iter(items), collections.deque[list[Item]]()
 
         def batches() -> Iterator[np.ndarray]:
             while part := list(itertools.islice(remaining, forward.batch_size)):

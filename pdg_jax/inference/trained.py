@@ -135,8 +135,7 @@ class TrainedModel(PlacedModel):
         """
         pixels, size = self._bytes(images), self.predictor.architecture.image_size
         if for_class is None:
-            batches = self.in_batches(pixels, lambda image: image)
-            classes = [each for _, outputs in batches for each in self.table(outputs).predictions]
+            classes = self.table(self.run(pixels)).predictions.tolist() if len(pixels) else []
         else:
             names = for_class if np.ndim(for_class) else [for_class] * len(pixels)
             require(len(names) == len(pixels), f"for_class has {len(names)} names, for {len(pixels)} images.")

@@ -1,5 +1,7 @@
 """Refits and guarantees on simulated sites, whose truth is known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,7 +54,7 @@ class World:
         groups = (np.arange(len(labels)) // copies).astype(str)
         hashes = self.rng.integers(2**64, size=len(labels), dtype=np.uint64)
         logits = features @ self.model.params["head.kernel"]
-        return Site(table_of(logits, features, labels, shuffled_groups(groups, hashes)), hashes)
+        return Site(table_of(logits, features, labels, shuffled_groups(groups, hashes)), SimpleNamespace(files=hashes))
 
     def probabilities(self, model, labels):
         return served_by(model, self.draw(labels))

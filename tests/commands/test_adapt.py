@@ -427,7 +427,7 @@ def test_a_label_is_mapped_once_on_its_way_through_the_table_to_label(tmp_path):
     files = [str(picture(tmp_path / f"{index}.png", index)) for index in range(4)]
     rows = pd.DataFrame({"file": files, "label": ["1", "0", "", ""], "group": ""})
     images = PredictionTable.of_logits(np.zeros((4, 2)), LabelSpace(classes), rows=rows)
-    site = Site(images, np.arange(4, dtype=np.uint64))
+    site = Site(images, mock.Mock(files=np.arange(4, dtype=np.uint64)))
     table = table_to_label(site, 2, renamed_classes(classes, parse_map(task["label_map"])))
     assert table["label"].tolist() == ["", "", "class 1", "0"]
 

@@ -11,7 +11,7 @@ import pytest
 
 import pdg_jax
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.inference.heat_maps import choose_map, heat_maps, outputs_of
+from pdg_jax.inference.heat_maps import choose_map, heat_maps
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.models.architecture import ResNetArchitecture
@@ -150,7 +150,7 @@ def test_a_resnets_map_is_its_heads_verdict_on_each_place(caplog):
 def test_occlusion_is_the_fall_in_the_logit(plain):
     masked = PIXELS[:1].copy()
     masked[:, :3, 9:] = (124, 116, 104)
-    before, after = outputs_of(plain, np.concatenate([PIXELS[:1], masked]))["logits"][:, CLASSES[0]]
+    before, after = plain.run(np.concatenate([PIXELS[:1], masked])).logits[:, CLASSES[0]]
     # One window alone covers a corner.
     assert heat_maps(plain, PIXELS, CLASSES, "occlusion")[0, 0, -1] == pytest.approx(before - after, abs=1e-5)
 
