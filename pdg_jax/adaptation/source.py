@@ -9,7 +9,6 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from pdg_jax.adaptation.site import Site
-from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError, brief
 from pdg_jax.inference.trained import TrainedModel
@@ -19,9 +18,9 @@ from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
 from pdg_jax.scoring.heads import Examples
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import group_numbers
-from pdg_jax.store.bundle import Bundle
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
+from pdg_jax.store.stored import Stored
 
 # This many validation images are embedded, or this many for each class if that is more.
 MOST_EMBEDDED, FOR_EACH_CLASS = 500, 10
@@ -39,30 +38,26 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
 
-def source_of(stored: Run | Bundle, trained: TrainedModel) -> Source:
-    seen = stored.seen()
-    if isinstance(stored, Bundle):
+def source_of(stored: Stored, trained: TrainedModel) -> Source:
+    summary, seen = stored.source_summary(), stored.seen()
+    if not isinstance(stored, Run):
         note = "A bundle holds no images, so the site's features cannot be compared with the source's. The run's can."
-        return Source(stored.source_summary(), seen, notes=[note, *stored.record.notes])
-    notes, dataset = [], None
+        return Source(summary, seen, notes=[note, *stored.record.notes])
     try:
         dataset = own_dataset(stored)
     except UserError as error:
         cause = brief(error).partition(". ")[0].rstrip(".:")
-        notes.append(f"The site's features cannot be compared with the source's without the run's own data. {cause}.")
-    if dataset and not seen.tensors:
+        note = f"The site's features cannot be compared with the source's without the run's own data. {cause}."
+        return Source(summary, seen, notes=[note])
+    if not seen.tensors:
         seen = Seen.of(dataset, [seen] if stored.record.earlier_model else [])
-    if dataset and not dataset.parts.validation:
-        notes.append("The run has no validation images to compare the site with.")
-    embedded = _embed(trained, dataset) if dataset and dataset.parts.validation else None
-    return Source(stored.source_summary(), seen, embedded, notes)
-
-
-def _embed(trained: TrainedModel, dataset: Dataset) -> Examples:
+    if not dataset.parts.validation:
+        return Source(summary, seen, notes=["The run has no validation images to compare the site with."])
     rows = sample(joined(dataset.parts.validation), max(MOST_EMBEDDED, FOR_EACH_CLASS * len(trained.classes)))
     listed = dataset.manifest.rows.iloc[rows]
     features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
-    return Examples(features, dataset.labels[rows], pd.factorize(listed["domain"])[0], group_numbers(listed))
+    domains = pd.factorize(listed["domain"])[0]
+    return Source(summary, seen, Examples(features, dataset.labels[rows], domains, group_numbers(listed)))
 
 
 def describe_shift(site: Site, source: Source) -> dict[str, Any]:

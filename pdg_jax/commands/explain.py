@@ -48,7 +48,7 @@ def explain(
         'explain.html'
     """
     images, folder = NewImages(workdir, data, overrides or {}), local_path(out, "--out")
-    explanations.check_folder(folder, images.source.config.path, images.inputs)
+    explanations.check_folder(folder, images.config.path, images.inputs)
     files, trained = images.files(), images.load_model()
     chosen = None if for_class is None else class_number(for_class, trained.classes)
     kind = choose_map(trained, kind)

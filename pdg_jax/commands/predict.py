@@ -61,7 +61,7 @@ def predict(
         members = images.source.groups(reader_log)
         settle([*reader_log.findings, *group_findings(members["group"].unique())])
         log.info("%s", " ".join(reader_log.reading))
-    trained = images.load_model().with_group_rule(images.source.config.group_rule)
+    trained = images.load_model().with_group_rule(images.config.group_rule)
     predictor = trained.predictor
 
     parts = []

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.data.images import decoding
-from pdg_jax.deploy.graphs import is_large, serving_function, write_onnx, write_stablehlo
+from pdg_jax.deploy.graphs import write_graphs
 from pdg_jax.errors import require
 from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
-from pdg_jax.inference.predictor import Predictor
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.pretrained.describe import timm_config
 from pdg_jax.pretrained.translate import to_timm
@@ -48,17 +47,17 @@ def write_bundle(
 
     `card` is told whether the bundle has an ONNX graph. The last three are stored as in `BundleRecord`.
     """
-    predictor, calibration = trained.predictor, trained.calibration
-    architecture, large = predictor.architecture, is_large(trained)
+    predictor, calibration, architecture = trained.predictor, trained.calibration, trained.predictor.architecture
+    if predictor.method and predictor.has_own_code:
+        # The graph replaces a user's method, whose folder and settings may be local paths.
+        predictor = dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
     with filling(destination) as folder:
         write_tensors(folder / bundle.WEIGHTS, trained.params)
         write_tensors(folder / run_folder.CALIBRATION, calibration.tensors())
         if seen.tensors:
             seen.without_groups().write(folder)
         shutil.copyfile(decoding.__file__, folder / "preprocess.py")
-        size, outside = architecture.image_size, trained.params if large else None
-        write_stablehlo(folder / bundle.STABLEHLO, serving_function(trained, raw=True), size, outside)
-        write_onnx(folder / "model.onnx", serving_function(trained), size, external_data=large)
+        large = write_graphs(folder / bundle.STABLEHLO, folder / "model.onnx", trained)
         backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
         write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
         write_json(folder / "timm" / "config.json", timm_config(architecture))
@@ -68,7 +67,7 @@ def write_bundle(
         record = BundleRecord(
             served=predictor.summary() | calibration.describe(predictor.space) | {"set_thresholds": sets},
             selected_step=trained.step,
-            predictor=_without_local_paths(predictor).record(),
+            predictor=predictor.record(),
             source=source,
             task=task,
             verdict=verdict,
@@ -91,10 +90,3 @@ def filling(folder: Path) -> Iterator[Path]:
             each.rename(folder / each.name)
     for abandoned in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-
-
-def _without_local_paths(predictor: Predictor) -> Predictor:
-    """The graph replaces a user's method, whose folder and settings may be local paths."""
-    if predictor.method and predictor.has_own_code:
-        return dataclasses.replace(predictor, method={"name": Path(predictor.method["name"]).name})
-    return predictor

@@ -15,21 +15,14 @@ from pdg_jax.models.arrays import Params
 
 log = logging.getLogger(__name__)
 
-# From images, and optionally the weights to use, to the named outputs.
-Serve = Callable[..., dict[str, Array]]
-
 # A file of either format is one message, whose size is a signed 32-bit number. Larger weights stay outside it.
 MOST_BYTES = 2_000_000_000
 PLATFORMS = ("cpu", "cuda", "tpu")
 LOCATIONS = "jax_traceback_in_locations_limit"
 
 
-def is_large(trained: TrainedModel) -> bool:
-    return sum(each.nbytes for each in trained.params.values()) >= MOST_BYTES
-
-
-def serving_function(trained: TrainedModel, raw: bool = False) -> Serve:
-    """With `raw` it also gives the `features` and the uncalibrated `logits`."""
+def _serving_function(trained: TrainedModel, raw: bool = False) -> Callable[..., dict[str, Array]]:
+    """From images, and optionally weights, to named outputs. `raw` adds `features` and uncalibrated `logits`."""
     calibration = trained.calibration
 
     def serve(images: Array, weights: Params = trained.params) -> dict[str, Array]:
@@ -45,27 +38,27 @@ def serving_function(trained: TrainedModel, raw: bool = False) -> Serve:
     return serve
 
 
-def write_stablehlo(path: Path, serve: Serve, size: int, weights: Params | None = None) -> None:
-    """Given `weights`, the graph does not hold them, and takes them as its second argument."""
+def write_graphs(stablehlo: Path, onnx: Path, trained: TrainedModel) -> bool:
+    """Returns whether the weights are too large to be stored in the graphs.
+
+    If so, the StableHLO takes them as its second argument, and the ONNX reads them from a file whose name adds `.data`.
+    """
+    large = sum(each.nbytes for each in trained.params.values()) >= MOST_BYTES
+    size, data = trained.predictor.architecture.image_size, onnx.with_name(f"{onnx.name}.data")
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), size, size, 3), jnp.uint8)
-    arguments = (images,) if weights is None else (images, weights)
+    export = jax.export.export(jax.jit(_serving_function(trained, raw=True)), platforms=PLATFORMS)
     # Source locations would put this machine's paths in the bundle.
     before = jax.config.values[LOCATIONS]
     jax.config.update(LOCATIONS, 0)
     try:
-        path.write_bytes(jax.export.export(jax.jit(serve), platforms=PLATFORMS)(*arguments).serialize())
+        stablehlo.write_bytes((export(images, trained.params) if large else export(images)).serialize())
     finally:
         jax.config.update(LOCATIONS, before)
-
-
-def write_onnx(path: Path, serve: Serve, size: int, external_data: bool = False) -> None:
-    """With `external_data`, the weights go into a second file, whose name adds `.data`."""
-    data = path.with_name(f"{path.name}.data")
     try:
-        with data.open("wb") if external_data else contextlib.nullcontext() as file:
-            path.write_bytes(to_onnx(serve, "images", (size, size, 3), "uint8", file).SerializeToString())
+        with data.open("wb") if large else contextlib.nullcontext() as file:
+            graph = to_onnx(_serving_function(trained), "images", (size, size, 3), "uint8", file)
+        onnx.write_bytes(graph.SerializeToString())
     except Untranslatable as error:
         data.unlink(missing_ok=True)
-        log.warning(
-            "The bundle has no %s: the method's `predict` uses %s, which we cannot translate.", path.name, error
-        )
+        log.warning("The bundle has no %s: the method's `predict` uses %s, which cannot be exported.", onnx.name, error)
+    return large

@@ -12,11 +12,11 @@ from pdg_jax.data.images.decoding import EACH_IMAGE
 from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.data.readers.inherited import with_task
-from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.data.readers.sources import open_source
 from pdg_jax.errors import bucket_url, require
 from pdg_jax.files.arguments import fetched, model_folder
 from pdg_jax.files.storage import digest_of, fingerprint
-from pdg_jax.inference.predictor import Predictor
+from pdg_jax.inference.predictor import Predictor, check_weights, stored_predictor
 from pdg_jax.models.arrays import within
 from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.weights import DESCRIPTION, Weights, load_backbone
@@ -80,9 +80,8 @@ def with_inherited(experiment: Experiment) -> Experiment:
     pixels = {key: value for key, value in pixels.items() if key != "draft_decoder" and value != EACH_IMAGE}
     data = dataclasses.replace(data, **{key: pixels[key] for key in pixels.keys() & data.left_at_default()})
     if model.image_size == AUTO:
-        model = dataclasses.replace(
-            model, image_size=earlier.predictor.architecture.image_size if earlier else IMAGE_SIZE
-        )
+        size = earlier.predictor.architecture.image_size if earlier else IMAGE_SIZE
+        model = dataclasses.replace(model, image_size=size)
     settings = dataclasses.replace(experiment.settings, data=data, model=model)
     return dataclasses.replace(experiment, settings=_with_task(settings, earlier) if earlier else settings)
 
@@ -91,18 +90,16 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
     """Data that share no class with the earlier model are another task, and take only its way of reading tables."""
     task, classes = earlier.task, earlier.predictor.classes
     data, train = with_task(settings.data, classes, task.data_keys()), settings.train
-    labels, known = set(map(normalise_name, read_manifest(data).classes)), set(map(normalise_name, classes))
+    labels, known = set(map(normalise_name, open_source(data).manifest().classes)), set(map(normalise_name, classes))
     if labels.isdisjoint(known):
         return dataclasses.replace(settings, data=data)
-    keys: dict[str, Any] = {
-        "classes": ",".join(classes) if earlier.predictor.grades else "",
-        "group_rule": task.group_rule,
-    }
+    grades = ",".join(classes) if earlier.predictor.grades else ""
+    keys: dict[str, Any] = {"classes": grades, "group_rule": task.group_rule}
     # Flips that kept the earlier classes may not keep a new one, and a run without augmentation asks for none.
     if task.flips == "none" or (labels <= known and data.augmentation != "none"):
         keys["flips"] = task.flips
     positive = [classes[index] for index in positive_indices(task.positive, classes)] if task.positive else []
-    kept = [name for name in positive if keys["classes"] or normalise_name(name) in labels]
+    kept = [name for name in positive if grades or normalise_name(name) in labels]
     keys["positive"] = ",".join(kept) if labels - set(map(normalise_name, kept)) else ""
     data = dataclasses.replace(data, **{key: keys[key] for key in keys.keys() & data.left_at_default()})
     if keys["positive"] and _names(data.positive) == _names(keys["positive"]) and not train.sensitivity:
@@ -111,7 +108,7 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
 
 
 def _names(listed: str) -> set[str]:
-    return {normalise_name(name.strip()) for name in listed.split(",")}
+    return set(map(normalise_name, listed.split(",")))
 
 
 def _local(source: str) -> str:
@@ -127,9 +124,6 @@ def holds_a_model(source: str) -> bool:
 
 def read_model(source: str) -> tuple[Weights, EarlierModel]:
     """The backbone at the size that it trained at, and the rest."""
-    # This imports Grain and so Orbax, which a run from a plain backbone does not wait for before it checks its data.
-    from pdg_jax.inference.trained import read_weights
-
     folder = Path(model_folder(source)).expanduser()
     require(not (folder / run_folder.LISTING).exists(), f"{source} is a sweep. Give the folder of one of its runs.")
     stored = open_stored(folder)
@@ -137,7 +131,9 @@ def read_model(source: str) -> tuple[Weights, EarlierModel]:
         stored.finished,
         f"{source} has not finished, so its weights may still change. Resume it with the command that began it.",
     )
-    predictor, params = read_weights(stored)
+    predictor, (params, _) = stored_predictor(stored), stored.weights()
+    # A user's method is not imported, so only the plain classifier's weights are checked.
+    check_weights(stored, dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor, params)
     rest = {name: each for name, each in params.items() if not name.startswith("backbone.")}
     earlier = EarlierModel(predictor, rest, stored.seen(), stored.sources, stored.task)
     return Weights(predictor.architecture, within("backbone", params)), earlier

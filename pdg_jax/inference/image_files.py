@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import itertools
 import logging
@@ -18,7 +19,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.checks.decoded import sentences
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
-from pdg_jax.data.readers.source import ImageFile
+from pdg_jax.data.readers.source import ImageFile, Source
 from pdg_jax.data.readers.sources import open_source
 from pdg_jax.devices.hardware import enable_compilation_cache
 from pdg_jax.errors import UserError, require
@@ -43,28 +44,32 @@ class NewImages:
         local = [] if check_path(data, "--data") else [local_path(data, "--data")]
         self.stored, self.overrides = open_stored(folder), overrides
         task = {key: getattr(self.stored.task, key) for key in (*HEADINGS, "group_pattern", "group_scope")}
-        config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), self.stored.runtime, overrides)
+        self.config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), self.stored.runtime, overrides)
         # What no output may replace.
-        self.inputs = [*local, *self.stored.own_files, Path(config.path)]
-        self.source = open_source(config)
-        defaults = {key: getattr(DataConfig, key) for key in HEADINGS if f"data.{key}" not in overrides}
-        if inherited := {key: task[key] for key in defaults if task[key] not in ("", defaults[key])}:
+        self.inputs = [*local, *self.stored.own_files, Path(self.config.path)]
+
+    @functools.cached_property
+    def source(self) -> Source:
+        """Where the table lacks one of the model's headings, the default one is used."""
+        source, own = open_source(self.config), vars(self.config)
+        defaults = {key: getattr(DataConfig, key) for key in HEADINGS if f"data.{key}" not in self.overrides}
+        inherited = {key: own[key] for key in defaults if own[key] not in ("", defaults[key])}
+        if inherited:
             with contextlib.suppress(UserError):  # Reading the table raises it again.
-                self.source = self.source.with_keys(**{key: defaults[key] for key in inherited}).with_headings(
-                    inherited
-                )
+                return source.with_keys(**{key: defaults[key] for key in inherited}).with_headings(inherited)
+        return source
 
     def files(self) -> Iterator[ImageFile]:
         """Refuses at once if there are none."""
         files = self.stored.checking_decoding(self.source.files())
         first = list(itertools.islice(files, 1))
-        require(first, f"{self.source.config.path} has no images.")
+        require(first, f"{self.config.path} has no images.")
         return itertools.chain(first, files)
 
     def load_model(self) -> TrainedModel:
         enable_compilation_cache()
         runtime = {key: value for key, value in self.overrides.items() if key.startswith("runtime.")}
-        return load_model(self.stored.folder, overrides=runtime).with_decoding(self.source.config)
+        return load_model(self.stored.folder, overrides=runtime).with_decoding(self.config)
 
 
 class Loaded(NamedTuple):

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import msgspec
+import numpy as np
 from jax import Array
 from jaxtyping import Float, UInt8
 
 from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.images.decoding import EACH_IMAGE, Recipe
 from pdg_jax.data.images.recipes import recipe_of
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.labels import LabelSpace
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method, Prediction
@@ -28,6 +29,8 @@ from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.runs.experiment import Experiment, parse_method
 from pdg_jax.store.records import PredictorRecord, as_json
+from pdg_jax.store.run import Run
+from pdg_jax.store.stored import Stored
 
 Bytes = UInt8[Array, "batch height width 3"]
 
@@ -175,3 +178,22 @@ def _stored_method(section: dict[str, Any]) -> Method:
     if section["name"] != SitePrompt.NAME:
         return parse_method(section)
     return parse_section(SitePrompt, {name: value for name, value in section.items() if name != "name"}, "method.")
+
+
+def stored_predictor(stored: Stored) -> Predictor:
+    record, file = stored.predictor, stored.folder / stored.record_name
+    try:
+        return dataclasses.replace(Predictor.from_record(record), may_import=isinstance(stored, Run))
+    except (KeyError, TypeError, ValueError, UserError) as error:
+        message = f'The "predictor" of {file} is damaged or was edited ({brief(error)}). {stored.advice}'
+        raise UserError(message) from error
+
+
+def check_weights(stored: Stored, predictor: Predictor, params: dict[str, np.ndarray]) -> None:
+    """Checks shapes and values, since not every stored file has a digest."""
+    file, weights, advice = stored.folder / stored.record_name, stored.folder / stored.weights_name, stored.advice
+    shapes = predictor.spec.shapes
+    wrong = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
+    require(not wrong, f"{file} does not describe the weights in {weights}: see {listing(wrong, 3)}. {advice}")
+    broken = [name for name, each in params.items() if not np.isfinite(each).all()]
+    require(not broken, f"{weights} is damaged: there are values that are not finite in {listing(broken, 3)}. {advice}")

@@ -17,11 +17,11 @@ from pdg_jax.config import DataConfig, RuntimeConfig
 from pdg_jax.data.images import decoding
 from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.errors import UserError, brief, listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.threads import threaded
 from pdg_jax.inference.heat_maps import choose_map, class_number, enlarged, heat_maps
 from pdg_jax.inference.placed import Forward, PlacedModel, by_name
-from pdg_jax.inference.predictor import Predictor
+from pdg_jax.inference.predictor import Predictor, check_weights, stored_predictor
 from pdg_jax.inference.stored_graph import stored_graph
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.model import Model
@@ -69,7 +69,7 @@ class TrainedModel(PlacedModel):
     @classmethod
     def open(cls, stored: Stored, runtime: RuntimeConfig, calibration: Calibration | None = None) -> "TrainedModel":
         """A `calibration` that is given replaces the stored one."""
-        layout, predictor, graph = choose_layout(runtime), _predictor(stored), None
+        layout, predictor, graph = choose_layout(runtime), stored_predictor(stored), None
         calibration = calibration or stored.calibration()
         params, step = stored.weights()
         if calibration is None:
@@ -90,7 +90,7 @@ class TrainedModel(PlacedModel):
                 log.info("The bundle's method is not one of pdg_jax's, so its %s makes the predictions.", STABLEHLO)
                 graph = stored_graph(stored, calibration.temperature)
         if not graph:
-            _check_weights(stored, predictor, params)
+            check_weights(stored, predictor, params)
         kernels = choose_kernels(runtime, layout, predictor.architecture)
         return cls(dataclasses.replace(predictor, kernels=kernels), params, calibration, step, layout, graph)
 
@@ -198,34 +198,8 @@ class TrainedModel(PlacedModel):
         return dataclasses.replace(self, predictor=self.predictor.with_decoding(config))
 
 
-def read_weights(stored: Stored) -> tuple[Predictor, dict[str, np.ndarray]]:
-    """Verified, without the calibration and without importing a user's method."""
-    predictor, (params, _) = _predictor(stored), stored.weights()
-    _check_weights(stored, dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor, params)
-    return predictor, params
-
-
 def announce_import(run: Run, method: str) -> None:
     """Call this before importing a method that a run's record names, since the user did not ask for that code."""
     if method not in METHODS:
         file = run.folder / run.record_name
         log.warning("Importing %s, the method that %s names. This runs the code in its file.", method, file)
-
-
-def _predictor(stored: Stored) -> Predictor:
-    record, file = stored.predictor, stored.folder / stored.record_name
-    try:
-        return dataclasses.replace(Predictor.from_record(record), may_import=isinstance(stored, Run))
-    except (KeyError, TypeError, ValueError, UserError) as error:
-        message = f'The "predictor" of {file} is damaged or was edited ({brief(error)}). {stored.advice}'
-        raise UserError(message) from error
-
-
-def _check_weights(stored: Stored, predictor: Predictor, params: dict[str, np.ndarray]) -> None:
-    """Checks shapes and values, since not every stored file has a digest."""
-    file, weights, advice = stored.folder / stored.record_name, stored.folder / stored.weights_name, stored.advice
-    shapes = predictor.spec.shapes
-    wrong = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
-    require(not wrong, f"{file} does not describe the weights in {weights}: see {listing(wrong, 3)}. {advice}")
-    broken = [name for name, each in params.items() if not np.isfinite(each).all()]
-    require(not broken, f"{weights} is damaged: there are values that are not finite in {listing(broken, 3)}. {advice}")
