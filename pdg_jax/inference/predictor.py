@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +36,6 @@ Bytes = UInt8[Array, "batch height width 3"]
 NO_IMPORTS = "This bundle's method has its own `predict`, and a bundle's code is never imported."
 # The axes that each further view reverses.
 VIEWS: dict[str, list[tuple[int, ...]]] = {"none": [], "horizontal": [(2,)], "both": [(2,), (1,), (1, 2)]}
-
-
-def have_order(classes: Sequence[str], grades: bool) -> bool:
-    return LabelSpace(tuple(classes), "grades" if grades else "classes").has_kappa
 
 
 @dataclass(frozen=True, eq=False)

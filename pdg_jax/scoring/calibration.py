@@ -42,9 +42,6 @@ class Calibration:
         squared = (white**2).sum(1, keepdims=True) - 2 * white @ self.centres.T + (self.centres**2).sum(1)
         return abs(squared.min(1)) ** 0.5
 
-    def predictions(self, probabilities: np.ndarray) -> np.ndarray:
-        return rounded_grade(probabilities) if self.by_expected_grade else probabilities.argmax(1)
-
     def positive_probability(self, probabilities: np.ndarray) -> np.ndarray:
         return probabilities[:, list(self.positive)].sum(1)
 
