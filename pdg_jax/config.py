@@ -114,7 +114,7 @@ class DataConfig:
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
 
     def location(self) -> dict[str, Any]:
-        """The fields that say where the images lie."""
+        """The fields that say where the images are."""
         return {key: getattr(self, key) for key in ("path", "image_folder", "sources", "levels")}
 
     def left_at_default(self) -> set[str]:
@@ -212,7 +212,7 @@ FLOAT32 = RuntimeConfig(precision="float32")
 
 @dataclass(frozen=True)
 class Settings:
-    """A whole config but for its `method` section."""
+    """A config without its `method` section."""
 
     seed: int = at_least(0, 0)
     data: DataConfig = field(default_factory=DataConfig)
@@ -252,10 +252,7 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         require(hasattr(value, "items"), f"{key} takes keys and their values, as a dict does, not {value!r}.")
         return parse_section(hint, value, f"{key}.")
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
-        value = value.tolist()
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
+    value = plain_value(value)
     if hint == str | None:
         return None if value is None else _parse_value(str, value, key)
     if key.endswith("label_map") and hint is not str:
@@ -276,6 +273,14 @@ def _parse_value(hint: Any, value: Any, key: str) -> Any:
         wanted = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}[hint]
         raise UserError(f"{key} must be {wanted}, not {value!r}.")
     return value
+
+
+def plain_value(value: Any) -> Any:
+    """Paths, and NumPy's and JAX's numbers and arrays, as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(map(plain_value, value)) if isinstance(value, list | tuple) else value
 
 
 def _label_pairs(label_map: Any) -> Any:

@@ -16,8 +16,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pdg_jax.config import AUTO, PINNED_ONLY, DataConfig, RuntimeConfig, Settings, flatten, parse_section
-from pdg_jax.errors import UserError, listing, require, require_local, unknown
+from pdg_jax.config import AUTO, PINNED_ONLY, DataConfig, RuntimeConfig, Settings, flatten, parse_section, plain_value
+from pdg_jax.errors import UserError, require, require_local, unknown
 from pdg_jax.methods import METHODS, method_class
 
 log = logging.getLogger(__name__)
@@ -69,16 +69,13 @@ def default_config(method: str = "erm", recipe: str = "papers") -> ConfigDict:
         4
     """
     _check_recipe(recipe)
-    config = ConfigDict(_defaults(method))
+    config = ConfigDict(dataclasses.asdict(Settings()))
+    config.method = {"name": method, **dataclasses.asdict(method_class(method)())}
+    for key in PINNED_ONLY:
+        del config.data[key]
     if recipe == "recommended" and not _from_papers.get():
         _recommend(config)
     return config
-
-
-def _defaults(method: str) -> dict[str, Any]:
-    sections = dataclasses.asdict(Settings())
-    sections["data"] = {key: value for key, value in sections["data"].items() if key not in PINNED_ONLY}
-    return sections | {"method": {"name": method, **dataclasses.asdict(method_class(method)())}}
 
 
 def load_config(
@@ -166,7 +163,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
         require(key not in ("method", "method.name"), "Choose the method with the config: --config FILE:METHOD")
         if key not in current:
             raise unknown("config key", key, current)
-        value = _plain(value)
+        value = plain_value(value)
         value = _from_text(key, value, current[key]) if isinstance(value, str) else value
         *sections, name = key.split(".")
         section = functools.reduce(operator.getitem, sections, config)
@@ -175,23 +172,19 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
             section[name] = float(value) if type(current[key]) is float and type(value) is int else value
 
 
-def _plain(value: Any) -> Any:
-    """Paths, and NumPy's and JAX's numbers and arrays, as Python's own."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
-
-
 def reading_settings(
     data: DataConfig, runtime: RuntimeConfig, overrides: Mapping[str, Any]
 ) -> tuple[DataConfig, RuntimeConfig]:
     """With `overrides`, which for a trained model can change only how data are read and where the work runs."""
     config = ConfigDict({"data": dataclasses.asdict(data), "runtime": dataclasses.asdict(runtime)})
-    fixed = [key for key in overrides if not key.startswith("runtime.") and key.removeprefix("data.") not in READING]
-    require(
-        not fixed, f"A trained model cannot take {listing(fixed)}; only runtime.*, and data.{listing(READING, 20)}."
-    )
+    known = flatten(default_config().to_dict())
+    for key in overrides:
+        if key not in known and not key.startswith("method."):
+            raise unknown("config key", key, known)
+        require(
+            key.startswith("runtime.") or key.removeprefix("data.") in READING,
+            f"A trained model cannot take {key}. It takes runtime.* and the data keys that say how files are read.",
+        )
     override(config, overrides)
     settings = parse_section(Settings, config.to_dict())
     return settings.data, settings.runtime

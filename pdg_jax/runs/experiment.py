@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pdg_jax.config import Settings, parse_section
+from pdg_jax.config import Settings, parse_section, plain_value
 from pdg_jax.data.readers.sources import anchored
 from pdg_jax.errors import require
 from pdg_jax.methods import method_class
@@ -41,9 +41,7 @@ class Experiment:
         sections: dict[str, Any] = {"method": self.method} | vars(self.settings)
         for key, value in keys.items():
             section, name = key.split(".")
-            sections[section] = dataclasses.replace(
-                sections[section], **{name: tuple(value) if isinstance(value, list) else value}
-            )
+            sections[section] = dataclasses.replace(sections[section], **{name: plain_value(value)})
         method = sections.pop("method")
         return Experiment(Settings(**sections), self.method_name, method)
 

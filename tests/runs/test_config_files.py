@@ -1,7 +1,8 @@
 import pytest
 
 import pdg_jax
-from pdg_jax.config import AUTO
+from pdg_jax.config import AUTO, DataConfig, RuntimeConfig
+from pdg_jax.runs.config_files import reading_settings
 from pdg_jax.runs.experiment import Experiment
 
 
@@ -33,3 +34,28 @@ def test_the_papers_recipe_undoes_the_recommended_one_and_none_of_a_configs_own_
     expected.model.pretrained = "auto"
     assert pdg_jax.load_config("custom:pldg", recipe="papers").to_dict() == expected.to_dict()
     assert pdg_jax.load_config("custom").train.warm_start
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [
+        ("data.label_colum", "Unknown config key 'data.label_colum'. Did you mean data.label_column"),
+        ("runtime.precison", "Unknown config key 'runtime.precison'. Did you mean runtime.precision"),
+        ("encoding", "Unknown config key 'encoding'. Did you mean data.encoding"),
+        ("data.qqq", "Unknown config key 'data.qqq'. The nearest are"),
+        ("data.infer_roles", "Unknown config key 'data.infer_roles'."),
+        ("optim.lr", "A trained model cannot take optim.lr."),
+        ("data.target", "A trained model cannot take data.target."),
+        ("method.prompt_length", "A trained model cannot take method.prompt_length."),
+    ],
+)
+def test_a_trained_model_refuses_a_wrong_key_without_listing_all_the_others(key, words):
+    with pytest.raises(pdg_jax.UserError) as refusal:
+        reading_settings(DataConfig(), RuntimeConfig(), {key: "1"})
+    assert str(refusal.value).startswith(words)
+    assert len(str(refusal.value)) < 160
+
+
+def test_a_trained_model_takes_the_keys_for_reading_and_the_runtime():
+    data, runtime = reading_settings(DataConfig(), RuntimeConfig(), {"data.frame": "2", "runtime.remat": "true"})
+    assert (data.frame, runtime.remat) == (2, True)
