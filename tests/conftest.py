@@ -73,9 +73,9 @@ def quick_runs(monkeypatch, built_steps):
     """A run takes over the compiled step of an earlier one like it. Not for a test that patches what a step traces."""
     from pdg_jax.config import flatten
     from pdg_jax.runs.run_start import method_digest
-    from pdg_jax.training import plan, run
+    from pdg_jax.training import plan
 
-    build = run.build_step
+    build = plan.build_step
 
     def build_once(experiment, predictor, dataset, layout):
         config = {key: value for key, value in flatten(experiment.plain()).items() if key not in NOT_IN_THE_STEP}
@@ -86,7 +86,7 @@ def quick_runs(monkeypatch, built_steps):
         step.settings, built_steps[key] = experiment.settings, step
         return step
 
-    monkeypatch.setattr(run, "build_step", build_once)
+    monkeypatch.setattr(plan, "build_step", build_once)
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ from pdg_jax.files.storage import building, cache_folder, digest_of
 from pdg_jax.methods.base import Batch
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Task
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.run import Run
@@ -45,7 +45,7 @@ def random_params(shapes, seed=0):
 
 
 def random_weights(architecture=TINY):
-    return Weights(architecture, random_params(vit_binder(architecture).shapes))
+    return Weights(architecture, random_params(backbone_binder(architecture).shapes))
 
 
 def tiny_backbone():

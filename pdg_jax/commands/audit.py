@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import pandas as pd
 from ml_collections import ConfigDict
 
@@ -14,15 +15,18 @@ from pdg_jax.data.checks.findings import domain_alone, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.prepare import Prepared, prepare
+from pdg_jax.devices.hardware import choose_layout
 from pdg_jax.errors import UserError, as_urls, listing, require
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import cache_folder, fingerprint, write_json
-from pdg_jax.inference.earlier_model import with_inherited
+from pdg_jax.inference.earlier_model import load_start, with_inherited
+from pdg_jax.pretrained.default import chosen_backbone
+from pdg_jax.pretrained.sources import needs_download
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.new_data import new_dataset
-from pdg_jax.training.rehearsal import rehearse
+from pdg_jax.training.plan import plan_run, resolve
 
 
 @in_buckets(out=written_file)
@@ -49,7 +53,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     dataset, findings = new_dataset(settings, _skipping_unreadable)
     manifest, unchecked = dataset.manifest, []
     try:
-        unchecked = rehearse(experiment, dataset)
+        unchecked = _check_plan(experiment, dataset)
     except UserError as error:
         advice = "Change the data or the config."
         findings.append(Finding("train_refuses", 1, f"train would stop: {error}", advice, outcome=Outcome.QUESTION))
@@ -84,6 +88,23 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     return outcome
 
 
+def _check_plan(experiment: Experiment, dataset: Dataset) -> list[str]:
+    """Raises what `train` would before its first step. Returns what needs a download or other processes to check."""
+    backbone = chosen_backbone(experiment.settings.model.pretrained)
+    experiment, runtime, unchecked = experiment.with_backbone(backbone), experiment.settings.runtime, []
+    if runtime.distributed or runtime.processes > 1:
+        unchecked.append("The devices of the other processes were not checked.")
+        layout = choose_layout(dataclasses.replace(runtime, fsdp=1), jax.local_devices()[:1])
+    else:
+        layout = choose_layout(runtime)
+    if backbone and needs_download(backbone):
+        resolve(experiment, dataset, layout)
+        return [*unchecked, f"{backbone} is not downloaded yet, so the settings were not checked against it."]
+    start = load_start(experiment.settings.model)
+    plan_run(resolve(experiment, dataset, layout, start.weights.architecture), dataset, start, layout)
+    return unchecked
+
+
 def _page_for(file: Path | None, experiment: Experiment) -> Path:
     if not file:
         return cache_folder("audits") / f"{fingerprint(experiment.plain())}.html"
@@ -96,7 +117,7 @@ def _page_for(file: Path | None, experiment: Experiment) -> Path:
 
 
 def _skipping_unreadable(files: list[str], config: DataConfig, image_size: int) -> Prepared:
-    """Where `train` would refuse at the first look, the audit goes on to list everything."""
+    """`train` stops at the first unreadable images, but an audit lists them all."""
     return prepare(files, dataclasses.replace(config, skip_unreadable=True), image_size)
 
 

@@ -18,7 +18,7 @@ from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.scoring.bootstrap import interval_of_score
 from pdg_jax.scoring.score_tables import SCORES, percent
-from pdg_jax.training.site_probe import SiteProbe, undecided_pairs
+from pdg_jax.training.site_probe import SiteProbe, tied_pairs
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def rank(
         log.info("Embedding %s images with %s.", f"{probe.collection.readable.sum():,}", name)
         try:
             features = probe.embed(name, layout)
-        except Exception as error:  # Whatever one candidate's files or size cause, the others' results are kept.
+        except Exception as error:  # One candidate's failure must not lose the others' results.
             failed[name] = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
             log.warning("%s is left out. %s", name, failed[name])
             continue
@@ -74,7 +74,7 @@ def rank(
         log.info("%s scores %s.", name, percent(mean))
     require(entries, f"No candidate could be probed:{_causes(failed)}")
 
-    order, tied = sorted(range(len(entries)), key=lambda at: -entries[at]["mean"]), undecided_pairs(resampled)
+    order, tied = sorted(range(len(entries)), key=lambda at: -entries[at]["mean"]), tied_pairs(resampled)
     outcome = {
         "metric": metric,
         "images": {site: len(rows) for site, rows in probe.sites.items()},
@@ -101,7 +101,8 @@ def _causes(failed: dict[str, str]) -> str:
 
 
 def _summary(outcome: dict[str, Any]) -> str:
-    ranking, best = outcome["ranking"], outcome["ranking"][0]
+    ranking = outcome["ranking"]
+    winner, tied = ranking[0]["backbone"], ranking[0]["tied_with"]
     places = {entry["backbone"]: str(place) for place, entry in enumerate(ranking, 1)}
     rows = [["", "backbone", "mean (95% interval)", *outcome["images"], "cannot be told from"]]
     for entry in ranking:
@@ -112,13 +113,11 @@ def _summary(outcome: dict[str, Any]) -> str:
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
     if len(ranking) == 1:
-        verdict = f"{best['backbone']} is the only candidate with a score."
-    elif best["tied_with"]:
-        verdict = (
-            f"{best['backbone']} scores highest, but these images cannot tell it from {listing(best['tied_with'])}."
-        )
+        verdict = f"{winner} is the only candidate with a score."
+    elif tied:
+        verdict = f"{winner} scores highest, but these images cannot tell it from {listing(tied)}."
     else:
-        verdict = f"{best['backbone']} scores highest, by more than chance in the sample of images explains."
+        verdict = f"{winner} scores highest, by more than chance in the sample of images explains."
     notes = [textwrap.fill(f"Note: {note}", 120) for note in outcome["notes"]]
     title = f"The probe's {SCORES[outcome['metric']]} on left-out source images, in percent:"
     return "\n".join([title, "", *table, "", verdict, *notes])

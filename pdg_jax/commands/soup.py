@@ -1,6 +1,5 @@
 """`soup`: the mean of several runs' weights, as a finished run of its own."""
 
-import contextlib
 import dataclasses
 import os
 import shutil
@@ -26,7 +25,7 @@ from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
 from pdg_jax.training.finish import finish
 
-# What gives the runs one start, one split and one model. Test-time flips follow the augmentation, which may differ.
+# The keys that fix a run's initial weights, split and model. Test-time flips may differ, as the augmentation may.
 SHARED = (
     *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c"),
     *("data.target", "data.split", "data.validation_", "split.uses"),
@@ -57,7 +56,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
     record = _record_of_soup(parts)
 
     with holding(out, "--out") as target:
-        _make_room(target)
+        _clear_target(target)
         dataset = own_dataset(parts[0])
         enable_compilation_cache()
         total: dict[str, Any] = {}
@@ -66,7 +65,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(parts) for name, value in total.items()}
         run = Run.begin(target, record)
-        with contextlib.closing(Checkpoints(target, writing=True)) as checkpoints:
+        with Checkpoints(target, writing=True) as checkpoints:
             checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
         predictor = dataclasses.replace(trained.predictor, flips=record.predictor.flips)
         averaged = dataclasses.replace(trained, predictor=predictor, params=mean)
@@ -86,8 +85,8 @@ def _record_of_soup(parts: Sequence[Run]) -> RunRecord:
     return replace(first.record, settings=settings, predictor=fewest.predictor, soup=len(parts), machines=())
 
 
-def _make_room(target: Path) -> None:
-    """A soup that was stopped before its end is made again."""
+def _clear_target(target: Path) -> None:
+    """Refuses a folder that is in use, unless it holds an interrupted soup."""
     taken = {name for name in (run_folder.RECORD, run_folder.LISTING, run_folder.RESULTS) if (target / name).exists()}
     if taken == {run_folder.RECORD} and Run(target).record.soup:
         shutil.rmtree(target / run_folder.CHECKPOINTS, ignore_errors=True)

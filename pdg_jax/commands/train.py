@@ -11,24 +11,24 @@ import jax
 from ml_collections import ConfigDict
 
 from pdg_jax.config import Settings, flatten
+from pdg_jax.data import handover
 from pdg_jax.data.findings import Outcome, settle
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.devices.signals import stoppable
-from pdg_jax.errors import UserError, require
+from pdg_jax.errors import UserError, as_urls, require
 from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.pretrained.default import AUTO_BACKBONE, is_a_default
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.runs.preparing import discard_handover, prepare_for
-from pdg_jax.runs.run_data import own_dataset
+from pdg_jax.runs.run_data import own_dataset, prepare_for
 from pdg_jax.runs.run_start import changed_keys, is_free, resumed_experiment, run_to_resume
 from pdg_jax.store import run_folder
 from pdg_jax.store.records import Results, RunRecord, as_json
 from pdg_jax.store.run import Run
-from pdg_jax.store.workdir import following, holding, publish
+from pdg_jax.store.workdir import PREPARED, following, holding, publish
 from pdg_jax.training.new_data import new_dataset
 
 log = logging.getLogger(__name__)
@@ -52,20 +52,20 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
         ['poster']
     """
     experiment = Experiment.parse(config).with_absolute_paths()
-    given = workdir or _default_folder(experiment)
+    given = workdir or default_workdir(config)
     check_path(given, "--workdir")
     with stoppable(lambda: join_cluster(experiment.settings.runtime)), contextlib.ExitStack() as stack:
-        run = _entered(given, stack)
+        run = _open_folder(given, stack)
         results = _train_in(run, experiment)
         with together():
             if jax.process_index() == 0:
                 publish(run)
-                discard_handover(run)
+                handover.discard(as_urls(str(run / PREPARED)))
         return results.to_json()
 
 
-def _entered(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path:
-    """Process 0 takes the folder first, so that the others read it as it then is."""
+def _open_folder(given: str | os.PathLike[str], stack: contextlib.ExitStack) -> Path:
+    """Process 0 locks the folder before the others read it."""
     first = jax.process_index() == 0
     with together():
         held = stack.enter_context(holding(given)) if first else None
@@ -95,7 +95,7 @@ def _train_in(run: Path, requested: Experiment) -> Results:
         )
         settle(findings if not resumed else [each for each in findings if each.outcome != Outcome.QUESTION])
 
-    # Only now, so that errors in the data are reported without waiting for Orbax and the rest to load.
+    # Imported late, so that errors in the data are reported without waiting for Orbax and the rest to load.
     from pdg_jax.training.run import train_run
 
     for note in resumed.record.caveats if resumed else ():
@@ -104,12 +104,8 @@ def _train_in(run: Path, requested: Experiment) -> Results:
 
 
 def default_workdir(config: ConfigDict) -> Path:
-    """Where `train` puts a run that is given no folder."""
-    return _default_folder(Experiment.parse(config).with_absolute_paths())
-
-
-def _default_folder(experiment: Experiment) -> Path:
-    """A run of this config that is already under `runs/` is found by its record, since new keys change the name."""
+    """Where `train` puts a run by default. An existing one is found by its record, since new keys change the name."""
+    experiment = Experiment.parse(config).with_absolute_paths()
     requested, name = experiment.plain(), type(experiment.method).__name__.lower()
     for file in sorted(Path("runs").glob(f"{name}-????????/{run_folder.RECORD}")):
         with contextlib.suppress(UserError):

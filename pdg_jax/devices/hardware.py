@@ -58,7 +58,8 @@ def with_workers(runtime: RuntimeConfig, layout: Layout) -> Layout:
 
 def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: AnyArchitecture) -> Kernels:
     """bfloat16 where the device multiplies it natively, and cuDNN's attention where it passes a check."""
-    ampere_or_later = layout.platform == "gpu" and _capability(layout.mesh.local_devices[0]) >= 8
+    major = str(getattr(layout.mesh.local_devices[0], "compute_capability", "")).partition(".")[0]
+    ampere_or_later = layout.platform == "gpu" and major.isdigit() and int(major) >= 8
     native = ampere_or_later or layout.platform == "tpu"
     bfloat16 = runtime.precision == "bfloat16" or (runtime.precision == "auto" and native)
     fused = (
@@ -81,11 +82,6 @@ def choose_kernels(runtime: RuntimeConfig, layout: Layout, architecture: AnyArch
 def accelerator_kernels(runtime: RuntimeConfig, attention: Literal["matmul", "cudnn", "xla"]) -> Kernels:
     residual = "bfloat16" if runtime.residual == "auto" else runtime.residual
     return Kernels("bfloat16", attention, runtime.remat, residual=residual, absorb_affines=True)
-
-
-def _capability(device: object) -> int:
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return int(major) if major.isdigit() else 0
 
 
 @functools.cache

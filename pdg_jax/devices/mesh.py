@@ -84,10 +84,8 @@ class Layout:
         if self.platform != "gpu":
             return {}
         # XLA would merge the products for query, key and value, and then copy the three out of the result.
-        options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
-        if self.deterministic:
-            options["xla_gpu_deterministic_ops"] = True
-        return options
+        options = {"xla_gpu_dot_merger_threshold_mb": 0}
+        return options | {"xla_gpu_deterministic_ops": True} if self.deterministic else options
 
     def of_state(self, tree: Any) -> Any:
         """The sharding of each leaf: along its longest axis that `fsdp` divides."""

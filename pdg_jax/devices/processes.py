@@ -47,8 +47,10 @@ def gathered(value: Any) -> list[Any]:
         return [value]
     messages = _wait_for_all(_post({"value": value}))
     for message in messages:
+        if "signal" in message:
+            raise _marked(Interrupted(message["error"], message["signal"]))
         if "error" in message:
-            raise _marked(_rebuilt(message))
+            raise _marked((OSError if message["system"] else UserError)(message["error"]))
     return [message["value"] for message in messages]
 
 
@@ -125,12 +127,6 @@ def _described(error: BaseException) -> dict[str, Any]:
         return {"error": f"{where}, was stopped. The same command resumes.", "signal": int(signal.SIGINT)}
     cause = str(error) if isinstance(error, UserError | OSError) else f"{type(error).__name__}: {error}"
     return {"error": f"{where}: {cause}", "system": isinstance(error, OSError)}
-
-
-def _rebuilt(message: dict[str, Any]) -> Exception:
-    if "signal" in message:
-        return Interrupted(message["error"], message["signal"])
-    return OSError(message["error"]) if message["system"] else UserError(message["error"])
 
 
 def _marked(error: BaseException) -> BaseException:

@@ -1,6 +1,9 @@
-"""Clustering features, and measuring how well clusters agree with other labellings."""
+"""Clustering features, scoring the clusters, and choosing the clustering settings by that score."""
 
+import dataclasses
 import functools
+import itertools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +11,17 @@ import jax
 import numpy as np
 from jax import Array
 
+from pdg_jax.config import AUTO
 from pdg_jax.devices.mesh import Layout
+from pdg_jax.discovery.features import View
 from pdg_jax.discovery.kmeans import kmeans, pca, relabel
 from pdg_jax.errors import require
+from pdg_jax.methods.base import Discovery
+
+log = logging.getLogger(__name__)
 
 DIMENSIONS = 256
-# Above this NMI with the classes, the clusters reflect the images' content more than their style.
-CLASS_LIKE = 0.3
+CLUSTER_COUNTS, RESAMPLES, MAX_IMAGES_FOR_CHOOSING = (2, 3, 4, 5, 6), 6, 2000
 
 
 def without_class_means(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -49,10 +56,8 @@ def cluster(features: np.ndarray, clusters: int, seed: int, layout: Layout, prev
     count = len(features)
     check_enough_to_cluster(clusters, count)
     require(np.isfinite(features).all(), "The features to cluster are not finite. Lower optim.lr.")
-    found = compiled(kmeans, layout, count=count, clusters=clusters)(
-        reduced(features, layout), key=jax.random.key(seed)
-    )
-    labels = layout.fetch(found.labels)[:count]
+    fit = compiled(kmeans, layout, count=count, clusters=clusters)
+    labels = layout.fetch(fit(reduced(features, layout), key=jax.random.key(seed)).labels)[:count]
     require(
         len(np.unique(labels)) == clusters,
         f"The training images have fewer than {clusters} distinct features. Are they copies? Lower method.clusters.",
@@ -69,15 +74,42 @@ def agreements(
     return scores | ({} if previous is None else {"nmi_previous": nmi(labels, previous, "arithmetic")})
 
 
-def notes_on_clusters(labels: np.ndarray | None, classes: np.ndarray) -> list[str]:
-    """A note for the results if the clusters follow the classes. Correcting that would change the method."""
-    if labels is None or (agreement := nmi(labels, classes)) <= CLASS_LIKE:
-        return []
-    return [f"The clusters follow the classes (NMI {agreement:.2f}), so they do not represent domains."]
-
-
 def nmi(first: np.ndarray, second: np.ndarray, normaliser: str = "geometric") -> float:
     """Normalised mutual information: 0 if exactly one labelling is constant, and 1 if both are."""
     from sklearn.metrics import normalized_mutual_info_score
 
     return float(normalized_mutual_info_score(first, second, average_method=normaliser))
+
+
+def needs_choosing(discovery: Discovery) -> bool:
+    """Whether any setting is still automatic."""
+    return AUTO in (discovery.clusters, *discovery.blocks) or discovery.statistic == "auto"
+
+
+def choose(
+    discovery: Discovery, features: dict[View, np.ndarray], classes: np.ndarray, seed: int, layout: Layout
+) -> Discovery:
+    """Resolves the AUTO settings to those with the highest `clustering_score`. No domain label is read."""
+    counts = CLUSTER_COUNTS if discovery.clusters == AUTO else (discovery.clusters,)
+    scores = {}
+    for view, values in features.items():
+        values = without_class_means(values, classes) if discovery.centre_classes else values
+        points = layout.fetch(reduced(values, layout))[: len(classes)]
+        for count in counts:
+            if 4 * count <= len(classes):
+                scores[view, count] = clustering_score(points, classes, count, seed, layout)
+    (block, statistic), count = max(scores, key=scores.__getitem__)
+    log.info("Chose %d clusters of the %s at block %d.", count, statistic.replace("_", " "), block)
+    return dataclasses.replace(discovery, clusters=count, blocks=(block,), statistic=statistic)
+
+
+def clustering_score(points: np.ndarray, classes: np.ndarray, clusters: int, seed: int, layout: Layout) -> float:
+    """Stability (the mean NMI between clusterings fitted on random halves) minus their mean NMI with the classes."""
+    rng, fit = np.random.default_rng(seed), compiled(kmeans, layout, count=len(points) // 2, clusters=clusters)
+    labellings = []
+    for resample in range(RESAMPLES):
+        half = sharded(points[rng.permutation(len(points))[: len(points) // 2]], layout)
+        centres = layout.fetch(fit(half, key=jax.random.key(resample)).centres)
+        labellings.append(np.argmin(np.square(centres).sum(1) - 2 * points @ centres.T, axis=1))
+    stability = np.mean([nmi(first, second) for first, second in itertools.combinations(labellings, 2)])
+    return float(stability - np.mean([nmi(labels, classes) for labels in labellings]))

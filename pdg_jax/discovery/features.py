@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pdg_jax.config import AUTO
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward, ImageSource
 from pdg_jax.errors import require
@@ -19,6 +20,7 @@ from pdg_jax.models.kernels import Kernels
 
 # A block, counted from 1, and a statistic.
 View = tuple[int, str]
+STATISTICS = ("class_token", "patch_statistics")
 
 
 def check_depth(views: Sequence[View], architecture: AnyArchitecture) -> None:
@@ -59,6 +61,11 @@ class Embedder:
 
 def views_of(discovery: Discovery) -> list[View]:
     return [(block, discovery.statistic) for block in discovery.blocks]
+
+
+def candidate_views(discovery: Discovery, depth: int) -> list[View]:
+    blocks = rescale_blocks(depth, (1, 3, 5, 7, 9)) if AUTO in discovery.blocks else discovery.blocks
+    return list(itertools.product(blocks, STATISTICS if discovery.statistic == "auto" else [discovery.statistic]))
 
 
 def rescale_blocks(depth: int, blocks: Sequence[int]) -> list[int]:

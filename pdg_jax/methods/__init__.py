@@ -9,12 +9,10 @@ from types import ModuleType
 
 from pdg_jax.errors import UserError, require, unknown
 from pdg_jax.methods.base import Method
-from pdg_jax.methods.baselines.adversarial import CDANN, DANN, MMLD
-from pdg_jax.methods.baselines.alignment import CORAL, MMD
+from pdg_jax.methods.baselines.alignment import CDANN, CORAL, DANN, MMD, MMLD
 from pdg_jax.methods.baselines.contrastive import CAD, SelfReg
 from pdg_jax.methods.baselines.dominant_features import RSC, SD
-from pdg_jax.methods.baselines.invariance import IRM, Fishr
-from pdg_jax.methods.baselines.mldg import MLDG
+from pdg_jax.methods.baselines.invariance import IRM, MLDG, Fishr
 from pdg_jax.methods.baselines.risk_spread import EQRM, GroupDRO, VREx
 from pdg_jax.methods.erm import ERM, Probe
 from pdg_jax.methods.mixing import Mixup

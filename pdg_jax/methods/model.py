@@ -31,6 +31,14 @@ def rngs_for(key: Array, part: str) -> nnx.Rngs:
     return nnx.Rngs(jax.random.fold_in(key, ("backbone", "head", "method", "lora").index(part)))
 
 
+def build_backbone(architecture: AnyArchitecture, kernels: Kernels, pretrained: Params | None, key: Array) -> Any:
+    """With the parameters `pretrained`, or else initialised at random."""
+    if pretrained:
+        return backbone_binder(architecture, kernels)(pretrained)
+    assert isinstance(architecture, Architecture), "Only a ViT starts from scratch."
+    return ViT(architecture, rngs_for(key, "backbone"), kernels)
+
+
 class Model(Classifier):
     """An ordinary Flax NNX module, from float images to logits. `create_model` and `load_model` give one.
 
@@ -83,12 +91,7 @@ class ModelSpec:
     evaluating: bool = False
 
     def build(self, key: Array, pretrained: Params | None = None) -> Model:
-        """The backbone has the parameters `pretrained`, or is initialised at random."""
-        if pretrained:
-            backbone = backbone_binder(self.architecture, self.kernels)(pretrained)
-        else:
-            assert isinstance(self.architecture, Architecture), "Only a ViT starts from scratch."
-            backbone = ViT(self.architecture, rngs_for(key, "backbone"), self.kernels)
+        backbone = build_backbone(self.architecture, self.kernels, pretrained, key)
         model = Model(backbone, self.method, self.task, self.dropout, key)
         if self.evaluating:
             model.eval()
@@ -105,7 +108,3 @@ class ModelSpec:
     @property
     def shapes(self) -> Params:
         return self.bind.shapes
-
-
-def finished_method(method: Method) -> Method:
-    return method.finished()

@@ -15,7 +15,7 @@ in place.
 """
 
 import functools
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -36,25 +36,8 @@ class Linear(NamedTuple):
         return linear(x, self.kernel, self.bias, kernels)
 
 
-class AbsorbedBlock(NamedTuple):
-    """Has the attributes of `vit.Block`."""
-
-    norm1: Callable[[Array], Array]
-    query: Linear
-    key: Linear
-    value: Linear
-    out: Linear
-    norm2: Callable[[Array], Array]
-    up: Linear
-    down: Linear
-    gate: Linear | None
-    attention_norm: Callable[[Array], Array] | None
-    mlp_norm: Callable[[Array], Array] | None
-    scale1: None = None
-    scale2: None = None
-
-
-def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
+def absorb_affines(block: Any, kernels: Kernels) -> SimpleNamespace:
+    """An object with the attributes of `block`, which is a `vit.Block`."""
     norm = functools.partial(_standardise, epsilon=block.norm1.epsilon, dtype=kernels.dtype)
     query, key, value = (_after_norm(block.norm1, layer) for layer in (block.query, block.key, block.value))
     if block.architecture.rotary == "none":
@@ -65,7 +48,7 @@ def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
     else:
         out = _after_norm(block.attention_norm, block.out)
     down = block.down if block.mlp_norm is None else _after_norm(block.mlp_norm, block.down)
-    return AbsorbedBlock(
+    return SimpleNamespace(
         norm1=norm,
         query=query,
         key=key,
@@ -77,6 +60,8 @@ def absorb_affines(block: Any, kernels: Kernels) -> AbsorbedBlock:
         gate=None if block.gate is None else _after_norm(block.norm2, block.gate),
         attention_norm=None if block.attention_norm is None else norm,
         mlp_norm=None if block.mlp_norm is None else norm,
+        scale1=None,
+        scale2=None,
     )
 
 

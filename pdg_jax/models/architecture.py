@@ -65,7 +65,7 @@ class Architecture(_Standardising):
     pooling: Pooling = _optional("class")  # noqa: RUF009
     # Whether there is a table of position embeddings.
     learned_positions: bool = _optional(True)
-    # Rotary positions; see `models.rotary`.
+    # Rotary positions; see `models.vit.rotate`.
     rotary: Literal["none", "dinov3", "eva02"] = _optional("none")
     rotary_base: float = _optional(0.0)
     # EVA-02 scales the patches' coordinates to a grid of this side. 0 leaves them as they are.

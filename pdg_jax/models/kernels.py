@@ -35,7 +35,7 @@ class Kernels:
     residual: Literal["float32", "bfloat16"] = "float32"
     # See `models.affines`. It trades work on activations for work on weights, which pays off with large batches.
     absorb_affines: bool = False
-    # For a CPU: a convolution's gradients are computed by matrix products. See `models.convolution`.
+    # For a CPU: a convolution's gradients are computed by matrix products. See `models.resnet.convolve`.
     product_gradients: bool = False
 
     def dense(self, rows: Float[Array, "rows inputs"], kernel: Float[Array, "inputs outputs"]) -> Array:

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jaxtyping import Float
 
 from pdg_jax.errors import require
 from pdg_jax.models.affines import absorb_affines
@@ -15,7 +17,6 @@ from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once, split_by_rows
 from pdg_jax.models.layers import Dense, LayerNorm, normal
-from pdg_jax.models.rotary import rotate
 from pdg_jax.models.taps import has_listener, tap
 
 
@@ -212,3 +213,37 @@ class ViT(nnx.Module):
 def vit_binder(architecture: Architecture, kernels: Kernels = FULL_PRECISION) -> Binder:
     """From parameters to a ViT. Cached, because tracing the initialisation is slow."""
     return Binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))
+
+
+def rotate(x: Float[Array, "batch tokens heads size"], architecture: Architecture) -> Array:
+    """Rotary positions: each pair of channels (a, b) of a query or a key becomes (a cos - b sin, b cos + a sin).
+
+    In a head of size d, half of the d / 2 pairs rotate with the patch's row and half with its column, by
+
+        angle[k] = coordinate / base^(k / (d / 4)),    k < d / 4
+
+                  the coordinate of patch i of n    pair j is the channels
+        dinov3    2 pi (2 (i + 1/2) / n - 1)        j and j + d / 2
+        eva02     i * rotary_grid / n               2 j and 2 j + 1
+
+    The class token, the registers, prompts and padding have the angle 0, and so stay as they are.
+    """
+    half = x.shape[-1] // 2
+    shape, axis = ((2, half), -2) if architecture.rotary == "dinov3" else ((half, 2), -1)
+    angles = _angles(architecture, x.shape[1])[:, None]
+    cos = np.stack([np.cos(angles), np.cos(angles)], axis).astype(np.float32)
+    sin = np.stack([-np.sin(angles), np.sin(angles)], axis).astype(np.float32)
+    pairs = x.reshape(*x.shape[:-1], *shape).astype(jnp.float32)
+    return (pairs * cos + jnp.flip(pairs, axis) * sin).reshape(x.shape).astype(x.dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def _angles(architecture: Architecture, length: int) -> Float[np.ndarray, "tokens pairs"]:
+    side, quarter = architecture.grid, architecture.width // architecture.heads // 4
+    if architecture.rotary == "dinov3":
+        coordinates = 2 * np.pi * (2 * (np.arange(side) + 0.5) / side - 1)
+    else:
+        coordinates = np.arange(side) * (architecture.rotary_grid or side) / side
+    along = coordinates[:, None] / architecture.rotary_base ** (np.arange(quarter) / quarter)
+    patches = np.hstack([np.repeat(along, side, axis=0), np.tile(along, (side, 1))])
+    return np.pad(patches, ((architecture.leading_tokens, length - architecture.tokens), (0, 0)))

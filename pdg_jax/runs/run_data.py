@@ -1,19 +1,33 @@
-"""The data that a run was trained on: reading them again, and making sure that they are the same."""
+"""A run's data: preparing them once for all its processes, and checking that they are the same when read again."""
 
 import dataclasses
 import zlib
 from pathlib import Path
 
+import jax
+
 from pdg_jax.config import PINNED_ONLY, DataConfig
+from pdg_jax.data import handover
 from pdg_jax.data.dataset import Collection, Dataset
-from pdg_jax.data.prepare import Preparing, prepare
+from pdg_jax.data.prepare import (
+    Prepared,
+    Preparing,
+    cache_key,
+    is_cached,
+    prepare,
+    prepare_as,
+    shared_cache,
+    take_prepared,
+)
 from pdg_jax.data.readers.sources import SCHEMES, read_manifest
 from pdg_jax.data.splits import Split
-from pdg_jax.errors import UserError, bucket_url, listing, require
+from pdg_jax.devices.processes import gathered, together
+from pdg_jax.errors import UserError, as_urls, bucket_url, listing, require
+from pdg_jax.files.copies import url_of
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.run import Run
-from pdg_jax.store.run_folder import RECORD, RESTORE
-from pdg_jax.store.upgrade.first_decoder import warning_of_changed_decoding as warning_of_changed_decoding
+from pdg_jax.store.run_folder import RECORD, RESTORE, RESULTS
+from pdg_jax.store.workdir import PREPARED
 
 # Where a config leaves one of these at its default, the value that the run inherited or resolved is used.
 RESOLVED = {*PINNED_ONLY, "errata", "preprocess", "grey_range", "frame", *ModelTask().data_keys()}
@@ -66,8 +80,30 @@ def reading_of(path: str, run: Run) -> DataConfig:
 
 
 def _levels_hint(run: Run, config: DataConfig) -> str:
-    if not run.record.folder_levels or config.benchmark or not Path(config.path).is_dir():
+    levels = run.record.folder_levels
+    if not levels or config.benchmark or not Path(config.path).is_dir():
         return ""
-    return (
-        f" If they have not changed, read the folders as the run did: --config.data.levels={run.record.folder_levels}"
-    )
+    return f" If they have not changed, read the folders as the run did: --config.data.levels={levels}"
+
+
+def prepare_for(run: Path, files: list[str], config: DataConfig, image_size: int) -> Prepared:
+    """Process 0 prepares the images. Other hosts get them from a `PDG_JAX_CACHE` in a bucket, or the run's folder."""
+    first, in_run = jax.process_index() == 0, as_urls(str(run / PREPARED))
+    with together():
+        key, counts = gathered(cache_key(files, config, image_size) if first else None)[0], gathered(len(files))
+        require(
+            len(set(counts)) == 1,
+            f"The processes find different numbers of images at data.path: {listing(counts)}. Give each host the same "
+            "data, or put them in a bucket.",
+        )
+        # A machine that reads from a bucket into a bucket may lose its disk at any time.
+        outlasts_disk = url_of(run) and url_of(files[0]) and not (run / RESULTS).exists()
+        store = shared_cache() or (in_run if outlasts_disk else None)
+        prepared = prepare_as(key, files, config, image_size, store) if first else None
+    with together():
+        if not all(gathered(is_cached(key))) and not store:
+            store = in_run
+            if prepared:
+                handover.send(prepared.records.folder, f"{store}/{key}")
+    with together():
+        return prepared or take_prepared(key, store)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pdg_jax.config import FLOAT32, RuntimeConfig
 from pdg_jax.errors import listing, require
 from pdg_jax.files.storage import file_digest, read_tensors, read_versioned, require_keys, write_json
 from pdg_jax.scoring.calibration import Calibration
@@ -34,21 +33,13 @@ class Bundle(Stored):
         verify_predictor(content, file, self.advice)
         if content["format_version"] < VERSION:
             content = upgrade.bundle_record(content, file, self.advice)
-        served = {key: value for key, value in content.items() if key not in BundleRecord.__struct_fields__}
+        own = ("format", "format_version", "predictor_digest", *BundleRecord.__struct_fields__)
+        served = {key: value for key, value in content.items() if key not in own}
         return convert(content | {"served": served}, BundleRecord, file, self.advice)
 
     @property
     def verdict(self) -> str | None:
         return self.record.verdict
-
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return self.predictor.domains
-
-    @property
-    def runtime(self) -> RuntimeConfig:
-        """That of its graphs."""
-        return FLOAT32
 
     def verified_file(self, name: str) -> Path:
         file, expected = self.folder / name, self.record.sha256.get(name)
@@ -61,7 +52,7 @@ class Bundle(Stored):
         return read_tensors(self.verified_file(WEIGHTS)), self.record.selected_step
 
     def calibration(self) -> Calibration:
-        return Calibration.read(self.verified_file(CALIBRATION), len(self.predictor.classes))
+        return self._read_calibration(self.verified_file(CALIBRATION))
 
     def seen(self) -> Seen:
         if SEEN in self.record.sha256 or (self.folder / SEEN).exists():
@@ -72,7 +63,7 @@ class Bundle(Stored):
         return self.record.source
 
     def warn_of_edits(self, in_use: dict[str, Any]) -> None:
-        """Editing the copy in `record.served` changes no answer of ours, but may mislead a program that reads it."""
+        """Editing the copy in `record.served` changes no prediction, but may mislead a program that reads it."""
         differing = [
             f"{key} is {self.record.served[key]!r}, and the model's is {value!r}"
             for key, value in in_use.items()

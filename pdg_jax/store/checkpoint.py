@@ -28,9 +28,9 @@ from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.files.copies import ARRIVING
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.files.threads import threaded
-from pdg_jax.store import in_bucket
+from pdg_jax.store import workdir
 from pdg_jax.store.run_folder import CHECKPOINTS, RESULTS
-from pdg_jax.store.upgrade import progress as upgrade
+from pdg_jax.store.upgrade import records as upgrade
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Damaged(UserError):
 class Checkpoints:
     """Reads the latest. With `writing`, it keeps the last `keep`, and deletes one only once a later one is complete.
 
-    All the processes of a run must open it for writing, `save`, `wait`, `resume` and `close` together.
+    All the processes of a run must open it for writing, `save`, `wait`, `resume` and leave its `with` block together.
     """
 
     def __init__(self, run: Path, writing: bool = False, keep: int = AUTO) -> None:
@@ -61,7 +61,7 @@ class Checkpoints:
         # The steps that are known to be on this disk, each with whether its state is.
         self._fetched: dict[int, bool] = {}
         with together() if writing else contextlib.nullcontext():
-            stored = in_bucket.stored_steps(run)
+            stored = workdir.stored_steps(run)
             self._in_bucket, self.steps = stored is not None, sorted(self._local_steps() if stored is None else stored)
             if writing and jax.process_index() == 0:
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ class Checkpoints:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """After an error, which may be this process's alone, it waits for its own save but for no other process."""
         if kind is None:
-            self.close()
+            self.wait()
         self._thread.shutdown()
 
     @property
@@ -117,7 +117,7 @@ class Checkpoints:
                 f"Could not save a checkpoint in {self.folder}: {brief(error)}\n"
                 "Is the disk full? The last complete checkpoint is kept, and the same command resumes from it."
             ) from error
-        in_bucket.publish_checkpoint(self.run, step, kept)
+        workdir.publish_checkpoint(self.run, step, kept)
         for old in set(self._local_steps()) - set(kept):
             self._delete_local(old)
 
@@ -132,10 +132,6 @@ class Checkpoints:
             if self._saving:
                 saving, self._saving = self._saving, None
                 saving.result()
-
-    def close(self) -> None:
-        self.wait()
-        self._thread.shutdown()
 
     def resume(self, read: Callable[[], None]) -> None:
         """Calls `read` with each step as the latest, newest first, until all processes have read an intact one.
@@ -165,7 +161,7 @@ class Checkpoints:
             for step in steps:
                 self._fetched.pop(step, None)
                 if jax.process_index() == 0:
-                    in_bucket.discard_checkpoint(self.run, step)
+                    workdir.discard_checkpoint(self.run, step)
                 # The copy of a bucket is this process's own. A folder on a disk is shared.
                 if jax.process_index() == 0 or self._in_bucket:
                     self._delete_local(step)
@@ -184,9 +180,8 @@ class Checkpoints:
         shapes = {name: _as_stored(leaf).shape for name, leaf in flat.items()}
         if odd := sorted(shapes.items() ^ {(name, each.shape) for name, each in stored.items()}):
             raise self._damaged(f"its state does not fit the run's model, in {listing(dict(odd), 3)}")
-        return jax.tree.unflatten(
-            jax.tree.structure(abstract), [_placed(stored.pop(name), flat[name]) for name in flat]
-        )
+        leaves = [_placed(stored.pop(name), flat[name]) for name in flat]
+        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
 
     def _stored_progress(self) -> dict[str, Any]:
         with self._reading("progress") as folder:
@@ -209,6 +204,10 @@ class Checkpoints:
         self._verify("progress", fingerprint(progress))
         return upgrade.progress(progress, first_candidate)
 
+    def selected(self) -> tuple[Arrays, int]:
+        """The selected model's parameters, and its step."""
+        return self.arrays("selected"), self.progress()["selected_step"]
+
     def arrays(self, name: str) -> Arrays:
         """On the host: `state`, `selected`, or another of the items that `save` was given by name."""
         with self._reading(name) as folder, contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
@@ -227,7 +226,7 @@ class Checkpoints:
         require(self.steps, f"{self.folder} has no checkpoint yet.")
         step, with_state = self.steps[-1], name == "state"
         if step not in self._fetched or (with_state and not self._fetched[step]):
-            in_bucket.fetch_checkpoint(self.run, step, with_state)
+            workdir.fetch_checkpoint(self.run, step, with_state)
             self._fetched[step] = with_state
         try:
             with _without_late_tracebacks():

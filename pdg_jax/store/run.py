@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import logging
 import platform
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,24 +16,17 @@ from msgspec.structs import replace
 from pdg_jax.config import DataConfig, RuntimeConfig, Settings, flatten, parse_section
 from pdg_jax.data.dataset import Collection
 from pdg_jax.errors import UserError, require
-from pdg_jax.files.storage import (
-    file_digest,
-    fingerprint,
-    read_json,
-    read_tensors,
-    read_versioned,
-    require_keys,
-    write_json,
-)
+from pdg_jax.files import storage
+from pdg_jax.files.storage import file_digest, fingerprint, require_keys, write_json
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store import run_folder
-from pdg_jax.store.in_bucket import has_checkpoints
 from pdg_jax.store.records import Results, RunRecord, convert, predictor_digest, verify_predictor
 from pdg_jax.store.run_folder import CALIBRATION, DIGESTS, FINISH_AGAIN, RECORD, RESTORE, RESULTS, SEEN
 from pdg_jax.store.seen import Seen
 from pdg_jax.store.stored import Stored
 from pdg_jax.store.upgrade import first_decoder
 from pdg_jax.store.upgrade import records as upgrade
+from pdg_jax.store.workdir import stored_steps
 
 log = logging.getLogger(__name__)
 
@@ -62,15 +55,13 @@ class Run(Stored):
     @classmethod
     def begin(cls, folder: Path, record: RunRecord, writing: bool = True) -> Self:
         """A new run. Of several processes, only one is `writing`."""
-        versions = {"python": platform.python_version()} | {
-            name: importlib.metadata.version(name) for name in LIBRARIES
-        }
+        versions = {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
         run = cls(folder)
         pinned = record.pinned or upgrade.former_defaults(record.requested)
-        run._keep(replace(record, versions=versions, pinned=pinned), writing)
+        run._store(replace(record, versions=versions, pinned=pinned), writing)
         return run
 
-    def _keep(self, record: RunRecord, writing: bool = True) -> None:
+    def _store(self, record: RunRecord, writing: bool = True) -> None:
         """The only writer of config.json, so a file of the current version always holds a fully upgraded record."""
         vars(self)["record"] = record
         if writing:
@@ -82,7 +73,7 @@ class Run(Stored):
     def record(self) -> RunRecord:
         require(self.folder.is_dir(), f"{self.folder} does not exist, or is not a folder.")
         file = self.folder / RECORD
-        content = read_versioned(file, KIND, VERSION)
+        content = storage.read_versioned(file, KIND, VERSION)
         require_keys(content, {"requested": dict, "predictor": dict, "method": dict}, file, RESTORE)
         require_keys(content["requested"], dict.fromkeys(("data", "train", "runtime", "method"), dict), file, RESTORE)
         # A setting that was lost would otherwise take its default.
@@ -143,20 +134,19 @@ class Run(Stored):
         """Records where the run's data lie now, so that `evaluate` and `report` find them."""
         moved = dataclasses.replace(self.settings.data, **data.location())
         if moved != self.settings.data:
-            self._keep(replace(self.record, settings=dataclasses.replace(self.settings, data=moved)))
+            self._store(replace(self.record, settings=dataclasses.replace(self.settings, data=moved)))
 
     def note_machine(self, step: int, machine: dict[str, Any]) -> None:
         """Records the devices and kernels that train after `step`, unless they are those that trained up to it."""
         machines = [each for each in self.record.machines if each["after_step"] < step]
         if not machines or machines[-1] != machines[-1] | machine:
             machines.append({"after_step": step, **machine})
-        self._keep(replace(self.record, machines=tuple(machines)))
+        self._store(replace(self.record, machines=tuple(machines)))
 
     @functools.cached_property
     def results(self) -> Results:
         content, file = self._read_json(RESULTS), self.folder / RESULTS
-        unedited = self._digests().get(RESULTS) in (None, fingerprint(content))
-        require(unedited, f"{file} is damaged or was edited. {FINISH_AGAIN}")
+        self._verify(RESULTS, fingerprint(content))
         require_keys(content, {"calibration": dict, "notes": list}, file, FINISH_AGAIN)
         return convert(upgrade.results(content, self.record), Results, file, FINISH_AGAIN)
 
@@ -179,18 +169,18 @@ class Run(Stored):
         # Orbax takes seconds to import, and `train` reports errors in the data before that.
         from pdg_jax.store.checkpoint import Checkpoints
 
-        missing = f"{self.folder / self.weights_name} is missing. {RESTORE}"
-        require(has_checkpoints(self.folder), missing if self.finished else f"{self.folder} has no checkpoint yet.")
-        checkpoints = Checkpoints(self.folder)
-        return checkpoints.arrays("selected"), checkpoints.progress()["selected_step"]
+        folder = self.folder / self.weights_name
+        missing = f"{folder} is missing. {RESTORE}" if self.finished else f"{self.folder} has no checkpoint yet."
+        require(folder.is_dir() or stored_steps(self.folder), missing)
+        return Checkpoints(self.folder).selected()
 
     def calibration(self) -> Calibration | None:
-        file, classes = self.folder / CALIBRATION, len(self.predictor.classes)
+        file = self.folder / CALIBRATION
         if not self.finished:
-            return Calibration.read(file, classes) if file.exists() else None
+            return self._read_calibration(file) if file.exists() else None
         reported = self.results.calibration
         try:
-            calibration = Calibration.read(self._verified_file(CALIBRATION), classes)
+            calibration = self._read_calibration(self._verified_file(CALIBRATION))
         except UserError as error:
             raise LostCalibration(f"{file} is missing or damaged.") from error
         # This is the only check for a run without digests.json.
@@ -201,7 +191,7 @@ class Run(Stored):
     def seen(self) -> Seen:
         """Empty if its file is absent or damaged."""
         try:
-            return Seen(read_tensors(self._verified_file(SEEN)))
+            return Seen(storage.read_tensors(self._verified_file(SEEN)))
         except UserError:
             return Seen()
 
@@ -219,12 +209,11 @@ class Run(Stored):
         columns = [f"p_{name}" for name in classes]
         try:
             table = run_folder.read_table(file, ["prediction", *columns])
+            probabilities = table[columns].apply(pd.to_numeric, errors="coerce")
+            intact = len(table) == results.validation["n"] and probabilities.notna().all(axis=None)
+            require(intact, f"{file} was cut or edited.")
         except UserError as error:
             log.warning("A new site's answers cannot be compared with source validation's. %s", error)
-            return summary
-        probabilities = table[columns].apply(pd.to_numeric, errors="coerce")
-        if len(table) != results.validation["n"] or probabilities.isna().any(axis=None):
-            log.warning("%s was cut or edited, so a new site's answers cannot be compared with it.", file)
             return summary
         shares = table["prediction"].value_counts(normalize=True).reindex(classes, fill_value=0.0)
         return summary | {"predicted_shares": shares.tolist(), "mean_prediction": probabilities.mean().tolist()}
@@ -232,21 +221,19 @@ class Run(Stored):
     def _read_json(self, name: str) -> Any:
         require((self.folder / name).exists(), f"{self.folder / name} is missing. {FINISH_AGAIN}")
         try:
-            return read_json(self.folder / name)
+            return storage.read_json(self.folder / name)
         except UserError as error:
             raise UserError(f"{error}. {FINISH_AGAIN}") from error
 
-    def _digests(self) -> dict[str, str]:
-        """Returns {} for a run without digests.json."""
-        if not (self.folder / DIGESTS).exists():
-            return {}
-        digests = self._read_json(DIGESTS)
-        require_keys(digests, {RESULTS: str}, self.folder / DIGESTS, FINISH_AGAIN)
-        return digests
+    def _verify(self, name: str, found: str) -> None:
+        """A run without digests.json passes."""
+        if (self.folder / DIGESTS).exists():
+            digests = self._read_json(DIGESTS)
+            require_keys(digests, {RESULTS: str}, self.folder / DIGESTS, FINISH_AGAIN)
+            require(digests.get(name, found) == found, f"{self.folder / name} is damaged or was edited. {FINISH_AGAIN}")
 
     def _verified_file(self, name: str) -> Path:
         file = self.folder / name
         require(file.is_file(), f"{file} is missing. {FINISH_AGAIN}")
-        unedited = self._digests().get(name) in (None, file_digest(file))
-        require(unedited, f"{file} is damaged or was edited. {FINISH_AGAIN}")
+        self._verify(name, file_digest(file))
         return file

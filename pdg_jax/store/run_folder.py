@@ -58,8 +58,7 @@ def holding(folder: Path, argument: str = "--workdir") -> Iterator[None]:
         yield
     finally:
         (folder / HOLDER).unlink(missing_ok=True)
-        unused = new and os.listdir(folder) == [LOCK]  # noqa: PTH208
-        if unused:
+        if new and list(folder.iterdir()) == [folder / LOCK]:
             (folder / LOCK).unlink()
             folder.rmdir()
         lock.release()

@@ -2,14 +2,16 @@
 
 import abc
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from pdg_jax.config import RuntimeConfig
+from pdg_jax.config import FLOAT32, RuntimeConfig
 from pdg_jax.data.readers.source import ImageFile
+from pdg_jax.errors import require
+from pdg_jax.files.storage import read_tensors
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store.records import BundleRecord, ModelTask, PredictorRecord, RunRecord
 from pdg_jax.store.seen import Seen
@@ -49,14 +51,14 @@ class Stored(abc.ABC):
         return None
 
     @property
-    @abc.abstractmethod
     def sources(self) -> tuple[str, ...]:
         """The domains that the model trained on, as far as it names them."""
+        return self.predictor.domains
 
     @property
-    @abc.abstractmethod
     def runtime(self) -> RuntimeConfig:
-        """The precision in which the model predicts, unless the user asks for another."""
+        """The precision in which the model predicts, unless the user asks for another. Exported graphs have float32."""
+        return FLOAT32
 
     @property
     def own_files(self) -> list[Path]:
@@ -77,6 +79,16 @@ class Stored(abc.ABC):
     @abc.abstractmethod
     def source_summary(self) -> dict[str, Any]:
         """Source validation, to compare a new site with: its scores and sums, and no row for any image."""
+
+    def _read_calibration(self, file: Path) -> Calibration:
+        tensors, classes = read_tensors(file), len(self.predictor.classes)
+        damaged = f"{file} is damaged. Restore it from a copy."
+        require({"temperature"} <= set(tensors) <= {each.name for each in fields(Calibration)}, damaged)
+        require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
+        calibration = Calibration.from_tensors(tensors)
+        require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
+        require(calibration.set_thresholds is None or np.shape(calibration.set_thresholds) == (classes,), damaged)
+        return calibration
 
     def checking_decoding(self, images: Iterator[ImageFile]) -> Iterator[ImageFile]:
         """Passes on new images, and warns at the end of any that the model's own decoder would have read otherwise."""

@@ -16,16 +16,10 @@ from pdg_jax.errors import UserError, listing, require
 from pdg_jax.inference.earlier_model import EarlierModel, load_start
 from pdg_jax.methods import EQRM, MLDG, MMLD, Fishr
 from pdg_jax.methods.base import Method
-from pdg_jax.methods.model import Model, keys_of, rngs_for
-from pdg_jax.methods.prompts.base import PromptModel
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.methods.model import Model, build_backbone, keys_of
 from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Backbone, TokenBackbone
-from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Task
-from pdg_jax.models.resnet import ResNet
-from pdg_jax.models.vit import ViT
-from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import parse_method
 from pdg_jax.training.inheritance import inherit
 
@@ -102,15 +96,14 @@ def create_model(
     earlier = None
     if not isinstance(backbone, nnx.Module):
         weights, _, earlier = load_start(dataclasses.replace(config, pretrained=os.fspath(backbone)))
-        module = _our_backbone(weights, precision, key)
+        runtime = parse_section(RuntimeConfig, {"precision": precision})
+        kernels = choose_kernels(runtime, choose_layout(runtime), weights.architecture)
+        module = build_backbone(weights.architecture, kernels, jax.tree.map(jnp.asarray, weights.params), key)
     require(isinstance(module, Backbone), "A backbone needs `width`, `standardise(pixels)` and `__call__(images)`.")
     require(
-        not (isinstance(module, ResNet) and isinstance(method, PromptModel)),
-        f"{type(method).__name__} adds prompts to a ViT's tokens, and a ResNet has none. Choose a ViT.",
-    )
-    require(
-        isinstance(module, TokenBackbone) or not isinstance(method, PromptModel),
-        "Prompts need a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
+        isinstance(module, TokenBackbone) or not method.has_domain_prompts,
+        f"{type(method).__name__} adds prompts to a ViT's tokens, and a {type(module).__name__} has none. Choose a "
+        "ViT, or a backbone with tokens: one that has `depth`, `embed`, `advance` and `encode`.",
     )
     given: dict[str, Any] = {name: value for name, value in facts.items() if value is not None}
     model = Model(module, method, Task(count, domains, module.width, **given), config.dropout, key)
@@ -118,7 +111,7 @@ def create_model(
 
 
 def _continued(model: Model, earlier: EarlierModel, classes: tuple[str, ...], key: jax.Array) -> Model:
-    """With no names to match, as many classes or domains as before are the earlier ones, in their order."""
+    """For continued training. Without names, an equal number of classes or domains means the earlier ones."""
 
     def names(before: tuple[str, ...], count: int, kind: str) -> tuple[str, ...]:
         return before if len(before) == count else tuple(f"new {kind} {index}" for index in range(count))
@@ -132,15 +125,6 @@ def _continued(model: Model, earlier: EarlierModel, classes: tuple[str, ...], ke
     classes = classes or names(earlier.predictor.classes, model.task.classes, "class")
     domains = names(earlier.predictor.domains, model.task.domains, "domain")
     bind = Binder(model)
-    params, account = inherit(earlier, model.method, classes, domains, bind.shapes)
-    log.info("The backbone is taken. %s", " ".join(account))
+    params, notes = inherit(earlier, model.method, classes, domains, bind.shapes)
+    log.info("The backbone is reused. %s", " ".join(notes))
     return bind(bind.shapes | jax.tree.map(jnp.asarray, params), key)
-
-
-def _our_backbone(weights: Weights, precision: str, key: jax.Array) -> ViT | ResNet:
-    runtime = parse_section(RuntimeConfig, {"precision": precision})
-    kernels = choose_kernels(runtime, choose_layout(runtime), weights.architecture)
-    if weights.params:
-        return backbone_binder(weights.architecture, kernels)(jax.tree.map(jnp.asarray, weights.params))
-    assert isinstance(weights.architecture, Architecture)
-    return ViT(weights.architecture, rngs_for(key, "backbone"), kernels)

@@ -1,4 +1,4 @@
-"""The training loop, which names no method. Steps are counted as updates done."""
+"""The training loop, which is the same for every method. A step's number is the number of updates done."""
 
 import collections
 import contextlib
@@ -7,25 +7,21 @@ import math
 import time
 import traceback
 from collections.abc import Generator, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import Sampler, TrainingBatches, training_stream
-from pdg_jax.devices.mesh import own_rows
+from pdg_jax.devices.mesh import Layout, own_rows
 from pdg_jax.devices.signals import PassAbandoned, stop_request
 from pdg_jax.errors import Interrupted, UserError
-from pdg_jax.inference.predictor import Predictor
 from pdg_jax.models.arrays import Params
-from pdg_jax.pretrained.weights import Weights
 from pdg_jax.store.checkpoint import Checkpoints
-from pdg_jax.training.clock import CheckpointClock
 from pdg_jax.training.journal import Journal
+from pdg_jax.training.plan import RunPlan
 from pdg_jax.training.reclustering import Reclustering
-from pdg_jax.training.run_step import RunStep
 from pdg_jax.training.selection import Selection
 from pdg_jax.training.start import first_state
 from pdg_jax.training.step import Metrics
@@ -34,7 +30,7 @@ log = logging.getLogger(__name__)
 
 # The host runs this many steps ahead, which keeps the device fed and still lets a signal be answered soon.
 AHEAD = 2
-# Counted from where this process took up the run, so that the trace misses compilation.
+# Counted from where this process started or resumed, so that the trace misses compilation.
 PROFILED = range(3, 6)
 
 
@@ -43,21 +39,24 @@ def _all_finite(tree: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-class QueuedStep(NamedTuple):
-    """A step that the device may still be working on."""
+class CheckpointClock:
+    """Says when `minutes` have passed since the last checkpoint. With 0, that never happens."""
 
-    step: int
-    metrics: Metrics
-    # What to log beside the metrics, or None if the step is not logged.
-    notes: dict[str, Any] | None
-    # Whether a checkpoint is due.
-    vote: jax.Array | bool
+    def __init__(self, minutes: float, layout: Layout) -> None:
+        self.minutes, self.several = minutes, jax.process_count() > 1
+        if self.several:
+            self._any = jax.jit(lambda votes: votes.max(), out_shardings=layout.replicated)
+            devices = len(layout.mesh.local_devices)
+            self._votes = [layout.put_rows(np.full(devices, each, np.int32)) for each in (0, 1)]
+        self.restart()
 
+    def restart(self) -> None:
+        self._began = time.monotonic()
 
-def _require_finite(step: int, metrics: Metrics) -> None:
-    if not math.isfinite(metrics["loss"]):
-        terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
-        raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
+    def vote(self, anyway: bool) -> jax.Array | bool:
+        """Whether any process's time is up, or it wants to save `anyway`. The result is computed asynchronously."""
+        wanted = anyway or 0 < 60 * self.minutes <= time.monotonic() - self._began
+        return self._any(self._votes[wanted]) if self.several else wanted
 
 
 def _line(metrics: Metrics, notes: dict[str, Any]) -> dict[str, Any]:
@@ -66,39 +65,40 @@ def _line(metrics: Metrics, notes: dict[str, Any]) -> dict[str, Any]:
 
 
 class Loop:
-    def __init__(
-        self, run: Path, step: RunStep, predictor: Predictor, dataset: Dataset, checkpoints: Checkpoints
-    ) -> None:
-        self.run, self.step, self.dataset, self.checkpoints = run, step, dataset, checkpoints
-        self.predictor, self.config = predictor, step.settings.train
+    def __init__(self, plan: RunPlan, checkpoints: Checkpoints) -> None:
+        step, dataset = plan.step, plan.dataset
+        self.plan, self.step, self.dataset, self.config = plan, step, dataset, step.settings.train
+        self.run, self.checkpoints = checkpoints.run, checkpoints
         self.steps = self.config.steps if step.method.takes_steps else 0
-        self.selection, self.clustering = Selection(step, predictor, dataset), Reclustering(step, dataset)
-        self.queued: collections.deque[QueuedStep] = collections.deque()
+        self.selection, self.clustering = Selection(step, plan.predictor, dataset), Reclustering(step, dataset)
+        # The steps that the device may still be running: each one's number, its metrics, what to log beside them
+        # (None if it is not logged), and whether a checkpoint is due.
+        self.queued = collections.deque[tuple[int, Metrics, dict[str, Any] | None, jax.Array | bool]]()
         self.journal: Journal | None = None
         self.stop, self.save_due = stop_request(), False
         self.clock = CheckpointClock(self.config.checkpoint_minutes, step.layout)
-        # While the last step awaits its validation, the rest of its line in the journal. A checkpoint keeps it.
+        # The last step's log line, while its validation is still to be done. Checkpoints store it.
         self.unscored: dict[str, Any] | None = None
         self.done, self.saved, self.finished = 0, checkpoints.latest, False
-        # Of all the processes that have worked on this run, up to its last checkpoint.
+        # The training time up to the last checkpoint, summed over restarts.
         self.seconds, self.began = 0.0, time.perf_counter()
 
-    def start(self, weights: Weights, inherited: Params) -> None:
+    def start(self, inherited: Params) -> None:
         if self.saved is None:
-            self.state = first_state(self.step, weights, inherited, self.dataset)
-            return
-        self.checkpoints.resume(self._restore)
-        log.info("Resuming after step %d.", self.done)
+            self.state = first_state(self.step, self.plan.start.weights, inherited, self.dataset)
+        else:
+            self.checkpoints.resume(self._restore)
+            log.info("Resuming after step %d.", self.done)
 
     def _restore(self) -> None:
-        """From the latest checkpoint. It replaces all that an attempt on a damaged one may have left."""
+        """From the latest checkpoint. It overwrites whatever a failed attempt on a damaged one has set."""
         progress = self.checkpoints.progress(self.selection.first_candidate)
         self.saved = self.done = self.checkpoints.steps[-1]
         self.finished, self.seconds = progress["finished"], progress["seconds"]
         self.unscored = progress.get("provisional")
-        self.selection = Selection(self.step, self.predictor, self.dataset)
+        self.selection = Selection(self.step, self.plan.predictor, self.dataset)
         self.selection.restore(progress["selection"], self.checkpoints)
-        self.clustering.watched = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
+        self.clustering.tracked = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
         self.clustering.history = self.checkpoints.arrays("clusterings") if progress["clusterings"] else {}
         self.state = self.checkpoints.state(self.step.abstract_state)
 
@@ -114,11 +114,7 @@ class Loop:
             self.checkpoints.wait()
         except FloatingPointError as error:
             self.checkpoints.wait()
-            kept = (
-                "No checkpoint had been saved."
-                if self.saved is None
-                else f"The checkpoint of step {self.saved} is kept."
-            )
+            kept = f"The checkpoint of step {self.saved} is kept." if self.saved else "No checkpoint had been saved."
             cause = error.args[0] if error.args else f"The model is not finite after step {self.done}."
             raise UserError(f"{cause} {kept} Lower optim.lr or set optim.clip_norm=1, in a new --workdir.") from error
         if self.stop.stop_deferring():
@@ -147,7 +143,7 @@ class Loop:
                 break
             if self.stop.due():
                 self._save_and_stop()
-            # After ERM's steps come a clustering and a second compilation, and a stop has to wait for the latter.
+            # The ERM steps end with a save, because the second compilation that follows cannot be interrupted.
             if self.save_due or self.done % config.checkpoint_every == 0 or self.done == self.step.erm_steps:
                 self._save(final=False)
         if self.done < self.steps:
@@ -162,16 +158,16 @@ class Loop:
         config = self.config
         with self._saving_if_abandoned():
             self.state, notes = self.clustering.before_update(self.state, self.done)
-        compiled = self.step.compiled_after(self.done)
+        compiled = self.step.compiled_erm if self.done < self.step.erm_steps else self.step.compiled
         self.state, metrics = compiled(self.state, self.step.layout.put_rows(rows), self.step.train_step.key)
         self.done += 1
         self.stop.defer()
         # A model predicts with its prompts, so it is not scored before they have begun to train.
         evaluating = self.done == self.steps or (self.done % config.eval_every == 0 and self.done > self.step.erm_steps)
         logged = not evaluating and (bool(notes) or self.done == 1 or self.done % config.log_every == 0)
-        # Only process 0 knows of a failed save. The next one raises it in all.
+        # Only process 0 knows of a failed save. Asking for another raises the error in every process.
         vote = self.clock.vote(anyway=self.checkpoints.failed)
-        self.queued.append(QueuedStep(self.done, metrics, notes if logged else None, vote))
+        self.queued.append((self.done, metrics, notes if logged else None, vote))
         self._collect(ahead=0 if evaluating or self.done == 1 else AHEAD)
         if evaluating:
             self._score(_line(metrics, notes))
@@ -200,9 +196,8 @@ class Loop:
     def _batches(self) -> Generator[Any, None, None]:
         settings, size = self.step.settings, self.config.batch_size
         sampler = Sampler.create(self.dataset, size, self.step.method.pooled, settings.data.balance == "sampling")
-        batches = TrainingBatches(
-            self.dataset, settings.data, sampler, own_rows(size), settings.model.image_size, settings.seed
-        )
+        rows, image_size = own_rows(size), settings.model.image_size
+        batches = TrainingBatches(self.dataset, settings.data, sampler, rows, image_size, settings.seed)
         try:
             with training_stream(batches, self.done, self.steps, self.step.layout.workers) as stream:
                 yield from stream
@@ -218,7 +213,9 @@ class Loop:
         """Waits for all but the last `ahead` of the queued steps, and logs them."""
         while len(self.queued) > ahead:
             step, metrics, notes, vote = self.queued.popleft()
-            _require_finite(step, metrics)
+            if not math.isfinite(metrics["loss"]):
+                terms = ", ".join(f"{name} {float(value):.3g}" for name, value in metrics.items())
+                raise FloatingPointError(f"The loss is not finite at step {step} ({terms}).")
             self.save_due |= bool(vote)
             if self.journal and notes is not None:
                 self.journal.write(step, _line(metrics, notes))
@@ -244,7 +241,7 @@ class Loop:
         progress["clusterings"] = list(self.clustering.history)
         if self.unscored:
             progress["provisional"] = self.unscored
-        clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.watched)}
+        clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.tracked)}
         if self.journal:
             self.journal.flush()
         self.checkpoints.save(self.done, self.state, progress, selected=selected, segments=segments, **clusters)

@@ -1,4 +1,4 @@
-"""The data of a new run: read, prepared, split apart from all that its starting weights have seen, and checked."""
+"""Reading, splitting and checking a new run's data. In continued training, the earlier model's split is respected."""
 
 from collections.abc import Iterator
 
@@ -24,10 +24,10 @@ def new_dataset(settings: Settings, preparing: Preparing = prepare) -> tuple[Dat
     known = earlier.seen.recognise(collection.keys)
     dataset = collection.split(data, settings.seed, known.sides)
     findings = [*known.questions, *dataset_findings(dataset), *rule_findings(data, dataset.manifest)]
-    return dataset, [*findings, *_on_earlier(earlier, dataset)]
+    return dataset, [*findings, *_earlier_model_findings(earlier, dataset)]
 
 
-def _on_earlier(earlier: EarlierModel, dataset: Dataset) -> Iterator[Finding]:
+def _earlier_model_findings(earlier: EarlierModel, dataset: Dataset) -> Iterator[Finding]:
     for name in dataset.parts.targets:
         if plain_domain(name) in map(plain_domain, earlier.sources):
             note = (
@@ -37,6 +37,5 @@ def _on_earlier(earlier: EarlierModel, dataset: Dataset) -> Iterator[Finding]:
     if not earlier.seen.complete:
         yield Finding("earlier_images_unknown", 1, CANNOT_TELL, "", note=CANNOT_TELL)
     elif not earlier.seen.knows_groups and (dataset.manifest.rows["group"] != "").any():
-        yield Finding(
-            "earlier_patients_unknown", 1, NO_PATIENTS, "Continue from the run to have them.", note=NO_PATIENTS
-        )
+        advice = "Continue from the run, which has them."
+        yield Finding("earlier_patients_unknown", 1, NO_PATIENTS, advice, note=NO_PATIENTS)

@@ -1,24 +1,32 @@
-"""Resolving a config's automatic settings: the batch size, the number of steps and the learning rates."""
+"""Planning a run: resolve its automatic settings, then build its model and step. Nothing here runs the model."""
 
 import dataclasses
 import logging
 import math
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from pdg_jax.config import AUTO, Settings, TrainConfig
+from pdg_jax.config import AUTO, Section, Settings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.images.augment import flips_of
 from pdg_jax.data.positive import positive_indices
+from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
+from pdg_jax.discovery.clusters import CLUSTER_COUNTS, MAX_IMAGES_FOR_CHOOSING, check_enough_to_cluster, needs_choosing
+from pdg_jax.discovery.features import candidate_views, check_depth
 from pdg_jax.errors import listing, require
+from pdg_jax.inference.earlier_model import Start
+from pdg_jax.inference.predictor import Predictor
 from pdg_jax.labels import LabelSpace
+from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.store.run import Run
 from pdg_jax.training.budget import CPU_BATCH, averaging_start, budget, erm_steps, steps_per_epoch
+from pdg_jax.training.run_step import RunStep
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +35,45 @@ BACKBONE_RATES = {"all": 5e-6, "attention": 2e-5, "lora": 5e-5}
 RESNET_RATE = 2e-5
 SCRATCH_RATE, WARM_HEAD_RATE, COLD_HEAD_RATE = 1e-3, 1e-4, 5e-4
 
-Section = TypeVar("Section")
+
+class RunPlan(NamedTuple):
+    """All that a run needs before its first step. `train` runs it, and `audit` only builds it."""
+
+    experiment: Experiment
+    dataset: Dataset
+    start: Start
+    # This has the kernels, and `step` has the device layout.
+    predictor: Predictor
+    step: RunStep
+
+
+def plan_run(
+    experiment: Experiment, dataset: Dataset, start: Start, layout: Layout, resumed: Run | None = None
+) -> RunPlan:
+    """`experiment` has been through `resolve`. A clustering setting that is still automatic takes any valid value."""
+    architecture, domains = start.weights.architecture, dataset.sources
+    if discovery := experiment.method.discovery:
+        views = candidate_views(discovery, architecture.depth)
+        check_depth(views, architecture)
+        if needs_choosing(discovery):
+            (block, statistic), clusters = views[0], max(discovery.clusters, CLUSTER_COUNTS[0])
+            discovery = dataclasses.replace(discovery, clusters=clusters, blocks=(block,), statistic=statistic)
+            experiment = dataclasses.replace(experiment, method=experiment.method.with_discovery(discovery))
+        domains = tuple(f"cluster_{index}" for index in range(discovery.clusters))
+    if resumed:
+        predictor = Predictor.from_record(resumed.predictor)
+    else:
+        predictor = Predictor.create(experiment, architecture, dataset.manifest.classes, domains)
+    kernels = choose_kernels(experiment.settings.runtime, layout, architecture)
+    predictor = dataclasses.replace(predictor, kernels=kernels)
+    return RunPlan(experiment, dataset, start, predictor, build_step(experiment, predictor, dataset, layout))
+
+
+def build_step(experiment: Experiment, predictor: Predictor, dataset: Dataset, layout: Layout) -> RunStep:
+    settings, architecture = experiment.settings, predictor.architecture
+    task = task_of(settings, dataset, len(predictor.domains), architecture.feature_width)
+    spec = ModelSpec(architecture, experiment.method, task, settings.model.dropout, predictor.kernels)
+    return RunStep(spec, settings, layout, len(dataset.train_rows))
 
 
 def resolve(
@@ -36,7 +82,7 @@ def resolve(
     """The experiment with a value for each AUTO outside `runtime` and `method`. No architecture means a ViT."""
     resnet = isinstance(architecture, ResNetArchitecture)
     if resnet:
-        check_needs_no_tokens(experiment)
+        _check_suits_resnet(experiment)
     settings, method = experiment.settings, experiment.method
     train, pretrained, images = settings.train, bool(settings.model.pretrained), len(dataset.train_rows)
     require(
@@ -46,6 +92,12 @@ def resolve(
         "erm or pldg.",
     )
     require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
+    if discovery := method.discovery:
+        require(
+            not needs_choosing(discovery) or 4 * max(discovery.clusters, 2) <= min(images, MAX_IMAGES_FOR_CHOOSING),
+            "There are too few images to choose the clustering settings.",
+        )
+        check_enough_to_cluster(discovery.clusters, len(np.unique(dataset.prepared.digests[dataset.train_rows])))
     batch, steps = budget(train, method, pretrained, images, 1 if method.pooled else len(dataset.sources), layout)
     epoch = steps_per_epoch(images, batch)
     plain = erm_steps(method, epoch)
@@ -55,8 +107,10 @@ def resolve(
         "Train longer, or start method.cluster_epochs earlier.",
     )
     by_epoch = train.steps == AUTO and train.epochs != AUTO
-    train = _filled(train, eval_every=epoch if by_epoch else _steps_between_evaluations(train, steps))
-    train = _filled(train, average_from=steps // 4 + 1)
+    # The recipe was tuned with the final weight average, so only that is evaluated unless a curve is needed.
+    only_at_end = train.average == "moving" and not (train.patience or train.track_targets)
+    eval_every = epoch if by_epoch else math.ceil(steps / (1 if only_at_end else 5))
+    train = _filled(train, eval_every=eval_every, average_from=steps // 4 + 1)
     clustered = averaging_start(method, steps, epoch)
     train = dataclasses.replace(
         train,
@@ -83,20 +137,19 @@ def resolve(
         head_lr=head_rate if pretrained else SCRATCH_RATE,
         warmup_steps=steps // 10,
     )
-    positive = _positive(settings, dataset.manifest.classes)
-    rule = group_rule(settings.data, dataset.manifest)
     data = dataclasses.replace(
-        settings.data, positive=positive, group_rule=rule, grey_range=dataset.prepared.grey_range
+        settings.data,
+        positive=_positive(settings, dataset.manifest.classes),
+        group_rule=group_rule(settings.data, dataset.manifest),
+        grey_range=dataset.prepared.grey_range,
     )
     test_flips = flips_of(data) if settings.model.test_flips == "auto" else settings.model.test_flips
     model = dataclasses.replace(settings.model, tune=tune, test_flips=test_flips)
-    return dataclasses.replace(
-        experiment, settings=dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
-    )
+    settings = dataclasses.replace(settings, data=data, model=model, train=train, optim=optim)
+    return dataclasses.replace(experiment, settings=settings)
 
 
-def check_needs_no_tokens(experiment: Experiment) -> None:
-    """Refuses what cannot be done with a ResNet."""
+def _check_suits_resnet(experiment: Experiment) -> None:
     model = experiment.settings.model
     require(
         not experiment.method.has_domain_prompts,
@@ -108,12 +161,6 @@ def check_needs_no_tokens(experiment: Experiment) -> None:
         f"model.tune={model.tune} trains a ViT's attention, and {model.pretrained} is a ResNet, which has none. "
         "Set model.tune=all.",
     )
-
-
-def _steps_between_evaluations(train: TrainConfig, steps: int) -> int:
-    """The recipe was tuned with the final weight average, so only that is evaluated unless a curve is needed."""
-    needs_curve = train.patience or train.track_targets
-    return steps if train.average == "moving" and not needs_curve else math.ceil(steps / 5)
 
 
 def _filled(section: Section, **values: float) -> Section:

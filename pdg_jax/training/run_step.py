@@ -28,7 +28,7 @@ from pdg_jax.models.resnet import StoredStatistic
 from pdg_jax.training.budget import erm_steps
 from pdg_jax.training.miro import Variances, with_miro
 from pdg_jax.training.optim import create_optimizer, rates_of
-from pdg_jax.training.step import Metrics, TrainState, make_train_step
+from pdg_jax.training.step import Metrics, TrainState, TrainStep
 
 
 class RunState(TrainState):
@@ -55,15 +55,8 @@ class RunStep:
         frozen = frozenset(parameters(model)) - {changed_by(name) for name in rates}
         frozen |= frozenset(arrays_of(model, StoredStatistic))
         self.task = model.task = dataclasses.replace(model.task, frozen=frozen)
-        self.train_step = make_train_step(
-            model,
-            create_optimizer(settings.optim, rates, self.task.steps),
-            trainable=rates.__contains__,
-            seed=settings.seed,
-            fsdp=layout.mesh.shape["fsdp"],
-            slice_size=settings.runtime.slice_size,
-            devices=list(layout.mesh.devices.flat),
-        )
+        optimizer = create_optimizer(settings.optim, rates, self.task.steps)
+        self.train_step = TrainStep(model, optimizer, list(rates), layout, settings.runtime.slice_size, settings.seed)
         self.erm_steps = erm_steps(self.method, self.task.steps_per_epoch)
         self._finished_names = list(dataclasses.replace(spec, method=self.method.finished()).shapes)
         self.compiled_finished: Callable[[RunState], Params] = layout.jit(self.finished)
@@ -163,17 +156,13 @@ class RunStep:
         optimizer = jax.tree.map(lambda moment: jnp.where(state.step == self.erm_steps, 0, moment), state.optimizer)
         return state.replace(params=state.params | unused, optimizer=optimizer), metrics
 
-    def compiled_after(self, done: int) -> CompiledStep:
-        """The step that follows `done` updates."""
-        return self._compiled_erm if done < self.erm_steps else self.compiled
-
     @functools.cached_property
     def compiled(self) -> CompiledStep:
         """The method's step on the loader's rows and the run's key. The state is donated; do not reuse it."""
         return self._compile(self.update)
 
     @functools.cached_property
-    def _compiled_erm(self) -> CompiledStep:
+    def compiled_erm(self) -> CompiledStep:
         return self._compile(self.erm_update)
 
     def _compile(self, update: Callable[[RunState, Batch, Array], tuple[RunState, Metrics]]) -> CompiledStep:

@@ -1,25 +1,84 @@
-"""Which weights a run keeps. Only source validation decides."""
+"""Model selection: which weights a run keeps. Only source validation decides."""
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special
+import pandas as pd
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
 from pdg_jax.data.splits import joined
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.inference.predictor import Predictor
+from pdg_jax.labels import LabelSpace
 from pdg_jax.models.arrays import Params
-from pdg_jax.scoring.metrics import Scores, selection_score
+from pdg_jax.scoring.metrics import selection_score
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.checkpoint import Arrays, Checkpoints
 from pdg_jax.training.budget import averaging_start
 from pdg_jax.training.run_step import RunState, RunStep
-from pdg_jax.training.swad import Valley
 
 log = logging.getLogger(__name__)
+
+# SWAD's valley starts at a loss that is the lowest of the next 3, and ends at 6 in a row that exceed the threshold.
+START_PATIENCE, END_PATIENCE = 3, 6
+
+
+@dataclass
+class Valley:
+    """SWAD: the mean weights over the validation loss's valley. A segment is the steps between two evaluations."""
+
+    tolerance: float
+    threshold: float | None = None
+    ended: bool = False
+    # The step and loss of each undecided segment, and of each summed one.
+    waiting: list[tuple[int, float]] = field(default_factory=list)
+    summed: list[tuple[int, float]] = field(default_factory=list)
+    # Each undecided segment's mean weights, by its step. The key 0 holds the sum.
+    weights: dict[int, Arrays] = field(default_factory=dict)
+
+    def add(self, step: int, weights: Arrays, loss: float) -> None:
+        self.waiting.append((step, loss))
+        self.weights[step] = weights
+        losses = [loss for _, loss in self.waiting]
+        if self.threshold is None and len(losses) == START_PATIENCE:
+            if losses[0] <= min(losses):
+                self.threshold = (1 + self.tolerance) * float(np.mean(losses))
+            else:
+                del self.weights[self.waiting.pop(0)[0]]
+        if len(self.waiting) == END_PATIENCE:
+            self._decide_oldest()
+
+    def _decide_oldest(self) -> None:
+        assert self.threshold is not None
+        self.ended = all(loss > self.threshold for _, loss in self.waiting)
+        if not self.ended:
+            self.summed.append(self.waiting.pop(0))
+            weights, total = self.weights.pop(self.summed[-1][0]), self.weights.get(0)
+            self.weights[0] = weights if total is None else {name: total[name] + weights[name] for name in total}
+
+    def close(self) -> tuple[int, Arrays]:
+        """The last step averaged, and the mean weights. Undecided segments are judged on the losses that remain."""
+        if self.threshold is None:
+            return self.waiting[-1][0], self.weights[self.waiting[-1][0]]
+        while self.waiting and not self.ended:
+            self._decide_oldest()
+        return self.summed[-1][0], {name: total / len(self.summed) for name, total in self.weights[0].items()}
+
+    def stored(self) -> tuple[dict[str, Any], Arrays]:
+        arrays = {f"{step}:{name}": value for step, each in self.weights.items() for name, value in each.items()}
+        return {name: value for name, value in vars(self).items() if name != "weights"}, arrays
+
+    @classmethod
+    def restored(cls, scalars: dict[str, Any], arrays: Arrays) -> "Valley":
+        valley = cls(**scalars)
+        for key, value in arrays.items():
+            step, _, name = key.partition(":")
+            valley.weights.setdefault(int(step), {})[name] = value
+        return valley
 
 
 class Selection:
@@ -46,24 +105,26 @@ class Selection:
     def evaluate(self, state: RunState, done: int) -> dict[str, Any]:
         """Scores the model after `done` updates, keeps it if it is the best, and returns what to log.
 
-        Nothing changes before the last pass is over, since a stop may abandon any of them.
+        It changes nothing until all its passes over images are done, because a stop may interrupt any of them.
         """
-        model, parts, notes = self._model(state, done), self.dataset.parts, {}
+        model, parts, metric, notes = self._model(state, done), self.dataset.parts, self.config.metric, {}
         if parts.validation:
             score, loss = self._validate(model)
-            notes = {f"validation/{self.config.metric}": score, "validation/loss": loss}
+            notes = {f"validation/{metric}": score, "validation/loss": loss}
         if self.config.track_targets:
             for role, sets in (("target", parts.targets), ("oracle", parts.oracle)):
-                for name, (labels, logits) in self._logits(model, sets).items():
-                    notes[f"{role}/{name}/{self.config.metric}"] = self._score(labels, logits)
+                tables = self._predict(model, sets).by("domain") if sets else {}
+                notes |= {f"{role}/{name}/{metric}": table.block()[metric] for name, table in tables.items()}
         if parts.validation and self.valley:
-            self._add_segment(state, done, loss)
+            task, every = self.step.task, self.config.eval_every
+            if (done - 1) // every * every >= averaging_start(self.step.method, task.steps, task.steps_per_epoch):
+                self.valley.add(done, self.step.layout.fetch(state.average), loss)
         elif parts.validation and done >= self.first_candidate:
             self._consider(model, done, score)
         return notes
 
     def _consider(self, model: Params, done: int, score: float | None) -> None:
-        """Of equal scores the earliest is kept; but of a moving average's the latest, which averages more."""
+        """A tie keeps the earlier step, or with a moving average the later one, which averages more steps."""
         gain = score is None or score > self.best_score
         longer_average = self.config.average == "moving" and score == self.best_score
         self.stale = 0 if gain else self.stale + 1
@@ -72,34 +133,23 @@ class Selection:
         if (gain or longer_average) and self.config.select == "validation":
             self.best, self.best_step = self.step.layout.fetch(model), done
 
-    def _add_segment(self, state: RunState, done: int, loss: float) -> None:
-        assert self.valley
-        task, every = self.step.task, self.config.eval_every
-        if (done - 1) // every * every >= averaging_start(self.step.method, task.steps, task.steps_per_epoch):
-            self.valley.add(done, self.step.layout.fetch(state.average), loss)
-
-    def _logits(self, model: Params, sets: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        if not sets:
-            return {}
-        outputs = self.forward.over(model, PlainImages(self.dataset.prepared.records, joined(sets)))
-        logits = outputs.logits.astype(np.float64)
-        parts = np.split(logits, np.cumsum([len(rows) for rows in sets.values()])[:-1])
-        return {name: (self.dataset.labels[rows], part) for (name, rows), part in zip(sets.items(), parts, strict=True)}
-
-    def _score(self, labels: np.ndarray, logits: np.ndarray) -> float | None:
-        return Scores(labels, special.softmax(logits, axis=1)).block()[self.config.metric]
+    def _predict(self, model: Params, sets: Mapping[str, np.ndarray]) -> PredictionTable:
+        rows = joined(sets)
+        logits = self.forward.over(model, PlainImages(self.dataset.prepared.records, rows)).logits.astype(np.float64)
+        if not np.isfinite(logits).all():
+            raise FloatingPointError
+        domains = pd.DataFrame({"domain": [name for name, own in sets.items() for _ in own]})
+        # As grades, so that every metric is defined. Whether kappa may select was decided when the run began.
+        space = LabelSpace(self.dataset.manifest.classes, "grades")
+        return PredictionTable.of_logits(logits, space, rows=domains, labels=self.dataset.labels[rows])
 
     def _validate(self, model: Params) -> tuple[float | None, float]:
         """The score that selects, and the unweighted mean of the domains' losses."""
-        parts = list(self._logits(model, self.dataset.parts.validation).values())
-        if not all(np.isfinite(logits).all() for _, logits in parts):
-            raise FloatingPointError
-        losses = [
-            -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].mean() for labels, logits in parts
-        ]
-        pooled = self._score(*map(np.concatenate, zip(*parts, strict=True)))
-        score = selection_score((self._score(*part) for part in parts), pooled, self.config.pool_validation)
-        return score, float(np.mean(losses))
+        table, metric = self._predict(model, self.dataset.parts.validation), self.config.metric
+        domains = table.by("domain").values()
+        scores = [each.block()[metric] for each in domains]
+        loss = float(np.mean([each.log_loss() for each in domains]))
+        return selection_score(scores, table.block()[metric], self.config.pool_validation), loss
 
     def selected(self, state: RunState, done: int, final: bool) -> tuple[int, Arrays]:
         if self.best:
@@ -119,7 +169,7 @@ class Selection:
         return last, latest | mean
 
     def stored(self) -> tuple[dict[str, Any], Arrays]:
-        """For a checkpoint, which holds `selected` besides."""
+        """The state to checkpoint, apart from the weights that `selected` returns."""
         valley, segments = self.valley.stored() if self.valley else (None, {})
         score = None if self.best_score == -np.inf else self.best_score
         return {"best_step": self.best_step, "best_score": score, "stale": self.stale, "valley": valley}, segments

@@ -22,12 +22,9 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import listing, require
 from pdg_jax.files.progress import with_progress
-from pdg_jax.inference.earlier_model import EarlierModel, load_start
-from pdg_jax.labels import LabelSpace
-from pdg_jax.methods.base import Method
-from pdg_jax.methods.model import ModelSpec
+from pdg_jax.inference.earlier_model import load_start
 from pdg_jax.models.arrays import Params
-from pdg_jax.models.classifier import Task
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.scoring.bootstrap import Resampled, interval_of_mean, resamples_for
 from pdg_jax.scoring.folds import FOLDS, draw_folds
 from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
@@ -36,7 +33,7 @@ from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import PredictionTable
 
 # Resampling fewer groups than this says little about other groups.
-FEWEST_GROUPS = 5
+MIN_GROUPS = 5
 NOT_FOR_RANKING = ("no_positive_class", "ids_recur")
 
 
@@ -46,10 +43,9 @@ class SiteProbe:
 
     settings: Settings
     collection: Collection
-    space: LabelSpace
     # The rows of each site that is scored.
     sites: dict[str, np.ndarray]
-    # Each fit's rows, and the rows that it then predicts.
+    # For each fold, the rows that fit the probe and the rows that it predicts.
     folds: list[tuple[np.ndarray, np.ndarray]]
     notes: list[str]
 
@@ -61,7 +57,7 @@ class SiteProbe:
         settle(findings)
         notes += notes_of(findings)
         rows, labels, metric = collection.manifest.rows, collection.labels, settings.train.metric
-        space = LabelSpace(collection.manifest.classes, "grades" if collection.manifest.ordered else "classes")
+        space = collection.manifest.space
         require(
             metric != "kappa" or space.has_kappa,
             "train.metric=kappa needs the classes' order. List them from the lowest grade in data.classes.",
@@ -84,7 +80,12 @@ class SiteProbe:
                 "it, and do not show how a backbone transfers to another site. data.domain_column names sites."
             )
         else:
-            sites = _with_defined_metric(sites, labels, metric, notes)
+            needs_two = metric in ("auc", "kappa")
+            if one_class := [name for name, own in sites.items() if needs_two and len(set(labels[own])) < 2]:
+                sites = {name: own for name, own in sites.items() if name not in one_class}
+                require(sites, f"Each source site has one class, so train.metric={metric} is undefined at all of them.")
+                names = listing(one_class)
+                notes.append(f"These sites have one class, and so no {metric}. They only fit the probe: {names}.")
             parts = list(sites.values())
         folds = [(usable[~np.isin(groups[usable], groups[part])], part) for part in parts]
         require(
@@ -96,49 +97,41 @@ class SiteProbe:
         if unseen:
             names = listing(space.names[label] for label in unseen)
             notes.append(f"No probe can predict a class that only the left-out images have: {names}.")
-        if few := [name for name, own in sites.items() if len(set(groups[own])) < FEWEST_GROUPS]:
-            notes.append(f"These sites have under {FEWEST_GROUPS} groups, so the intervals are rough: {listing(few)}.")
-        return cls(settings, collection, space, sites, folds, notes)
+        if few := [name for name, own in sites.items() if len(set(groups[own])) < MIN_GROUPS]:
+            notes.append(f"These sites have under {MIN_GROUPS} groups, so the intervals are rough: {listing(few)}.")
+        return cls(settings, collection, sites, folds, notes)
 
     def embed(self, backbone: str, layout: Layout) -> np.ndarray:
         """The features of the readable images, from one pass. The other rows are 0."""
         weights, _, earlier = load_start(dataclasses.replace(self.settings.model, pretrained=backbone))
-        if earlier:
-            self.notes.append(self._note_on(backbone, earlier))
+        # All candidates must be scored on the same images, so those that one has trained on cannot be left out.
+        if earlier and (seen := (earlier.seen.recognise(self.collection.keys).sides == Side.TRAINING).sum()):
+            note = f"{backbone} trained on {seen:,} of these images or their patients, so its score is optimistic."
+            self.notes.append(note)
+        elif earlier:
+            self.notes.append(f"{backbone} is a trained model. Its score is optimistic at any site that it trained on.")
         architecture, rows = weights.architecture, np.flatnonzero(self.collection.readable)
-        task = Task(len(self.space), 1, architecture.feature_width)
-        kernels = choose_kernels(self.settings.runtime, layout, architecture)
-        spec = ModelSpec(architecture, Method(), task, kernels=kernels)
+        bind = backbone_binder(architecture, choose_kernels(self.settings.runtime, layout, architecture))
 
         def features_of(params: Params, images: jax.Array) -> jax.Array:
-            return spec.build(jax.random.key(0), params).backbone(architecture.from_bytes(images))
+            return bind(params)(architecture.from_bytes(images))
 
         features = np.zeros((len(self.collection.labels), architecture.feature_width), np.float32)
-        features[rows] = BatchedForward(features_of, architecture, layout).over(
-            layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows), "Embedding"
-        )
+        params, images = layout.put_state(weights.params), PlainImages(self.collection.prepared.records, rows)
+        features[rows] = BatchedForward(features_of, architecture, layout).over(params, images, "Embedding")
         require(np.isfinite(features).all(), "Its features are not finite.")
         return features
 
-    def _note_on(self, backbone: str, earlier: EarlierModel) -> str:
-        """All candidates must be scored on the same images, so those that one has seen cannot be left out."""
-        seen = earlier.seen.recognise(self.collection.keys).sides == Side.TRAINING
-        if seen.any():
-            return (
-                f"{backbone} trained on {seen.sum():,} of these images or their patients, so its score is optimistic."
-            )
-        return f"{backbone} is a trained model. Its score is optimistic at any site that it trained on."
-
     def scores(self, features: np.ndarray) -> dict[str, PredictionTable]:
         """Each site's predictions, from probes that saw neither the site nor its groups."""
-        labels, groups = self.collection.labels, self.collection.ties
+        labels, groups, space = self.collection.labels, self.collection.ties, self.collection.manifest.space
         c, balanced = self.settings.train.probe_c, self.settings.data.balance != "none"
-        logits = np.zeros((len(labels), len(self.space)))
+        logits = np.zeros((len(labels), len(space)))
         examples = Examples(features, labels, self.collection.manifest.rows["domain"].to_numpy(), groups)
         for fitted, part in with_progress(self.folds, "Fitting probes", unit="probe"):
-            head = fit_probe(examples.take(fitted), len(self.space), c, balanced)
+            head = fit_probe(examples.take(fitted), len(space), c, balanced)
             logits[part] = features[part].astype(np.float64) @ head["head.kernel"] + head["head.bias"]
-        table = PredictionTable.of_logits(logits, self.space, labels=labels, groups=groups)
+        table = PredictionTable.of_logits(logits, space, labels=labels, groups=groups)
         return {name: table.take(own) for name, own in self.sites.items()}
 
     def resampled(self, tables: dict[str, PredictionTable]) -> list[Resampled]:
@@ -147,7 +140,7 @@ class SiteProbe:
         return [resample_together([table], metric, count, seed)[0] for seed, table in enumerate(tables.values())]
 
 
-def undecided_pairs(resampled: Sequence[list[Resampled]]) -> set[tuple[int, int]]:
+def tied_pairs(resampled: Sequence[list[Resampled]]) -> set[tuple[int, int]]:
     """The positions, in both orders, of the candidates whose paired difference has 0 in its 95% interval."""
     pairs = set()
     for first, second in itertools.combinations(range(len(resampled)), 2):
@@ -179,21 +172,7 @@ def _findings(collection: Collection, seed: int) -> list[Finding]:
     manifest, data = collection.manifest, collection.config
     found = dataset_findings(collection.split(data, seed))
     found = [each for each in found if "validat" not in each.kind and each.kind not in NOT_FOR_RANKING]
-    # Every site is scored in its turn.
+    # Every site is held out in turn, so ids that recur at any two sites matter.
     open_scope = data.group_scope == "auto" and not data.benchmark
     alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"]) if open_scope else []
     return [*found, scope_question(alike, "another domain")] if alike else found
-
-
-def _with_defined_metric(
-    sites: dict[str, np.ndarray], labels: np.ndarray, metric: str, notes: list[str]
-) -> dict[str, np.ndarray]:
-    """The sites that can be scored. The others are named in `notes`."""
-    one_class = [name for name, rows in sites.items() if metric in ("auc", "kappa") and len(set(labels[rows])) < 2]
-    require(
-        len(one_class) < len(sites),
-        f"Each source site has one class, so train.metric={metric} is undefined at all of them.",
-    )
-    if one_class:
-        notes.append(f"These sites have one class, and so no {metric}. They only fit the probe: {listing(one_class)}.")
-    return {name: rows for name, rows in sites.items() if name not in one_class}

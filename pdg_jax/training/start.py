@@ -1,45 +1,105 @@
-"""The start of a run: its automatic clustering settings, and its first state with an optional warm-started head."""
+"""What a new run fits on the initial backbone's features: whether to flip, how to cluster, and a warm-started head."""
 
 import dataclasses
+import logging
 
 import jax
 import numpy as np
+from jax import Array
 
 from pdg_jax.config import AUTO
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
+from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.devices.passes import BatchedForward
-from pdg_jax.discovery.choosing import candidate_views, choose, needs_choosing
-from pdg_jax.discovery.features import Embedder
-from pdg_jax.methods.model import keys_of, rngs_for
-from pdg_jax.models.architecture import Architecture
+from pdg_jax.discovery.clusters import MAX_IMAGES_FOR_CHOOSING, choose, needs_choosing
+from pdg_jax.discovery.features import Embedder, candidate_views
+from pdg_jax.errors import listing
+from pdg_jax.methods.model import build_backbone, keys_of
 from pdg_jax.models.arrays import Params, parameters
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.vit import ViT
 from pdg_jax.pretrained.weights import Weights
 from pdg_jax.runs.experiment import Experiment
-from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe
+from pdg_jax.scoring.heads import FOR_EACH_CLASS, MOST_FOR_HEAD, Examples, fit_probe, out_of_fold_predictions
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.training.run_step import RunState, RunStep
 
-MAX_IMAGES_FOR_CHOOSING = 2000
+log = logging.getLogger(__name__)
+
+# The flip probe sees about this many images, shared equally among the classes, but at least 20 of each.
+PROBED_IMAGES, PROBED_PER_CLASS = 280, 20
+MIN_PER_CLASS, MIN_RECALL = 10, 0.4
+# If a flip turns a class into another, the probe confuses the two, in plain images or in mirrored ones. So it must give
+# a class's images their own class this many times as often as any one other.
+MIN_LEAD = 2
+# The share of a class's recognised images that the probe may miss once they are mirrored.
+MAX_LOST = 0.2
 # Random features are small and about to change. A head scaled up to fit them would make the first steps unstable.
 SCRATCH_C = 0.01
 
 
-def with_chosen_discovery(
-    experiment: Experiment, weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout
-) -> Experiment:
-    plan, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
-    if not (plan and needs_choosing(plan)):
+def with_chosen_flips(experiment: Experiment, weights: Weights, dataset: Dataset, layout: Layout) -> Experiment:
+    """Turns on horizontal flips if `data.flips` is auto and a linear probe shows that they keep the label."""
+    data = experiment.settings.data
+    if data.flips != "auto" or data.augmentation != "trivial" or data.benchmark or not weights.params:
         return experiment
-    assert isinstance(architecture, Architecture)
-    params = weights.params or jax.device_get(parameters(ViT(architecture, rngs_for(keys_of(seed)[0], "backbone"))))
+    kernels = choose_kernels(experiment.settings.runtime, layout, weights.architecture)
+    if unproven := _unproven_classes(weights, dataset, kernels, layout):
+        log.info(
+            "Images are not flipped, because a probe could not show that a mirrored image keeps its class: %s. "
+            "If it does, set data.flips=horizontal.",
+            listing(unproven, 3),
+        )
+    else:
+        log.info("Images are flipped horizontally, because a probe recognises every class in mirrored images too.")
+    return experiment.with_keys({"data.flips": "none" if unproven else "horizontal"})
+
+
+def _unproven_classes(weights: Weights, dataset: Dataset, kernels: Kernels, layout: Layout) -> list[str]:
+    """The classes that a probe on the backbone's features misses, in plain images or in mirrored ones."""
+    names, architecture = dataset.manifest.classes, weights.architecture
+    by_class = {label: dataset.train_rows[dataset.train_labels == label] for label in np.unique(dataset.train_labels)}
+    if rare := [names[label] for label, rows in by_class.items() if len(rows) < MIN_PER_CLASS]:
+        return rare
+    per_class = max(PROBED_IMAGES // len(by_class), PROBED_PER_CLASS)
+    rows = np.sort(np.concatenate([sample(each, per_class) for each in by_class.values()]))
+    bind = backbone_binder(architecture, kernels)
+
+    def embed(params: Params, images: Array) -> list[Array]:
+        backbone, pixels = bind(params), architecture.from_bytes(images)
+        return [backbone(pixels), backbone(pixels[:, :, ::-1])]
+
+    params, images = layout.put_state(weights.params), PlainImages(dataset.prepared.records, rows)
+    features, mirrored_features = BatchedForward(embed, architecture, layout).over(params, images, "Testing flips")
+    labels = dataset.labels[rows]
+    examples = Examples(features, labels, np.zeros(len(rows)), dataset.ties[rows])
+    plain, mirrored = out_of_fold_predictions(examples, len(names), mirrored_features)
+    return [names[each] for each in by_class if not _keeps_class(each, plain[labels == each], mirrored[labels == each])]
+
+
+def _keeps_class(label: int, plain: np.ndarray, mirrored: np.ndarray) -> bool:
+    """From the probe's predictions for the images of one class, and for their mirror images."""
+
+    def recognised(predictions: np.ndarray) -> bool:
+        mistakes = np.unique(predictions[predictions != label], return_counts=True)[1]
+        return (predictions == label).sum() >= max(MIN_RECALL * len(predictions), MIN_LEAD * mistakes.max(initial=0))
+
+    few_lost = (mirrored == label).sum() >= (1 - MAX_LOST) * (plain == label).sum()
+    return recognised(plain) and recognised(mirrored) and few_lost
+
+
+def with_chosen_discovery(experiment: Experiment, weights: Weights, dataset: Dataset, layout: Layout) -> Experiment:
+    discovery, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
+    if not (discovery and needs_choosing(discovery)):
+        return experiment
+    kernels = choose_kernels(experiment.settings.runtime, layout, architecture)
+    params = weights.params or jax.device_get(parameters(build_backbone(architecture, kernels, None, keys_of(seed)[0])))
     rows = sample(dataset.train_rows, MAX_IMAGES_FOR_CHOOSING)
-    embedder = Embedder(architecture, kernels, layout, candidate_views(plan, architecture.depth))
+    embedder = Embedder(architecture, kernels, layout, candidate_views(discovery, architecture.depth))
     features = embedder(layout.put_state(_in_model(params)), PlainImages(dataset.prepared.records, rows))
-    chosen = choose(plan, features, dataset.labels[rows], seed, layout)
+    chosen = choose(discovery, features, dataset.labels[rows], seed, layout)
     return dataclasses.replace(experiment, method=experiment.method.with_discovery(chosen))
 
 
@@ -54,19 +114,17 @@ def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dat
     if not settings.train.warm_start:
         return state
 
-    def embed(params: dict[str, jax.Array], images: jax.Array) -> jax.Array:
+    def embed(params: dict[str, Array], images: Array) -> Array:
         model, pixels = step.train_step.bind(params), architecture.from_bytes(images)
         # Untrained prompts would only add noise, but trained ones are part of the features that the head reads.
         trained_prompts = any(name.startswith("prompts.") for name in inherited)
         return step.method.predict(model, pixels).features if trained_prompts else model.backbone(pixels)
 
     rows = sample(dataset.train_rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * step.task.classes))
-    features = BatchedForward(embed, architecture, step.layout).over(
-        state.params | state.variables, PlainImages(dataset.prepared.records, rows), "Embedding"
-    )
-    examples = Examples(
-        features, dataset.labels[rows], dataset.manifest.rows["domain"].to_numpy()[rows], dataset.ties[rows]
-    )
+    forward, images = BatchedForward(embed, architecture, step.layout), PlainImages(dataset.prepared.records, rows)
+    features = forward.over(state.params | state.variables, images, "Embedding")
+    domains = dataset.manifest.rows["domain"].to_numpy()
+    examples = Examples(features, dataset.labels[rows], domains[rows], dataset.ties[rows])
     earlier = inherited if "head.kernel" in inherited else None
     c = settings.train.probe_c
     if c == AUTO and not weights.params and step.method.takes_steps:

@@ -76,10 +76,6 @@ def make_train_step(
         (1, ['loss'])
     """
     require(isinstance(model, Model), "make_train_step takes the model that create_model returns.")
-    require(
-        type(model.method).loss is not Method.loss,
-        "This model's method has no loss. To train a loaded model further, give its backbone to create_model.",
-    )
     runtime = parse_section(RuntimeConfig, {"fsdp": fsdp, "slice_size": slice_size, "deterministic": deterministic})
     trainable = trainable or (lambda name: model.method.group(name) != "frozen")
     names = list(filter(trainable, parameters(model)))
@@ -106,6 +102,10 @@ class TrainStep:
         slice_size: int,
         seed: int,
     ) -> None:
+        require(
+            type(model.method).loss is not Method.loss,
+            "This model's method has no loss. To train a loaded model further, give its backbone to create_model.",
+        )
         require(
             model.method.sliceable or slice_size <= 0,
             "This method's loss couples the images of a batch, so runtime.slice_size would change it. "

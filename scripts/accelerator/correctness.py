@@ -20,8 +20,8 @@ from pdg_jax.devices.hardware import accelerator_kernels, choose_kernels, choose
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.models.architecture import AnyArchitecture
 from pdg_jax.models.arrays import Params
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.store.bundle import STABLEHLO
 from pdg_jax.store.checkpoint import Checkpoints
 
@@ -59,7 +59,7 @@ def arithmetic(size: Size) -> list[Row]:
 
     def outputs(kernels: Kernels) -> list[np.ndarray]:
         def projected(params: Params, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-            features = vit_binder(architecture, kernels)(params)(images)
+            features = backbone_binder(architecture, kernels)(params)(images)
             return (features * directions).sum(), features
 
         differentiate = layout.jit(jax.grad(projected, has_aux=True))

@@ -8,8 +8,7 @@ from sklearn.decomposition import PCA
 from pdg_jax import UserError
 from pdg_jax.config import AUTO
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.discovery.choosing import choose
-from pdg_jax.discovery.clusters import cluster, nmi, without_class_means
+from pdg_jax.discovery.clusters import choose, cluster, nmi, without_class_means
 from pdg_jax.discovery.features import Embedder
 from pdg_jax.discovery.kmeans import kmeans, pca, relabel
 from pdg_jax.methods.base import Discovery

@@ -4,12 +4,12 @@ Compiling a ViT's step takes seconds. So only the methods whose state the loop i
 Each of the others trains a small backbone, and has its step on the ViT traced.
 """
 
-import contextlib
 import json
 import shutil
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import optax
 import pytest
@@ -24,9 +24,9 @@ from pdg_jax.methods import METHODS
 from pdg_jax.models.backbone import with_prompt
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import PredictorRecord
 from pdg_jax.store.run_folder import read_metrics
-from pdg_jax.training.plan import resolve
-from pdg_jax.training.run import build_step
+from pdg_jax.training.plan import build_step, resolve
 from tests.support import TINY, losses_of, losses_until, tiny_config, train_until, weights_of
 
 pytestmark = pytest.mark.usefixtures("quick_runs")
@@ -98,7 +98,7 @@ def test_the_step_learns_resumes_exactly_and_ignores_the_device_count(method, tm
     one, eight = (pdg_jax.make_train_step(model, optax.adam(rate), devices=jax.devices()[:count]) for count in (1, 8))
 
     state, _ = take_steps(one, one.init(), range(6))
-    with contextlib.closing(Checkpoints(tmp_path, writing=True)) as checkpoints:
+    with Checkpoints(tmp_path, writing=True) as checkpoints:
         checkpoints.save(6, state, {})
     whole, logged = take_steps(one, state, range(6, 60))
     images, labels, _ = map(np.concatenate, zip(*map(noisy_patterns, range(60, 65)), strict=True))
@@ -122,7 +122,7 @@ def test_a_runs_step_keeps_its_states_form_and_its_stored_model_predicts(method)
     experiment = Experiment.parse(json.loads(json.dumps(resolve(requested, dataset, layout).plain())))
     assert experiment.method == requested.method
     predictor = Predictor.create(experiment, TINY, dataset.manifest.classes, dataset.sources)
-    step, stored = build_step(experiment, predictor, dataset, layout), json.dumps(predictor.to_json())
+    step, stored = build_step(experiment, predictor, dataset, layout), msgspec.json.encode(predictor.record())
     sampler = Sampler.create(dataset, 24, experiment.method.pooled, False)
     rows = TrainingBatches(dataset, data, sampler, range(24), 12, seed=0)(0)
 
@@ -131,7 +131,8 @@ def test_a_runs_step_keeps_its_states_form_and_its_stored_model_predicts(method)
 
     def step_and_predict(state):
         state, metrics = step.compiled(state, rows, jax.random.key(0))
-        return state, metrics, Predictor.from_json(json.loads(stored))(step.finished(state), rows["images"])
+        reloaded = Predictor.from_record(msgspec.json.decode(stored, type=PredictorRecord))
+        return state, metrics, reloaded(step.finished(state), rows["images"])
 
     state, metrics, prediction = jax.eval_shape(step_and_predict, step.abstract_state)
     assert form(state) == form(step.abstract_state)

@@ -7,8 +7,8 @@ import pytest
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.models.convolution import convolve
 from pdg_jax.models.kernels import Kernels
+from pdg_jax.models.resnet import convolve
 from tests.support import TINY
 
 

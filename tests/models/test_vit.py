@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import Kernels
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 from tests.timm_values import FAMILIES, FEATURES, IMAGE, write_timm_folder
 
@@ -16,5 +16,5 @@ from tests.timm_values import FAMILIES, FEATURES, IMAGE, write_timm_folder
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_features_are_timms(family, kernels, tmp_path):
     weights = Weights.load(str(write_timm_folder(family, tmp_path)))
-    features = jax.jit(lambda params: vit_binder(weights.architecture, kernels)(params)(IMAGE))(weights.params)
+    features = jax.jit(lambda params: backbone_binder(weights.architecture, kernels)(params)(IMAGE))(weights.params)
     np.testing.assert_allclose(features[0], FEATURES[family], atol=2e-5)

@@ -10,11 +10,10 @@ import pytest
 import pdg_jax
 from pdg_jax import UserError
 from pdg_jax.commands.sweep import _targets
-from pdg_jax.commands.train import _default_folder
+from pdg_jax.commands.train import default_workdir
 from pdg_jax.config import DataConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.files.storage import write_json
-from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import own_collection
 from pdg_jax.store.run import Run
 from tests.support import ROOT, picture, record_of
@@ -85,6 +84,9 @@ def test_a_refusal_changes_nothing(requested):
 
 def test_the_same_command_finds_the_folder_that_the_first_release_named(requested):
     folder = Path(shutil.copytree("broken", "runs/pldg-ca4f83a5"))
-    assert _default_folder(Experiment.parse(requested)) == folder
-    assert _default_folder(Experiment.parse(requested | {"method": requested["method"] | {"gate": True}})) == folder
-    assert _default_folder(Experiment.parse(requested | {"data": requested["data"] | {"classes": "x,y"}})) != folder
+    # A run records an absolute path, but the stored one has to work in any checkout.
+    requested["data"]["path"] = str(Path("labels.csv").absolute())
+    write_json(folder / "config.json", record_of(folder) | {"requested": requested})
+    assert default_workdir(requested) == folder
+    assert default_workdir(requested | {"method": requested["method"] | {"gate": True}}) == folder
+    assert default_workdir(requested | {"data": requested["data"] | {"classes": "x,y"}}) != folder

@@ -1,6 +1,5 @@
 """A damaged, cut or edited file is named or made again. A bundle runs no code, and seen images are not called new."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -14,9 +13,9 @@ import pytest
 from PIL import Image
 
 import pdg_jax
-from pdg_jax.inference.assessment import own_dataset
 from pdg_jax.reporting.mistakes import mistakes
 from pdg_jax.reporting.runs import ReportedRun
+from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.store.checkpoint import Checkpoints
 from tests.support import ROOT
 
@@ -54,7 +53,7 @@ def test_bytes_zeroed_inside_a_checkpoints_array_are_noticed(tmp_path, part):
     """Random numbers are stored as they are, so that nothing fails to decompress."""
     arrays = {"w": np.random.default_rng(0).integers(2**32, size=50_000, dtype=np.uint32)}
     state = {"w": jnp.asarray(arrays["w"]), "key": jax.random.key(0), "flag": jnp.array(True)}
-    with contextlib.closing(Checkpoints(tmp_path, writing=True)) as checkpoints:
+    with Checkpoints(tmp_path, writing=True) as checkpoints:
         checkpoints.save(1, state, {"selected_step": 1}, selected=arrays)
 
     def restore():
@@ -72,7 +71,7 @@ def test_an_array_that_fails_to_decompress_prints_no_traceback_for_the_others(tm
     printed = []
     monkeypatch.setattr("sys.unraisablehook", printed.append)
     arrays = {f"w{at}": np.random.default_rng(at).random(20_000) for at in range(60)}
-    with contextlib.closing(Checkpoints(tmp_path, writing=True)) as checkpoints:
+    with Checkpoints(tmp_path, writing=True) as checkpoints:
         checkpoints.save(1, {}, {"selected_step": 1}, selected=arrays)
     file = max((tmp_path / "checkpoints/1/selected").rglob("d/*"), key=lambda each: each.stat().st_size)
     file.write_bytes(bytes(1000) + file.read_bytes()[1000:])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pdg_jax.store.opening import open_stored
 from pdg_jax.store.run import VERSION, Run
-from pdg_jax.store.upgrade.progress import progress
+from pdg_jax.store.upgrade.records import progress
 from tests.support import ROOT, record_of
 
 STORED = ROOT / "tests/stored"

@@ -30,8 +30,7 @@ from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
 from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
-from pdg_jax.training.plan import resolve
-from pdg_jax.training.run import build_step
+from pdg_jax.training.plan import build_step, resolve
 from tests.support import ROOT, TINY, random_params, tiny_backbone, tiny_config
 
 STORED = ROOT / "tests/stored"
@@ -63,7 +62,7 @@ def test_classes_and_domains_are_matched_by_name_and_new_ones_start_from_the_mea
         np.testing.assert_array_equal(params[name][..., :4], old[name][..., 8:])
         np.testing.assert_array_equal(params[name][..., 8:], old[name][..., :8])
     for words in (
-        "head is taken for Fox, cat",
+        "head is reused for Fox, cat",
         "For owl",
         "no longer knows dog",
         "mean prompt for clinic",
@@ -75,14 +74,14 @@ def test_classes_and_domains_are_matched_by_name_and_new_ones_start_from_the_mea
 @pytest.mark.parametrize(
     ("method", "classes", "taken", "words"),
     [
-        (ERM(), ("cat", "dog"), {"head"}, "prompts are left behind"),
-        (DoPrompt(), ("ill", "well"), {"prompts", "adapter"}, "head starts afresh"),
+        (ERM(), ("cat", "dog"), {"head"}, "prompts are dropped"),
+        (DoPrompt(), ("ill", "well"), {"prompts", "adapter"}, "head starts from scratch"),
         (DoPrompt(prompt_length=2), ("cat", "dog"), {"head"}, "earlier ones have 4 token(s)"),
         (FastPrompt(entry_block=1), ("cat", "dog"), {"head"}, "join after 0 block(s)"),
-        (DoPrompt(weights_per="prompt"), ("cat", "dog"), {"head", "prompts"}, "adapter starts afresh"),
+        (DoPrompt(weights_per="prompt"), ("cat", "dog"), {"head", "prompts"}, "adapter starts from scratch"),
     ],
 )
-def test_what_does_not_fit_starts_afresh_and_is_named(earlier, method, classes, taken, words):
+def test_what_does_not_fit_starts_from_scratch_and_is_named(earlier, method, classes, taken, words):
     params, account = inherited(earlier, method, classes)
     assert {name.partition(".")[0] for name in params} == taken
     assert words in account
@@ -106,7 +105,7 @@ def test_every_domain_starts_from_an_adapted_bundles_prompt(earlier):
     adapted = EarlierModel(predictor, random_params(predictor.spec.shapes), Seen(), predictor.domains, ModelTask())
     params, account = inherited(adapted, FastPrompt(entry_block=1))
     np.testing.assert_array_equal(params["prompts.tokens"], adapted.params["site_prompt.tokens"].repeat(3, 0))
-    assert "adapter starts afresh" in account
+    assert "adapter starts from scratch" in account
 
 
 def test_inherited_prompts_keep_their_strength(earlier):
@@ -159,7 +158,7 @@ def test_a_run_continues_from_a_run(clinic, tmp_path, caplog):
     old, new = (Checkpoints(each).arrays("selected") for each in (first, run))
     np.testing.assert_allclose(new["head.kernel"], old["head.kernel"][:, ::-1], atol=1e-5)
     np.testing.assert_array_equal(new["backbone.blocks.1.up.kernel"], old["backbone.blocks.1.up.kernel"])
-    assert "It trained at 12 pixels, and model.image_size is 16. The head is taken for ill, healthy." in caplog.text
+    assert "It trained at 12 pixels, and model.image_size is 16. The head is reused for ill, healthy." in caplog.text
 
     assert validated(run) == validated(first)
     assert results["calibration"]["positive"] == "ill"
@@ -184,7 +183,7 @@ def test_the_warm_start_reads_the_features_of_inherited_prompts(clinic, monkeypa
     weights, _, earlier = load_start(experiment.settings.model)
     fitted_on = []
     monkeypatch.setattr(start, "fit_probe", lambda examples, *_: fitted_on.append(examples.features) or {})
-    taken = inherit(earlier, step.method, model.classes, dataset.sources, step.spec.shapes).params
+    taken = inherit(earlier, step.method, model.classes, dataset.sources, step.spec.shapes)[0]
     state = start.first_state(step, weights, taken, dataset)
     jax.tree.map(np.testing.assert_array_equal, state.params, model.params)
     pixels = model.pixels(dataset.manifest.rows["file"].iloc[dataset.train_rows[:2]].tolist())

@@ -141,7 +141,7 @@ def test_a_batch_that_would_train_wrongly_is_refused(batch, message):
 
 
 def test_a_model_that_cannot_work_is_refused():
-    with pytest.raises(UserError, match="Prompts need a backbone with tokens"):
+    with pytest.raises(UserError, match="or a backbone with tokens"):
         pdg_jax.create_model("doprompt", Pixels(), classes=2)
     with pytest.raises(UserError, match="needs create_model's argument lr"):
         pdg_jax.create_model("mldg", Pixels(), classes=2, domains=2)

@@ -6,7 +6,7 @@ import pytest
 from pdg_jax.config import OptimConfig
 from pdg_jax.methods.base import Method
 from pdg_jax.training.optim import create_optimizer, rates_of, schedule
-from pdg_jax.training.swad import Valley
+from pdg_jax.training.selection import Valley
 
 NAMES = ["backbone.blocks.0.up.bias", "head.bias", "prompts.tokens", "adapter.layers.0.bias"]
 

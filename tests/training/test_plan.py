@@ -129,9 +129,9 @@ def test_a_shipped_config_fits_any_devices_and_says_when_its_batch_changed(confi
     domains, images = SHIPPED[config]
     dataset = types.SimpleNamespace(
         sources=tuple("abcde"[:domains]),
-        train_rows=range(images),
+        train_rows=np.arange(images),
         manifest=types.SimpleNamespace(classes=("benign", "melanoma"), rows=pd.DataFrame(columns=COLUMNS)),
-        prepared=types.SimpleNamespace(grey_range="each_image"),
+        prepared=types.SimpleNamespace(grey_range="each_image", digests=np.arange(images)),
         parts=types.SimpleNamespace(validation=True),
     )
     for name in METHODS:

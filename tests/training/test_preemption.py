@@ -96,7 +96,7 @@ def test_a_sigterm_at_any_stage_stops_every_process_and_loses_nothing(processes,
     # The workers start in this order: training's, those of each clustering, and validation's.
     assert stopped((WORKER_STARTED, 1), last, workers=1) is None
     assert stopped((WORKER_STARTED, 3), last, workers=1) == 4
-    assert 10 <= stopped(("pdg_jax.training.clock.CheckpointClock.vote", 6), last, workers=1) < 40
+    assert 10 <= stopped(("pdg_jax.training.loop.CheckpointClock.vote", 6), last, workers=1) < 40
     assert stopped((WORKER_STARTED, 4), 0, workers=2) == 40
     assert not Checkpoints(run).progress()["finished"]
     assert stopped(("pdg_jax.store.checkpoint.Checkpoints.save", 1), last) == 40

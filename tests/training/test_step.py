@@ -16,9 +16,9 @@ from pdg_jax.devices.mesh import Layout
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import Architecture
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import Kernels, attend
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.training.run_step import RunStep
 from tests.support import TINY, Case, random_weights
 
@@ -72,7 +72,7 @@ def test_absorbing_the_affines_keeps_the_function_with_layer_scale_and_without_b
     params, images = random_weights(architecture).params, Case(methods.ERM()).images
 
     def features(kernels):
-        return jax.jit(vit_binder(architecture, kernels)(params))(images)
+        return jax.jit(backbone_binder(architecture, kernels)(params))(images)
 
     np.testing.assert_allclose(features(Kernels(absorb_affines=True)), features(Kernels()), atol=1e-5)
 

@@ -1,6 +1,7 @@
 """A stop at any moment loses nothing, and checkpoints also come by the clock."""
 
 import signal
+import time
 import types
 from unittest import mock
 
@@ -12,7 +13,7 @@ from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.errors import STOPPED, Interrupted
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.run_folder import RESULTS, read_metrics
-from pdg_jax.training import clock
+from pdg_jax.training import loop
 from pdg_jax.training.journal import Journal
 from tests.support import tiny_config, weights_of
 
@@ -72,7 +73,7 @@ def test_a_stop_in_any_pass_of_pldg_loses_nothing(tmp_path):
 def test_checkpoints_come_by_the_clock(tmp_path, monkeypatch, minutes, expected):
     """A step takes a minute. Its vote is read two steps later, or at a validation, which is every sixth."""
     now, advance = [0], Journal.advance
-    monkeypatch.setattr(clock, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: now[0], perf_counter=time.perf_counter))
 
     def advance_a_minute(self, done):
         advance(self, done)

@@ -1,6 +1,8 @@
-"""The JSON of earlier releases' runs, results, bundles and sweeps, in the current form."""
+"""Earlier releases' runs, results, checkpoints, bundles and sweeps, in the current form."""
 
 import copy
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -158,3 +160,18 @@ def seen_at_site(bundle: Path) -> dict[str, np.ndarray]:
         return {"site": np.array([int(key, 16) for key in read_json(file)["fitted_on"]], np.uint64)}
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"{file} is damaged or was edited. Restore it, or adapt the first model.") from error
+
+
+def progress(stored: dict[str, Any], first_candidate: int) -> dict[str, Any]:
+    """Version 1 kept no earlier clusterings, and could select weights from before a moving average began."""
+    if "selection" not in stored:  # A soup has no training to resume.
+        return stored
+    if 0 < stored["selection"]["best_step"] < first_candidate:
+        stored = stored | {"selection": {"best_step": 0, "best_score": None, "stale": 0, "valley": None}}
+    return {"clusterings": []} | stored
+
+
+def state_without_digests(stored: dict[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Version 1 kept Flax's other variables among the parameters, and a frozen variable had no average."""
+    former = {name: name if name in stored else re.sub(r"^(variables|average)\.", "params.", name) for name in names}
+    return {name: stored[each] for name, each in former.items() if each in stored}
