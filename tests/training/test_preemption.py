@@ -113,7 +113,7 @@ def test_a_sigterm_at_any_stage_stops_every_process_and_loses_nothing(processes,
 
 
 def test_two_processes_hear_of_a_failed_save_long_before_the_next(tmp_path):
-    failing = "from pdg_jax.runs import checkpoint\ncheckpoint._write = lambda *_: open('/')\n"
+    failing = "from pdg_jax.store import checkpoint\ncheckpoint._write = lambda *_: open('/')\n"
     keys = {"train.steps": 1000, "train.eval_every": 1000, "train.checkpoint_every": 300, "train.log_every": 1}
     statuses, said = run_to_its_end(tmp_path, 2, keys | {"method.cluster_epochs": "0"}, script=failing + SCRIPT)
     assert statuses == [1, 1]
