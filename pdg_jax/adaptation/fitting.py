@@ -158,6 +158,6 @@ def _scores_before_and_after(before: PredictionTable, after: PredictionTable, sa
     # These same images set the threshold, so resampling them would understate the uncertainty.
     blocks["after_intervals"].pop("sensitivity", None)
     if same_ranks:
-        for suffix in ("", "_intervals"):
-            blocks[f"after{suffix}"]["auc"] = blocks[f"before{suffix}"]["auc"]
+        blocks["after"]["auc"] = blocks["before"]["auc"]
+        blocks["after_intervals"]["auc"] = blocks["before_intervals"]["auc"]
     return blocks

@@ -1,1 +1,1 @@
-"""A trained model, and its answers for images."""
+"""A trained model, and its predictions for images."""

@@ -80,9 +80,8 @@ class TrainedModel(PlacedModel):
             announce_import(stored, name)
             require(
                 not predictor.has_own_code or digest in (None, method_digest(predictor.spec.method)),
-                f"The file of the method {name} was edited after the run in {stored.folder} began, "
-                "so the run's scores and calibration may no longer hold. Undo the edit, use a bundle exported before "
-                "it, or train again in another --workdir.",
+                f"The file of the method {name} was edited after the run in {stored.folder} began, so its scores may "
+                "no longer hold. Undo the edit, use a bundle exported before it, or train again in another --workdir.",
             )
         if isinstance(stored, Bundle):
             stored.warn_of_edits(predictor.summary() | calibration.fitted_numbers())

@@ -115,9 +115,8 @@ class Explanations:
         )
         environment.filters["percent"] = _percent
         positive = self.trained.calibration.describe(self.trained.predictor.space)["positive_classes"]
-        environment.globals |= {"mark": MARK, "table": TABLE, "pictures": PICTURES, "scale": colour_scale()}
         return environment.get_template("explain.html.jinja").render(
-            written=self, map=MAPS[self.kind], positive=positive
+            written=self, map=MAPS[self.kind], positive=positive, mark=MARK, table=TABLE, scale=colour_scale()
         )
 
 

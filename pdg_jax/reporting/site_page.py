@@ -1,7 +1,6 @@
 """The page that `adapt` writes, below its opening sentences."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -75,26 +74,19 @@ def _sets(report: SiteReport) -> Table:
 
 def _steps(report: SiteReport) -> Table:
     refit, metric = report["refit"], SCORES[report["metric"]]
-    rows = [
-        [
-            STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else "") + _lost_classes(report, each),
-            percent(each["score"]),
-            f"{each['brier']:.3f}",
-            "{:z.3f} ± {:.3f}".format(*each["brier_fall"]) if each["compared_with"] else UNDEFINED,
-        ]
-        for each in refit["steps"]
-    ]
+    rows = []
+    for each in refit["steps"]:
+        name = STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else "")
+        if each["lost_classes"]:
+            name += f" (halves the recall of {listing(report['classes'][at] for at in each['lost_classes'])})"
+        decrease = "{:z.3f} ± {:.3f}".format(*each["brier_fall"]) if each["compared_with"] else UNDEFINED
+        rows.append([name, percent(each["score"]), f"{each['brier']:.3f}", decrease])
     caption = (
         f"Each refit, by {refit['folds']}-fold cross-validation over whole groups. To be accepted, it must lower the "
         "Brier score of the last accepted one by more than the standard error, "
         f"and neither lower the {metric} nor halve a class's recall."
     )
     return Table("refits", caption, ["refit", f"{metric}, %", "Brier score", "Brier decrease"], rows)
-
-
-def _lost_classes(report: SiteReport, step: dict[str, Any]) -> str:
-    lost = [report["classes"][each] for each in step["lost_classes"]]
-    return f" (halves the recall of {listing(lost)})" if lost else ""
 
 
 def _roc(fitted: Fitted) -> Iterator[Item]:

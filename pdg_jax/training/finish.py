@@ -1,7 +1,6 @@
 """The end of a run: calibrate the selected model, score it, and write the results."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -75,6 +74,6 @@ def write_clusters(run: Path, dataset: Dataset, clusters: np.ndarray) -> None:
 def write_cost(run: Path, seconds: float, steps: int, batch_size: int, trained: TrainedModel) -> None:
     """In its own file, so that `results.json` is the same every time."""
     device = trained.layout.mesh.devices.flat[0]
-    parameters = sum(math.prod(each.shape) for each in trained.params.values())
+    parameters = sum(each.size for each in trained.params.values())
     cost = Cost(steps, steps * batch_size, seconds, parameters, f"{trained.layout.size} x {device.device_kind}")
     write_json(run / run_folder.COST, msgspec.structs.asdict(cost))
