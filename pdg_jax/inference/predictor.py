@@ -27,7 +27,7 @@ from pdg_jax.models.arrays import Params
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.runs.experiment import Experiment, parse_method
-from pdg_jax.store.records import PredictorRecord, as_json
+from pdg_jax.store.records import PredictorRecord
 from pdg_jax.store.run import Run
 from pdg_jax.store.stored import Stored
 
@@ -132,13 +132,6 @@ class Predictor:
         fields = {name: getattr(self, name) for name, default in defaults.items() if getattr(self, name) != default}
         fields["architecture"] = self.architecture.to_json()
         return PredictorRecord(**fields)
-
-    def to_json(self) -> dict[str, Any]:
-        return as_json(self.record())
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Predictor":
-        return cls.from_record(msgspec.convert(content, PredictorRecord))
 
     @classmethod
     def from_record(cls, record: PredictorRecord) -> "Predictor":

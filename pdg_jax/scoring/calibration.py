@@ -4,14 +4,11 @@ Training fits them on source data only. `adapt` fits the sets, and refits some o
 """
 
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy import optimize, special
 
-from pdg_jax.errors import require
-from pdg_jax.files.storage import read_tensors
 from pdg_jax.labels import LabelSpace, require_known
 from pdg_jax.scoring.metrics import Scores
 
@@ -73,16 +70,6 @@ class Calibration:
         values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()}
         values["positive"] = tuple(np.ravel(tensors.get("positive", ())).tolist())
         return cls(**values)
-
-    @classmethod
-    def read(cls, file: Path, classes: int) -> "Calibration":
-        tensors, damaged = read_tensors(file), f"{file} is damaged. Restore it from a copy."
-        require({"temperature"} <= set(tensors) <= {each.name for each in fields(cls)}, damaged)
-        require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
-        calibration = cls.from_tensors(tensors)
-        require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
-        require(calibration.set_thresholds is None or np.shape(calibration.set_thresholds) == (classes,), damaged)
-        return calibration
 
 
 def expected_grade(probabilities: np.ndarray) -> np.ndarray:
