@@ -9,6 +9,7 @@ from collections.abc import Iterable
 SPACES: set[str] = set()
 # For a stop that has no step to save.
 STOPPED = "Stopped. The same command resumes from what was saved."
+COPY_IT = "Copy or mount it here, and give that path."
 
 
 class UserError(Exception):
@@ -79,18 +80,14 @@ def require(condition: object, message: str) -> None:
 
 
 def require_local(path: str, argument: str) -> None:
-    require(
-        not _has_scheme(path),
-        f"{argument} takes a path on this machine, and {path} is a URL. Copy or mount it here, and give that path.",
-    )
+    if _has_scheme(path):
+        raise UserError(f"{argument} takes a path on this machine, and {path} is a URL. {COPY_IT}")
 
 
 def require_served(path: str, argument: str) -> None:
-    require(
-        bucket_url(path) or not _has_scheme(path),
-        f"{argument} takes a path on this machine, gs://BUCKET/... or s3://BUCKET/..., and {path} is a URL of another "
-        "kind. Copy or mount it here, and give that path.",
-    )
+    if _has_scheme(path) and not bucket_url(path):
+        accepted = "a path on this machine, gs://BUCKET/... or s3://BUCKET/..."
+        raise UserError(f"{argument} takes {accepted}, and {path} is a URL of another kind. {COPY_IT}")
 
 
 def _has_scheme(path: str) -> bool:

@@ -69,11 +69,7 @@ def _backbone_of(source: str, folder: Path, given: list[str]) -> Weights:
     require(not given, f"{source} knows its own architecture. Leave out {listing(f'--{name}' for name in given)}.")
     require(not holds_a_model(str(folder)), f"{folder} holds a model. Give --out a folder of its own.")
     weights, _ = read_model(source)
-    log.info(
-        "Taking the backbone alone. To keep the head, the prompts and the record of the images that it saw, give %s "
-        "itself as model.pretrained.",
-        source,
-    )
+    log.info("Taking the backbone alone. To keep the head, prompts and record of seen images, start from %s.", source)
     return weights
 
 

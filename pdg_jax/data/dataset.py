@@ -1,27 +1,30 @@
 """A config's data: read, prepared and split."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
-import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.copies import Copies, find_copies
 from pdg_jax.data.findings import Finding, Outcome, require_answers
 from pdg_jax.data.identity import ImageKeys, linked_rows, numbered, patient_ids
-from pdg_jax.data.images.grey_range import prepare_in_one_range
 from pdg_jax.data.leaks import Side
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, prepare
+from pdg_jax.data.near_copies import HASH_BYTES, Copies, find_near_copies
+from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, prepare, prepare_in_one_range
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, content_order, joined, named_domains, split_rows
-from pdg_jax.errors import bullets
+from pdg_jax.errors import UserError, bullets
+from pdg_jax.files.storage import read_tensors, write_tensors
 
 # Ends the fingerprint of data that have DICOM files or 16-bit colour, and names the rules that decode those.
 DECODER_MARK = "-decoder2"
+# Rename it when the search for copies changes its results.
+CACHED_COPIES = "copies-2.safetensors"
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,11 @@ class Collection:
     config: DataConfig = field(default_factory=DataConfig, kw_only=True)
 
     @classmethod
-    def load(cls, config: DataConfig, image_size: int, preparing: Preparing = prepare) -> "Collection":
-        return cls.of(read_manifest(config), config, image_size, preparing)
+    def load(cls, config: DataConfig, image_size: int) -> Self:
+        return cls.of(read_manifest(config), config, image_size)
 
     @classmethod
-    def of(
-        cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
-    ) -> "Collection":
+    def of(cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare) -> Self:
         """Refuses images that cannot be read, unless they are to be skipped."""
         loaded = cls.unchecked(manifest, config, image_size, preparing)
         if loaded.unreadable:
@@ -47,16 +48,11 @@ class Collection:
         return loaded
 
     @classmethod
-    def unchecked(
-        cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare
-    ) -> "Collection":
+    def unchecked(cls, manifest: Manifest, config: DataConfig, image_size: int, preparing: Preparing = prepare) -> Self:
         rows, targets = manifest.rows, named_domains(config.target, manifest, "data.target")
         held_out = rows["domain"].isin(targets) | (rows["split"] == "test")
-        return cls(
-            manifest,
-            prepare_in_one_range(rows["file"].tolist(), held_out.to_numpy(), config, image_size, preparing),
-            config=config,
-        )
+        prepared = prepare_in_one_range(rows["file"].tolist(), held_out.to_numpy(), config, image_size, preparing)
+        return cls(manifest, prepared, config=config)
 
     def unreadable_findings(self) -> list[Finding]:
         faults = [list(each) for each in self.unreadable.items()]
@@ -79,7 +75,7 @@ class Collection:
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        return pd.Index(self.manifest.classes).get_indexer(self.manifest.rows["label"]).astype(np.int32)
+        return self.manifest.labels.values.astype(np.int32)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -100,8 +96,24 @@ class Collection:
 
     @functools.cached_property
     def copies(self) -> Copies:
-        # Each drawn image is a new one, however like another it comes out.
-        return find_copies(self.prepared, self.config.near_copies and not self.config.path.startswith("synthetic:"))
+        """Identical files, and near copies. The search's result is cached beside the images."""
+        prepared, files = self.prepared, numbered(self.prepared.digests, b"")
+        hashes = np.zeros((len(files), HASH_BYTES), np.uint8)
+        # Each synthetic image is a new one, however like another it comes out.
+        if not self.config.near_copies or self.config.path.startswith("synthetic:"):
+            return Copies(linked_rows(files), linked_rows(files), hashes)
+        cached, readable = prepared.records.folder / CACHED_COPIES, np.flatnonzero(self.readable)
+        with contextlib.suppress(OSError, UserError):
+            return Copies(**read_tensors(cached))
+        # One row for each distinct file, in the order of their digests, so that the order of the rows changes nothing.
+        _, first, twin = np.unique(prepared.digests[readable], return_index=True, return_inverse=True)
+        sets, upright_sets = np.full((2, len(files)), -1)
+        found = find_near_copies(prepared.records.image, readable[first])
+        sets[readable], upright_sets[readable], hashes[readable] = (each[twin] for each in found)
+        copies = Copies(linked_rows(files, sets), linked_rows(files, upright_sets), hashes)
+        with contextlib.suppress(UserError):
+            write_tensors(cached, copies._asdict())
+        return copies
 
     @functools.cached_property
     def ties(self) -> np.ndarray:
@@ -114,7 +126,7 @@ class Collection:
         return ImageKeys.of(manifest.rows, digests, self.copies.hashes, manifest.sources, self.config.group_scope)
 
     def split(self, config: DataConfig, seed: int, earlier: np.ndarray | Side = Side.UNUSED) -> "Dataset":
-        """`earlier` is the side on which the model that the run continues met each row."""
+        """`earlier` is the side on which the model that the run continues saw each row."""
         # If no image can be read, that is the cause to give, and not that none is left to train on.
         digests, usable = self.prepared.digests, self.readable | (not self.readable.any())
         return self.with_split(split_rows(self.manifest, config, seed, digests, usable, self.ties, earlier))

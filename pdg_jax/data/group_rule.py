@@ -25,9 +25,8 @@ def rule_findings(config: DataConfig, manifest: Manifest) -> Iterator[Finding]:
     count = _mixed_groups(manifest)
     message = f"{count:,} group(s) have images that differ in label"
     if rule == "worst":
-        yield Finding(
-            "mixed_groups", count, f"{message}, so each group counts as its worst image.", "", [], Outcome.FIXED
-        )
+        message += ", so each group counts as its worst image."
+        yield Finding("mixed_groups", count, message, "", outcome=Outcome.FIXED)
     else:
         message += ", and no class is known to be the worse, so there are no scores or predictions by group."
         advice = "For those, set data.positive or data.classes; or data.group_rule=mean, for the commonest label."

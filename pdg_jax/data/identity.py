@@ -32,12 +32,7 @@ class ImageKeys:
 
     @classmethod
     def of(
-        cls,
-        rows: pd.DataFrame,
-        digests: np.ndarray,
-        hashes: np.ndarray,
-        sources: Sequence[str] = (),
-        scope: str = "auto",
+        cls, rows: pd.DataFrame, digests: np.ndarray, hashes: np.ndarray, sources: Sequence[str], scope: str
     ) -> "ImageKeys":
         """`rows` and `sources` are a manifest's, and `digests` are as `Prepared` has them."""
         ids = bare_ids(rows["group"], sources)
@@ -72,9 +67,7 @@ def linked_rows(*columns: np.ndarray) -> np.ndarray:
     """Numbers the sets of rows that share a value in any column, directly or through other rows. -1 links nothing."""
     rows = pd.Series(np.arange(len(columns[0])))
     starts = [rows[column >= 0] for column in columns]
-    ends = [
-        start.groupby(column[column >= 0]).transform("first") for start, column in zip(starts, columns, strict=True)
-    ]
+    ends = [rows.groupby(column).transform("first")[column >= 0] for column in columns]
     return _components(np.concatenate(starts), np.concatenate(ends), len(rows))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from pdg_jax.data.readers.walking import all_files
-from pdg_jax.files.storage import building, file_digest, write_json
+from pdg_jax.files.storage import building, file_digest, state_of, write_json
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ INVENTORY = "inventory.json"
 
 def write_inventory(folder: Path) -> None:
     files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    entries = {path.relative_to(folder).as_posix(): [_stamp(path), file_digest(path)] for path in files}
+    entries = {path.relative_to(folder).as_posix(): [list(state_of(path)), file_digest(path)] for path in files}
     write_json(folder / INVENTORY, entries)
 
 
@@ -35,7 +35,7 @@ def is_intact(folder: Path) -> bool:
     try:
         entries = json.loads((folder / INVENTORY).read_bytes())
         return bool(entries) and all(
-            _stamp(folder / name) == stamp or file_digest(folder / name) == digest
+            state_of(folder / name) == tuple(stamp) or file_digest(folder / name) == digest
             for name, (stamp, digest) in dict(entries).items()
         )
     except (OSError, ValueError, TypeError):
@@ -59,8 +59,3 @@ def cached_tree(folder: Path, write: Callable[[Path], None]) -> Path:
 def _tally(folder: Path) -> str:
     sizes = [Path(file).stat().st_size for file in all_files(folder)]
     return f"{len(sizes)} files, {sum(sizes)} bytes"
-
-
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]

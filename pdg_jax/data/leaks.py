@@ -23,6 +23,13 @@ class Side(enum.IntEnum):
     UNUSED = 3
 
 
+IF_EMPTY = {
+    Side.VALIDATION: "Draw a new split with --config.data.split=stratified (and no data.validation_domains).",
+    Side.TARGET: "Hold out other images with data.target.",
+}
+IF_WRONGLY_TIED = "If groups are not patients, set data.group_column=''; for mere look-alikes, data.near_copies=False."
+
+
 def first_sides(sides: np.ndarray, ties: np.ndarray) -> np.ndarray:
     """For each row, the earliest side of any row that is tied to it."""
     return pd.Series(sides).groupby(ties).transform("min").to_numpy()
@@ -34,9 +41,10 @@ def leaked_rows(sides: np.ndarray, ties: np.ndarray, earlier: np.ndarray | Side 
 
 
 def leak_findings(
-    rows: pd.DataFrame, ties: np.ndarray, removed: np.ndarray, kept: np.ndarray, why_kept: str
+    rows: pd.DataFrame, ties: np.ndarray, removed: np.ndarray, kept: np.ndarray, is_benchmark: bool
 ) -> Iterator[Finding]:
     """`rows` have a `path`, a `side`, and a `part`, which names the set in which each is scored."""
+    why_kept = "The benchmark's published split is kept." if is_benchmark else "The run keeps the split it began with."
     for (side, part), members in rows[rows["side"].isin([Side.VALIDATION, Side.TARGET])].groupby(["side", "part"]):
         name, others = ("source validation", "trained") if side == Side.VALIDATION else (part, "trained or validated")
         for chosen in (removed, kept):
@@ -44,11 +52,10 @@ def leak_findings(
             if leaked.empty:
                 continue
             kind = f"leak_in_{Side(side).name.lower()}"
-            message = (
-                f"{len(leaked):,} of the {len(members):,} images of {name} are copies of, or share a patient or other "
-                f"group with, images that {others} the model."
-            )
-            examples = _tied_paths(rows["path"], ties, leaked)
+            tied = f"are copies of, or share a patient or other group with, images that {others} the model"
+            message = f"{len(leaked):,} of the {len(members):,} images of {name} {tied}."
+            involved = np.isin(ties, ties[leaked])
+            examples = rows["path"][involved].groupby(ties[involved], sort=False).agg(list).tolist()
             if chosen is kept:
                 note = f"{message} {why_kept} Those scores are optimistic."
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.FACT, note)
@@ -57,32 +64,14 @@ def leak_findings(
                 yield Finding(kind, len(leaked), note, "", examples, Outcome.FIXED, note)
             else:
                 message += " None is left to score."
-                yield Finding(kind, len(leaked), message, _advice_for_empty(side), examples, Outcome.QUESTION)
+                advice = f"{IF_EMPTY[Side(side)]} {IF_WRONGLY_TIED}"
+                yield Finding(kind, len(leaked), message, advice, examples, Outcome.QUESTION)
 
 
 def scope_question(domains: Sequence[str], others: str) -> Finding:
-    return Finding(
-        "ids_recur",
-        len(domains),
-        f"Most of the group ids in {listing(domains)} also occur in {others}.",
+    message = f"Most of the group ids in {listing(domains)} also occur in {others}."
+    advice = (
         "If each site numbers its own patients, add --config.data.group_scope=domain. If they are the same patients, "
-        "add --config.data.group_scope=all, which scores only the others.",
-        outcome=Outcome.QUESTION,
+        "add --config.data.group_scope=all, which scores only the others."
     )
-
-
-def _advice_for_empty(side: int) -> str:
-    fix = (
-        "Draw a new validation split with --config.data.split=stratified (and no data.validation_domains)."
-        if side == Side.VALIDATION
-        else "Hold out other images with data.target."
-    )
-    return (
-        f"{fix} If the groups are not patients, set data.group_column=''; if the pictures only look alike, set "
-        "data.near_copies=False."
-    )
-
-
-def _tied_paths(paths: pd.Series, ties: np.ndarray, leaked: pd.Index) -> list[list[str]]:
-    involved = np.isin(ties, ties[leaked])
-    return paths[involved].groupby(ties[involved], sort=False).agg(list).tolist()
+    return Finding("ids_recur", len(domains), message, advice, outcome=Outcome.QUESTION)

@@ -10,8 +10,8 @@ from typing import Literal
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Finding, Outcome, require_answers
-from pdg_jax.errors import as_urls, bullets, listing, require
+from pdg_jax.data.findings import Finding, Outcome, counted, require_answers
+from pdg_jax.errors import UserError, as_urls, bullets, listing, require
 from pdg_jax.labels import Labels, LabelSpace, all_numbers
 
 MAX_ROWS = 2_000_000
@@ -34,11 +34,13 @@ class ReaderLog:
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
 
-    def add(self, kind: str, message: str, advice: str, outcome: Outcome = Outcome.FACT, note: str = "") -> None:
-        self.findings.append(Finding(kind, 1, as_urls(message), as_urls(advice), [], outcome, note))
+    def count(
+        self, kind: str, items: Iterable[object], message: str, advice: str, outcome: Outcome, note: str = ""
+    ) -> None:
+        self.findings += counted(kind, items, message, advice, outcome, note)
 
     def ask(self, kind: str, message: str, advice: str) -> None:
-        self.add(kind, message, advice, Outcome.QUESTION)
+        self.findings.append(Finding(kind, 1, as_urls(message), as_urls(advice), outcome=Outcome.QUESTION))
 
     def refuse(self, message: str, advice: str = "") -> None:
         """The reader continues as far as it can, and `stop_if_refused` then lists this with the other questions."""
@@ -113,12 +115,12 @@ class Manifest:
         rows["path"] = rows["path"].map(as_urls)
         rows = rows.assign(**{role: _one_spelling(rows[role], role, log) for role in ("label", "domain", "group")})
         check_classes(rows["label"].nunique())
-        space = LabelSpace(tuple(classes) or sorted_classes(set(rows["label"].unique()) - {""}))
+        # Numbers are sorted by value, so that grades keep their order, and other names by code point, as in DomainBed.
+        found = sorted(set(rows["label"].unique()) - {""})
+        space = LabelSpace(tuple(classes or (sorted(found, key=float) if all_numbers(found) else found)))
         unknown = rows["path"][~space.encode(rows["label"]).known & ~(blank_labels & (rows["label"] == ""))]
-        require(
-            unknown.empty,
-            f"{len(unknown):,} image(s) have a blank or unknown label. Give each its class:{bullets(unknown)}",
-        )
+        if len(unknown):
+            raise UserError(f"{len(unknown):,} image(s) have a blank or unknown label. Label them:{bullets(unknown)}")
         domains, reading = tuple(sorted(rows["domain"].unique())), tuple(log.reading)
         return cls(rows, space.names, domains, tuple(notes), reading=reading, findings=tuple(log.findings))
 
@@ -138,12 +140,9 @@ class Manifest:
         space = LabelSpace(tuple(name.strip() for name in listed.split(",")), "grades")
         distinct = set(map(normalise_name, space.names)) - {""}
         require(len(distinct) == len(space), f"data.classes has a blank or a repeated name: {listed}")
-        unlisted = sorted(self.unknown_labels(space))
-        require(
-            not unlisted,
-            f"The data have labels that data.classes lacks: {listing(unlisted)}. It has {listing(space.names)}. "
-            "Add them, or rename or drop them with data.label_map.",
-        )
+        if unlisted := sorted(self.unknown_labels(space)):
+            fix = "Add them, or rename or drop them with data.label_map."
+            raise UserError(f"The data have labels that data.classes lacks: {listing(unlisted)}. {fix}")
         sentence = f"The classes are grades, in the order of data.classes: {listing(space.names, 12)}."
         return dataclasses.replace(self.in_space(space), reading=(*self.reading, sentence))
 
@@ -170,10 +169,8 @@ def check_rows(count: int) -> None:
 
 
 def check_classes(count: int) -> None:
-    require(
-        count <= MAX_CLASSES,
-        f"The data have {count:,} classes, and the limit is {MAX_CLASSES:,}. Is data.label_column a column of ids?",
-    )
+    if count > MAX_CLASSES:
+        raise UserError(f"Does data.label_column hold ids? There are {count:,} classes; the limit is {MAX_CLASSES:,}.")
 
 
 def normalise_name(name: str) -> str:
@@ -212,12 +209,6 @@ def indexed(items: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> di
         for key in keys_of(item):
             index.setdefault(key, []).append(item)
     return index
-
-
-def sorted_classes(classes: Iterable[str]) -> tuple[str, ...]:
-    """By value if all are numbers, so that grades keep their order; otherwise by code point, as in DomainBed."""
-    names = sorted(classes)
-    return tuple(sorted(names, key=float) if all_numbers(names) else names)
 
 
 def _one_spelling(names: pd.Series, role: str, log: ReaderLog) -> pd.Series:

@@ -73,9 +73,8 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
     outlines = np.zeros((len(rows), OUTLINE_FREQUENCIES**2), np.float32)
     textures = np.zeros((len(rows), TEXTURE_FREQUENCIES**2), np.float16)
     hashes = np.zeros((len(rows), HASH_BYTES), np.uint8)
-    for place, both in enumerate(
-        threaded(lambda row: _signatures(image_of(row)), with_progress(rows, "Looking for copies"))
-    ):
+    signatures = threaded(lambda row: _signatures(image_of(row)), with_progress(rows, "Looking for copies"))
+    for place, both in enumerate(signatures):
         outlines[place], textures[place], hashes[place] = *both, _hash(*both)
 
     @functools.lru_cache(maxsize=64)
@@ -96,7 +95,7 @@ def find_near_copies(image_of: Callable[[int], Image.Image], rows: np.ndarray) -
             _details_agree(detail, detail_of(earlier, side))
             # If its detail is symmetric, only its shading is mirrored, as it is between two eyes with cataracts.
             and not (orientation and _details_agree(detail, detail_of(later, side)))
-            and (_has_detail(detail) or _shadings_agree(one, other))
+            and (np.median(_local_mean(detail**2)) > MAX_NOISE**2 or _shadings_agree(one, other))
             and _grains_agree(one, other, side)
         )
 
@@ -156,9 +155,8 @@ def _hash(outline: np.ndarray, texture: np.ndarray) -> np.ndarray:
     """The signs of random projections. Two vectors differ in a share of them that is their angle over pi."""
     if min(np.linalg.norm(outline), np.linalg.norm(texture)) < MIN_OUTLINE:
         return np.zeros(HASH_BYTES, np.uint8)
-    outlines, textures = (
-        np.stack([_turned_frequencies(each, at) for at in (*UPRIGHT, *TURNED)]) for each in (outline, texture)
-    )
+    outlines = np.stack([_turned_frequencies(outline, at) for at in (*UPRIGHT, *TURNED)])
+    textures = np.stack([_turned_frequencies(texture, at) for at in (*UPRIGHT, *TURNED)])
     signs = np.hstack([each @ _projections(each.shape[1]).T > 0 for each in (outlines, textures)])
     signs[1:][textures[1:] @ texture > MIN_SYMMETRY] = False
     return np.packbits(signs)
@@ -244,10 +242,6 @@ def _hues_agree(first: Image.Image, second: Image.Image) -> bool:
     return bool(chromas.min() < GREY or np.mean(one * other) > MIN_HUE * chromas.prod())
 
 
-def _has_detail(detail: np.ndarray) -> bool:
-    return bool(np.median(_local_mean(detail**2)) > MAX_NOISE**2)
-
-
 def _shadings_agree(first: Image.Image, second: Image.Image) -> bool:
     small = [np.asarray(image.convert("L").resize((16, 16), Image.Resampling.BOX)) for image in (first, second)]
     one, other = (pixels.ravel() - pixels.mean() for pixels in small)
@@ -271,9 +265,8 @@ def _details_agree(one: np.ndarray, other: np.ndarray) -> bool:
     apart = shared < 0.5 * np.sqrt(energies[0] * energies[1])
     # Faint vessels differ in many windows, and two small lesions in a few, but strongly.
     detailed, strong = (np.maximum(*energies) > floor for floor in (noise, MAX_NOISE**2))
-    return bool(
-        (apart & detailed).sum() <= MAX_FAINT * detailed.sum() and (apart & strong).sum() <= MAX_STRONG * strong.sum()
-    )
+    faint_agree = (apart & detailed).sum() <= MAX_FAINT * detailed.sum()
+    return bool(faint_agree and (apart & strong).sum() <= MAX_STRONG * strong.sum())
 
 
 def _pixels(grey: Image.Image, side: int) -> np.ndarray:

@@ -16,9 +16,7 @@ OPPOSITES = (
 def positive_indices(listed: str, classes: Sequence[str]) -> tuple[int, ...]:
     """Those that `data.positive` lists, or else the one that the names imply. A name with a comma can stand alone."""
     known = {normalise_name(each): index for index, each in enumerate(classes)}
-    names = (
-        [listed] if normalise_name(listed) in known else [name.strip() for name in listed.split(",") if name.strip()]
-    )
+    names = [listed] if normalise_name(listed) in known else list(filter(None, map(str.strip, listed.split(","))))
     if not names:
         return positive_by_name(classes)
     for name in names:

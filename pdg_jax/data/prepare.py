@@ -1,7 +1,7 @@
 """Reading every file of a manifest once, into a cached TFDS data set of compact images."""
 
-import collections
 import contextlib
+import dataclasses
 import hashlib
 import importlib.util
 import itertools
@@ -17,7 +17,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data import handover
 from pdg_jax.data.images import decoding
 from pdg_jax.data.images.decoding import Trait
-from pdg_jax.data.images.recipes import recipe_of
+from pdg_jax.data.images.recipes import fitted_range, recipe_of
 from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
@@ -30,7 +30,7 @@ from pdg_jax.files.threads import threaded
 # Part of the cache's key. Raise it when `decoding.compact` changes its output.
 REVISION = 3
 DICOM_DECODERS = ("pydicom", "imagecodecs", "gdcm", "libjpeg", "openjpeg", "jpeg_ls")
-SKIP_HINT = "Mend or remove them, or skip them with --config.data.skip_unreadable=True"
+SKIP_HINT = "Fix or remove them, or skip them with --config.data.skip_unreadable=True"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,22 @@ def prepare(files: list[str], config: DataConfig, image_size: int) -> Prepared:
     return prepare_as(cache_key(files, config, image_size), files, config, image_size, shared_cache())
 
 
+def prepare_in_one_range(
+    files: list[str], held_out: np.ndarray, config: DataConfig, image_size: int, preparing: Preparing
+) -> Prepared:
+    """Fits `data.grey_range=auto` on the files that are not `held_out`.
+
+    Preparing measures each image's levels. So 8-bit data are read once, and deeper data twice; both are cached.
+    """
+    prepared = preparing(files, config, image_size)
+    if config.grey_range != "auto":
+        return prepared
+    fitted = fitted_range(prepared.levels[~held_out])
+    if fitted == decoding.EACH_IMAGE:
+        return prepared
+    return preparing(files, dataclasses.replace(config, grey_range=fitted), image_size)
+
+
 def shared_cache() -> str | None:
     bucket = cache_bucket()
     return bucket and f"{bucket}/prepared"
@@ -76,15 +92,12 @@ def cache_key(files: list[str], config: DataConfig, image_size: int) -> str:
 
 def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, store: str | None) -> Prepared:
     """`store` is a folder that other hosts can read too. The images come from there, or else are left there."""
-    with _explaining_cache():
-        folder = _in_cache(key)
+    with _in_cache(key) as folder:
         with building(folder) as scratch:
             made = scratch and not (store and handover.fetch(f"{store}/{key}", scratch))
             if scratch and made:
-                if config.benchmark and not config.skip_unreadable:
-                    _refuse_missing(files)
                 if not config.skip_unreadable:
-                    _refuse_oversized(files)
+                    _refuse_before_decoding(files, bool(config.benchmark))
                 _write(files, scratch, image_size, recipe_of(config))
         if store and (made or not handover.is_there(f"{store}/{key}")):
             handover.send(folder, f"{store}/{key}")
@@ -92,47 +105,36 @@ def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, 
 
 
 def is_cached(key: str) -> bool:
-    with _explaining_cache():
-        return _in_cache(key).exists()
+    with _in_cache(key) as folder:
+        return folder.exists()
 
 
 def take_prepared(key: str, store: str | None) -> Prepared:
     """What another host has prepared, from the cache or else from `store`."""
-    with _explaining_cache():
-        folder = _in_cache(key)
-        with building(folder) as scratch:
-            require(
-                not scratch or (store and handover.fetch(f"{store}/{key}", scratch)),
-                f"The prepared images in {store}/{key} are damaged. Delete them, and give the same command again.",
-            )
+    with _in_cache(key) as folder, building(folder) as scratch:
+        if scratch and not (store and handover.fetch(f"{store}/{key}", scratch)):
+            raise UserError(f"The prepared images in {store}/{key} are damaged. Delete them, and try again.")
     return _opened(folder)
 
 
-def _in_cache(key: str) -> Path:
-    folder = cache_folder("prepared") / key
-    discard_if_damaged(folder)
-    return folder
-
-
 @contextlib.contextmanager
-def _explaining_cache() -> Iterator[None]:
+def _in_cache(key: str) -> Iterator[Path]:
+    """Yields the key's folder, which is intact or absent, and explains any failure to write there."""
     try:
-        yield
+        folder = cache_folder("prepared") / key
+        discard_if_damaged(folder)
+        yield folder
     except OSError as error:
-        raise UserError(
-            f"The prepared images could not be written to the cache: {brief(error)}\n"
-            "Free some space there, or set PDG_JAX_CACHE to a folder that you can write to and that has room. "
-            "Then give the same command again."
-        ) from error
+        fix = "Free some space there, or set PDG_JAX_CACHE to a writable folder that has room, and try again."
+        raise UserError(f"The prepared images could not be written to the cache: {brief(error)}\n{fix}") from error
 
 
 def _opened(folder: Path) -> Prepared:
     faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
     traits = {Trait(name): rows for name, rows in read_json(folder / "traits.json").items()}
     digests, levels = np.load(folder / "digests.npy"), np.load(folder / "levels.npy")
-    return Prepared(
-        Records.open(folder), digests, faults, traits, read_json(folder / "recipe.json")["grey_range"], levels
-    )
+    grey_range = read_json(folder / "recipe.json")["grey_range"]
+    return Prepared(Records.open(folder), digests, faults, traits, grey_range, levels)
 
 
 def _state_of(files: list[str]) -> str:
@@ -153,28 +155,19 @@ def _state_of(files: list[str]) -> str:
     return digest.hexdigest()
 
 
-def _refuse_missing(files: list[str]) -> None:
-    """A benchmark's lists may name files that were not downloaded. Decoding all the others first can take hours."""
-    missing = [file for file in files if not Path(embedded.file_on_disk(file)).exists()]
-    require(
-        not missing,
-        f"{len(missing)} image(s) that the benchmark lists are missing. Download them (docs/benchmarks.md), or skip "
-        f"them with --config.data.skip_unreadable=True:{bullets(missing)}",
-    )
-
-
-def _refuse_oversized(files: list[str]) -> None:
-    """A pass over the headers, so that this refusal does not wait for the decoding of all the other files.
-
-    It would double the requests to a bucket, whose images are checked as they are read.
-    """
-    faults = []
+def _refuse_before_decoding(files: list[str], is_benchmark: bool) -> None:
+    """Finds missing and oversized images now, since decoding all the others first can take hours."""
+    if is_benchmark and (missing := [file for file in files if not Path(embedded.file_on_disk(file)).exists()]):
+        fix = "Download them (docs/benchmarks.md), or skip them with --config.data.skip_unreadable=True"
+        raise UserError(f"{len(missing)} image(s) that the benchmark lists are missing. {fix}:{bullets(missing)}")
+    oversized = []
+    # A bucket's images are checked as they are read, which saves a request for each.
     for file in itertools.filterfalse(url_of, files):
         try:
             decoding.check_size(file)
         except decoding.TooManyPixels as error:
-            faults.append(f"{file} {error}")
-    require(not faults, f"{len(faults)} image(s) are too large. {SKIP_HINT}:{bullets(faults)}")
+            oversized.append(f"{file} {error}")
+    require(not oversized, f"{len(oversized)} image(s) are too large. {SKIP_HINT}:{bullets(oversized)}")
 
 
 @dataclass(frozen=True)
@@ -212,9 +205,6 @@ def _write(files: list[str], folder: Path, image_size: int, recipe: decoding.Rec
     np.save(folder / "levels.npy", levels)
     write_json(folder / "recipe.json", vars(recipe))
     write_json(folder / "faults.json", dict(sorted(faults.items())))
-    rows_with = collections.defaultdict(list)
-    for row in sorted(traits):
-        for trait in sorted(traits[row]):
-            rows_with[trait].append(row)
-    write_json(folder / "traits.json", rows_with)
+    rows_with = {trait: sorted(row for row in traits if trait in traits[row]) for trait in Trait}
+    write_json(folder / "traits.json", {trait: rows for trait, rows in rows_with.items() if rows})
     write_inventory(folder)

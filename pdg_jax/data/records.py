@@ -42,10 +42,8 @@ class Records:
         except (RuntimeError, OSError) as error:  # ArrayRecord checks each chunk's hash as it reads.
             # Without its inventory, the folder is prepared again.
             (self.folder / INVENTORY).unlink(missing_ok=True)
-            raise UserError(
-                f"The cached images in {self.folder} cannot be read: {brief(error)}\n"
-                "Run the same command again, which rebuilds the cache."
-            ) from error
+            fix = "Run the same command again, which rebuilds the cache."
+            raise UserError(f"The cached images in {self.folder} cannot be read: {brief(error)}\n{fix}") from error
 
 
 @functools.lru_cache(maxsize=2)
@@ -75,9 +73,8 @@ def write_records(folder: Path, encoded: Iterator[bytes], count: int) -> None:
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self) -> Any:
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict({"image": tfds.features.Image()})
-            )
+            features = tfds.features.FeaturesDict({"image": tfds.features.Image()})
+            return tfds.core.DatasetInfo(builder=self, features=features)
 
         def _shard_iterators_per_split(self, dl_manager: Any) -> Any:
             return {"images": [shard] * math.ceil(count / rows)}

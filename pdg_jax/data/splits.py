@@ -17,8 +17,8 @@ from pdg_jax.data.findings import Finding
 from pdg_jax.data.identity import file_keys, linked_rows, numbered
 from pdg_jax.data.leaks import Side, first_sides, leak_findings, leaked_rows
 from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, normalise_name, plain_domain
-from pdg_jax.data.readers.split_names import split_name
-from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.data.readers.naming import split_name
+from pdg_jax.errors import UserError, listing, unknown
 
 
 class Use(enum.IntFlag):
@@ -125,14 +125,8 @@ def split_rows(
 ) -> Split:
     """Draws the split, and passes it through the leak gate. No label of a held-out domain affects the sources'.
 
-    Args:
-        manifest: The rows.
-        config: How to split them.
-        seed: Of the draw.
-        digests: Of each row's file.
-        usable: Whether each row's image can be read.
-        ties: A number that the rows of one patient or picture share. By default, groups and identical files are tied.
-        earlier: The `Side` on which the model that the run continues saw each row.
+    For each row: `digests` is its file's, `usable` whether it can be read, `ties` a number that one patient's or
+    picture's rows share (by default, of groups and identical files), and `earlier` its side in the continued model.
     """
     rows = manifest.rows.assign(digest=numbered(digests, b""), key=file_keys(digests))
     ties = tied_rows(rows) if ties is None else ties
@@ -141,20 +135,13 @@ def split_rows(
     uses, drawn_fraction = _drawn_uses(rows, manifest, config, seed, order, usable)
     sides = np.select([uses & Use.TRAIN > 0, uses & Use.VALIDATION > 0, uses > 0], list(Side)[:3], Side.UNUSED)
     sides = np.where(usable, sides, Side.UNUSED)
-    require(
-        (sides == Side.TRAINING).any() or not rows["split"].isin(["validation", "test"]).all(),
-        "No images are left to train on: the supplied split has only validation and test images. Give data.path the "
-        "training images too.",
-    )
-    require(
-        (sides == Side.TRAINING).any(),
-        f"No images are left to train on. The domains are {listing(manifest.domains)}; check data.target.",
-    )
+    if not (sides == Side.TRAINING).any():
+        cause = f"The domains are {listing(manifest.domains)}; check data.target."
+        if rows["split"].isin(["validation", "test"]).all():
+            cause = "The supplied split has only validation and test images. Give data.path the training images too."
+        raise UserError(f"No images are left to train on. {cause}")
 
     leaked = removed = leaked_rows(sides, ties, earlier)
-    why_kept = (
-        "The benchmark's published split is kept." if config.benchmark else "The run keeps the split it began with."
-    )
     if config.benchmark or not config.remove_leaks:
         removed = (sides != Side.UNUSED) & (rows["earlier"].to_numpy() < sides)
         if drawn_fraction:
@@ -164,7 +151,7 @@ def split_rows(
             removed |= (sides == Side.VALIDATION) & np.isin(units, units[uses & Use.TRAIN > 0])
     kept = leaked & ~removed
     parts = _target_names(manifest, uses).where(sides == Side.TARGET, "")
-    findings = tuple(leak_findings(rows.assign(side=sides, part=parts), ties, removed, kept, why_kept))
+    findings = tuple(leak_findings(rows.assign(side=sides, part=parts), ties, removed, kept, bool(config.benchmark)))
     counts = {"leaks_removed": int(removed.sum()), "leaks_kept": int(kept.sum())}
     uses = np.where(usable & ~removed, uses, 0)
     return Split.of(manifest, uses, order, drawn_fraction=drawn_fraction, findings=findings, **counts)
@@ -199,9 +186,8 @@ def _drawn_uses(
         validation, drawn_fraction = out_part(source), config.validation_fraction
     oracle = out_part(held_out)
     scored = test | (held_out & ~oracle if config.target_part == "in" else held_out)
-    uses = sum(
-        use.value * part for use, part in zip(Use, (source & ~validation, validation, scored, oracle), strict=True)
-    )
+    parts = source & ~validation, validation, scored, oracle
+    uses = sum(use.value * part for use, part in zip(Use, parts, strict=True))
     return np.asarray(uses, np.uint8), drawn_fraction
 
 

@@ -1,1 +1,1 @@
-"""Writing files safely, CSV, and threads for the host's work."""
+"""Writing files safely, buckets, CSV, progress and threads."""

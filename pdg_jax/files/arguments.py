@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -19,8 +20,10 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 SITE_BUNDLE = "bundle"
 # Each is uploaded last, and so shows that the other files of its folder are complete.
 MARKERS = ("bundle.json", f"{SITE_BUNDLE}/bundle.json", "backbone.json", "explain.html", "report.html")
-# A run's and a sweep's.
+# The files that mark a run and a sweep.
 RECORDS = ("config.json", "sweep.json")
+# The files that a command may read to recognise its own earlier output.
+IDENTIFYING = re.compile(r"[^/]*(\.json|\.csv|\.html|backbone\.safetensors)|heat_maps/.*", re.DOTALL)
 
 
 def model_folder(given: str | os.PathLike[str]) -> str:
@@ -49,7 +52,7 @@ def readable(given: str | os.PathLike[str], argument: str) -> Path:
 
 @contextlib.contextmanager
 def read(url: str) -> Iterator[Path]:
-    """A model. `in_buckets` also finds it in a folder that `adapt` wrote, whether local or copied."""
+    """A model to read. `in_buckets` also finds it in a folder that `adapt` wrote, whether local or copied."""
     yield fetched(url)
 
 
@@ -87,7 +90,7 @@ def written_folder(url: str) -> Iterator[Path]:
         leftovers = {ARRIVING, *buckets.read(mark).decode().splitlines()} if ARRIVING in there else set()
         new = there.keys() <= leftovers
         if not new:
-            copies.pull(folder, lambda name: Extent.WHOLE if _identifies_output(name) else Extent.NAME)
+            copies.pull(folder, lambda name: Extent.WHOLE if IDENTIFYING.fullmatch(name) else Extent.NAME)
         yield folder
         if new:
             require(buckets.objects(url) == there, f"Another command has written to {url}. Choose another --out.")
@@ -96,12 +99,6 @@ def written_folder(url: str) -> Iterator[Path]:
         copies.push(folder, last=MARKERS, deleting=True)
         if new:
             buckets.delete(mark)
-
-
-def _identifies_output(name: str) -> bool:
-    """Whether a command may read this file to recognise its own earlier output."""
-    describes = "/" not in name and name.endswith((".json", ".csv", ".html", "backbone.safetensors"))
-    return describes or name.startswith("heat_maps/")
 
 
 def in_buckets(**uses: Callable[[str], contextlib.AbstractContextManager[Path]]) -> Callable[[Command], Command]:

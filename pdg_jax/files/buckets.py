@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+# The variable that sets for how many seconds a failing request is retried.
 PATIENCE, DEFAULT_PATIENCE = "PDG_JAX_BUCKET_PATIENCE", "600"
 LONGEST_PAUSE = 30
 # Requests wait on the network and not on a core, so this many are made at once.
@@ -28,14 +29,14 @@ CREDENTIALS = {
     "gs": "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS",
     "s3": "Run `aws configure`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
 }
-MAKER = Path("/sys/class/dmi/id/sys_vendor")
+VENDOR_FILE = Path("/sys/class/dmi/id/sys_vendor")
 
-# By a folder's URL: what is called before each attempt to change anything in it, and raises to forbid that.
+# For a leased folder's URL: a check that runs before each write or deletion in it, and raises to prevent that.
 guards: dict[str, Callable[[str], None]] = {}
 
 
 class Stored(NamedTuple):
-    """What a listing says of an object."""
+    """An object's entry in a listing."""
 
     size: int
     # Seconds since 1970, and a number below 10**8 that changes with the content.
@@ -126,20 +127,17 @@ def _with_retries(url: str, request: Callable[[], Result], missing: str = "", re
         except Exception as error:  # The clients raise their own types, and those of their HTTP libraries.
             cause = " ".join(str(error).split())[:300] or type(error).__name__
             if _is_refusal(error):
-                raise BucketError(
-                    f"Access to {url} was refused: {cause}\n{CREDENTIALS[url[:2]]}, for an account that may list, "
-                    "read, write and delete there."
-                ) from error
+                fix = f"{CREDENTIALS[url[:2]]}, for an account that may list, read, write and delete there."
+                raise BucketError(f"Access to {url} was refused: {cause}\n{fix}") from error
             if isinstance(error, ValueError):
                 raise BucketError(f"{url} cannot be used: {cause}") from error
             if isinstance(error, OSError) and error.errno in NO_ROOM:
                 raise
             began = began or time.monotonic()
             if time.monotonic() + pause - began > patience:
-                raise BucketError(
-                    f"The bucket of {url} failed for {time.monotonic() - began:.0f} s: {cause}\n"
-                    f"Give the same command again once it is back. {PATIENCE} sets the seconds to wait."
-                ) from error
+                fix = f"Give the same command again once it is back. {PATIENCE} sets the seconds to wait."
+                failure = f"The bucket of {url} failed for {time.monotonic() - began:.0f} s: {cause}"
+                raise BucketError(f"{failure}\n{fix}") from error
             _warn_of_failure("/".join(url.split("/")[:3]), int(time.time() // 60), cause.partition(":")[0][:100])
         time.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE)
@@ -207,4 +205,4 @@ def _amazon(urgent: bool = False) -> Any:
 
 def _made_by(cloud: str) -> bool:
     """Only a cloud's own machines have its metadata server, which a client would otherwise seek for credentials."""
-    return os.access(MAKER, os.R_OK) and MAKER.read_text().startswith(cloud)
+    return os.access(VENDOR_FILE, os.R_OK) and VENDOR_FILE.read_text().startswith(cloud)

@@ -1,7 +1,7 @@
 """Local copies of a bucket's folders, so that the rest of the program reads and writes ordinary files.
 
-`gs://bucket/name` is copied to `SPACE/gs/bucket/name`, where a space is a folder in the cache. Readers share one, and
-keep it between commands. Each writer has its own, for as long as it writes.
+`gs://bucket/name` is copied to `SPACE/gs/bucket/name`, where a space is a folder in the cache. Commands that only read
+share one, which is kept. A command that writes has a temporary one of its own.
 
 A copied file's modification time tells which version of the object it stands for, and how much of it is there.
 """
@@ -21,7 +21,7 @@ import filelock
 
 from pdg_jax.errors import SPACES, UserError, as_urls, bullets
 from pdg_jax.files import buckets
-from pdg_jax.files.storage import cache_folder, replacing
+from pdg_jax.files.storage import cache_folder, replacing, state_of
 from pdg_jax.files.threads import threaded
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ Item = TypeVar("Item")
 START_BYTES = 132
 # Folders of a run or a sweep that are large or belong to the lease. They are copied only when asked for by name.
 ON_REQUEST = ("checkpoints", "tensorboard", ".prepared", ".holders")
-# Lies in a new folder of a bucket until all of its files have arrived.
+# Marks a new folder of a bucket until all of its files are uploaded.
 ARRIVING = ".incomplete"
 # A folder's lock, its holder's name, and files that are still being written make sense on one disk only.
 LOCAL_NAME = re.compile(r"\.lock|\.holder|(\..*)?\.incomplete", re.DOTALL)
@@ -42,7 +42,7 @@ _synced: dict[Path, tuple[int, int]] = {}
 
 
 class Extent(enum.IntEnum):
-    """How much of an object its copy holds. The rest is a hole, which takes no room on the disk."""
+    """How much of an object its copy holds. The file is sparse, so the rest takes no disk space."""
 
     NAME = 1
     START = 2
@@ -92,12 +92,9 @@ def all_but_on_request(name: str) -> Extent | None:
 
 
 def pull(path: Path, extent_of: Callable[[str], Extent | None] = all_but_on_request, deep: bool = True) -> list[str]:
-    """Brings a copy up to date, and returns the names of all that the bucket has below it.
+    """Updates the copy of a folder, or of one object (whose name is blank), and returns the names in the bucket.
 
-    Args:
-        path: The place of a folder, or of one object, whose name is then blank.
-        extent_of: How much is needed of the object with this name. None leaves it out, and any copy of it alone.
-        deep: Whether to look in the folder's folders too.
+    `extent_of` says how much of each object is needed; with None, it and its copy are ignored. `deep` adds subfolders.
     """
     url = as_urls(str(path))
     listed = _usable(url, buckets.objects(url, deep))
@@ -111,7 +108,7 @@ def pull(path: Path, extent_of: Callable[[str], Extent | None] = all_but_on_requ
             _copy(*each)
     in_parallel(lambda each: _copy(*each), [each for each in stale if each[2] != Extent.NAME])
     if _is_writers(path):
-        _synced.update({file: _state_of(file) for file, _, _ in stale})
+        _synced.update({file: state_of(file) for file, _, _ in stale})
     return list(listed)
 
 
@@ -158,19 +155,14 @@ def _stamp(stored: buckets.Stored, extent: Extent) -> int:
 
 def version_of(file: str) -> tuple[int, int]:
     """The same on every host that has a copy of this version of an object."""
-    size, stamp = _state_of(Path(file))
+    size, stamp = state_of(Path(file))
     return size, stamp // 10
-
-
-def _state_of(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _is_current(file: Path, stored: buckets.Stored, extent: Extent) -> bool:
     if not file.is_file():
         return False
-    state = _state_of(file)
+    state = state_of(file)
     # A writer's own change is newer than the object.
     changed_here = _is_writers(file) and _synced.get(file) != state
     return changed_here or state in [(stored.size, _stamp(stored, each)) for each in Extent if each >= extent]
@@ -191,17 +183,13 @@ def _copy(file: Path, stored: buckets.Stored, extent: Extent) -> None:
 
 
 def push(folder: Path, last: Collection[str] = (), without: Collection[str] = (), deleting: bool = False) -> None:
-    """Makes a writer's changes in the bucket.
+    """Uploads a writer's changes. With `deleting`, an object is deleted if its copy was.
 
-    Args:
-        folder: In a writer's space.
-        last: Files that mark the others as complete, and so are sent after them.
-        without: Folders to leave for later. Both are named from `folder`.
-        deleting: Whether an object goes if its copy has gone.
+    The `last` files mark the others as complete, and are sent after them. The subfolders in `without` are skipped.
     """
     spared = tuple(f"{name}/" for name in without)
     files = {folder / name for name in names_in(folder) if not name.startswith(spared)}
-    changed = {file for file in files if _synced.get(file) != _state_of(file)}
+    changed = {file for file in files if _synced.get(file) != state_of(file)}
     markers = {folder / name for name in last}
     in_parallel(_send, changed - markers)
     if deleting:
@@ -210,7 +198,7 @@ def push(folder: Path, last: Collection[str] = (), without: Collection[str] = ()
 
 
 def _send(file: Path) -> None:
-    state = _state_of(file)
+    state = state_of(file)
     buckets.upload(file, as_urls(str(file)))
     _synced[file] = state
 

@@ -1,7 +1,7 @@
-"""What a bucket has in place of a lock: an object that its holder writes again every few seconds.
+"""A lock on a folder of a bucket: an object that its holder rewrites every few seconds.
 
 Each holder has a number, and creates `.holders/NUMBER` by a write that fails if the object exists. The highest number
-holds the folder. A newcomer watches that object, and takes the next number only once it has stopped changing.
+holds the folder. Another process watches that object, and takes the next number only once it has stopped changing.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from pdg_jax.errors import UserError, require
+from pdg_jax.errors import UserError
 from pdg_jax.files import buckets
 
 log = logging.getLogger(__name__)
@@ -39,15 +39,13 @@ class Lease:
         return json.dumps({"holder": holder, "token": self.token, "time": time.time(), "released": released}).encode()
 
     def confirm(self) -> None:
-        """To be called before writing. A holder that was cut off from the bucket may have been taken for dead."""
-        require(
-            max(_numbers(self.url), default=self.number) == self.number,
-            f"Another command took over {self.url} while this one could not reach it, so this one stops.",
-        )
+        """Call it before writing: a holder that was cut off from the bucket may have lost the lease."""
+        if max(_numbers(self.url), default=self.number) != self.number:
+            raise UserError(f"Another command took over {self.url} while this one could not reach it, so it stops.")
         self.confirmed = time.time()
 
     def guard(self, url: str) -> None:
-        """A write that has waited for the bucket, or for a machine that was frozen, must not land on a successor's."""
+        """A write that was delayed by an outage or a frozen machine must not overwrite the next holder's files."""
         if url != self.entry and time.time() - self.confirmed > RENEWAL_SECONDS:
             self.confirm()
 
@@ -82,10 +80,10 @@ def leasing(url: str, argument: str) -> Iterator[Lease]:
 def _acquire(url: str, argument: str) -> Lease:
     while True:
         numbers = _numbers(url)
-        if numbers and (holder := _living_holder(url, max(numbers))):
+        if numbers and (holder := _active_holder(url, max(numbers))):
             raise UserError(f"{url} is in use by {holder}. Stop that, or choose another {argument}.")
         lease = Lease(url, max(numbers, default=-1) + 1)
-        # A write whose answer was lost is made again, and then finds itself. So the token decides.
+        # A retried write may find the object that its first try made, so the token decides who holds it.
         with contextlib.suppress(FileExistsError):
             buckets.write(lease.entry, lease.note(), only_if_new=True)
         if _note(url, lease.number).get("token") == lease.token and max(_numbers(url)) == lease.number:
@@ -94,7 +92,7 @@ def _acquire(url: str, argument: str) -> Lease:
             return lease
 
 
-def _living_holder(url: str, number: int) -> str | None:
+def _active_holder(url: str, number: int) -> str | None:
     first, began = _note(url, number), time.monotonic()
     if not _is_recent(first, STALE_SECONDS):
         return None
@@ -103,18 +101,16 @@ def _living_holder(url: str, number: int) -> str | None:
     while time.monotonic() - began < wait:
         time.sleep(RENEWAL_SECONDS / 5)
         if (now := _note(url, number)) != first:
-            return now["holder"] if now and not now["released"] else _successor(url, number)
+            if now and not now["released"]:
+                return now["holder"]
+            # It was released, and another holder may have replaced it.
+            highest = max(_numbers(url), default=number)
+            return _active_holder(url, highest) if highest > number else None
     return None
 
 
-def _successor(url: str, number: int) -> str | None:
-    """The holder that has replaced this one meanwhile, if any."""
-    highest = max(_numbers(url), default=number)
-    return _living_holder(url, highest) if highest > number else None
-
-
 def is_leased(url: str) -> bool:
-    """At a glance, for a reader. It trusts the clocks, and may take a holder that has just died for a living one."""
+    """A quick check that trusts the clocks, and may still count a holder that has just died."""
     numbers = _numbers(url)
     return bool(numbers) and _is_recent(_note(url, max(numbers)), 2 * MISSED * RENEWAL_SECONDS)
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pdg_jax.errors import as_urls, bucket_url, require, require_local, require_served
+from pdg_jax.errors import UserError, as_urls, bucket_url, require, require_local, require_served
 
-# The headings of a table of answers, in their order, each followed by a line end.
-ANSWER_HEADINGS = re.compile(
+# The headings of a table of predictions, in their order, each followed by a line end.
+PREDICTION_HEADINGS = re.compile(
     r"(path\n|group\n(domain\n)?images\nunreadable_images\n(unfamiliar_images\n)?)prediction\n(p_.*\n)+"
     r"(expected_grade\n)?(positive_probability\n)?(above_threshold\n)?(prediction_set\nset_size\n)?(weight_.*\n)*"
     r"(distance\nunfamiliar\n)?error\n(explained_class\nmap\nheat_map\n)?"
@@ -56,10 +56,8 @@ def output_file(
     require(not path.is_dir(), f"{out} is a folder. Give {argument} the name of a file to write.")
     kept = set(map(_place, spared))
     require(_place(path) not in kept, f"{argument} would overwrite {out}, which belongs to the data or the model.")
-    require(
-        not path.exists() or not path.stat().st_size or is_ours(path),
-        f"{argument} would overwrite {out}, which this command did not write. Choose another name, or delete it first.",
-    )
+    if path.exists() and path.stat().st_size and not is_ours(path):
+        raise UserError(f"{argument} would overwrite {out}, which this command did not write. Rename or delete it.")
     return path
 
 
@@ -77,24 +75,26 @@ def json_with(*keys: str) -> Callable[[Path], bool]:
 
 
 def csv_between(first: str, last: str) -> Callable[[Path], bool]:
-    """Recognises a table of answers with these first and last headings. Any column of a user's makes it theirs."""
+    """Recognises a table of predictions with these first and last headings. A user's added column disqualifies it."""
 
     def recognise(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
             try:
                 rows = csv.reader(file)
                 headings = next(rows, [])
-                if not ANSWER_HEADINGS.fullmatch("".join(f"{heading}\n" for heading in headings)):
+                if not PREDICTION_HEADINGS.fullmatch("".join(f"{heading}\n" for heading in headings)):
                     return False
-                return (headings[0], headings[-1]) == (first, last) and all(_is_answer(headings, row) for row in rows)
+                return (headings[0], headings[-1]) == (first, last) and all(
+                    _is_prediction(headings, row) for row in rows
+                )
             except (csv.Error, ValueError):
                 return False
 
     return recognise
 
 
-def _is_answer(headings: list[str], row: list[str]) -> bool:
-    """A column such as `p_value` or `weight_kg` has a heading like ours, but its cells are no shares of 1."""
+def _is_prediction(headings: list[str], row: list[str]) -> bool:
+    """A column such as `p_value` or `weight_kg` has a heading like ours, but its cells do not sum to 1."""
     for prefix in ("p_", "weight_"):
         shares = [cell for heading, cell in zip(headings, row, strict=False) if heading.startswith(prefix)]
         if any(shares) and abs(sum(map(float, shares)) - 1) > 0.02:

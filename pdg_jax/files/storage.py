@@ -46,17 +46,15 @@ def cache_folder(name: str) -> Path:
             folder.mkdir(0o700, exist_ok=True)
         make_private(folder)
     except (OSError, RuntimeError) as error:  # The second is for a user who has no home folder.
-        raise UserError(
-            f"Cannot make a private cache in {given}: {error}. Set PDG_JAX_CACHE to a writable folder of your own."
-        ) from error
+        fix = "Set PDG_JAX_CACHE to a writable folder of your own."
+        raise UserError(f"Cannot make a private cache in {given}: {error}. {fix}") from error
     return folder
 
 
 def _make_cache_private(root: Path) -> None:
     """A root that holds other things, or is shared as /tmp is, keeps its mode. Only our folders in it change."""
-    ours = (
-        _is_own(root) and not root.stat().st_mode & stat.S_ISVTX and all(each.name in CACHED for each in root.iterdir())
-    )
+    is_shared = not _is_own(root) or root.stat().st_mode & stat.S_ISVTX
+    ours = not is_shared and all(each.name in CACHED for each in root.iterdir())
     for folder in [root] if ours else (root / name for name in CACHED_IMAGES):
         if folder.is_dir() and _is_own(folder):
             make_private(folder)
@@ -84,6 +82,12 @@ def digest_of(tensors: dict[str, np.ndarray]) -> str:
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         digest.update(np.ascontiguousarray(tensor).data)
     return digest.hexdigest()[:20]
+
+
+def state_of(file: Path) -> tuple[int, int]:
+    """Its size and modification time."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def file_digest(path: Path) -> str:
@@ -180,14 +184,9 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
     """Reads the JSON file that describes a stored thing, refusing other kinds and later versions."""
     require(path.is_file(), f"{path.parent} is not a {kind}: it has no {path.name}.")
     content = read_json(path)
-    require(
-        isinstance(content, dict) and content.get("format") == kind,
-        f"{path.parent} is not a {kind}: its {path.name} describes something else.",
-    )
+    if not isinstance(content, dict) or content.get("format") != kind:
+        raise UserError(f"{path.parent} is not a {kind}: its {path.name} describes something else.")
     require_keys(content, {"format_version": int}, path, "Restore it from a copy.")
-    require(
-        content["format_version"] <= newest,
-        f"{path.parent} has format version {content['format_version']}, and this release reads up to {newest}. "
-        "Upgrade pdg_jax to open it.",
-    )
+    if (version := content["format_version"]) > newest:
+        raise UserError(f"Upgrade pdg_jax: {path.parent} has format version {version}, and it reads up to {newest}.")
     return content

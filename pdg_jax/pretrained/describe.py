@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import UserError, listing
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, AnyArchitecture, Architecture
 from pdg_jax.pretrained import resnets
 from pdg_jax.pretrained.sources import Source
@@ -49,10 +49,8 @@ def describe(foreign: Foreign, source: Source, given: Fields) -> tuple[Architect
     # If the config asks for a class token that the weights lack, the error then names that tensor.
     if "pooling" not in given and fields["pooling"] in ("class", "class_and_mean"):
         fields["class_token"] = True
-    require(
-        fields["activation"] in ACTIVATIONS,
-        f"The activation {fields['activation']!r} is neither a GELU nor SiLU, which we need.",
-    )
+    if fields["activation"] not in ACTIVATIONS:
+        raise UserError(f"The activation {fields['activation']!r} is neither a GELU nor SiLU, which we need.")
     check_pixels(fields)
     guessed = [name for name in _in_doubt(foreign, source, fields) if name not in stated]
     if not fields["heads"]:
@@ -104,6 +102,12 @@ def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
     naming, width, from_transformers = foreign.naming, structure["width"], foreign.naming.library == "transformers"
     # Meta's own DINOv2 files have timm's names, and a mask token. Only DINOv2 with registers antialiases.
     metas = naming.library == "timm" and structure["layer_scale"] and foreign.has("mask_token")
+    if foreign.has_attention_pool:
+        pooling = "attention"
+    elif naming.norm.startswith("fc_norm") or not structure["class_token"]:
+        pooling = "mean"
+    else:
+        pooling = "class_and_mean" if (width, structure["mlp_width"]) == VIRCHOW else "class"
     usual = IMAGENET_PIXELS | {
         "heads": USUAL_HEADS.get(width),
         "activation": "silu" if structure["gated_mlp"] else "gelu",
@@ -111,7 +115,7 @@ def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
         "antialias_positions": not (from_transformers or metas)
         or (structure["layer_scale"] and structure["registers"] > 0),
         "learned_positions": True,
-        "pooling": _usual_pooling(foreign, structure),
+        "pooling": pooling,
         "rotary": stated.get("rotary") or _usual_rotary(foreign, structure),
     }
     if usual["rotary"] == "dinov3":
@@ -133,40 +137,21 @@ def _usual(foreign: Foreign, structure: Fields, stated: Fields) -> Fields:
     return usual
 
 
-def _usual_pooling(foreign: Foreign, structure: Fields) -> str:
-    if foreign.has_attention_pool:
-        return "attention"
-    if foreign.naming.norm.startswith("fc_norm") or not structure["class_token"]:
-        return "mean"
-    return "class_and_mean" if (structure["width"], structure["mlp_width"]) == VIRCHOW else "class"
-
-
 def _usual_rotary(foreign: Foreign, structure: Fields) -> str:
     if not foreign.has(foreign.naming.positions):
         # DINOv2 has a bias for its keys, and so is told that it has lost its positions.
         no_key_bias = not (structure["qkv_bias"] and structure["key_bias"])
         return "dinov3" if structure["layer_scale"] and no_key_bias else "none"
-    return (
-        "eva02" if foreign.naming.library == "timm" and structure["gated_mlp"] and not structure["key_bias"] else "none"
-    )
+    is_eva = foreign.naming.library == "timm" and structure["gated_mlp"] and not structure["key_bias"]
+    return "eva02" if is_eva else "none"
 
 
 def timm_config(model: AnyArchitecture) -> dict[str, Any]:
     """The config.json from which timm builds this backbone, to take the tensors that `to_timm` gives."""
     described = _timm_vit(model) if isinstance(model, Architecture) else resnets.timm_model(model)
-    return {
-        **described,
-        "num_classes": 0,
-        "pretrained_cfg": {
-            "input_size": [3, model.image_size, model.image_size],
-            "interpolation": "bilinear",
-            "crop_pct": 1.0,
-            "crop_mode": "squash",
-            "mean": model.mean,
-            "std": model.std,
-            "num_classes": 0,
-        },
-    }
+    resizing = {"interpolation": "bilinear", "crop_pct": 1.0, "crop_mode": "squash"}
+    inputs = {"input_size": [3, model.image_size, model.image_size], **resizing, "mean": model.mean, "std": model.std}
+    return {**described, "num_classes": 0, "pretrained_cfg": inputs | {"num_classes": 0}}
 
 
 def _timm_vit(model: Architecture) -> Fields:

@@ -1,7 +1,7 @@
 """What each library calls the parts of a ViT, what else its files hold, and what they hold that we cannot run."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class PoolNaming(NamedTuple):
@@ -89,36 +89,6 @@ TIMM = Naming(
     pre_norm="norm_pre.{}",
     pool=PoolNaming("attn_pool.", "latent", (("q.{}", ("query",)), ("kv.{}", ("key", "value"))), "proj.{}", "norm.{}"),
 )
-TORCHVISION = Naming(
-    "torchvision",
-    patches="conv_proj.{}",
-    class_token="class_token",
-    positions="encoder.pos_embedding",
-    norm="encoder.ln.{}",
-    block="encoder.layers.encoder_layer_{}.",
-    norm1="ln_1.{}",
-    qkv="self_attention.in_proj_{}",
-    out="self_attention.out_proj.{}",
-    norm2="ln_2.{}",
-    # The published files predate torchvision's present names.
-    up="mlp.0.{}|mlp.linear_1.{}",
-    down="mlp.3.{}|mlp.linear_2.{}",
-)
-OPEN_CLIP = Naming(
-    "open_clip",
-    patches="conv1.{}",
-    class_token="class_embedding",
-    positions="positional_embedding",
-    norm="ln_post.{}",
-    block="transformer.resblocks.{}.",
-    norm1="ln_1.{}",
-    qkv="attn.in_proj_{}",
-    out="attn.out_proj.{}",
-    norm2="ln_2.{}",
-    up="mlp.c_fc.{}",
-    down="mlp.c_proj.{}",
-    pre_norm="ln_pre.{}",
-)
 # ViT, DeiT, MAE, DINOv2 and DINOv3, as `save_pretrained` writes them and as a `state_dict` has them.
 HF_VIT = Naming(
     "transformers",
@@ -140,31 +110,29 @@ HF_VIT = Naming(
     scale2="layer_scale2.lambda1",
     registers="embeddings.register_tokens|embeddings.distillation_token",
 )
-# CLIP and SigLIP.
-HF_CLIP = Naming(
-    "transformers",
-    patches="embeddings.patch_embedding.{}",
-    class_token="embeddings.class_embedding",
-    positions="embeddings.position_embedding.weight",
-    norm="post_layernorm.{}",
-    block="encoder.layers.{}.",
-    norm1="layer_norm1.{}",
-    query="self_attn.q_proj.{}",
-    key="self_attn.k_proj.{}",
-    value="self_attn.v_proj.{}",
-    out="self_attn.out_proj.{}",
-    norm2="layer_norm2.{}",
-    up="mlp.fc1.{}",
-    down="mlp.fc2.{}",
-    pre_norm="pre_layrnorm.{}",  # Spelt so in transformers.
-    pool=PoolNaming(
-        "head.",
-        "probe",
-        (("attention.in_proj_{}", ("query", "key", "value")),),
-        "attention.out_proj.{}",
-        "layernorm.{}",
-    ),
-)
+_PACKED = (("attention.in_proj_{}", ("query", "key", "value")),)
+# Each part's name in torchvision, in OpenCLIP, and in transformers' CLIP and SigLIP.
+_NAMES: dict[str, tuple[Any, Any, Any]] = {
+    "library": ("torchvision", "open_clip", "transformers"),
+    "patches": ("conv_proj.{}", "conv1.{}", "embeddings.patch_embedding.{}"),
+    "class_token": ("class_token", "class_embedding", "embeddings.class_embedding"),
+    "positions": ("encoder.pos_embedding", "positional_embedding", "embeddings.position_embedding.weight"),
+    "pre_norm": ("", "ln_pre.{}", "pre_layrnorm.{}"),  # Spelt so in transformers.
+    "norm": ("encoder.ln.{}", "ln_post.{}", "post_layernorm.{}"),
+    "block": ("encoder.layers.encoder_layer_{}.", "transformer.resblocks.{}.", "encoder.layers.{}."),
+    "norm1": ("ln_1.{}", "ln_1.{}", "layer_norm1.{}"),
+    "qkv": ("self_attention.in_proj_{}", "attn.in_proj_{}", ""),
+    "query": ("", "", "self_attn.q_proj.{}"),
+    "key": ("", "", "self_attn.k_proj.{}"),
+    "value": ("", "", "self_attn.v_proj.{}"),
+    "out": ("self_attention.out_proj.{}", "attn.out_proj.{}", "self_attn.out_proj.{}"),
+    "norm2": ("ln_2.{}", "ln_2.{}", "layer_norm2.{}"),
+    # torchvision's published files predate its present names.
+    "up": ("mlp.0.{}|mlp.linear_1.{}", "mlp.c_fc.{}", "mlp.fc1.{}"),
+    "down": ("mlp.3.{}|mlp.linear_2.{}", "mlp.c_proj.{}", "mlp.fc2.{}"),
+    "pool": (None, None, PoolNaming("head.", "probe", _PACKED, "attention.out_proj.{}", "layernorm.{}")),
+}
+TORCHVISION, OPEN_CLIP, HF_CLIP = (Naming(**{part: row[at] for part, row in _NAMES.items()}) for at in range(3))
 NAMINGS = (TIMM, TORCHVISION, OPEN_CLIP, HF_VIT, HF_CLIP)
 
 # What else a file may hold, by the names of its tensors. Leaving these out is logged.

@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any, NamedTuple
 
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD, ResNetArchitecture
 from pdg_jax.models.resnet_shapes import LayerShape, block_shapes, stem_shape
 from pdg_jax.pretrained.entries import SUPPORTED, Entry, Tensors, to_ours
@@ -76,10 +76,8 @@ def recognise(tensors: Tensors) -> tuple[Naming, str] | None:
 
 def read(source: Source, naming: Naming, prefix: str, given: Fields) -> tuple[ResNetArchitecture, Tensors]:
     check_given(given)
-    require(
-        any(name.endswith("running_var") for name in source.tensors),
-        f"This ResNet cannot be used: it has no BatchNorm statistics, as one with GroupNorm has none. {SUPPORTED}",
-    )
+    if not any(name.endswith("running_var") for name in source.tensors):
+        raise UserError(f"This ResNet cannot be used: it has no BatchNorm statistics, as with GroupNorm. {SUPPORTED}")
     blocks = _stated_blocks(source.documents.get("config", {}))
     stated = stated_pixels(source) | given
     pixels: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
@@ -130,18 +128,16 @@ def _structure(tensors: Tensors, naming: Naming, prefix: str, stated_blocks: tup
     blocks = stated_blocks or tuple(
         1 + max((number for at, number in places if at == stage), default=0) for stage in range(1 + max(places)[0])
     )
-    stem_width, stages = shape(f"{naming.stem[0]}.weight")[0], range(len(blocks))
+    stem_width = shape(f"{naming.stem[0]}.weight")[0]
+
+    def widths(layer: int) -> tuple[int, ...]:
+        return tuple(shape(naming.convolution(stage, 0, layer))[0] for stage in range(len(blocks)))
+
     if shape(naming.convolution(0, 0, 0))[-1] == 3:
-        widths = tuple(shape(naming.convolution(stage, 0, 1))[0] for stage in stages)
-        return {"blocks": blocks, "widths": widths, "stem_width": stem_width}
-    middle = shape(naming.convolution(0, 0, 1))
-    return {
-        "blocks": blocks,
-        "widths": tuple(shape(naming.convolution(stage, 0, 2))[0] for stage in stages),
-        "inner_widths": tuple(shape(naming.convolution(stage, 0, 1))[0] for stage in stages),
-        "stem_width": stem_width,
-        "groups": max(middle[0] // middle[1], 1),
-    }
+        return {"blocks": blocks, "widths": widths(1), "stem_width": stem_width}
+    outputs, inputs, *_ = shape(naming.convolution(0, 0, 1))
+    bottleneck = {"widths": widths(2), "inner_widths": widths(1), "groups": max(outputs // inputs, 1)}
+    return {"blocks": blocks, "stem_width": stem_width, **bottleneck}
 
 
 def timm_model(model: ResNetArchitecture) -> Fields:

@@ -18,11 +18,10 @@ CARD_PIXELS = {
 # A config of timm's names an architecture and lists only the arguments that were changed. These are the others, as
 # far as the tensors do not show them, by a pattern of the architecture's name.
 _DINOV3 = {"use_rot_pos_emb": True, "rope_type": "dinov3", "rope_temperature": 100, "rope_rotate_half": True}
+_TANH_SIGLIPS = r"(base_patch32|so400m_patch16|giantopt_patch16)_siglip|large_patch16_siglip(_gap)?_512"
 TIMM_ARGUMENTS: dict[str, Fields] = {
     r"quickgelu": {"act_layer": "quick_gelu"},
-    r"(base_patch32|so400m_patch16|giantopt_patch16)_siglip|large_patch16_siglip(_gap)?_512": {
-        "act_layer": "gelu_tanh"
-    },
+    _TANH_SIGLIPS: {"act_layer": "gelu_tanh"},
     r"giantopt|^vit_base_patch16_gap_224": {"num_heads": 16},
     r"_dinov3|_lingbot": _DINOV3 | {"use_abs_pos_emb": False, "epsilon": 1e-5},
     r"_dinov3": {"global_pool": "avg"},
@@ -140,15 +139,11 @@ def _timm_rotary(arguments: Fields, name: str) -> Fields:
     form = (arguments.get("rope_type", "cat"), bool(arguments.get("rope_rotate_half")))
     kind = {("dinov3", True): "dinov3", ("cat", False): "eva02"}.get(form)
     if not kind or arguments.get("rope_grid_offset") or arguments.get("rope_grid_indexing", "ij") != "ij":
-        raise UserError(
-            f"This {name} cannot be used: its rotary positions are neither DINOv3's nor EVA-02's. {SUPPORTED}"
-        )
+        cause = "its rotary positions are neither DINOv3's nor EVA-02's"
+        raise UserError(f"This {name} cannot be used: {cause}. {SUPPORTED}")
     reference = arguments.get("ref_feat_shape") or 0
-    return {
-        "rotary": kind,
-        "rotary_base": float(arguments.get("rope_temperature", 10_000)),
-        "rotary_grid": 0 if kind == "dinov3" else reference if isinstance(reference, int) else reference[0],
-    }
+    grid = 0 if kind == "dinov3" else reference if isinstance(reference, int) else reference[0]
+    return {"rotary": kind, "rotary_base": float(arguments.get("rope_temperature", 10_000)), "rotary_grid": grid}
 
 
 def _of_transformers(config: Fields, structure: Fields) -> Fields:
@@ -177,7 +172,5 @@ def _without_blanks(fields: Fields) -> Fields:
 
 
 def check_pixels(fields: Fields) -> None:
-    require(
-        len(fields["mean"]) == len(fields["std"]) == 3 and min(fields["std"]) > 0,
-        "The mean and std take three numbers each, and std is above 0.",
-    )
+    is_valid = len(fields["mean"]) == len(fields["std"]) == 3 and min(fields["std"]) > 0
+    require(is_valid, "The mean and std take three numbers each, and std is above 0.")

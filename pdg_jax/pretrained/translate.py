@@ -40,8 +40,7 @@ def table(naming: Naming, model: Architecture) -> dict[str, Entry]:
     if model.pre_norm:
         entries.norm(naming.pre_norm, "pre_norm", width)
     for index in range(model.depth):
-        block = _attention(naming, model) | _rest_of_block(naming, model)
-        for name, entry in block.items():
+        for name, entry in _block(naming, model).items():
             ours = tuple(each and f"blocks.{index}.{each}" for each in entry.ours)
             entries[naming.block.format(index) + name] = replace(entry, ours=ours)
     entries.norm(naming.norm, "norm", width)
@@ -50,8 +49,8 @@ def table(naming: Naming, model: Architecture) -> dict[str, Entry]:
     return entries
 
 
-def _attention(naming: Naming, model: Architecture) -> dict[str, Entry]:
-    width, entries = model.width, _Table()
+def _block(naming: Naming, model: Architecture) -> dict[str, Entry]:
+    width, hidden, entries = model.width, model.mlp_width, _Table()
     with_bias = model.qkv_bias and not naming.query_bias
     if naming.qkv:
         entries.dense(naming.qkv, ["query", "key", "value"], width, width, bias=with_bias)
@@ -67,11 +66,7 @@ def _attention(naming: Naming, model: Architecture) -> dict[str, Entry]:
     if model.attention_norm:
         entries.norm(naming.attention_norm, "attention_norm", width)
     entries.dense(naming.out, ["out"], width, width)
-    return entries
 
-
-def _rest_of_block(naming: Naming, model: Architecture) -> dict[str, Entry]:
-    width, hidden, entries = model.width, model.mlp_width, _Table()
     entries.norm(naming.norm1, "norm1", width)
     entries.norm(naming.norm2, "norm2", width)
     if naming.gate:
@@ -121,11 +116,9 @@ class Foreign:
                     # A text tower and a decoder have the same blocks, and no patches.
                     has_patches = any(prefix + name in tensors for name in patches)
                     votes[replace(naming, block=block), prefix] += 10 if has_patches else 1
-        require(
-            votes,
-            "These are not the weights of a ViT or a ResNet from timm, torchvision, OpenCLIP or Hugging Face. "
-            f"{SUPPORTED} Their tensors: {listing(tensors, 5)}",
-        )
+        if not votes:
+            known = "a ViT or a ResNet from timm, torchvision, OpenCLIP or Hugging Face"
+            raise UserError(f"These are not the weights of {known}. {SUPPORTED} Their tensors: {listing(tensors, 5)}")
         # A checkpoint of pretraining may hold a teacher of the same shape.
         naming, prefix = max(votes, key=lambda each: (votes[each], "teacher" not in each[1]))
         # transformers stores an empty table where there are no registers.

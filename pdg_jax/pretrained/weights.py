@@ -77,19 +77,16 @@ class Weights:
 def _stored_architecture(stored: dict[str, Any], given: dict[str, Any], folder: Path) -> AnyArchitecture:
     if stored.get("family") == "resnet":
         resnets.check_given(given)
-    require(
-        stored.get("pooling") != "attention" or "pooling" not in given,
-        f"{folder} holds attention pooling. For another --pooling, convert the original weights.",
-    )
+    if stored.get("pooling") == "attention" and "pooling" in given:
+        raise UserError(f"{folder} holds attention pooling. For another --pooling, convert the original weights.")
     if (stored.get("pooling"), given.get("pooling")) == ("mean_then_norm", "mean"):
         # These weights already take the mean, and their norm was trained to follow it.
         given = given | {"pooling": stored["pooling"]}
     try:
         return architecture_from_json(stored | given)
     except (KeyError, TypeError) as error:
-        raise UserError(
-            f"{folder / DESCRIPTION} was edited, or needs a newer pdg_jax ({brief(error)}). Convert it again."
-        ) from error
+        cause = f"{folder / DESCRIPTION} was edited, or needs a newer pdg_jax ({brief(error)})"
+        raise UserError(f"{cause}. Convert it again.") from error
 
 
 def load_backbone(config: ModelConfig, may_guess: bool = False) -> Weights:

@@ -70,12 +70,7 @@ def _other_depths(collection: Collection) -> Iterator[Finding]:
         return
     dark, bright = sites["max"].idxmin(), sites["median"].idxmax()
     if OTHER_DEPTH * sites.at[dark, "max"] < sites.at[bright, "median"]:
-        yield Finding(
-            "bit_depths",
-            len(sites),
-            f"The sites may differ in bit depth: the values of {dark} end at {sites.at[dark, 'max'] + low:g}, and "
-            f"those of {bright} usually reach {sites.at[bright, 'median'] + low:g}.",
-            f"If so, stretch each image alone with --config.data.grey_range={EACH_IMAGE}. If a value means the same "
-            f"at every site, give --config.data.grey_range={low:g},{high:g}",
-            outcome=Outcome.QUESTION,
-        )
+        end, usual = sites.at[dark, "max"] + low, sites.at[bright, "median"] + low
+        message = f"The sites may differ in bit depth: {dark} ends at {end:g}, and {bright} usually reaches {usual:g}."
+        advice = f"If so, set --config.data.grey_range={EACH_IMAGE}; if not, --config.data.grey_range={low:g},{high:g}"
+        yield Finding("bit_depths", len(sites), message, advice, outcome=Outcome.QUESTION)

@@ -66,9 +66,7 @@ def _copies_with_two_labels(rows: pd.DataFrame, copies: pd.Series) -> Iterator[F
 
 def _unnamed_positive(classes: tuple[str, ...], config: DataConfig) -> Iterator[Finding]:
     if len(classes) == 2 and not config.positive and not positive_by_name(classes):
-        message = (
-            "No class is known to be the positive one, so the model gets no threshold, sensitivity or specificity."
-        )
+        message = "No class is known to be the positive one, so there is no threshold, sensitivity or specificity."
         advice = f"For those, add --config.data.positive={classes[0]} or --config.data.positive={classes[1]}."
         yield Finding("no_positive_class", 1, message, advice, outcome=Outcome.FIXED, note=message)
 
@@ -79,14 +77,10 @@ def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[F
     if gaps:
         described = listing((f"{domain} has no {listing(absent, 4)}" for domain, absent in gaps.items()), 4, "; ")
         message = f"Some classes are missing from a domain: {described}."
-        yield Finding(
-            "class_missing_from_domain",
-            sum(map(len, gaps.values())),
-            message,
-            "Check their spelling; data.label_map merges a table's labels. Scores cover the classes that a domain has.",
-            [[domain, *absent] for domain, absent in gaps.items()],
-            note=f"{message} Scores cover the classes that a domain has.",
-        )
+        covered = "Scores cover the classes that a domain has."
+        advice = f"Check their spelling; data.label_map merges a table's labels. {covered}"
+        count, examples = sum(map(len, gaps.values())), [[domain, *absent] for domain, absent in gaps.items()]
+        yield Finding("class_missing_from_domain", count, message, advice, examples, note=f"{message} {covered}")
     untrained = sorted(set(classes) - set(rows["label"][rows["role"] == "training"]))
     if untrained:
         message = f"No training image is of the class {listing(untrained)}."
@@ -107,16 +101,9 @@ def domain_alone(rows: pd.DataFrame) -> dict[str, float]:
 
 def _shortcut(rows: pd.DataFrame) -> Iterator[Finding]:
     scores = domain_alone(rows)
-    if scores["balanced_accuracy"] > scores["chance"] + SHORTCUT_MARGIN:
-        message = (
-            f"The domain alone predicts the training label with a balanced accuracy of "
-            f"{scores['balanced_accuracy']:.0%}, where chance is {scores['chance']:.0%}."
-        )
-        yield Finding(
-            "domain_predicts_label",
-            len(rows),
-            message,
-            "A model can learn the site instead of the class. Set data.balance=sampling, and trust held-out sites "
-            "over pooled validation scores.",
-            note=f"{message} Pooled validation scores may be inflated by that.",
-        )
+    score, chance = scores["balanced_accuracy"], scores["chance"]
+    if score > chance + SHORTCUT_MARGIN:
+        message = f"The domain alone predicts the training label: balanced accuracy {score:.0%}, chance {chance:.0%}."
+        advice = "A model can learn the site instead. Set data.balance=sampling, and trust only held-out sites' scores."
+        note = f"{message} Pooled validation scores may be inflated by that."
+        yield Finding("domain_predicts_label", len(rows), message, advice, note=note)

@@ -12,8 +12,7 @@ from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome, counted
 from pdg_jax.data.manifest import Manifest, indexed, loose_name, normalise_name, waive_questions
 from pdg_jax.data.readers.labels import map_key, parse_map
-from pdg_jax.data.readers.placeholders import NO_LABEL
-from pdg_jax.data.readers.split_names import has_pair, split_name, split_names
+from pdg_jax.data.readers.naming import NO_LABEL, has_pair, split_name, split_names
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import listing
 from pdg_jax.labels import all_numbers
@@ -101,13 +100,9 @@ def group_findings(names: Iterable[str]) -> list[Finding]:
     """About ids that may separate one patient's images, or pool several patients'."""
     names = list(names)
     shortened = [name for name in names if SHORTENED_ID.fullmatch(normalise_name(name))]
-    return list(near_spellings(names, "group")) + counted(
-        "shortened_ids",
-        shortened,
-        f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}.",
-        "Export that column as text, or name another with data.group_column; data.group_column='' turns groups off.",
-        Outcome.QUESTION,
-    )
+    message = f"id(s) seem to be shortened by a spreadsheet, which pools patients: {listing(map(repr, shortened), 3)}."
+    advice = "Export that column as text, name another with data.group_column, or set data.group_column=''."
+    return [*near_spellings(names, "group"), *counted("shortened_ids", shortened, message, advice, Outcome.QUESTION)]
 
 
 def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
@@ -123,16 +118,12 @@ def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
             for name, each in parts.items()
             if len(each) > 1 and (separator in SEPARATORS or enough(part in alone for part in each))
         ]
-        if combined:
-            yield from counted(
-                "several_findings",
-                combined,
-                f"label(s) seem to list several findings with the separator {separator!r}, and each combination would "
-                f"be a class of its own: {listing(map(repr, combined), 4)}.",
-                "An image has one class: name one finding's column in data.label_column, or map each to a class.",
-            )
-            for name in combined:
-                del left[name]
+        examples = listing(map(repr, combined), 4)
+        message = f"label(s) seem to list several findings with the separator {separator!r}: {examples}."
+        advice = "An image has one class: name one finding's column in data.label_column, or map each to a class."
+        yield from counted("several_findings", combined, message, advice)
+        for name in combined:
+            del left[name]
 
 
 def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
@@ -147,14 +138,11 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
     for name in domains:
         keys["target" if named[name].split == "test" else "validation_domains"].append(name)
     held_out = [f"data.{key}={shlex.quote(','.join(filter(None, names)))}" for key, names in keys.items() if any(names)]
-    return counted(
-        "split_as_domain",
-        domains,
-        f"domain(s) are named like a validation or test split, but are trained on: {listing(domains)}.",
-        f"To hold them out, set {' and '.join(held_out)}; to train on them, data.split_column=''.",
-        Outcome.QUESTION if doubtful and not intended else Outcome.FACT,
-        "domain(s) that are named like a validation or test split are among the sources.",
-    )
+    message = f"domain(s) are named like a validation or test split, but are trained on: {listing(domains)}."
+    advice = f"To hold them out, set {' and '.join(held_out)}; to train on them, data.split_column=''."
+    note = "domain(s) that are named like a validation or test split are among the sources."
+    outcome = Outcome.QUESTION if doubtful and not intended else Outcome.FACT
+    return counted("split_as_domain", domains, message, advice, outcome, note)
 
 
 def _validation(dataset: Dataset) -> Iterator[Finding]:
@@ -183,14 +171,8 @@ def _why_validation_is_small(training: pd.DataFrame, fraction: float) -> tuple[s
         return "data.validation_fraction is 0, or the given validation images are not usable", "Set it to 0.2."
     cells = training.groupby(["domain", "label"]).size()
     if cells.median() * fraction <= 0.5:
-        return (
-            f"each domain gives {fraction:.0%} of each class, and a domain typically has only {cells.median():.0f} "
-            "image(s) of one",
-            "Validate on whole domains with data.validation_domains, merge the domains (data.domain_column=''), or "
-            "raise data.validation_fraction.",
-        )
-    return (
-        f"a group, or a set of identical files, stays on one side, and they are too large to make up {fraction:.0%}",
-        "If the groups are sites or classes and not patients, set data.group_column=''; otherwise set "
-        "data.validation_domains, or raise data.validation_fraction.",
-    )
+        cause = f"each domain gives {fraction:.0%} of a class, and typically has only {cells.median():.0f} image(s)"
+        return cause, "Set data.validation_domains, raise data.validation_fraction, or set data.domain_column=''."
+    cause = f"a group, or a set of identical files, stays on one side, and they are too large to make up {fraction:.0%}"
+    fix = "Otherwise set data.validation_domains, or raise data.validation_fraction."
+    return cause, f"If the groups are sites or classes and not patients, set data.group_column=''. {fix}"

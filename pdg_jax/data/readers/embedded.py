@@ -25,10 +25,6 @@ ADDRESS = re.compile(r"(.+\.(?:parquet|pq))#(.+)\[(\d+)\]", re.IGNORECASE | re.D
 _lock = threading.Lock()
 
 
-def address(shard: Path, column: str, row: int) -> str:
-    return f"{shard}#{column}[{row}]"
-
-
 def file_on_disk(file: str) -> str:
     found = file.endswith("]") and ADDRESS.fullmatch(file)
     return found[1] if found else file
@@ -38,8 +34,14 @@ def read_bytes(file: str) -> bytes:
     """Raises `UnreadableImage`. Threads may share it, and should ask for a shard's rows roughly in order."""
     found = ADDRESS.fullmatch(file)
     if not found:
-        url = url_of(file)
-        return _from_bucket(url) if url else decoding.read(file)
+        if not (url := url_of(file)):
+            return decoding.read(file)
+        try:
+            raw = buckets.read(url)
+        except FileNotFoundError as error:
+            raise decoding.UnreadableImage("cannot be opened (it is not in the bucket)") from error
+        decoding.check_size(raw)
+        return raw
     shard, column, row = Path(found[1]), found[2], int(found[3])
     try:
         status = shard.stat()
@@ -51,15 +53,6 @@ def read_bytes(file: str) -> bytes:
     except (OSError, pa.ArrowException) as error:
         raise decoding.UnreadableImage(f"cannot be read from {shard.name} ({brief(error)})") from error
     return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
-
-
-def _from_bucket(url: str) -> bytes:
-    try:
-        raw = buckets.read(url)
-    except FileNotFoundError as error:
-        raise decoding.UnreadableImage("cannot be opened (it is not in the bucket)") from error
-    decoding.check_size(raw)
-    return raw
 
 
 def reading_threads(file: str) -> int:

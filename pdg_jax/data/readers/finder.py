@@ -1,4 +1,4 @@
-"""Finding the file that a table's cell means."""
+"""Finding the file that a table's cell means, on a disk or in a bucket."""
 
 import functools
 import itertools
@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
+
 from pdg_jax.data.manifest import MAX_ROWS, indexed, normalise_name
-from pdg_jax.data.readers.bucket_mirror import mirror, place_of
-from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder
+from pdg_jax.data.readers import parquet, sheets
+from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder, may_be_bare_dicom
 from pdg_jax.errors import bucket_url, listing
-from pdg_jax.files.copies import url_of
+from pdg_jax.files import copies
+from pdg_jax.files.copies import Extent, url_of
 
 # From the top of a disk, a home folder or a server.
 ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
@@ -20,6 +23,7 @@ ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")
 MAX_SEARCHED = 2 * MAX_ROWS
 # Folders whose files have the images' names, and are not the images. A class may be called `mask`.
 COMPANION_FOLDER = re.compile(r"(.*[ _-])?(segmentations?|thumb(nail)?s|annotations|ground[ _-]?truth)|masks|labels|gt")
+TABLES = (*sheets.SUFFIXES, *parquet.SUFFIXES)
 
 
 class Found(NamedTuple):
@@ -99,12 +103,10 @@ class Finder:
 
     def _search(self, folder: str, name: str, listed: "_Listing") -> Found:
         """A file elsewhere must agree with the cell's folders: one site's `1.jpg` is not another's."""
-        if folder and listed.exists:
-            return Found(
-                [file for file in self._below.get(normalise_name(name), []) if file.startswith(listed.prefix)], True
-            )
-        wanted = [normalise_name(each) for each in folder.split("/") if each not in ("", ".", "..")]
         files = self._below.get(normalise_name(name), [])
+        if folder and listed.exists:
+            return Found([file for file in files if file.startswith(listed.prefix)], True)
+        wanted = [normalise_name(each) for each in folder.split("/") if each not in ("", ".", "..")]
         # A name that many folders have is narrowed by the nearest folder, without a visit to each of them.
         if wanted and len(files) > 1:
             files = self._by_folder.get(f"{wanted[-1]}/{normalise_name(name)}", files)
@@ -185,3 +187,28 @@ def _is_folder(path: Path) -> bool:
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return list(os.scandir(folder)) if _is_folder(folder) else []
+
+
+def place_of(url: str) -> Path:
+    return copies.place_of(url, copies.shared_space("data"))
+
+
+def mirror(url: str, *, names_only: bool = False, deep: bool = True) -> Path:
+    """A bucket's folder or object as a local tree. The path exists only if the bucket has something there.
+
+    Tables are copied whole. An image gets an empty file of its name and size; `embedded.read_bytes` fetches its bytes.
+    """
+    path = place_of(url)
+
+    def extent_of(name: str) -> Extent | None:
+        if any(part.startswith(".") for part in name.split("/")):
+            return None
+        file = name or path.name
+        if file.lower().endswith(TABLES):
+            return None if names_only else Extent.WHOLE
+        return Extent.START if not names_only and may_be_bare_dicom(Path(file)) else Extent.NAME
+
+    # The runs of a sweep may all start at once on one machine.
+    with filelock.FileLock(f"{copies.shared_space('data')}.lock"):
+        copies.pull(path, extent_of, deep)
+    return path

@@ -10,24 +10,24 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
-from pdg_jax.data.manifest import ReaderLog, check_rows, held_out_names, infers_roles, normalise_name
+from pdg_jax.data.findings import Outcome
+from pdg_jax.data.manifest import ReaderLog, check_rows, infers_roles, normalise_name
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.levels import (
     WRAPPER,
     Folder,
     Roles,
-    given_roles,
-    inferred_roles,
-    split_folders_as_domains,
+    folder_below,
+    folder_roles,
+    levels_key,
+    levels_of,
 )
-from pdg_jax.data.readers.parquet import is_numbered_shard, is_parquet, is_shard
-from pdg_jax.data.readers.patient_folders import folder_below, levels_key, levels_of, with_patient_folders
+from pdg_jax.data.readers.naming import split_name
+from pdg_jax.data.readers.parquet import is_parquet, is_shard
 from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
-from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.data.readers.walking import all_files, is_document, is_image, printable
-from pdg_jax.errors import as_urls, bullets, listing, require
+from pdg_jax.errors import UserError, as_urls, bullets, listing, require
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
 # Images in formats that cannot be decoded here.
@@ -59,32 +59,22 @@ class Contents:
     @property
     def are_shards(self) -> bool:
         """Whether the Parquet files are the data, and not merely something kept beside the images."""
-        if not self.images:
-            return bool(self.parquet)
-        return any(is_shard(file) or is_numbered_shard(file) for file in self.parquet)
+        # The hub names the sets that it converts as in `train/0000.parquet`.
+        numbered = (file.stem.isdigit() and split_name(file.parent.name) for file in map(Path, self.parquet))
+        return any(map(is_shard, self.parquet)) or any(numbered) or bool(self.parquet and not self.images)
 
 
 def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.DataFrame:
     """Without `data.levels`, roles are inferred from the folders' names and depths, and the held-out domains."""
     levels, infers = config.levels, infers_roles(config)
-    held_out = set[str]() if config.benchmark else held_out_names(config)
     root, files = contents.root, contents.images
     require(files, f"{root} has no images. Expected domain/class/image or class/image under it.{_hint(contents)}")
     require_utf8_names(files)
     start = len(os.path.join(root, ""))  # noqa: PTH118 - to end with one separator
     folders = [tuple(file[start:].split(os.sep)[:-1]) for file in files]  # noqa: PTH206 - a Path for each is slow
-    counts = collections.Counter(folders)
-    if levels:
-        roles = given_roles(counts, levels)
-    elif roles := split_folders_as_domains(counts, held_out):
-        log.say("The top folders are domains, since data.target or data.validation_domains names one.")
-    else:
-        roles = inferred_roles(counts, log)
-        if infers and roles:
-            roles = with_patient_folders(roles, counts, held_out, log)
-    _refuse_misplaced(
-        contents, levels, roles, {file: at for file, at in zip(files, folders, strict=True) if at not in roles}
-    )
+    roles = folder_roles(collections.Counter(folders), config, log)
+    if misplaced := {file: folder for file, folder in zip(files, folders, strict=True) if folder not in roles}:
+        raise UserError(_why_misplaced(contents, levels, roles, misplaced))
 
     rows = pd.DataFrame({"file": files})
     for role, column in COLUMNS.items():
@@ -96,7 +86,11 @@ def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.Data
     split_folders = {folder: folder[each["split"][0]] for folder, each in roles.items() if "split" in each}
     rows["split_folder"] = [split_folders.get(folder, "") for folder in folders]
     if infers:
-        rows["group"] = find_groups(rows.assign(**_below_classes(roles, folders)), root, config, log)
+        below = {folder: folder_below(folder, each) for folder, each in roles.items()}
+        as_groups = {folder: levels_of(folder, each, "group") for folder, each in roles.items()}
+        # Each image's folder below its class, and the `data.levels` that would make that its group.
+        deeper = {"folder": list(map(below.get, folders)), "levels": list(map(as_groups.get, folders))}
+        rows["group"] = find_groups(rows.assign(**deeper) if any(below.values()) else rows, root, config, log)
     if not levels:
         _ask_about_unlikely_classes(roles, config, log)
     _report_other_files(contents, config, log)
@@ -116,44 +110,24 @@ def _described(role: str, used: dict[Folder, tuple[int, str]]) -> str:
     return f"The {role} is folder level {where}: {listing(sorted(names))}."
 
 
-def _refuse_misplaced(
-    contents: Contents, levels: str, roles: dict[Folder, Roles], misplaced: dict[str, Folder]
-) -> None:
-    if not misplaced:
-        return
-    root = contents.root
-    require(not levels, f"{len(misplaced)} image(s) have fewer folders than data.levels={levels}:{bullets(misplaced)}")
-    splits = sorted({"/".join(folder) for folder in set(misplaced.values()) if any(map(split_name, folder))})
-    require(
-        not splits or roles,
-        f"The folders {listing(splits)} in {root} are named for splits, and have no class folders under them. Sort "
-        f"the images into class folders, or give a table of labels.{_hint(contents)}",
-    )
-    require(
-        roles,
-        f"The images in {root} are not in class folders. Give the folder above, or a table of labels.{_hint(contents)}",
-    )
+def _why_misplaced(contents: Contents, levels: str, roles: dict[Folder, Roles], misplaced: dict[str, Folder]) -> str:
+    if levels:
+        return f"{len(misplaced)} image(s) have fewer folders than data.levels={levels}:{bullets(misplaced)}"
+    root, table = contents.root, f"a table of labels.{_hint(contents)}"
+    splits = listing(sorted({"/".join(folder) for folder in set(misplaced.values()) if any(map(split_name, folder))}))
+    if splits and not roles:
+        return f"The folders {splits} in {root} are named for splits, and have no class folders. Add some, or {table}"
+    if not roles:
+        return f"The images in {root} are not in class folders. Give the folder above, or {table}"
     layout = "domain/class" if any("domain" in each for each in roles.values()) else "class"
-    require(
-        not misplaced,
-        f"Most images in {root} lie in {layout} folders, but {len(misplaced)} do not"
-        + (f", among them those of the split folder(s) {listing(splits)}" if splits else "")
-        + f". Move these, or list the images in a table:{bullets(misplaced)}",
-    )
+    among = splits and f", among them those of the split folder(s) {splits}"
+    fix = f"Move these, or list the images in a table:{bullets(misplaced)}"
+    return f"Most images in {root} lie in {layout} folders, but {len(misplaced)} do not{among}. {fix}"
 
 
 def _hint(contents: Contents) -> str:
     tables = [file for file in contents.others if file.lower().endswith(SUFFIXES)] + contents.parquet
     return f" If the labels are in {listing(tables, 3, ' or ')}, give that as data.path." if tables else ""
-
-
-def _below_classes(roles: dict[Folder, Roles], folders: list[Folder]) -> dict[str, list[str]]:
-    """Each image's `folder` below its class, and the `levels` that would make that its group."""
-    below = {folder: folder_below(folder, each) for folder, each in roles.items()}
-    if not any(below.values()):
-        return {}
-    levels = {folder: levels_of(folder, each, "group") for folder, each in roles.items()}
-    return {"folder": [below[folder] for folder in folders], "levels": [levels[folder] for folder in folders]}
 
 
 def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, log: ReaderLog) -> None:
@@ -162,13 +136,9 @@ def _ask_about_unlikely_classes(roles: dict[Folder, Roles], config: DataConfig, 
     kinds = sorted(name for name in labels if WRAPPER.fullmatch(name.lower()) or name.lower() in ("masks", "labels"))
     # `raw` beside `cooked` is a class, and so is `photos` beside `drawings`.
     if len(kinds) > 1 or re.fullmatch("(?i)images|imgs|masks|labels", "".join(kinds)):
-        log.findings += counted(
-            "unlikely_class",
-            kinds,
-            f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}.",
-            f"Move away what is not to be classified or, if they are classes, set {levels_key(roles)}.",
-            Outcome.QUESTION,
-        )
+        message = f"folder name(s) would be classes, though they seem to name a kind of file: {listing(kinds)}."
+        advice = f"Move away what is not to be classified or, if they are classes, set {levels_key(roles)}."
+        log.count("unlikely_class", kinds, message, advice, Outcome.QUESTION)
 
 
 def _report_other_files(contents: Contents, config: DataConfig, log: ReaderLog) -> None:
@@ -176,17 +146,11 @@ def _report_other_files(contents: Contents, config: DataConfig, log: ReaderLog) 
     undecodable = {file: OTHER_FORMATS.sub("", file) for file in others if OTHER_FORMATS.search(file)}
     converted = {file.rpartition(".")[0] for file in contents.images} if undecodable else set()
     lost = {file for file, stem in undecodable.items() if stem not in converted and not config.skip_unreadable}
-    log.findings += counted(
-        "formats_unread",
-        map(printable, sorted(lost)),
-        f"file(s) under {contents.root} are images in a format that cannot be read.",
-        "Convert them to PNG, or leave them out with data.skip_unreadable=True.",
-        Outcome.QUESTION,
-    )
-    log.findings += counted(
-        "files_ignored",
-        [printable(file) for file in others if file not in lost],
-        f"file(s) under {contents.root} have no image extension, and are left out.",
-        "Give images their extension, convert other formats to PNG, and move away whatever is not data.",
-        note="file(s) among the images have no image extension, and are left out.",
-    )
+    message = f"file(s) under {contents.root} are images in a format that cannot be read."
+    advice = "Convert them to PNG, or leave them out with data.skip_unreadable=True."
+    log.count("formats_unread", map(printable, sorted(lost)), message, advice, Outcome.QUESTION)
+    message = f"file(s) under {contents.root} have no image extension, and are left out."
+    advice = "Give images their extension, convert other formats to PNG, and move away whatever is not data."
+    note = "file(s) among the images have no image extension, and are left out."
+    affected = [printable(file) for file in others if file not in lost]
+    log.count("files_ignored", affected, message, advice, Outcome.FACT, note)

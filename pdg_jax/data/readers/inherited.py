@@ -17,7 +17,7 @@ from pdg_jax.data.readers.sheets import NoHeader
 from pdg_jax.data.readers.source import Source
 from pdg_jax.data.readers.sources import open_source
 from pdg_jax.data.readers.tables import one_hot_columns
-from pdg_jax.errors import bullets, listing, require
+from pdg_jax.errors import UserError, bullets, listing
 from pdg_jax.files.spreadsheets import as_text
 from pdg_jax.labels import LabelSpace
 
@@ -27,11 +27,7 @@ MARKED = "class {}"
 def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], blanks: bool = False) -> DataConfig:
     """The config by which to read new data for a model. A key that is not at its default is the user's, and stays.
 
-    Args:
-        config: Says where the new data are.
-        classes: The model's.
-        task: As `store.task.stored_task` gives it.
-        blanks: Whether a blank label stays blank, whatever the model's map made of it.
+    `task` is from `store.task.stored_task`. With `blanks`, a blank label stays blank, whatever the model's map says.
     """
     if config.benchmark:
         return config
@@ -56,24 +52,19 @@ def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], task: dic
     manifest = open_source(config).manifest("optional", [*classes, *parse_map(task.get("label_map", ()))])
     if not config.label_column:
         manifest = dataclasses.replace(manifest, rows=manifest.rows.assign(label=""))
-    unknown = manifest.unknown_labels(space)
-    require(
-        not unknown,
-        f"{config.path} has labels that the model does not know: {listing(unknown)}. It knows {listing(classes)}. "
-        "Correct them, blank them, or rename them with --config.data.label_map=FROM=TO. They are those of:"
-        + bullets(manifest.rows["path"][manifest.rows["label"].isin(unknown)], 3),
-    )
+    if unknown := manifest.unknown_labels(space):
+        paths = bullets(manifest.rows["path"][manifest.rows["label"].isin(unknown)], 3)
+        raise UserError(
+            f"{config.path} has labels that the model does not know: {listing(unknown)}. It knows {listing(classes)}. "
+            f"Correct them, blank them, or rename them with --config.data.label_map=FROM=TO. They are those of:{paths}"
+        )
     return manifest.in_space(space)
 
 
 def renamed_classes(classes: Iterable[str], *maps: dict[str, str]) -> set[str]:
     """Those whose names a label map takes for codes of something else."""
-    return {
-        name
-        for name in classes
-        for each in maps
-        if normalise_name(each.get(normalise_name(name), name)) != normalise_name(name)
-    }
+    codes = {old for each in maps for old, new in each.items() if normalise_name(new) != old}
+    return {name for name in classes if normalise_name(name) in codes}
 
 
 def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]) -> dict[str, str]:
@@ -92,13 +83,12 @@ def _label_map(source: Source, classes: Sequence[str], inherited: dict[str, str]
     marked = {name for cell, name in ours.items() if cell == normalise_name(MARKED.format(name))}
     ambiguous = found & set(map(normalise_name, renamed_classes(classes, inherited) | marked))
     has_codes, has_classes = found & set(inherited) - set(known), found & set(known) - set(inherited)
-    as_codes = ",".join(_pairs(inherited)) or "CODE=CLASS,..."
-    require(
-        not ambiguous or (has_codes and not has_classes),
-        f"The labels of {config.path} may be the model's classes, or codes that are mapped to them. Say which, with "
-        f"--config.data.label_map={','.join(_pairs(known | _only(inherited, has_codes)))} or "
-        f"--config.data.label_map={as_codes}",
-    )
+    if ambiguous and (has_classes or not has_codes):
+        as_classes, as_codes = (",".join(_pairs(each)) for each in (known | _only(inherited, has_codes), inherited))
+        raise UserError(
+            f"The labels of {config.path} may be the model's classes, or codes that are mapped to them. Say which, "
+            f"with --config.data.label_map={as_classes} or --config.data.label_map={as_codes or 'CODE=CLASS,...'}"
+        )
     if not (has_codes or ours):
         # One-hot columns are found by the map's keys.
         one_hot = table is not None and one_hot_columns(table, config, inherited) and found <= set(inherited)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Manifest, ReaderLog, normalise_name
-from pdg_jax.data.readers.placeholders import NO_LABEL
+from pdg_jax.data.readers.naming import NO_LABEL
 from pdg_jax.data.readers.sheets import whole_numbers
-from pdg_jax.errors import bullets, listing, require
+from pdg_jax.errors import UserError, bullets, listing, require
 
 
 def parse_map(pairs: Sequence[str]) -> dict[str, str]:
@@ -27,10 +27,8 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
         spellings = pd.Series([comma.join([*pieces, old]).strip() for comma in (",", ", ")])
         for key in map(normalise_name, whole_numbers(spellings)):
             earlier = label_map.setdefault(key, new.strip())
-            require(
-                normalise_name(earlier) == normalise_name(new),
-                f"data.label_map maps {key!r} to both {earlier!r} and {new!r}.",
-            )
+            if normalise_name(earlier) != normalise_name(new):
+                raise UserError(f"data.label_map maps {key!r} to both {earlier!r} and {new!r}.")
         pieces = []
     return label_map
 
@@ -38,10 +36,8 @@ def parse_map(pairs: Sequence[str]) -> dict[str, str]:
 def map_key(pairs: Sequence[str], labels: Iterable[str], changes: dict[str, str]) -> str:
     """The whole `data.label_map` that is `pairs` followed by these `changes` to the `labels` that it gives."""
     label_map = parse_map(pairs)
-    reached, changed = (
-        set(map(normalise_name, label_map.values())),
-        {normalise_name(old): new for old, new in changes.items()},
-    )
+    reached = set(map(normalise_name, label_map.values()))
+    changed = {normalise_name(old): new for old, new in changes.items()}
     entries = {old: changed.get(normalise_name(new), new) for old, new in label_map.items()}
     entries |= {name: changes.get(name, name) for name in labels if normalise_name(name) not in reached}
     return f"data.label_map={shlex.quote(','.join(map('='.join, entries.items())))}"
@@ -69,22 +65,16 @@ def mapped(rows: pd.DataFrame, pairs: Sequence[str], where: object, names: pd.Se
     lacking = [name for name, new in renamed.items() if new is None]
     unmapped = rows["label"].isin(lacking)
     if lacking:
-        log.refuse(
-            f"{where}: {unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)}). Add "
-            f"LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}"
-        )
+        problem = f"{unmapped.sum()} image(s) have a label that data.label_map lacks ({listing(lacking)})"
+        fix = f"Add LABEL=CLASS for each, or LABEL= to leave it out:{bullets(names[unmapped])}"
+        log.refuse(f"{where}: {problem}.", fix)
         renamed |= {name: name for name in lacking}
-    changes = [f"{old or 'a blank'} to {new}" for old, new in sorted(renamed.items()) if new and new != old]
-    if changes:
+    if changes := [f"{old or 'a blank'} to {new}" for old, new in sorted(renamed.items()) if new and new != old]:
         log.say(f"The label map turns {listing(changes, 12)}.")
     labels = rows["label"].map(renamed)
     dropped = listing(sorted(old or "a blank" for old, new in renamed.items() if not new))
-    log.findings += counted(
-        "labels_dropped",
-        names[labels == ""],
-        f"image(s) are left out, because the label map drops {dropped}.",
-        "Scores say nothing about such images.",
-        Outcome.FIXED,
-        "image(s) are left out by the label map, so the scores say nothing about their kind.",
-    )
+    message = f"image(s) are left out, because the label map drops {dropped}."
+    advice = "Scores say nothing about such images."
+    note = "image(s) are left out by the label map, so the scores say nothing about their kind."
+    log.count("labels_dropped", names[labels == ""], message, advice, Outcome.FIXED, note)
     return rows.assign(label=labels)[labels != ""]

@@ -18,11 +18,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import ReaderLog, check_rows, normalise_name
-from pdg_jax.data.readers import embedded
+from pdg_jax.data.readers.naming import split_names
 from pdg_jax.data.readers.sheets import FIRST_ROWS, Table
-from pdg_jax.data.readers.split_names import split_names
 from pdg_jax.errors import UserError, brief, bullets, listing, require, unknown
 
 SUFFIXES = (".parquet", ".pq")
@@ -37,11 +36,6 @@ def is_parquet(file: str) -> bool:
 
 def is_shard(file: str) -> bool:
     return bool(SHARD.fullmatch(Path(file).stem))
-
-
-def is_numbered_shard(file: str) -> bool:
-    """As in `train/0000.parquet`, which is how the hub names the sets that it converts."""
-    return Path(file).stem.isdigit() and bool(split_names([Path(file).parent.name]))
 
 
 @dataclass(frozen=True)
@@ -59,11 +53,8 @@ class Shards(Table):
             with _opened(file) as opened:
                 count, schemas[file] = count + opened.metadata.num_rows, opened.schema_arrow
         check_rows(count)
-        names = (
-            name
-            for file in files[: None if together else 1]
-            for name in [*schemas[file].names, *_partitions(path, file)]
-        )
+        described = files if together else files[:1]
+        names = (name for file in described for name in [*schemas[file].names, *_partitions(path, file)])
         layout = f"{path} is read as {len(files):,} Parquet file(s)."
         image_column = _image_column(path, schemas[files[0]], path_column)
         return cls(path, list(dict.fromkeys(names)), files, layout=layout, image_column=image_column)
@@ -103,22 +94,13 @@ class Shards(Table):
         wanted = {role: self.header[at] for role, at in columns.items() if self.header[at] != self.image_column}
         needed = {name for role, name in wanted.items() if not role.startswith("unused ")}
         lacking = {*needed, self.image_column} - {*opened.schema_arrow.names, *partitions, ""}
-        require(
-            not lacking,
-            f"{file} lacks the column(s) {listing(sorted(lacking))}, which other files there have. Write the files "
-            "alike, or list them apart in data.sources.",
-        )
-        cells = {
-            role: _column(file, opened, name)
-            if name in opened.schema_arrow.names
-            else [partitions.get(name, "")] * count
-            for role, name in wanted.items()
-        }
-        if self.image_column:
-            inside, names = _images(opened, self.image_column)
-            cells["file"] = [
-                embedded.address(file, self.image_column, row) if inside[row] else "" for row in range(count)
-            ]
+        fix = "Write the files alike, or list them apart in data.sources."
+        require(not lacking, f"{file} lacks the column(s) {listing(sorted(lacking))}, which other files have. {fix}")
+        stored = {name: _column(file, opened, name) for name in wanted.values() if name in opened.schema_arrow.names}
+        cells = {role: stored.get(name, [partitions.get(name, "")] * count) for role, name in wanted.items()}
+        if column := self.image_column:
+            inside, names = _images(opened, column)
+            cells["file"] = [f"{file}#{column}[{row}]" if inside[row] else "" for row in range(count)]
             cells.setdefault("path", names)
         numbers = [f"{row + 1} of {shard}" for row in range(count)]
         return pd.DataFrame(cells | {"shard": [shard] * count}, index=numbers, dtype=str)
@@ -135,11 +117,9 @@ class Shards(Table):
             bare = [name for name in rows[role].unique() if name.isdigit() and name not in named]
             if named and bare:
                 fix = "Give each number its class with data.label_map" if role == "label" else "Write the files alike"
-                log.refuse(
-                    f"{self.path}: {listing(rows['shard'][rows[role].isin(bare)].unique(), 3)} has bare numbers in "
-                    f"the column {headings[role]!r}, for which other files have names.",
-                    f"{fix}.",
-                )
+                shards = listing(rows["shard"][rows[role].isin(bare)].unique(), 3)
+                problem = f"has bare numbers in the column {headings[role]!r}, for which other files have names"
+                log.refuse(f"{self.path}: {shards} {problem}. {fix}.")
 
     def named_by_shards(self, shards: pd.Series, roles: Sequence[str], log: ReaderLog) -> dict[str, pd.Series]:
         """Those of `roles`, the split and the domain, that the names of the shards and of their folders give.
@@ -158,25 +138,18 @@ class Shards(Table):
         }
         found = {}
         if "split" in roles and splits:
-            unnamed = [shard for shard in words if shard not in splits]
-            require(
-                not unnamed,
-                f"{self.path}: some shards are named for a split, but these are not. Rename or move them, or set "
-                f"data.split_column='':{bullets(unnamed)}",
-            )
+            if unnamed := [shard for shard in words if shard not in splits]:
+                fix = f"Rename or move them, or set data.split_column='':{bullets(unnamed)}"
+                raise UserError(f"{self.path}: some shards are named for a split, but these are not. {fix}")
             found["split"], found["split_folder"] = shards.map(splits), shards.map(split_words)
             log.say(f"The split is in the shards' names: {listing(sorted(set(splits.values())))}.")
         if "domain" in roles and len(set(rests.values())) > 1 and all(rests.values()):
             found["domain"] = shards.map(rests)
             domains = sorted(set(rests.values()))
             log.say(f"The domain is in the shards' names: {listing(domains)}.")
-            log.findings += counted(
-                "domains_from_shards",
-                domains,
-                f"names of shards or of their folders are taken to be domains: {listing(domains)}.",
-                "To pool them, set data.domain_column=''.",
-                Outcome.FIXED,
-            )
+            message = f"names of shards or of their folders are taken to be domains: {listing(domains)}."
+            advice = "To pool them, set data.domain_column=''."
+            log.count("domains_from_shards", domains, message, advice, Outcome.FIXED)
         return found
 
 
@@ -186,10 +159,8 @@ def _opened(file: Path) -> Iterator[Any]:
         with pq.ParquetFile(file) as opened:
             yield opened
     except (OSError, UnicodeError, pa.ArrowException) as error:
-        raise UserError(
-            f"{file} cannot be read as Parquet ({brief(error)}). If it is truncated, or only Git LFS's pointer to the "
-            "file, download it again."
-        ) from error
+        fix = "If it is truncated, or only Git LFS's pointer to the file, download it again."
+        raise UserError(f"{file} cannot be read as Parquet ({brief(error)}). {fix}") from error
 
 
 def _refuse_gaps(path: Path, files: Sequence[Path]) -> None:
@@ -198,10 +169,8 @@ def _refuse_gaps(path: Path, files: Sequence[Path]) -> None:
         if found := SHARD.fullmatch(file.stem):
             series[file.parent / found[1], int(found[3])].add(int(found[2]))
     gaps = [f"{name} has {len(there)} of {total}" for (name, total), there in series.items() if len(there) < total]
-    require(
-        not gaps,
-        f"Shards are missing. Download the rest, or, to use these alone, take -of-N out of their names:{bullets(gaps)}",
-    )
+    fix = "Download the rest, or, to use these alone, take -of-N out of their names"
+    require(not gaps, f"Shards are missing. {fix}:{bullets(gaps)}")
 
 
 def _partitions(path: Path, file: Path) -> dict[str, str]:
@@ -224,9 +193,8 @@ def _is_bytes(kind: Any) -> bool:
 
 
 def _image_column(path: Path, schema: Any, path_column: str) -> str:
-    structs = [
-        each.name for each in schema if pa.types.is_struct(each.type) and each.type.get_field_index("bytes") >= 0
-    ]
+    nested = [each for each in schema if pa.types.is_struct(each.type)]
+    structs = [each.name for each in nested if each.type.get_field_index("bytes") >= 0]
     plain = [each.name for each in schema if _is_bytes(each.type)]
     asked = [name for name in structs + plain if normalise_name(name) == normalise_name(path_column)]
     usual = [name for name in structs + plain if normalise_name(name) in IMAGE_COLUMNS]
@@ -241,26 +209,26 @@ def _image_column(path: Path, schema: Any, path_column: str) -> str:
 
 def _images(opened: Any, column: str) -> tuple[list[bool], list[str]]:
     """Whether each row's image is inside the file, and the path that is stored with it."""
+
+    def field_of(group: int, name: str) -> Any:
+        return opened.read_row_group(group, [f"{column}.{name}"], use_threads=False).flatten().column(0)
+
     kind = opened.schema_arrow.field(column).type
     if not kind.num_fields or kind.get_field_index("path") < 0:
         return [True] * opened.metadata.num_rows, [""] * opened.metadata.num_rows
     leaf = [opened.schema.column(at).path for at in range(len(opened.schema))].index(f"{column}.bytes")
     inside, names = list[bool](), list[str]()
     for group in range(opened.num_row_groups):
-        paths = _field(opened, group, column, "path").to_pylist()
+        paths = field_of(group, "path").to_pylist()
         statistics = opened.metadata.row_group(group).column(leaf).statistics
         if statistics is not None and statistics.has_null_count and not statistics.null_count:
             inside += [True] * len(paths)
         else:
             # A row with neither bytes nor a path is an empty image, which can be named and skipped like any other.
-            has_bytes = _field(opened, group, column, "bytes").is_valid().to_pylist()
+            has_bytes = field_of(group, "bytes").is_valid().to_pylist()
             inside += [there or not name for there, name in zip(has_bytes, paths, strict=True)]
         names += map(_text, paths)
     return inside, names
-
-
-def _field(opened: Any, group: int, column: str, name: str) -> Any:
-    return opened.read_row_group(group, [f"{column}.{name}"], use_threads=False).flatten().column(0)
 
 
 def _column(file: Path, opened: Any, name: str, most: int | None = None) -> list[str]:
@@ -291,8 +259,7 @@ def _text(value: Any, names: dict[int, str] | None = None) -> str:
     if isinstance(value, list):
         return "|".join(_text(each, names) for each in value)
     if names and isinstance(value, int | float):
-        require(
-            value in names, f"The Parquet metadata name {len(names) - 1} classes, but a row has the number {value}."
-        )
+        if value not in names:
+            raise UserError(f"The Parquet metadata name {len(names) - 1} classes, but a row has the number {value}.")
         return names[int(value)].strip()
     return (value.decode() if isinstance(value, bytes) else str(value)).strip()

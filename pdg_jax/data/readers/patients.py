@@ -1,8 +1,11 @@
 """Each image's group, from wherever the data keep their patients: columns, DICOM headers, folders or file names."""
 
+import importlib.util
+import io
 import os
 import re
 import shlex
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,21 +13,30 @@ from typing import NamedTuple
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.identity import linked_rows, numbered
+from pdg_jax.data.images.decoding import is_dicom
 from pdg_jax.data.manifest import ReaderLog, normalise_name
-from pdg_jax.data.readers import embedded, id_names
-from pdg_jax.data.readers.dicom_ids import dicom_ids
-from pdg_jax.data.readers.id_names import IdKind
-from pdg_jax.data.readers.placeholders import NO_ID, are_placeholders
+from pdg_jax.data.readers import embedded, naming
+from pdg_jax.data.readers.naming import NO_ID, IdKind, are_placeholders
 from pdg_jax.data.readers.sheets import either, keys_for
-from pdg_jax.errors import UserError, listing
+from pdg_jax.data.readers.walking import DICOM_EXTENSIONS, has_image_extension
+from pdg_jax.errors import BucketError, UserError, listing
+from pdg_jax.files import buckets
+from pdg_jax.files.copies import url_of
+from pdg_jax.files.progress import with_progress
+from pdg_jax.files.threads import threaded
 
 NO_PATTERN = "none"
 # With fewer folders than these in a class, validation would be one or two of them, which may be subtypes or batches.
 MIN_NUMBERED_FOLDERS, MIN_NAMED_FOLDERS = 4, 10
 # Numbers in file or folder names may be patients if there are enough, each with few images.
 MIN_IDS, MAX_IMAGES_OF_ID = 10, 30
+TAGS = ["PatientID", "StudyInstanceUID"]
+# Both tags come early, so only this much of a bucket's object is fetched.
+HEADER_BYTES = 1 << 16
+# One id on this many files, which are all that a domain has, comes from an anonymiser.
+TOO_MANY_FOR_ONE = 10
 
 
 class Ids(NamedTuple):
@@ -80,24 +92,18 @@ def find_groups(
     wider = [each for each in columns if each.cells.nunique() > 1 and _spans(each.cells, units)]
     likely = [each.name for each in wider if each.kind == IdKind.LIKELY]
     if has_pattern and not places:
-        log.ask(
-            "pattern_matches_nothing",
-            f"data.group_pattern, {config.group_pattern}, matches none of the paths, such as {paths.min()}.",
-            f"Correct it or, if these paths hold no id, set data.group_pattern={NO_PATTERN}.",
-        )
+        message = f"data.group_pattern, {config.group_pattern}, matches none of the paths, such as {paths.min()}."
+        advice = f"Correct it or, if these paths hold no id, set data.group_pattern={NO_PATTERN}."
+        log.ask("pattern_matches_nothing", message, advice)
     elif chosen and (patients := [each.name for each in wider if each.kind == IdKind.PATIENT]):
         note = "A patient's images are in several groups, and so may be on two sides of the split."
-        log.add("groups_part_patients", note, f"To tie them, set {keys_for('group', patients)}.", note=note)
+        advice = f"To tie them, set {keys_for('group', patients)}."
+        log.findings.append(Finding("groups_part_patients", 1, note, advice, note=note))
     elif infers_group and likely and all(each.kind != IdKind.PATIENT for each in places):
-        otherwise = next((each.name for each in columns if each.kind == IdKind.PART), "")
-        log.ask(
-            "unread_group_column",
-            f"Several images share a value in the column {either(likely)}.",
-            f"If those are of one patient, set {keys_for('group', likely)}; if not, {keys_for('group', [otherwise])}.",
-        )
-    elif (
-        infers_group and not config.group_pattern and all(each.kind != "folders_below_classes" for each in log.findings)
-    ):
+        otherwise = keys_for("group", [next((each.name for each in columns if each.kind == IdKind.PART), "")])
+        advice = f"If those are of one patient, set {keys_for('group', likely)}; if not, {otherwise}."
+        log.ask("unread_group_column", f"Several images share a value in the column {either(likely)}.", advice)
+    elif infers_group and not config.group_pattern and "folders_below_classes" not in (x.kind for x in log.findings):
         _ask_about_names(rows[groups == ""], paths[groups == ""], log)
     return groups
 
@@ -128,22 +134,19 @@ def ask_about_recurring_ids(rows: pd.DataFrame, root: Path, config: DataConfig, 
     """Otherwise `north/patient1` and `south/patient1` would get one prediction."""
     if config.group_pattern or config.group_scope == "all":
         return
-    found = map(id_names.PATIENT_IN_PATH.search, relative_paths(rows, root))
+    found = map(naming.PATIENT_IN_PATH.search, relative_paths(rows, root))
     above = [
         each.string[: each.start(1)].rpartition("/")[0] if each and each[1] == group else ""
         for each, group in zip(found, rows["group"], strict=True)
     ]
     if differs_within_groups(pd.Series(above, rows.index), rows["group"]):
-        with_folders = f"(?i)(.*?{id_names.PATIENT_IN_PATH.pattern.removeprefix('(?i)')})"
-        log.ask(
-            "ids_recur",
-            f"The same patient's id occurs in several folders under {root}.",
-            f"If each folder numbers its own patients, set data.group_pattern={shlex.quote(with_folders)}; if they are "
-            "the same patients, data.group_scope=all.",
-        )
+        with_folders = f"(?i)(.*?{naming.PATIENT_IN_PATH.pattern.removeprefix('(?i)')})"
+        fix = f"If each numbers its own patients, set data.group_pattern={shlex.quote(with_folders)}"
+        message = f"The same patient's id occurs in several folders under {root}."
+        log.ask("ids_recur", message, f"{fix}; if they are the same patients, data.group_scope=all.")
 
 
-def ids_in(paths: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
+def _ids_in(paths: pd.Series, pattern: re.Pattern[str]) -> pd.Series:
     found = map(pattern.search, paths.tolist())
     return pd.Series([(each and each[min(pattern.groups, 1)]) or "" for each in found], paths.index, dtype=object)
 
@@ -153,44 +156,38 @@ def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
         pattern = re.compile(text)
     except re.error as error:
         raise UserError(f"data.group_pattern, {text}, is no regular expression: {error}.") from error
-    ids = ids_in(paths, pattern)
+    ids = _ids_in(paths, pattern)
     if (ids == "").all():
         # A pattern may also have been written for a table's cells, or for whole paths.
-        ids = ids_in(rows.get("path", rows["file"]), pattern)
+        ids = _ids_in(rows.get("path", rows["file"]), pattern)
     where = f"what data.group_pattern matches in {(ids != '').sum():,} of the {len(ids):,} paths"
     return Ids(IdKind.PATIENT, "path", where, ids)
 
 
 def _without_placeholders(ids: Ids, paths: pd.Series, log: ReaderLog) -> Ids:
     missing = are_placeholders(ids.cells, NO_ID)
-    log.findings += counted(
-        "placeholder_ids",
-        paths[missing] if ids.kind != IdKind.LIKELY else [],
-        f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, which is read as a blank.",
-        "",
-        Outcome.FIXED,
-        "image(s) have a placeholder for an id, which ties them to no other image.",
-    )
+    if ids.kind != IdKind.LIKELY:
+        message = f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, read as a blank."
+        note = "image(s) have a placeholder for an id, which ties them to no other image."
+        log.count("placeholder_ids", paths[missing], message, "", Outcome.FIXED, note)
     return ids._replace(cells=ids.cells.mask(missing, ""))
 
 
 def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: ReaderLog) -> list[Ids]:
-    tags = dicom_ids(rows["file"], paths, rows.get("domain", pd.Series("", rows.index)))
+    tags = _dicom_ids(rows["file"], paths, rows.get("domain", pd.Series("", rows.index)))
     patients, studies = (tags[tag].reindex(rows.index, fill_value="") for tag in tags)
     places = [Ids(IdKind.PATIENT, "PatientID", "DICOM's PatientID", patients)]
     if not config.group_pattern:
-        for kind, pattern in ((IdKind.PATIENT, id_names.PATIENT_IN_PATH), (IdKind.PART, id_names.PART_IN_PATH)):
-            ids = _unlike_classes(ids_in(paths, pattern), rows)
+        for kind, pattern in ((IdKind.PATIENT, naming.PATIENT_IN_PATH), (IdKind.PART, naming.PART_IN_PATH)):
+            ids = _unlike_classes(_ids_in(paths, pattern), rows)
             if kind == IdKind.PATIENT or MIN_IDS <= ids.nunique() < (ids != "").sum():
                 places.append(Ids(kind, "path", f"a part of the path, as in {ids.max()}", ids))
-    unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
-    log.findings += counted(
-        "anonymous_dicom",
-        unknown if "folder" not in rows and "group" not in rows and not config.group_pattern else [],
-        "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together.",
-        "If you know their patients, give a table with a patient_id column, or set data.group_pattern.",
-        note="DICOM image(s) name no patient, so one patient's studies may be on two sides of the split.",
-    )
+    if "folder" not in rows and "group" not in rows and not config.group_pattern:
+        unknown = paths[tags.index][_merged(places, rows.index)[tags.index] == ""]
+        message = "DICOM file(s) have no PatientID, or one that all share, so only their study can tie them together."
+        advice = "If you know their patients, give a table with a patient_id column, or set data.group_pattern."
+        note = "DICOM image(s) name no patient, so one patient's studies may be on two sides of the split."
+        log.count("anonymous_dicom", unknown, message, advice, Outcome.FACT, note)
     if (patients[tags.index] == "").any():
         places.append(Ids(IdKind.PART, "study", "DICOM's StudyInstanceUID", studies))
     return places
@@ -199,9 +196,8 @@ def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: Rea
 def _unlike_classes(ids: pd.Series, rows: pd.DataFrame) -> pd.Series:
     """Without ids that only count a class's images or name a class, as in `person/person_12.jpg`."""
     names = {normalise_name(name) for name in rows.get("label", ids[:0]).unique()} - {"", "patient", "subject"}
-    counting = [
-        each for each in ids.unique() if {normalise_name(each), normalise_name(each).rstrip("0123456789 _-")} & names
-    ]
+    plain = {each: normalise_name(each) for each in ids.unique()}
+    counting = [each for each, name in plain.items() if {name, name.rstrip("0123456789 _-")} & names]
     return ids.mask(ids.isin(counting), "")
 
 
@@ -257,14 +253,12 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
         layouts = rows["levels"].unique() if "levels" in rows else []
         pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
         yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
-        log.findings += counted(
-            "folders_below_classes",
-            paths[used.index],
-            f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients.",
+        message = f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients."
+        advice = (
             f"If each is a patient, set data.{yes}; if their images may be split freely, data.group_pattern="
-            f"{NO_PATTERN}. If they are the classes, or patients lie deeper, name each level in data.levels.",
-            Outcome.QUESTION,
+            f"{NO_PATTERN}. If they are the classes, or patients lie deeper, name each level in data.levels."
         )
+        log.count("folders_below_classes", paths[used.index], message, advice, Outcome.QUESTION)
     return []
 
 
@@ -272,21 +266,64 @@ def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> No
     roles = [rows[role] for role in ("domain", "label") if role in rows]
     cells = len(pd.concat(roles, axis=1).drop_duplicates()) if roles else 1
     folders = parent_folders(paths)
-    for pattern in (id_names.SIDE_IN_NAME, id_names.LIKELY_IN_PATH, id_names.NUMBER_IN_NAME, id_names.OWN_FOLDER):
-        ids = _unlike_classes(ids_in(paths, pattern), rows)
-        ids = ids[(ids != "") & ~are_placeholders(ids, id_names.NO_PATIENT)]
+    for pattern in (naming.SIDE_IN_NAME, naming.LIKELY_IN_PATH, naming.NUMBER_IN_NAME, naming.OWN_FOLDER):
+        ids = _unlike_classes(_ids_in(paths, pattern), rows)
+        ids = ids[(ids != "") & ~are_placeholders(ids, naming.NO_PATIENT)]
         # A bare number says little, since every folder may count its files from 1.
-        is_bare = pattern in (id_names.NUMBER_IN_NAME, id_names.OWN_FOLDER)
+        is_bare = pattern in (naming.NUMBER_IN_NAME, naming.OWN_FOLDER)
         scope = folders if is_bare else rows.get("domain", pd.Series("", rows.index))
         keys = scope[ids.index].astype(object) + "/" + ids
         shared, count = keys[keys.duplicated(keep=False)], ids.nunique()
         plenty = count >= max(MIN_IDS, 2 * cells) and len(ids) <= MAX_IMAGES_OF_ID * count
         if len(shared) > len(paths) / 4 and (plenty if is_bare else count > 2):
             example = listing(paths[shared.index[shared == shared.iloc[0]]], 2, " and ")
-            yes = shlex.quote(pattern.pattern)
-            log.ask(
-                "ids_in_names",
-                f"Paths such as {example} may be of one patient.",
-                f"If so, set data.group_pattern={yes}; if not, data.group_pattern={NO_PATTERN}.",
-            )
+            yes = f"data.group_pattern={shlex.quote(pattern.pattern)}"
+            advice = f"If so, set {yes}; if not, data.group_pattern={NO_PATTERN}."
+            log.ask("ids_in_names", f"Paths such as {example} may be of one patient.", advice)
             return
+
+
+def _dicom_ids(files: pd.Series, names: pd.Series, domains: pd.Series) -> pd.DataFrame:
+    """`TAGS`, for those of the files that are DICOM. An id that does not identify a patient becomes blank."""
+    names = names.str.lower()
+    named = names.str.endswith(DICOM_EXTENSIONS)
+    unnamed = files[~names.map(has_image_extension).astype(bool) & (files != "")]
+    # Parquet may store images with no names. If the first is not DICOM, none is taken to be.
+    inside = unnamed[unnamed.map(embedded.file_on_disk) != unnamed]
+    if not importlib.util.find_spec("pydicom"):
+        return pd.DataFrame(columns=TAGS, dtype=str)
+    with warnings.catch_warnings(action="ignore"):
+        if len(inside) and not _tags(inside.iloc[0]):
+            unnamed = unnamed.drop(inside.index)
+        chosen = files[(named & (files != "")) | files.index.isin(unnamed.index)]
+        threads = embedded.reading_threads(chosen.iloc[0]) if len(chosen) else 0
+        found = list(with_progress(threaded(_tags, chosen, threads=threads), "Reading DICOM headers", len(chosen)))
+    tags = pd.DataFrame(list(filter(None, found)), chosen.index[[bool(each) for each in found]], TAGS, dtype=str)
+    for tag in TAGS:
+        ids = tags[tag].mask(are_placeholders(tags[tag], NO_ID), "")
+        in_domain = ids[ids != ""].groupby(domains[ids.index[ids != ""]])
+        alone = (in_domain.transform("nunique") == 1) & (in_domain.transform("size") >= TOO_MANY_FOR_ONE)
+        tags[tag] = ids.mask(alone.reindex(ids.index, fill_value=False).astype(bool), "")
+    return tags
+
+
+def _tags(file: str) -> list[str] | None:
+    import pydicom
+
+    try:
+        if embedded.file_on_disk(file) != file:
+            opened: io.BufferedIOBase = io.BytesIO(embedded.read_bytes(file))
+        else:
+            url = url_of(file)
+            opened = io.BytesIO(buckets.read(url, HEADER_BYTES)) if url else open(file, "rb")  # noqa: PTH123, SIM115
+        with opened:
+            if not is_dicom(opened.read(132)):
+                return None
+            opened.seek(0)
+            header = pydicom.dcmread(opened, stop_before_pixels=True, force=True, specific_tags=TAGS)
+            return [str(header.get(tag) or "").strip() for tag in TAGS]
+    except BucketError:
+        raise
+    except Exception:
+        # A damaged file can raise anything. The error is reported when it is decoded.
+        return None

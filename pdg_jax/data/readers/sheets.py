@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import MAX_ROWS, check_rows, normalise_name
 from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import UserError, bullets, listing, require, unknown
@@ -24,6 +25,7 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN = 50
 # This many rows are sampled to see what a column holds.
 FIRST_ROWS = 200
+OPEN_QUOTE = "{}: a quotation mark in row {} opens a cell that includes the rows after it. Close or remove it."
 
 Row = tuple[int, Sequence[str]]
 
@@ -63,11 +65,10 @@ class Table(abc.ABC):
             raise UserError(f"{self.path}: {unknown('column', column, filter(None, self.header))} Set {key}.")
         exact = [index for index in alike if self.header[index] == column]
         chosen = alike if len(alike) == 1 else exact
-        require(
-            len(chosen) == 1,
-            f"{self.path}: columns {listing(f'{index + 1} ({self.header[index]!r})' for index in alike)} could each be "
-            f"{column!r}. Set {key} to the exact heading of one, or rename one.",
-        )
+        if len(chosen) != 1:
+            columns = listing(f"{index + 1} ({self.header[index]!r})" for index in alike)
+            fix = f"Set {key} to the exact heading of one, or rename one."
+            raise UserError(f"{self.path}: columns {columns} could each be {column!r}. {fix}")
         return chosen[0]
 
 
@@ -103,22 +104,15 @@ class Sheet(Table):
         return pd.DataFrame(cells, index=numbers, columns=list(columns), dtype=str)
 
 
-def open_sheet(
-    path: Path,
-    column: str,
-    key: str = "",
-    encoding: str = "utf-8",
-    sheet: str = "",
-    names_image: Callable[[str], bool] = has_image_extension,
-) -> Sheet:
-    """Finds the header, and with it the delimiter or the worksheet, by a column that the table must have.
+def open_sheet(path: Path, config: DataConfig, names_image: Callable[[str], bool], fix: str = "") -> Sheet:
+    """Finds the header, and with it the delimiter or the worksheet, by the heading `config.path_column`.
 
     `names_image` tells a cell of that column from other text, so that rows of data are not taken for titles or notes.
     """
     require(path.is_file(), f"{path} does not exist.")
-    workbook = path.suffix.lower() in WORKBOOKS
+    column, workbook = config.path_column, path.suffix.lower() in WORKBOOKS
     found, widest, errors, tops = {}, list[str](), [], []
-    for name, rows in readings(path, encoding, sheet).items():
+    for name, rows in readings(path, config).items():
         above: list[Row] = []
         tops.append(above)
         try:
@@ -136,11 +130,9 @@ def open_sheet(
         if errors:
             raise errors[0]
         headings = [each for top in tops for each in _image_headings(top, widest, names_image)]
-        raise NoHeader(f"{path}: {unknown('column', column, widest)}{key and f' Set {key}.'}", headings)
-    require(
-        not workbook or len(found) == 1,
-        f"{path}: the sheets {listing(map(repr, found))} each have a {column!r} column. Choose one with data.sheet.",
-    )
+        raise NoHeader(f"{path}: {unknown('column', column, widest)}{fix}", headings)
+    if workbook and len(found) > 1:
+        raise UserError(f"{path}: the sheets {listing(map(repr, found))} have a {column!r} column. Set data.sheet.")
     name = max(found, key=lambda each: len(found[each][1][1]))
     above, (number, header), rows = found[name]
     at = list(map(normalise_name, header)).index(normalise_name(column))
@@ -166,9 +158,18 @@ def _image_headings(rows: Sequence[Row], header: Sequence[str], names_image: Cal
             yield heading.strip()
 
 
-def readings(path: Path, encoding: str, sheet: str) -> dict[str, Iterator[Row]]:
+def readings(path: Path, config: DataConfig) -> dict[str, Iterator[Row]]:
     """The rows of each worksheet, or those that each delimiter gives."""
-    return _worksheets(path, sheet) if path.suffix.lower() in WORKBOOKS else _delimited(path, encoding)
+    if path.suffix.lower() in WORKBOOKS:
+        return _worksheets(path, config.sheet)
+    with path.open("rb") as file:
+        # Counting line ends takes a moment, where parsing too long a table would take minutes.
+        ends, closed = {b"\n": 0, b"\r": 0}, False
+        while max(ends.values()) <= MAX_ROWS + 1 and (block := file.read(1 << 22)):
+            ends = {end: count + block.count(end) for end, count in ends.items()}
+            closed = block[-1:] in ends
+    check_rows(max(ends.values()) - closed)
+    return {delimiter: _records(path, config.encoding, delimiter) for delimiter in DELIMITERS}
 
 
 def without_swallowed_rows(
@@ -178,7 +179,7 @@ def without_swallowed_rows(
     for number, row in rows:
         text = "".join(row)
         if "\n" in text or "\r" in text:
-            require(not any(map(is_data, _rows_inside(row, delimiter))), _open_quote(path, number))
+            require(not any(map(is_data, _rows_inside(row, delimiter))), OPEN_QUOTE.format(path, number))
         yield number, row
 
 
@@ -192,13 +193,6 @@ def _rows_inside(row: Sequence[str], delimiter: str) -> Iterator[Sequence[str]]:
             yield [""] * (at + 1) + first[1:]
 
 
-def _open_quote(path: Path, number: int) -> str:
-    return (
-        f"{path}: a quotation mark in row {number} opens a cell that includes the rows after it. Close or remove it, "
-        "or save the table again from a spreadsheet."
-    )
-
-
 def either(headings: Iterable[str]) -> str:
     return listing(map(repr, headings), separator=" or ")
 
@@ -210,7 +204,7 @@ def keys_for(role: str, headings: Iterable[str]) -> str:
 
 def read_columns(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     """Named columns of a table that a benchmark's owner published."""
-    sheet = open_sheet(path, columns[0])
+    sheet = open_sheet(path, DataConfig(path_column=columns[0]), has_image_extension)
     return sheet.read({column: sheet.position(column, "data.path to the published files") for column in columns})
 
 
@@ -219,26 +213,13 @@ def whole_numbers(cells: pd.Series) -> pd.Series:
     return cells.str.replace(r"^(-?\d+)(?:\.0+|,00?)$", r"\1", regex=True)
 
 
-def _delimited(path: Path, encoding: str) -> dict[str, Iterator[Row]]:
-    with path.open("rb") as file:
-        # Counting line ends takes a moment, where parsing too long a table would take minutes.
-        ends, closed = {b"\n": 0, b"\r": 0}, False
-        while max(ends.values()) <= MAX_ROWS + 1 and (block := file.read(1 << 22)):
-            ends = {end: count + block.count(end) for end, count in ends.items()}
-            closed = block[-1:] in ends
-    check_rows(max(ends.values()) - closed)
-    return {delimiter: _records(path, encoding, delimiter) for delimiter in DELIMITERS}
-
-
 def lines(path: Path, encoding: str) -> Generator[str, None, None]:
     try:
         with path.open(encoding="utf-8-sig" if encoding == "utf-8" else encoding, newline="") as file:
             yield from file
     except (UnicodeError, LookupError) as error:
-        raise UserError(
-            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding: "
-            "for example cp1252, or utf-16 for Excel's 'Unicode Text'."
-        ) from error
+        fix = "Save it as UTF-8, or set data.encoding: for example cp1252, or utf-16 for Excel's 'Unicode Text'."
+        raise UserError(f"{path} is not {encoding} text ({error}). {fix}") from error
 
 
 def _records(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
@@ -248,7 +229,7 @@ def _records(path: Path, encoding: str, delimiter: str) -> Iterator[Row]:
         for number, row in enumerate(csv.reader(source, delimiter=delimiter, skipinitialspace=True), 1):
             # The reader looks past the last line before it gives a row only if that row's last cell is still open.
             if inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
-                require(len(row[-1].strip().splitlines()) < 2, _open_quote(path, number))
+                require(len(row[-1].strip().splitlines()) < 2, OPEN_QUOTE.format(path, number))
             yield number, row
     except csv.Error as error:
         raise UserError(f"{path}: row {number + 1} cannot be read ({error}). Is a quotation mark left open?") from error

@@ -13,11 +13,10 @@ from typing import Literal, NamedTuple, Self
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Manifest, ReaderLog, normalise_name, waive_questions
-from pdg_jax.data.readers.bucket_mirror import TABLES
 from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, UnusedColumns, ask_about_sites
-from pdg_jax.data.readers.finder import Finder
+from pdg_jax.data.readers.finder import TABLES, Finder
 from pdg_jax.data.readers.folders import Contents, require_utf8_names, tree_rows
 from pdg_jax.data.readers.labels import parse_map, relabelled
 from pdg_jax.data.readers.parquet import Shards
@@ -31,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # Fewer folders of unlabelled images than this are unlikely to be one for each patient.
 MIN_FOLDERS = 10
+UNLISTED = "image file(s) under {} are in none of its Parquet files, and are left out."
 
 
 class ImageFile(NamedTuple):
@@ -71,12 +71,8 @@ class Source(abc.ABC):
         """`group`, and `domain` if there is one, for each of `files`. Finding them takes all the rows at once."""
         rows = self._find_groups(log)
         if (rows["group"] == "").all() and not any(each.outcome == Outcome.QUESTION for each in log.findings):
-            log.ask(
-                "no_groups",
-                "--groups needs a table with a column of patients, or their ids in DICOM headers or in the paths, and "
-                f"none is found in {self.config.path}.",
-                "Set data.group_column or data.group_pattern.",
-            )
+            message = f"--groups needs a table, DICOM headers or paths with patients' ids. {self.config.path} has none."
+            log.ask("no_groups", message, "Set data.group_column or data.group_pattern.")
         rows = rows.filter(["group"] if self.config.group_scope == "all" else ["group", "domain"])
         return rows.apply(lambda names: names.groupby(names.map(normalise_name)).transform("first"))
 
@@ -128,9 +124,7 @@ class SingleImage(Source):
     path: Path
 
     def read(self) -> Manifest:
-        raise UserError(
-            f"{self.path} is neither a folder nor a table ({listing(TABLES, 12)}). Unpack an archive first."
-        )
+        raise UserError(f"{self.path} is neither a folder nor a table ({listing(TABLES, 12)}). Unpack any archive.")
 
     def files(self) -> Iterator[ImageFile]:
         yield ImageFile(printable(str(self.path)), str(self.path))
@@ -180,12 +174,9 @@ class TreeSource(Source):
         if lacks_groups and parents.nunique() >= MIN_FOLDERS:
             log.say("Each folder is taken as a group, unless data.group_pattern=none.")
             log.findings, groups = [each for each in log.findings if each.kind != "ids_in_names"], parents
-        log.findings += counted(
-            "folders_unread",
-            sorted(folders),
-            f"folder name(s) under {root} are none of the model's classes, so no image has a label.",
-            "If they are classes, rename them with data.label_map.",
-        )
+        message = f"folder name(s) under {root} are none of the model's classes, so no image has a label."
+        advice = "If they are classes, rename them with data.label_map."
+        log.count("folders_unread", sorted(folders), message, advice, Outcome.FACT)
         return Manifest.create(rows.assign(label="", group=groups), log=log, blank_labels=True)
 
 
@@ -218,13 +209,10 @@ class TableSource(Source):
             source = self.with_keys(path_column=error.headings[0])
             opened = source.open()
         rows = table_rows(*opened, source.config, log)
-        log.findings += counted(
-            "files_ignored",
-            self._unlisted(rows["file"]),
-            f"image file(s) under {self.path} are in none of its Parquet files, and are left out.",
-            "To read a tree of images instead, give its own folder as data.path.",
-            note="image file(s) beside the Parquet files are in none of them, and are left out.",
-        )
+        unlisted = map(printable, sorted(set(self.images).difference(rows["file"])))
+        advice = "To read a tree of images instead, give its own folder as data.path."
+        note = "image file(s) beside the Parquet files are in none of them, and are left out."
+        log.count("files_ignored", unlisted, UNLISTED.format(self.path), advice, Outcome.FACT, note)
         return Manifest.create(rows, log=log)
 
     def files(self) -> Iterator[ImageFile]:
@@ -244,12 +232,9 @@ class TableSource(Source):
                     told = True
             files.append(file)
             yield ImageFile(cell, file, "" if file else printable(finder.cause(cell)) if cell else "has a blank path")
-        if unlisted := self._unlisted(files):
-            logger.warning(
-                "%d image file(s) under %s are in none of its Parquet files, and are left out. To classify them, give "
-                "a folder that holds only them:%s",
-                *(len(unlisted), self.path, bullets(unlisted)),
-            )
+        if unlisted := [printable(file) for file in sorted(set(self.images).difference(files))]:
+            fix = f"To classify them, give a folder that holds only them:{bullets(unlisted)}"
+            logger.warning("%d %s %s", len(unlisted), UNLISTED.format(self.path), fix)
 
     def with_headings(self, headings: Mapping[str, str]) -> Self:
         try:
@@ -275,9 +260,6 @@ class TableSource(Source):
         at = {normalise_name(name): at for at, name in enumerate(table.header)}.get(normalise_name(heading))
         return set() if at is None else set(table.read({"cell": at})["cell"])
 
-    def _unlisted(self, files: Iterable[str]) -> list[str]:
-        return [printable(file) for file in sorted(set(self.images).difference(files))]
-
     def _positions(self, table: Table, roles: Iterable[str]) -> dict[str, int]:
         headings = {role: getattr(self.config, f"{role}_column") for role in roles}
         return {role: table.position(name, f"data.{role}_column") for role, name in headings.items() if table.has(name)}
@@ -301,21 +283,15 @@ class TableSource(Source):
         config, log, (table, finder) = self.config, ReaderLog(), self.open()
         has_labels = table.has(config.label_column) or one_hot_columns(table, config, parse_map(config.label_map))
         if not has_labels and config.label_column == DataConfig.label_column:
-            used = {normalise_name(getattr(config, f"{role}_column")) for role in ROLES}
-            unread = {
-                name.strip(): at for at, name in enumerate(table.header) if normalise_name(name) not in {*used, ""}
-            }
+            used = {"", *(normalise_name(getattr(config, f"{role}_column")) for role in ROLES)}
+            unread = {name.strip(): at for at, name in enumerate(table.header) if normalise_name(name) not in used}
             # Other columns of a Parquet file may hold the images.
             columns = {} if self.shards or not unread else self.open()[0].read(unread)
             values = {name: set(map(normalise_name, columns[name].unique())) - {""} for name in columns}
             likely = [name for name, cells in values.items() if len(cells) > 1 and cells <= known]
-            log.findings += counted(
-                "unread_label_column",
-                likely or unread,
-                f"column(s) of {self.path} are not read, and none is called {config.label_column!r}, so no image has "
-                "a label.",
-                f"If {either(likely or unread)} has the labels, set data.label_column to it; if not, to ''.",
-                Outcome.QUESTION if likely else Outcome.FACT,
-            )
+            message = f"column(s) of {self.path} are not read, and none is called 'label', so no image has a label."
+            advice = f"If {either(likely or unread)} has the labels, set data.label_column to it; if not, to ''."
+            outcome = Outcome.QUESTION if likely else Outcome.FACT
+            log.count("unread_label_column", likely or unread, message, advice, outcome)
             config = dataclasses.replace(config, label_column="")
         return Manifest.create(table_rows(table, finder, config, log, blank_labels=True), log=log, blank_labels=True)

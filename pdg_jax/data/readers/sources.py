@@ -15,12 +15,11 @@ from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, ReaderLog, normalise_name
 from pdg_jax.data.readers import parquet
 from pdg_jax.data.readers.benchmarks import BENCHMARKS, PARQUET_COPIES
-from pdg_jax.data.readers.bucket_mirror import TABLES, mirror
-from pdg_jax.data.readers.drawn_traps import traps_folder
+from pdg_jax.data.readers.finder import TABLES, mirror
 from pdg_jax.data.readers.folders import Contents
 from pdg_jax.data.readers.labels import relabelled
 from pdg_jax.data.readers.source import ImageFile, SingleImage, Source, TableSource, TreeSource
-from pdg_jax.data.readers.synthetic import shapes_folder
+from pdg_jax.data.readers.synthetic import shapes_folder, traps_folder
 from pdg_jax.data.readers.walking import all_files
 from pdg_jax.errors import BucketError, UserError, as_urls, bucket_url, listing, require, unknown
 
@@ -47,7 +46,7 @@ def open_source(config: DataConfig) -> Source:
         return _LabelledSource(config, _read_sources)
     require(config.path, "Say where the images are: --config.data.path=FOLDER_OR_TABLE")
     if config.path.startswith(SCHEMES):
-        return _LabelledSource(config, _read_tfds if config.path.startswith("tfds:") else _read_synthetic)
+        return _LabelledSource(config, _read_named)
     path = existing(config.path)
     # A download from the hub has its shards in one of these places, so a benchmark's images need no walk.
     top = (str(file) for folder in (path, path / "data") for file in folder.glob("*.parquet"))
@@ -106,27 +105,23 @@ class _Benchmark(Source):
         return _open_files(self.config, self.path).groups(log)
 
 
-def _read_tfds(config: DataConfig) -> Manifest:
+def _read_named(config: DataConfig) -> Manifest:
+    scheme, _, name = config.path.partition(":")
+    if scheme == "synthetic":
+        is_traps = name.partition(":")[0] == "traps"
+        folder = traps_folder(name, config.trap_bias, config.trap_repeat) if is_traps else shapes_folder(name)
+        return TreeSource(config, folder).read()
     from pdg_jax.data.readers.tfds_datasets import read_tfds
 
-    return relabelled(read_tfds(config.path.removeprefix("tfds:")), config)
-
-
-def _read_synthetic(config: DataConfig) -> Manifest:
-    name = config.path.removeprefix("synthetic:")
-    is_traps = name.partition(":")[0] == "traps"
-    folder = traps_folder(name, config.trap_bias, config.trap_repeat) if is_traps else shapes_folder(name)
-    return TreeSource(config, folder).read()
+    return relabelled(read_tfds(name), config)
 
 
 def _read_sources(config: DataConfig) -> Manifest:
     """Each source is a domain. `data.path`, if it is given, is the folder that their paths start from."""
     require(not config.benchmark, "A benchmark has its own sources. Give data.benchmark or data.sources, not both.")
-    require(
-        bucket_url(config.path) or (not config.path.startswith(SCHEMES) and existing(config.path).is_dir()),
-        f"With data.sources, data.path is the folder that their paths start from, which {config.path} is not. "
-        "Set data.path='', or list it as another source.",
-    )
+    if not bucket_url(config.path) and (config.path.startswith(SCHEMES) or not existing(config.path).is_dir()):
+        meaning = "With data.sources, data.path is the folder that their paths start from"
+        raise UserError(f"{meaning}, which {config.path} is not. Set data.path='', or list it as another source.")
     manifests, own_domains, log = [], collections.defaultdict[str, set[str]](set), ReaderLog()
     for source in config.sources:
         try:
@@ -137,12 +132,12 @@ def _read_sources(config: DataConfig) -> Manifest:
             log.refuse(f"In the source {source.name!r}, whose own keys replace data.*: {error}")
             continue
         where = f" The entry {source.name!r} of data.sources takes such keys for itself."
-        remarks = [
+        findings = [
             dataclasses.replace(each, advice=each.advice + where) if each.outcome == Outcome.QUESTION else each
             for each in manifest.findings
             if not (source.part and each.kind == "unread_split_column")
         ]
-        log.extend(dataclasses.replace(manifest, findings=tuple(remarks)), f"{source.name}: ")
+        log.extend(dataclasses.replace(manifest, findings=tuple(findings)), f"{source.name}: ")
         manifests.append(manifest)
         if manifest.domains != (ONLY_DOMAIN,):
             own_domains[normalise_name(source.name)].update(map(normalise_name, manifest.domains))
@@ -150,16 +145,12 @@ def _read_sources(config: DataConfig) -> Manifest:
     parts, owners = [], collections.defaultdict[str, set[str]](set)
     for source, manifest in zip(config.sources, manifests, strict=True):
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
-        for group in rows["group"].unique():
-            owners[group].add(normalise_name(source.name))
-        parts.append(
-            rows.assign(
-                path=(prefix + rows["path"]).where(rows["path"] != rows["file"].map(as_urls), rows["path"]),
-                domain=prefix + rows["domain"] if len(own_domains[normalise_name(source.name)]) > 1 else source.name,
-                group=(prefix + rows["group"]).where(rows["group"] != "", ""),
-                split=source.part or rows["split"],
-            )
-        )
+        for name in rows["group"].unique():
+            owners[name].add(normalise_name(source.name))
+        path = (prefix + rows["path"]).where(rows["path"] != rows["file"].map(as_urls), rows["path"])
+        domain = prefix + rows["domain"] if len(own_domains[normalise_name(source.name)]) > 1 else source.name
+        group = (prefix + rows["group"]).where(rows["group"] != "", "")
+        parts.append(rows.assign(path=path, domain=domain, group=group, split=source.part or rows["split"]))
         part = f", and all of it is the split {source.part}" if source.part else ""
         log.say(f"{source.name}: Its images are the domain {listing(sorted(parts[-1]['domain'].unique()))}{part}.")
     if shared := sorted(group for group, names in owners.items() if group and len(names) > 1):

@@ -1,50 +1,57 @@
 """Rows from a user's table: a spreadsheet, a list, or Parquet."""
 
+import functools
+import itertools
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import ReaderLog, check_classes, held_out_names, infers_roles, normalise_name
-from pdg_jax.data.readers.bucket_mirror import mirror
-from pdg_jax.data.readers.columns import UnusedColumns, ask_for_domain, named_columns
-from pdg_jax.data.readers.finder import Finder
+from pdg_jax.data.readers import sheets
+from pdg_jax.data.readers.columns import (
+    NO,
+    YES,
+    UnusedColumns,
+    ask_for_domain,
+    named_columns,
+    named_splits,
+    split_column,
+    splits_by_folder,
+)
+from pdg_jax.data.readers.finder import Finder, mirror
 from pdg_jax.data.readers.labels import mapped, parse_map
-from pdg_jax.data.readers.lists import open_list
+from pdg_jax.data.readers.levels import folder_below
+from pdg_jax.data.readers.naming import NO_DOMAIN, NO_LABEL, are_placeholders
 from pdg_jax.data.readers.parquet import Shards
-from pdg_jax.data.readers.patient_folders import folder_below
 from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
-from pdg_jax.data.readers.placeholders import NO_DOMAIN, NO_LABEL, are_placeholders
-from pdg_jax.data.readers.sheets import NoHeader, Sheet, Table, open_sheet, whole_numbers
-from pdg_jax.data.readers.supplied_split import NO, YES, named_splits, split_column, splits_by_folder
-from pdg_jax.errors import bucket_url, bullets, listing, require
+from pdg_jax.data.readers.sheets import NoHeader, Row, Sheet, Table, open_sheet, whole_numbers
+from pdg_jax.data.readers.walking import EXTENSIONS, has_image_extension
+from pdg_jax.errors import UserError, bucket_url, bullets, listing, require
 from pdg_jax.files.copies import url_of
 
-
-def _image_folder(path: Path, config: DataConfig) -> Path:
-    """Where the paths of the table at `path` start."""
-    folder = (path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser()
-    url = bucket_url(config.image_folder) or bucket_url(url_of(folder) or "")
-    return mirror(url, names_only=True) if url and url != url_of(path) else folder
+# The path ends with its extension, so both it and the label may have spaces.
+_EXTENSION = "|".join(map(re.escape, EXTENSIONS))
+PATH_THEN_REST = re.compile(rf"""["']?(.+?(?:{_EXTENSION}))["']?(?:\s+(.*))?""", re.IGNORECASE)
 
 
 def open_table(path: Path, config: DataConfig, shards: Sequence[str] = ()) -> tuple[Sheet | Shards, Finder]:
     """`shards` are the Parquet files that `path` is or holds."""
-    finder = Finder(_image_folder(path, config))
+    folder = (path if path.is_dir() else path.parent) / Path(config.image_folder).expanduser()
+    url = bucket_url(config.image_folder) or bucket_url(url_of(folder) or "")
+    finder = Finder(mirror(url, names_only=True) if url and url != url_of(path) else folder)
     if shards:
         return Shards.open(path, [Path(shard) for shard in shards], config.path_column, config.infer_roles), finder
     try:
-        sheet = open_sheet(
-            path, config.path_column, "data.path_column", config.encoding, config.sheet, finder.names_image
-        )
+        return open_sheet(path, config, finder.names_image, " Set data.path_column."), finder
     except NoHeader:
-        if listed := open_list(path, config, finder):
+        if listed := _open_list(path, config, finder):
             return listed, finder
         raise
-    return sheet, finder
 
 
 def table_rows(
@@ -178,12 +185,8 @@ def _from_one_hot(
     ticks = ticked.sum(axis=1)
     may_be_blank = ((cells == "").all(axis=1) & empty_allowed) | zeros_allowed
     wrong = (ticks > 1) | ((ticks == 0) & ~may_be_blank) | ~(ticked | cells.isin(NO)).all(axis=1)
-    _refuse(
-        path,
-        f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)",
-        rows["path"][wrong],
-        log,
-    )
+    problem = f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)"
+    _refuse(path, problem, rows["path"][wrong], log)
     return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 
 
@@ -215,23 +218,18 @@ def _with_files(path: Path, rows: pd.DataFrame, finder: Finder, config: DataConf
     if missing.sum() == len(rows):
         _refuse(path, f"{absent} (data.image_folder sets that folder)", with_causes(missing), log)
     elif config.skip_unreadable:
+        message = f"row(s) of {path} {absent}, and are skipped."
         note = "row(s) of the table have no image, and are skipped."
-        named = _row_names(with_causes(missing))
-        log.findings += counted(
-            "files_missing", named, f"row(s) of {path} {absent}, and are skipped.", "", Outcome.FIXED, note
-        )
+        log.count("files_missing", _row_names(with_causes(missing)), message, "", Outcome.FIXED, note)
     else:
         fix = "data.skip_unreadable=True skips and counts them; data.image_folder sets that folder"
         _refuse(path, f"{absent} ({fix})", with_causes(missing), log)
     problem = f"could mean several files under {finder.root} (data.image_folder narrows the search)"
     _refuse(path, problem, with_causes(counts > 1), log)
-    log.findings += counted(
-        "paths_replaced",
-        _row_names((cells + " is read as " + files)[found["moved"] & ~missing]),
-        f"row(s) of {path} name folders that are not here. Each is matched by the end of its path.",
-        "Paths relative to the table, or to data.image_folder, need no matching.",
-        Outcome.FIXED,
-    )
+    message = f"row(s) of {path} name folders that are not here. Each is matched by the end of its path."
+    advice = "Paths relative to the table, or to data.image_folder, need no matching."
+    affected = _row_names((cells + " is read as " + files)[found["moved"] & ~missing])
+    log.count("paths_replaced", affected, message, advice, Outcome.FIXED)
     if searched := (found["searched"] & ~found["moved"] & ~missing).sum():
         log.say(f"{searched:,} image(s) are found by their names in folders below {finder.root}.")
     rows.loc[cells.index, "file"] = files
@@ -260,11 +258,76 @@ def _without_repeats(path: Path, rows: pd.DataFrame, log: ReaderLog) -> pd.DataF
             differs = repeated[role].map(normalise_name).groupby(repeated["file"]).transform("nunique") > 1
             cells = repeated["path"] + " has " + repeated[role].map(repr).astype(str)
             _refuse(path, f"repeat an image with another {role}", cells[differs], log)
-    log.findings += counted(
-        "rows_repeated",
-        _row_names(rows["path"][rows["file"].duplicated()]),
-        f"row(s) of {path} repeat an earlier one, and are left out.",
-        "Remove them, or correct their paths if they were meant for other images.",
-        Outcome.FIXED,
-    )
+    message = f"row(s) of {path} repeat an earlier one, and are left out."
+    advice = "Remove them, or correct their paths if they were meant for other images."
+    log.count("rows_repeated", _row_names(rows["path"][rows["file"].duplicated()]), message, advice, Outcome.FIXED)
     return rows.drop_duplicates("file")
+
+
+def _open_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
+    """The list under the headings that `config` expects, or None if its first line names no image."""
+    workbook = path.suffix.lower() in sheets.WORKBOOKS
+    worksheets = {}
+    for name, rows in sheets.readings(path, config).items():
+        first, rows = _peek(rows)
+        width = max((at + 1 for at, cell in enumerate(first) if cell.strip()), default=0)
+        images = [at for at, cell in enumerate(first) if finder.names_image(cell.strip())]
+        if images and (width > 1 or workbook):
+            # Where a label such as 1 is also an image's id, the cell with an extension is the image.
+            at = max(images, key=lambda each: has_image_extension(first[each].strip()))
+            if not has_image_extension(first[at].strip()) and PATH_THEN_REST.fullmatch(first[0].strip()):
+                # As in `a.jpg 1,2`: a space ends the path, and the comma is part of the label.
+                continue
+            if not workbook:
+                rows = sheets.without_swallowed_rows(path, rows, name, functools.partial(_has_image_at, at, finder))
+                return _list_sheet(path, config, rows, width, at)
+            worksheets[name] = _list_sheet(path, config, rows, width, at)
+    if len(worksheets) > 1:
+        raise UserError(f"{path}: the sheets {listing(map(repr, worksheets))} each list images. Set data.sheet.")
+    return next(iter(worksheets.values()), None) if workbook else _spaced_list(path, config, finder)
+
+
+def _spaced_list(path: Path, config: DataConfig, finder: Finder) -> Sheet | None:
+    numbered = enumerate(sheets.lines(path, config.encoding), 1)
+    first, rows = _peek((number, [line.strip()]) for number, line in numbered)
+    if not first:
+        return None
+    header = first[0].split()
+    if normalise_name(config.path_column) in map(normalise_name, header[:1]):
+        cut = ((number, _list_cells(line, len(header))) for number, (line,) in itertools.islice(rows, 1, None))
+        return Sheet(path, header, cut, layout=f"The first line of {path} has the headings, with spaces between them.")
+    line, after_label = first[0], first[0].split(maxsplit=1)[-1]
+    if not finder.find(line).files and has_image_extension(after_label) and finder.find(after_label).files:
+        return _list_sheet(path, config, ((number, line.split(maxsplit=1)) for number, (line,) in rows), 2, 1)
+    if finder.names_image(line):
+        return _list_sheet(path, config, rows, 1, 0)
+    name, *rest = _list_cells(line, 2)
+    if not finder.names_image(name):
+        return None
+    # Several numbers are several columns, but several words are one label.
+    width = len(rest[0].split()) + 1 if rest and re.fullmatch(r"[-\d.\s]+", rest[0]) else 2
+    return _list_sheet(path, config, ((number, _list_cells(line, width)) for number, (line,) in rows), width, 0)
+
+
+def _list_cells(line: str, width: int) -> list[str]:
+    if found := PATH_THEN_REST.fullmatch(line):
+        return [found[1], *(found[2] or "").split(maxsplit=max(width - 2, 0))]
+    return line.rsplit(maxsplit=width - 1)
+
+
+def _peek(rows: Iterable[Row]) -> tuple[Sequence[str], Iterator[Row]]:
+    """The first row that is neither blank nor a comment, and the rows from it on."""
+    rest = itertools.dropwhile(lambda row: "".join(row[1]).strip()[:1] in ("", "#"), rows)
+    first = next(rest, None)
+    return (first[1], itertools.chain([first], rest)) if first else ([], rest)
+
+
+def _has_image_at(at: int, finder: Finder, row: Sequence[str]) -> bool:
+    return len(row) > max(at, 1) and finder.names_image(row[at].strip(' "'))
+
+
+def _list_sheet(path: Path, config: DataConfig, rows: Iterator[Row], width: int, at: int) -> Sheet:
+    """With more than two columns nothing says which is the label, so they are known by number."""
+    header = [config.label_column if width == 2 else f"column {index + 1}" for index in range(width)]
+    header[at] = config.path_column
+    return Sheet(path, header, rows, layout=f"{path} is a list with no header, whose column {at + 1} names the images.")

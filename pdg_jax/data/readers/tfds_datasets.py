@@ -9,10 +9,10 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
-from pdg_jax.data.findings import counted
+from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.inventory import cached_tree
 from pdg_jax.data.manifest import Manifest, ReaderLog
-from pdg_jax.errors import UserError, listing, require
+from pdg_jax.errors import UserError, listing
 from pdg_jax.files.storage import cache_folder, fingerprint
 
 
@@ -38,11 +38,9 @@ def _builder(name: str) -> Any:
         raise UserError(f"tfds:{name} is neither in the TFDS catalogue nor prepared in {where}.") from error
     except (ValueError, OSError, ImportError, AssertionError, tfds.download.DownloadError) as error:
         raise UserError(f"TFDS could not prepare tfds:{name}: {error}") from error
-    require(
-        builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD,
-        f"{builder.data_dir} can be read only with TensorFlow. Prepare it again: "
-        f"tfds build {name} --file_format=array_record",
-    )
+    if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        command = f"tfds build {name} --file_format=array_record"
+        raise UserError(f"{builder.data_dir} can be read only with TensorFlow. Prepare it again: {command}")
     return builder
 
 
@@ -72,27 +70,21 @@ def _unpacked(builder: Any, by_config: bool, log: ReaderLog) -> pd.DataFrame:
         domain = "its name" if by_config else "its split"
         table["domain"] = (builder.info.config_name or builder.name) if by_config else table["part"]
     log.say(f"In {builder.info.full_name}, the class is the feature {label!r}, and the domain is {domain}.")
-    if "domain" in features or by_config:
-        splits = sorted(table["part"].unique())
-        log.findings += counted(
-            "splits_pooled",
-            splits if len(splits) > 1 else [],
-            f"splits of {builder.info.full_name} are pooled: {listing(splits)}.",
-            "Score on a held-out domain, since this set's own test images may be trained on.",
-            note="splits of a TFDS set are pooled, so its own test images may be trained on.",
-        )
+    if ("domain" in features or by_config) and len(splits := sorted(table["part"].unique())) > 1:
+        message = f"splits of {builder.info.full_name} are pooled: {listing(splits)}."
+        advice = "Score on a held-out domain, since this set's own test images may be trained on."
+        note = "splits of a TFDS set are pooled, so its own test images may be trained on."
+        log.count("splits_pooled", splits, message, advice, Outcome.FACT, note)
     if unlabelled := builder.info.splits.total_num_examples - len(table):
         message = f"{unlabelled:,} image(s) of {builder.info.full_name} have no label, and are left out."
-        log.add("labels_dropped", message, "Its owner withholds them.", note=message)
+        log.findings.append(Finding("labels_dropped", 1, message, "Its owner withholds them.", note=message))
     return table.assign(file=f"{folder}{os.sep}" + table["path"], path=f"{builder.info.full_name}/" + table["path"])
 
 
 def _feature(builder: Any, usual: str, kind: type) -> str:
     names = [name for name, feature in builder.info.features.items() if isinstance(feature, kind)]
-    require(
-        usual in names or len(names) == 1,
-        f"tfds:{builder.name} needs one {kind.__name__} feature, or one named {usual!r}. It has: {listing(names)}",
-    )
+    if usual not in names and len(names) != 1:
+        raise UserError(f"tfds:{builder.name} needs one {kind.__name__} feature, or {usual!r}, not: {listing(names)}")
     return usual if usual in names else names[0]
 
 

@@ -59,19 +59,17 @@ def has_image_extension(name: str) -> bool:
 
 
 def is_image(file: str) -> bool:
-    return has_image_extension(file) or _is_bare_dicom(Path(file))
+    if has_image_extension(file):
+        return True
+    if not (may_be_bare_dicom(path := Path(file)) and os.access(path, os.R_OK) and path.is_file()):
+        return False
+    with path.open("rb") as opened:
+        return is_dicom(opened.read(132))
 
 
 def may_be_bare_dicom(file: Path) -> bool:
     """Scanners write files with no extension, or named by a dotted number."""
     return (file.suffix[1:] or "0").isdigit() and file.name != "DICOMDIR"
-
-
-def _is_bare_dicom(file: Path) -> bool:
-    if not (may_be_bare_dicom(file) and os.access(file, os.R_OK) and file.is_file()):
-        return False
-    with file.open("rb") as opened:
-        return is_dicom(opened.read(132))
 
 
 def is_document(file: str) -> bool:

@@ -11,9 +11,8 @@ from pdg_jax.data.checks.decoded import decoding_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import require_answers
 from pdg_jax.data.images import decoding
-from pdg_jax.data.images.grey_range import prepare_in_one_range
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.prepare import prepare
+from pdg_jax.data.prepare import prepare, prepare_in_one_range
 from pdg_jax.errors import UserError
 from tests.scans import deep_png, scan
 

@@ -9,6 +9,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data import prepare
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.readers.sources import read_manifest
+from pdg_jax.store.upgrade.records import NO_ERRATA
 from pdg_jax.sweeps import launch
 from tests.data.readers.test_benchmarks import pictures, retina, skin, table
 from tests.support import tiny_backbone
@@ -89,11 +90,11 @@ def test_the_photograph_that_derm7pt_lacks_is_left_out_and_any_other_is_refused_
         Collection.load(config, 12)
 
 
-def forget_the_key(file):
+def forget_the_key(file, **changes):
     def without(entries):
         return {key: value for key, value in entries if key not in ("errata", "data.errata")}
 
-    file.write_text(json.dumps(json.loads(file.read_text(), object_pairs_hook=without)))
+    file.write_text(json.dumps(json.loads(file.read_text(), object_pairs_hook=without) | changes))
 
 
 def test_a_sweep_from_before_the_errata_opens_and_goes_on_without_them(tmp_path, monkeypatch, caplog, quick_runs):
@@ -108,9 +109,10 @@ def test_a_sweep_from_before_the_errata_opens_and_goes_on_without_them(tmp_path,
         )
 
     (first,) = sweep([0], {"data.errata": False})
-    forget_the_key(first / "config.json")
+    forget_the_key(first / "config.json", format_version=3)
     forget_the_key(tmp_path / "sweep/sweep.json")
-    assert pdg_jax.evaluate(first) == json.loads((first / "results.json").read_text())
-    assert "without Messidor-1's errata" in caplog.text
+    stored = json.loads((first / "results.json").read_text())
+    assert pdg_jax.evaluate(first) == stored | {"notes": [*stored["notes"], f"This run {NO_ERRATA}"]}
     records = [json.loads((run / "config.json").read_text()) for run in sweep([0, 1], {})]
+    assert "without Messidor-1's errata" in caplog.text
     assert records[0]["fingerprints"] == records[1]["fingerprints"]

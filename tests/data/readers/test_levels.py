@@ -3,8 +3,8 @@ import pytest
 
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
+from pdg_jax.data.readers.naming import split_name
 from pdg_jax.data.readers.sources import open_source, read_manifest
-from pdg_jax.data.readers.split_names import split_name
 from pdg_jax.data.splits import scored_parts, split_rows
 
 

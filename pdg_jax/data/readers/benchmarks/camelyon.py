@@ -14,13 +14,8 @@ from pdg_jax.errors import listing, require
 
 PUBLISHED = {"train": 302_436, "in-distribution validation": 33_560, "center_1": 34_904, "center_2": 85_054}
 # A copy on the Hugging Face hub names the centres and the labels.
-CENTRES = {
-    "train-center1": "0",
-    "validation-center": "1",
-    "test-center": "2",
-    "train-center2": "3",
-    "train-center3": "4",
-}
+HUB_CENTRES = ("train-center1", "validation-center", "test-center", "train-center2", "train-center3")
+CENTRES = {name: str(number) for number, name in enumerate(HUB_CENTRES)}
 LABELS = {"0": "normal", "1": "tumour", "non-tumor": "normal", "tumor": "tumour"}
 
 
@@ -30,23 +25,14 @@ def camelyon17(root: Path, config: DataConfig) -> Manifest:
     The in-distribution validation patches play no part in selection, and are scored as `center_N:test`.
     """
     root = subfolder(root, "camelyon17_v1.0") or root
-    table = read_columns(
-        root / "metadata.csv", ["patient", "node", "x_coord", "y_coord", "tumor", "slide", "center", "split"]
-    )
+    columns = ["patient", "node", "x_coord", "y_coord", "tumor", "slide", "center", "split"]
+    table = read_columns(root / "metadata.csv", columns)
     # A spreadsheet that re-saved the file has dropped the patient's zeros.
     node = "patient_" + table["patient"].str.zfill(3) + "_node_" + table["node"]
     path = "patches/" + node + "/patch_" + node + "_x_" + table["x_coord"] + "_y_" + table["y_coord"] + ".png"
-    rows = pd.DataFrame(
-        {
-            "file": f"{root}/" + path,
-            "path": path,
-            "label": table["tumor"],
-            "domain": table["center"],
-            "group": table["slide"],
-            "split": table["split"].map({"0": "train", "1": "validation"}),
-        }
-    )
-    return _official(rows, ReaderLog())
+    rows = table.rename(columns={"tumor": "label", "center": "domain", "slide": "group"})
+    split = table["split"].map({"0": "train", "1": "validation"})
+    return _official(rows.assign(file=f"{root}/" + path, path=path, split=split), ReaderLog())
 
 
 def camelyon17_parquet(source: TableSource) -> Manifest:
@@ -55,11 +41,8 @@ def camelyon17_parquet(source: TableSource) -> Manifest:
     rows = table_rows(*source.open(), source.config, log)
     rows = rows.assign(domain=rows["domain"].replace(CENTRES), split=rows.get("split", "train"))
     foreign = sorted({*rows["domain"].unique()} - {*CENTRES.values()} | {*rows["label"].unique()} - {*LABELS})
-    require(
-        not foreign,
-        f"{source.path} has centres or labels that Camelyon17 does not: {listing(foreign)}. To read it as any other "
-        "table, set data.benchmark=''.",
-    )
+    fix = "To read it as any other table, set data.benchmark=''."
+    require(not foreign, f"{source.path} has centres or labels that Camelyon17 does not: {listing(foreign)}. {fix}")
     return _official(rows, log)
 
 
@@ -68,11 +51,7 @@ def _official(rows: pd.DataFrame, log: ReaderLog) -> Manifest:
     domain = "center_" + rows["domain"]
     in_distribution = rows["split"].map({"train": "train", "validation": "in-distribution validation"})
     part = domain.where(rows["domain"].isin(["1", "2"]), in_distribution).fillna("test")
-    rows = rows.assign(
-        label=rows["label"].map(LABELS),
-        domain=domain,
-        group="slide " + rows["group"],
-        split=part.map({"train": "train", "center_1": "validation"}).fillna("test"),
-    )
+    split = part.map({"train": "train", "center_1": "validation"}).fillna("test")
+    rows = rows.assign(label=rows["label"].map(LABELS), domain=domain, group="slide " + rows["group"], split=split)
     log.say("The domain is the centre, and the group the slide. Centre 1 is validation, and centre 2 the test.")
     return Manifest.create(rows, ("normal", "tumour"), differences("Camelyon17-WILDS", part, PUBLISHED), log)

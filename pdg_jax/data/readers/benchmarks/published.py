@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.data.readers.walking import all_files, is_image
-from pdg_jax.errors import UserError, listing
+from pdg_jax.errors import listing, require
 
 
 def plain(name: str) -> str:
@@ -36,8 +36,7 @@ class Files:
         return [table for table in self.tables if table.name.lower() == name.lower()]
 
     def table(self, name: str) -> Path:
-        if not self.named(name):
-            raise UserError(f"There is no {name} under {self.root}. docs/benchmarks.md says where to get it.")
+        require(self.named(name), f"There is no {name} under {self.root}. docs/benchmarks.md says where to get it.")
         return self.named(name)[0]
 
     def locate(self, names: pd.Series, suffix: str = "") -> pd.Series:
@@ -53,11 +52,8 @@ def stem(path: str) -> str:
 def differences(name: str, found: pd.Series, published: Mapping[str, int]) -> list[str]:
     """A note, if any part has another number of rows than was published."""
     counts = {plain(str(part)): count for part, count in found.value_counts().items()}
-    mismatches = [
-        f"{part} has {counts.get(plain(part), 0):,} images, not {count:,}"
-        for part, count in published.items()
-        if counts.get(plain(part), 0) != count
-    ]
+    wrong = {part: count for part, count in published.items() if counts.get(plain(part), 0) != count}
+    mismatches = [f"{part} has {counts.get(plain(part), 0):,} images, not {count:,}" for part, count in wrong.items()]
     mismatches += [f"{part} is not part of it" for part in found.unique() if plain(part) not in map(plain, published)]
     if not mismatches:
         return []

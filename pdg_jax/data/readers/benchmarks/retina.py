@@ -6,14 +6,13 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.findings import Outcome, counted
+from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Manifest, ReaderLog
-from pdg_jax.data.readers.benchmarks import messidor_errata
 from pdg_jax.data.readers.benchmarks.published import Files, differences, plain, stem, subfolder
 from pdg_jax.data.readers.folders import Contents, tree_rows
 from pdg_jax.data.readers.sheets import open_sheet, read_columns, whole_numbers
-from pdg_jax.data.readers.walking import image_files
-from pdg_jax.errors import listing, require
+from pdg_jax.data.readers.walking import has_image_extension, image_files
+from pdg_jax.errors import UserError, listing, require
 
 GRADES = ("0", "1", "2", "3", "4")
 PUBLISHED = {"EyePACS": 35_126, "Messidor-1": 1200, "Messidor-2": 1744, "APTOS": 3662}
@@ -22,6 +21,26 @@ FOLDERS = {
     "Messidor-1": "Messidor",
     "APTOS": "aptos2019-blindness-detection",
 }
+# The errata that ADCIS publishes for Messidor-1, and has not applied to its archives. An image is known by the date
+# and the number that begin its name, as in 20051020_63045_0100_PP.tif.
+CORRECTED_GRADES = {"20051020_63045": "0", "20051020_64007": "3", "20051020_63936": "1", "20060523_48477": "3"}
+# Base33 has these images twice: the name that is left out, and the name that is kept.
+DUPLICATES = {
+    "20051202_54744": "20051202_55582",
+    "20051202_40508": "20051202_41076",
+    "20051202_41238": "20051202_48287",
+    "20051202_41260": "20051202_48586",
+    "20051202_54530": "20051202_55457",
+    "20051205_33025": "20051202_55626",
+    "20051202_55607": "20051202_54783",
+    "20051202_41034": "20051202_48575",
+    "20051205_35099": "20051205_32966",
+    "20051202_54555": "20051202_55484",
+    "20051205_35110": "20051205_32981",
+    "20051202_54611": "20051202_55562",
+    "20051202_55498": "20051202_54547",
+}
+ID_LENGTH = len("20051020_63045")
 
 
 def retinopathy(root: Path, config: DataConfig) -> Manifest:
@@ -32,21 +51,17 @@ def retinopathy(root: Path, config: DataConfig) -> Manifest:
     parts = [_source(name, folder, log).assign(domain=name) for name, folder in folders.items() if folder]
     require(parts, f"{root} has none of the folders {listing(PUBLISHED)}.")
     others = [each for each in sorted(root.iterdir()) if each.is_dir() and each not in folders.values()]
-    log.findings += counted(
-        "folders_ignored",
-        [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))],
-        f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out.",
-        "To train on other sets too, list them all in data.sources.",
-        Outcome.FIXED,
-    )
+    message = f"folder(s) of images in {root} are none of {listing(PUBLISHED)}, and are left out."
+    advice = "To train on other sets too, list them all in data.sources."
+    affected = [each.name for each in others if not each.name.startswith((".", "__")) and any(image_files(each))]
+    log.count("folders_ignored", affected, message, advice, Outcome.FIXED)
     rows = pd.concat(parts, ignore_index=True)
-    require(
-        rows["label"].isin(GRADES).all(), f"Grades run from 0 to 4, not {listing(set(rows['label']) - set(GRADES))}."
-    )
+    if wrong := set(rows["label"]) - set(GRADES):
+        raise UserError(f"Grades run from 0 to 4, not {listing(wrong)}.")
     notes = differences("retinopathy benchmark", rows["domain"], PUBLISHED)
     rows["stem"] = rows["file"].map(stem)
     if config.errata:
-        rows, applied = messidor_errata.corrected(rows)
+        rows, applied = _with_errata(rows)
         notes += applied
     stems = rows["stem"]
     # EyePACS names its files PATIENT_left and PATIENT_right.
@@ -82,7 +97,7 @@ def _messidor_1(files: Files) -> pd.DataFrame:
 def _messidor_2(files: Files) -> pd.DataFrame:
     """A common mirror renames the first two columns. Ungradable images have no grade."""
     path = files.table("messidor_data.csv")
-    renamed = open_sheet(path, "adjudicated_gradable").has("id_code")
+    renamed = open_sheet(path, DataConfig(path_column="adjudicated_gradable"), has_image_extension).has("id_code")
     columns = ["id_code", "diagnosis"] if renamed else ["image_id", "adjudicated_dr_grade"]
     table = read_columns(path, [*columns, "adjudicated_gradable"])
     return table[whole_numbers(table["adjudicated_gradable"]) == "1"][columns]
@@ -94,3 +109,19 @@ READERS: dict[str, Callable[[Files], pd.DataFrame]] = {
     "Messidor-2": _messidor_2,
     "APTOS": lambda files: read_columns(files.table("train.csv"), ["id_code", "diagnosis"]),
 }
+
+
+def _with_errata(rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """The rows with the errata applied, and a note if that changed any. `stem` is each file's name without its type.
+
+    Both names of a duplicate get one `stem`, so that the image is recognised in Messidor-2 under either.
+    """
+    ids, own = rows["stem"].str[:ID_LENGTH], rows["domain"] == "Messidor-1"
+    grades = ids.map(CORRECTED_GRADES).where(own).fillna(rows["label"])
+    kept_ids = ids.map(DUPLICATES)
+    repeated = own & kept_ids.isin(ids[own])
+    regraded = grades != rows["label"]
+    changes = f"{regraded.sum()} grade(s) are corrected, and {repeated.sum()} duplicate(s) left out"
+    note = f"Messidor-1's errata are applied: {changes}. data.errata=False keeps the files as they are."
+    rows = rows.assign(label=grades, stem=kept_ids.fillna(ids) + rows["stem"].str[ID_LENGTH:])
+    return rows[~repeated], [note] if regraded.any() or repeated.any() else []

@@ -9,7 +9,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.readers.benchmarks.published import Files, differences, stem
 from pdg_jax.data.readers.sheets import read_columns, whole_numbers
-from pdg_jax.errors import require
+from pdg_jax.errors import UserError
 
 CLASSES = ("benign", "melanoma")
 # An image's domain is the likeliest of these artifacts, if its probability is above the threshold.
@@ -51,21 +51,16 @@ def trap_sets(root: Path, config: DataConfig) -> Manifest:
 
 def _manifest(files: Files, rows: pd.DataFrame, config: DataConfig, notes: list[str]) -> Manifest:
     if config.split != "auto":
-        require(
-            files.named(LESIONS),
-            f"A split by lesion needs {LESIONS}, from the ISIC 2019 challenge, under {files.root}.",
-        )
+        if not files.named(LESIONS):
+            raise UserError(f"A split by lesion needs {LESIONS}, from the ISIC 2019 challenge, under {files.root}.")
         test = rows["split"] == "test"
         leaked = test & (rows["group"] != "") & rows["group"].isin(rows["group"][~test])
         notes = [*notes, f"{leaked.sum():,} ISIC test images that share a lesion with the sources are left out."]
         rows = rows[~leaked]
     # Some ids have a suffix in ISIC's own release.
     file = files.locate(rows["image"], "_downsampled")
-    return Manifest.create(
-        rows.assign(file=file, label=rows["melanoma"].map(dict(zip((False, True), CLASSES, strict=True)))),
-        CLASSES,
-        notes,
-    )
+    label = rows["melanoma"].map({False: "benign", True: "melanoma"})
+    return Manifest.create(rows.assign(file=file, label=label), CLASSES, notes)
 
 
 def _isic(files: Files, variant: str) -> pd.DataFrame:
@@ -74,7 +69,7 @@ def _isic(files: Files, variant: str) -> pd.DataFrame:
         table = read_columns(files.table(f"{name}_bias_{variant}.csv"), ["image", "label", *ARTIFACTS])
         chances = table[ARTIFACTS].astype(float)
         domain = chances.idxmax(axis=1).where(chances.max(axis=1) > THRESHOLD, "clean")
-        parts.append(_labelled(table, "image").assign(domain="isic" if split == "test" else domain, split=split))
+        parts.append(_labelled(table).assign(domain="isic" if split == "test" else domain, split=split))
     rows = pd.concat(parts, ignore_index=True)
     if not files.named(LESIONS):
         return rows.assign(group="")
@@ -83,15 +78,15 @@ def _isic(files: Files, variant: str) -> pd.DataFrame:
     return rows.assign(group=rows["image"].str.removesuffix("_downsampled").map(by_image).fillna(""))
 
 
-def _labelled(table: pd.DataFrame, column: str) -> pd.DataFrame:
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     """From the papers' files, whose `label` is right and whose `label_string` is not."""
-    return pd.DataFrame({"image": table[column], "melanoma": whole_numbers(table["label"]) == "1"})
+    return pd.DataFrame({"image": table["image"], "melanoma": whole_numbers(table["label"]) == "1"})
 
 
 def _derm7pt(files: Files, column: str, listed: str) -> pd.DataFrame | None:
     """The papers' list if it is there. Otherwise melanoma against nevi and seborrheic keratosis, from the owner's."""
     if files.named(listed):
-        return _labelled(read_columns(files.table(listed), ["image", "label"]), "image")
+        return _labelled(read_columns(files.table(listed), ["image", "label"]))
     if not files.named("meta.csv"):
         return None
     table = read_columns(files.table("meta.csv"), [column, "diagnosis"])
@@ -102,7 +97,7 @@ def _derm7pt(files: Files, column: str, listed: str) -> pd.DataFrame | None:
 
 def _ph2(files: Files) -> pd.DataFrame | None:
     if files.named("ph2.csv"):
-        return _labelled(read_columns(files.table("ph2.csv"), ["image", "label"]), "image")
+        return _labelled(read_columns(files.table("ph2.csv"), ["image", "label"]))
     if not files.named("PH2_dataset.txt"):
         return None
     # || Name || Histological Diagnosis || Clinical Diagnosis || ...
@@ -119,6 +114,5 @@ def _pad(files: Files) -> pd.DataFrame | None:
         return None
     table = read_columns(tables[0], ["img_id", "diagnostic", "patient_id"])
     table = table[table["diagnostic"].isin(["MEL", "NEV", "SEK"])]
-    return pd.DataFrame(
-        {"image": table["img_id"], "melanoma": table["diagnostic"] == "MEL", "group": table["patient_id"]}
-    )
+    rows = pd.DataFrame({"image": table["img_id"], "group": table["patient_id"]})
+    return rows.assign(melanoma=table["diagnostic"] == "MEL")
