@@ -1,12 +1,11 @@
 """Errors that the user can fix, and the wording they share."""
 
 import difflib
-import posixpath
 import re
 from collections.abc import Iterable
 
-# The folders in which this process keeps copies of buckets, each with its last slash; see `files.copies`.
-SPACES: set[str] = set()
+from pdg_jax.urls import as_urls, bucket_url
+
 # For a stop that has no step to save.
 STOPPED = "Stopped. The same command resumes from what was saved."
 COPY_IT = "Copy or mount it here, and give that path."
@@ -86,6 +85,7 @@ def require_local(path: str, argument: str) -> None:
 
 def require_served(path: str, argument: str) -> None:
     if _has_scheme(path) and not bucket_url(path):
+        require(not re.match(r"(?i)\s*(gs|s3):", path), f"{path} does not begin with a bucket's name.")
         accepted = "a path on this machine, gs://BUCKET/... or s3://BUCKET/..."
         raise UserError(f"{argument} takes {accepted}, and {path} is a URL of another kind. {COPY_IT}")
 
@@ -93,23 +93,6 @@ def require_served(path: str, argument: str) -> None:
 def _has_scheme(path: str) -> bool:
     """`pathlib` turns `gs://bucket` into `gs:/bucket`, so one slash is enough. One letter is a drive."""
     return bool(re.match(r"\s*[A-Za-z][A-Za-z0-9+.-]+:/", path))
-
-
-def bucket_url(path: str) -> str | None:
-    """In its plain form, with no last slash, if `path` is in a bucket."""
-    found = re.fullmatch(r"\s*(gs|s3)://?([^/].*)", path, re.IGNORECASE | re.DOTALL)
-    if not found:
-        return None
-    bucket, _, name = found[2].partition("/")
-    require(re.fullmatch(r"\w[\w.-]*", bucket), f"{path} does not begin with a bucket's name.")
-    return f"{found[1].lower()}://{bucket}{posixpath.normpath('/' + name.lstrip('/'))}".rstrip("/")
-
-
-def as_urls(text: str) -> str:
-    """With the paths of local copies replaced by the URLs that the user gave."""
-    for space in tuple(SPACES):
-        text = text.replace(f"{space}gs/", "gs://").replace(f"{space}s3/", "s3://")
-    return text
 
 
 def brief(error: Exception) -> str:

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 import pdg_jax
-from pdg_jax.errors import STOPPED, Interrupted, UserError, as_urls, require
+from pdg_jax.errors import STOPPED, Interrupted, UserError, require
 from pdg_jax.flags import comma_separated, parse_command_line, takes_overrides
+from pdg_jax.urls import as_urls
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

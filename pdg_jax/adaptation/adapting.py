@@ -16,17 +16,17 @@ from pdg_jax.adaptation.site_prompt import require_promptable
 from pdg_jax.adaptation.source import Source, describe_shift, source_of
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import notes_of
-from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.positive import positive_indices
+from pdg_jax.data.positive import group_rule, positive_indices
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.inherited import MARKED, renamed_classes
 from pdg_jax.data.readers.labels import parse_map
-from pdg_jax.errors import as_urls, listing, require
+from pdg_jax.errors import listing, require
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS, Seen
 from pdg_jax.store.stored import Stored
+from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 

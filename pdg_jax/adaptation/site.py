@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.reading import group_findings
+from pdg_jax.data.checks import group_findings
 from pdg_jax.data.findings import Finding, Outcome, require_answers, settle
 from pdg_jax.data.identity import ImageKeys, copy_sets, linked_rows, numbered, patient_ids
 from pdg_jax.data.leaks import Side, leaked_rows

@@ -10,13 +10,12 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_summary
-from pdg_jax.data.checks.findings import domain_alone, roles
+from pdg_jax.data.checks import decoding_summary, domain_alone, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome
 from pdg_jax.data.prepare import Prepared, prepare
 from pdg_jax.devices.hardware import choose_layout
-from pdg_jax.errors import UserError, as_urls, listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
 from pdg_jax.files.storage import cache_folder, fingerprint, write_json
@@ -27,6 +26,7 @@ from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.new_data import new_dataset
 from pdg_jax.training.plan import plan_run, resolve
+from pdg_jax.urls import as_urls
 
 
 @in_buckets(out=written_file)

@@ -10,11 +10,10 @@ import jax
 from msgspec.structs import asdict, replace
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_findings
-from pdg_jax.data.checks.reading import group_findings
+from pdg_jax.data.checks import decoding_findings, group_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
-from pdg_jax.data.group_rule import group_rule, rule_findings
+from pdg_jax.data.positive import group_rule, rule_findings
 from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import anchored, open_source
 from pdg_jax.data.splits import scored_parts

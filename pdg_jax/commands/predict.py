@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from pdg_jax.data.checks.reading import group_findings
+from pdg_jax.data.checks import group_findings
 from pdg_jax.data.findings import settle
 from pdg_jax.data.manifest import ReaderLog
 from pdg_jax.errors import require

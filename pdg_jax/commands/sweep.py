@@ -14,7 +14,7 @@ from pdg_jax.config import AUTO, DataConfig, parse_section
 from pdg_jax.data.findings import settle
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
-from pdg_jax.errors import as_urls, bullets, listing, require, unknown
+from pdg_jax.errors import bullets, listing, require, unknown
 from pdg_jax.files import copies
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
@@ -31,6 +31,7 @@ from pdg_jax.sweeps.slurm import launch_on_slurm, queued_runs
 from pdg_jax.sweeps.studies import SHARED, STUDIES, Variant
 from pdg_jax.training.budget import may_shrink_batch
 from pdg_jax.training.new_data import new_dataset
+from pdg_jax.urls import as_urls, url_of
 
 log = logging.getLogger(__name__)
 
@@ -149,12 +150,12 @@ def sweep(
         causes = bullets((f"{run.name}: {logs.failure_of(run) or 'Stopped before its end.'}" for run in failed), 20)
         require(not failed, f"{len(failed)} run(s) did not finish. Fix the causes, and repeat the command:{causes}")
     log.info("All have finished. Next: pdg-jax report %s", workdir)
-    return [as_urls(str(run)) for run in experiments] if copies.url_of(folder) else list(experiments)
+    return [as_urls(str(run)) for run in experiments] if url_of(folder) else list(experiments)
 
 
 def _catch_up(folder: Path) -> None:
     """Runs write to a bucket themselves, and not to this command's copy of it."""
-    if copies.url_of(folder):
+    if url_of(folder):
         copies.pull(folder)
 
 

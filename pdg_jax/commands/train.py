@@ -11,13 +11,12 @@ import jax
 from ml_collections import ConfigDict
 
 from pdg_jax.config import Settings, flatten
-from pdg_jax.data import handover
+from pdg_jax.data import cache
 from pdg_jax.data.findings import Outcome, settle
 from pdg_jax.devices.cluster import join_cluster
 from pdg_jax.devices.processes import gathered, require_shared_folder, together
 from pdg_jax.devices.signals import stoppable
-from pdg_jax.errors import UserError, as_urls, require
-from pdg_jax.files.copies import url_of
+from pdg_jax.errors import UserError, require
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.inference.earlier_model import with_inherited
@@ -30,6 +29,7 @@ from pdg_jax.store.records import Results, RunRecord, as_json
 from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import PREPARED, following, holding, publish
 from pdg_jax.training.new_data import new_dataset
+from pdg_jax.urls import as_urls, url_of
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
         with together():
             if jax.process_index() == 0:
                 publish(run)
-                handover.discard(as_urls(str(run / PREPARED)))
+                cache.discard(as_urls(str(run / PREPARED)))
         return results.to_json()
 
 

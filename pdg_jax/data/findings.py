@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdg_jax.errors import UserError, as_urls, listing
+from pdg_jax.errors import UserError, listing
+from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,9 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Finding, Outcome, counted, require_answers
-from pdg_jax.errors import UserError, as_urls, bullets, listing, require
+from pdg_jax.errors import UserError, bullets, listing, require
 from pdg_jax.labels import Labels, LabelSpace, all_numbers
+from pdg_jax.urls import as_urls
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000

@@ -14,18 +14,19 @@ import numpy as np
 import PIL
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data import handover
+from pdg_jax.data import cache
+from pdg_jax.data.cache import discard_if_damaged, write_inventory
 from pdg_jax.data.images import decoding
 from pdg_jax.data.images.decoding import Trait
 from pdg_jax.data.images.recipes import fitted_range, recipe_of
-from pdg_jax.data.inventory import discard_if_damaged, write_inventory
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.records import Records, write_records
-from pdg_jax.errors import UserError, as_urls, brief, bullets, require
-from pdg_jax.files.copies import url_of, version_of
+from pdg_jax.errors import UserError, brief, bullets, require
+from pdg_jax.files.copies import version_of
 from pdg_jax.files.progress import with_progress
 from pdg_jax.files.storage import building, cache_bucket, cache_folder, fingerprint, read_json, write_json
 from pdg_jax.files.threads import threaded
+from pdg_jax.urls import as_urls, url_of
 
 # Part of the cache's key. Raise it when `decoding.compact` changes its output.
 REVISION = 3
@@ -94,13 +95,13 @@ def prepare_as(key: str, files: list[str], config: DataConfig, image_size: int, 
     """`store` is a folder that other hosts can read too. The images come from there, or else are left there."""
     with _in_cache(key) as folder:
         with building(folder) as scratch:
-            made = scratch and not (store and handover.fetch(f"{store}/{key}", scratch))
+            made = scratch and not (store and cache.fetch(f"{store}/{key}", scratch))
             if scratch and made:
                 if not config.skip_unreadable:
                     _refuse_before_decoding(files, bool(config.benchmark))
                 _write(files, scratch, image_size, recipe_of(config))
-        if store and (made or not handover.is_there(f"{store}/{key}")):
-            handover.send(folder, f"{store}/{key}")
+        if store and (made or not cache.is_there(f"{store}/{key}")):
+            cache.send(folder, f"{store}/{key}")
     return _opened(folder)
 
 
@@ -112,7 +113,7 @@ def is_cached(key: str) -> bool:
 def take_prepared(key: str, store: str | None) -> Prepared:
     """What another host has prepared, from the cache or else from `store`."""
     with _in_cache(key) as folder, building(folder) as scratch:
-        if scratch and not (store and handover.fetch(f"{store}/{key}", scratch)):
+        if scratch and not (store and cache.fetch(f"{store}/{key}", scratch)):
             raise UserError(f"The prepared images in {store}/{key} are damaged. Delete them, and try again.")
     return _opened(folder)
 

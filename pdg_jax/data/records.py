@@ -11,8 +11,8 @@ from typing import Any
 
 from PIL import Image
 
+from pdg_jax.data.cache import INVENTORY
 from pdg_jax.data.images.decoding import decode
-from pdg_jax.data.inventory import INVENTORY
 from pdg_jax.errors import UserError, brief
 
 DATASET = "prepared_images/1.0.0"

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from pdg_jax.errors import bucket_url, require
+from pdg_jax.errors import require
 from pdg_jax.files import buckets, copies
 from pdg_jax.files.copies import ARRIVING, Extent
 from pdg_jax.files.paths import check_path, local_path
+from pdg_jax.urls import bucket_url, url_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -119,7 +120,7 @@ def in_buckets(**uses: Callable[[str], contextlib.AbstractContextManager[Path]])
                         given = stack.enter_context(use(url))
                     bound.arguments[name] = model_folder(given) if use is read else given
                 outcome = command(*bound.args, **bound.kwargs)
-            return (copies.url_of(outcome) or outcome) if isinstance(outcome, Path) else outcome
+            return (url_of(outcome) or outcome) if isinstance(outcome, Path) else outcome
 
         return cast(Command, on_copies)
 

@@ -19,10 +19,11 @@ from typing import TypeVar
 
 import filelock
 
-from pdg_jax.errors import SPACES, UserError, as_urls, bullets
+from pdg_jax.errors import UserError, bullets
 from pdg_jax.files import buckets
 from pdg_jax.files.storage import cache_folder, replacing, state_of
 from pdg_jax.files.threads import threaded
+from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,8 @@ class Extent(enum.IntEnum):
     WHOLE = 3
 
 
-def url_of(path: str | os.PathLike[str]) -> str | None:
-    """What a local path is the copy of, if anything."""
-    text = os.fspath(path)
-    return as_urls(text) if text.startswith(tuple(SPACES)) else None
-
-
 def shared_space(name: str) -> Path:
-    space = cache_folder("buckets").resolve() / name
-    SPACES.add(f"{space}/")
-    return space
+    return cache_folder("buckets").resolve() / name
 
 
 @contextlib.contextmanager
@@ -145,7 +138,7 @@ def names_in(path: Path, deep: bool = True) -> Iterator[str]:
 
 
 def _is_writers(path: Path) -> bool:
-    return any(str(path).startswith(space) for space in SPACES if Path(space).name.startswith("writer-"))
+    return bool(re.search(r"/writer-[0-9a-f]{12}/(gs|s3)/", str(path)))
 
 
 def _stamp(stored: buckets.Stored, extent: Extent) -> int:

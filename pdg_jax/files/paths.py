@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from pdg_jax.errors import UserError, as_urls, bucket_url, require, require_local, require_served
+from pdg_jax.errors import UserError, require, require_local, require_served
+from pdg_jax.urls import as_urls, bucket_url
 
 # The headings of a table of predictions, in their order, each followed by a line end.
 PREDICTION_HEADINGS = re.compile(

@@ -16,7 +16,8 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from pdg_jax.errors import UserError, bucket_url, listing, require, require_served
+from pdg_jax.errors import UserError, listing, require, require_served
+from pdg_jax.urls import bucket_url, cache_root
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The cache's folders that hold users' images, and all of its folders.
@@ -31,8 +32,7 @@ def cache_bucket() -> str | None:
 
 def cache_folder(name: str) -> Path:
     """A private folder of things that can be made again: prepared images, compiled programs, copies of buckets."""
-    chosen = "" if cache_bucket() else os.environ.get("PDG_JAX_CACHE")
-    given = chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/pdg_jax"
+    given = cache_root()
     require_served(given, "PDG_JAX_CACHE")
     try:
         root = Path(given).expanduser().absolute()

@@ -13,7 +13,7 @@ from pdg_jax.data.manifest import normalise_name
 from pdg_jax.data.positive import positive_indices
 from pdg_jax.data.readers.inherited import with_task
 from pdg_jax.data.readers.sources import open_source
-from pdg_jax.errors import bucket_url, require
+from pdg_jax.errors import require
 from pdg_jax.files.arguments import fetched, model_folder
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.inference.predictor import Predictor, check_weights, stored_predictor
@@ -27,6 +27,7 @@ from pdg_jax.store.opening import is_stored, open_stored
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
+from pdg_jax.urls import bucket_url
 
 
 @dataclass(frozen=True)

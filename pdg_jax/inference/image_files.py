@@ -16,7 +16,7 @@ import pandas as pd
 from PIL import Image
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import sentences
+from pdg_jax.data.checks import sentences
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
 from pdg_jax.data.readers.source import ImageFile, Source

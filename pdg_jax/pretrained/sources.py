@@ -9,9 +9,10 @@ from typing import Any
 import ml_dtypes  # noqa: F401 - lets NumPy, and so safetensors, read bfloat16
 import numpy as np
 
-from pdg_jax.errors import UserError, brief, bucket_url, listing, require, unknown
+from pdg_jax.errors import UserError, brief, listing, require, unknown
 from pdg_jax.files.storage import read_json, read_tensors
 from pdg_jax.models.architecture import IMAGENET_MEAN, IMAGENET_STD
+from pdg_jax.urls import bucket_url
 
 # Each is torchvision's IMAGENET1K_V1, but for those named v2.
 TORCHVISION_FILES = {

@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from pdg_jax.data.checks.decoded import descriptions
-from pdg_jax.data.checks.findings import roles
+from pdg_jax.data.checks import descriptions, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.decoding import resize
 from pdg_jax.errors import listing

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pdg_jax.errors import as_urls, listing
+from pdg_jax.errors import listing
 from pdg_jax.reporting.verdicts import LARGE_DROP, Measured
 from pdg_jax.scoring.score_tables import SCORES
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
+from pdg_jax.urls import as_urls
 
 # More targets than this are summarised together, and only the worst is described in full.
 MOST_DESCRIBED = 4

@@ -12,10 +12,11 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from pdg_jax.errors import UserError, as_urls, listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.spreadsheets import append_csv
 from pdg_jax.files.storage import read_json, replacing, write_json
 from pdg_jax.scoring.score_tables import Table, in_markdown
+from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from pdg_jax.config import PINNED_ONLY, DataConfig
-from pdg_jax.data import handover
+from pdg_jax.data import cache
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.prepare import (
     Prepared,
@@ -22,12 +22,12 @@ from pdg_jax.data.prepare import (
 from pdg_jax.data.readers.sources import SCHEMES, read_manifest
 from pdg_jax.data.splits import Split
 from pdg_jax.devices.processes import gathered, together
-from pdg_jax.errors import UserError, as_urls, bucket_url, listing, require
-from pdg_jax.files.copies import url_of
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.run import Run
 from pdg_jax.store.run_folder import RECORD, RESTORE, RESULTS
 from pdg_jax.store.workdir import PREPARED
+from pdg_jax.urls import as_urls, bucket_url, url_of
 
 # Where a config leaves one of these at its default, the value that the run inherited or resolved is used.
 RESOLVED = {*PINNED_ONLY, "errata", "preprocess", "grey_range", "frame", *ModelTask().data_keys()}
@@ -104,6 +104,6 @@ def prepare_for(run: Path, files: list[str], config: DataConfig, image_size: int
         if not all(gathered(is_cached(key))) and not store:
             store = in_run
             if prepared:
-                handover.send(prepared.records.folder, f"{store}/{key}")
+                cache.send(prepared.records.folder, f"{store}/{key}")
     with together():
         return prepared or take_prepared(key, store)

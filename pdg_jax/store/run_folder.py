@@ -13,9 +13,10 @@ import filelock
 import pandas as pd
 
 from pdg_jax.errors import UserError, brief, listing, require
-from pdg_jax.files import copies, lease
+from pdg_jax.files import lease
 from pdg_jax.files.spreadsheets import read_csv
 from pdg_jax.files.storage import require_keys
+from pdg_jax.urls import url_of
 
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
 CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
@@ -71,7 +72,7 @@ def is_held(folder: Path) -> bool:
     another reader would mistake for a run. This takes a shared lock for an instant, and only where a holder has left
     its name. A run that starts in that instant waits.
     """
-    if url := copies.url_of(folder):
+    if url := url_of(folder):
         return lease.is_leased(url)
     if not (folder / HOLDER).exists():
         return False

@@ -17,6 +17,7 @@ from pdg_jax.files.lease import Lease, leasing
 from pdg_jax.files.paths import check_path, local_path
 from pdg_jax.store import run_folder
 from pdg_jax.store.run_folder import CHECKPOINTS
+from pdg_jax.urls import url_of
 
 PREPARED = ".prepared"
 
@@ -69,14 +70,14 @@ def publish(folder: Path, last: Collection[str] = (run_folder.RESULTS,)) -> None
 
 def stored_steps(run: Path) -> list[int] | None:
     """The complete checkpoints in the bucket, or None for a run on a disk."""
-    url = copies.url_of(run / CHECKPOINTS)
+    url = url_of(run / CHECKPOINTS)
     return [step for step, names in _files_by_step(url).items() if ARRIVING not in names] if url else None
 
 
 def fetch_checkpoint(run: Path, step: int, with_state: bool) -> None:
     """Puts the step in the local copy. Without `with_state`, its `state` folder may be absent."""
     folder = run / CHECKPOINTS
-    if not (url := copies.url_of(folder)):
+    if not (url := url_of(folder)):
         return
 
     def extent_of(name: str) -> Extent | None:
@@ -99,7 +100,7 @@ def publish_checkpoint(run: Path, step: int, kept: list[int]) -> None:
 
     Process 0 calls it off the training thread, once the step is on disk. It may block while the bucket is down.
     """
-    if not (url := copies.url_of(run / CHECKPOINTS)):
+    if not (url := url_of(run / CHECKPOINTS)):
         return
     publish(run)
     there, folder = _files_by_step(url), run / CHECKPOINTS / str(step)
@@ -117,7 +118,7 @@ def discard_checkpoint(run: Path, step: int) -> None:
 
     Every process then deletes its own copy of the step, so a later fetch must download it again.
     """
-    if url := copies.url_of(run / CHECKPOINTS / str(step)):
+    if url := url_of(run / CHECKPOINTS / str(step)):
         _leases[run].confirm()
         _delete(url, buckets.objects(url))
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from pdg_jax.errors import BucketError, bucket_url
+from pdg_jax.errors import BucketError
 from pdg_jax.files import buckets
+from pdg_jax.urls import bucket_url
 
 # An object cannot be appended to, so a log that has grown is uploaded in full, this often.
 SENDING_SECONDS = 60.0

@@ -8,7 +8,6 @@ from typing import Any
 
 from pdg_jax.config import AUTO, DataConfig, TrainConfig, flatten
 from pdg_jax.errors import bullets, require
-from pdg_jax.files.copies import url_of
 from pdg_jax.inference.earlier_model import load_start
 from pdg_jax.pretrained.default import is_a_default
 from pdg_jax.runs.experiment import Experiment
@@ -21,6 +20,7 @@ from pdg_jax.store.run_folder import LISTING
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import SHARED, Variant
+from pdg_jax.urls import url_of
 
 log = logging.getLogger(__name__)
 

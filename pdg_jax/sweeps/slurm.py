@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from pdg_jax.errors import UserError, listing, require
-from pdg_jax.files.copies import url_of
 from pdg_jax.files.paths import local_path
 from pdg_jax.files.storage import cache_folder, read_json, require_keys, write_json
 from pdg_jax.store.workdir import publish
 from pdg_jax.sweeps import launch, logs
 from pdg_jax.sweeps.launch import PendingRun
+from pdg_jax.urls import url_of
 
 log = logging.getLogger(__name__)
 

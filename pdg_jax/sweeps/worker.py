@@ -9,7 +9,8 @@ import sys
 import threading
 
 import pdg_jax
-from pdg_jax.errors import Interrupted, UserError, as_urls
+from pdg_jax.errors import Interrupted, UserError
+from pdg_jax.urls import as_urls
 
 
 class _WithUrls(logging.Formatter):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from pdg_jax.config import Settings
-from pdg_jax.data.checks.findings import dataset_findings
+from pdg_jax.data.checks import dataset_findings
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import Finding
-from pdg_jax.data.group_rule import rule_findings
 from pdg_jax.data.manifest import plain_domain
+from pdg_jax.data.positive import rule_findings
 from pdg_jax.data.prepare import Preparing, prepare
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.inference.earlier_model import EarlierModel, earlier_model

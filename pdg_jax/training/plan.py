@@ -9,9 +9,8 @@ import numpy as np
 
 from pdg_jax.config import AUTO, Section, Settings
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.images.augment import flips_of
-from pdg_jax.data.positive import positive_indices
+from pdg_jax.data.positive import group_rule, positive_indices
 from pdg_jax.devices.hardware import choose_kernels
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.discovery.clusters import CLUSTER_COUNTS, MAX_IMAGES_FOR_CHOOSING, check_enough_to_cluster, needs_choosing

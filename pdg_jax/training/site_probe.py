@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pdg_jax.config import Settings
-from pdg_jax.data.checks.findings import dataset_findings
+from pdg_jax.data.checks import dataset_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, notes_of, settle
 from pdg_jax.data.identity import numbered_alike, patient_ids

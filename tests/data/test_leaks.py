@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from pdg_jax.config import DataConfig, SourceConfig
-from pdg_jax.data.checks.findings import dataset_findings
+from pdg_jax.data.checks import dataset_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import notes_of, settle
 from pdg_jax.data.readers.sources import open_source

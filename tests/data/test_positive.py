@@ -2,9 +2,8 @@ import pandas as pd
 import pytest
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.group_rule import group_rule
 from pdg_jax.data.manifest import Manifest
-from pdg_jax.data.positive import positive_indices
+from pdg_jax.data.positive import group_rule, positive_indices
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from unittest import mock
 
 import pytest
 
-from pdg_jax.errors import BucketError, UserError, bucket_url
+from pdg_jax.errors import BucketError, UserError
 from pdg_jax.files import arguments, buckets, copies, lease
 from pdg_jax.files.paths import output_file
+from pdg_jax.urls import bucket_url
 
 
 def contents(url):

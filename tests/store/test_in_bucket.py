@@ -20,6 +20,7 @@ from tests.support import after_step, losses_of, shapes_copy, tiny_config, train
 def wipe_disk(tmp_path, monkeypatch):
     """Of the copies, that is. The compiled programs stay."""
     monkeypatch.setattr("pdg_jax.files.copies.cache_folder", lambda name: tmp_path / "disk" / name)
+    monkeypatch.setattr("pdg_jax.urls.cache_root", lambda: str(tmp_path / "disk"))
 
     def wipe():
         shutil.rmtree(tmp_path / "disk", ignore_errors=True)

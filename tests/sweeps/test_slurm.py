@@ -117,7 +117,7 @@ def test_a_name_that_squeue_could_not_find_is_refused(slurm, tmp_path, monkeypat
 def test_the_notes_of_a_sweep_in_a_bucket_serve_another_disk(slurm, s3, tmp_path, monkeypatch):
     submit(s3, [0, 1])
     assert set(buckets.objects(s3)) == {"sweep.json", ARRAYS}
-    monkeypatch.setattr("pdg_jax.files.copies.cache_folder", lambda name: tmp_path)
+    monkeypatch.setenv("PDG_JAX_CACHE", str(tmp_path / "another"))
     submit(s3, [0, 1])
     assert queued_jobs(slurm) == ["1_0", "1_1"]
 

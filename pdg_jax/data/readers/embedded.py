@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from pdg_jax.data.images import decoding
 from pdg_jax.errors import brief
 from pdg_jax.files import buckets
-from pdg_jax.files.copies import url_of
+from pdg_jax.urls import url_of
 
 ADDRESS = re.compile(r"(.+\.(?:parquet|pq))#(.+)\[(\d+)\]", re.IGNORECASE | re.DOTALL)
 

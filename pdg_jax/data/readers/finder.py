@@ -13,9 +13,10 @@ import filelock
 from pdg_jax.data.manifest import MAX_ROWS, indexed, normalise_name
 from pdg_jax.data.readers import parquet, sheets
 from pdg_jax.data.readers.walking import EXTENSIONS, all_files, has_image_extension, is_folder, may_be_bare_dicom
-from pdg_jax.errors import bucket_url, listing
+from pdg_jax.errors import listing
 from pdg_jax.files import copies
-from pdg_jax.files.copies import Extent, url_of
+from pdg_jax.files.copies import Extent
+from pdg_jax.urls import bucket_url, url_of
 
 # From the top of a disk, a home folder or a server.
 ABSOLUTE = re.compile(r"/|~/|[a-zA-Z]:/|[a-z][a-z0-9]+://")

@@ -27,7 +27,8 @@ from pdg_jax.data.readers.parquet import is_parquet, is_shard
 from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
 from pdg_jax.data.readers.walking import all_files, is_document, is_image, printable
-from pdg_jax.errors import UserError, as_urls, bullets, listing, require
+from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.urls import as_urls
 
 COLUMNS = {"domain": "domain", "split": "split", "class": "label", "group": "group"}
 # Images in formats that cannot be decoded here.

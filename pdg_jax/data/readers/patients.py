@@ -23,9 +23,9 @@ from pdg_jax.data.readers.sheets import either, keys_for
 from pdg_jax.data.readers.walking import DICOM_EXTENSIONS, has_image_extension
 from pdg_jax.errors import BucketError, UserError, listing
 from pdg_jax.files import buckets
-from pdg_jax.files.copies import url_of
 from pdg_jax.files.progress import with_progress
 from pdg_jax.files.threads import threaded
+from pdg_jax.urls import url_of
 
 NO_PATTERN = "none"
 # With fewer folders than these in a class, validation would be one or two of them, which may be subtypes or batches.

@@ -21,7 +21,8 @@ from pdg_jax.data.readers.labels import relabelled
 from pdg_jax.data.readers.source import ImageFile, SingleImage, Source, TableSource, TreeSource
 from pdg_jax.data.readers.synthetic import shapes_folder, traps_folder
 from pdg_jax.data.readers.walking import all_files
-from pdg_jax.errors import BucketError, UserError, as_urls, bucket_url, listing, require, unknown
+from pdg_jax.errors import BucketError, UserError, listing, require, unknown
+from pdg_jax.urls import as_urls, bucket_url
 
 SCHEMES = ("tfds:", "synthetic:")
 

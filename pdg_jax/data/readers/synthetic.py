@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pdg_jax.data.inventory import cached_tree
+from pdg_jax.data.cache import cached_tree
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.storage import cache_folder
 

@@ -31,8 +31,8 @@ from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
 from pdg_jax.data.readers.sheets import NoHeader, Row, Sheet, Table, open_sheet, whole_numbers
 from pdg_jax.data.readers.walking import EXTENSIONS, has_image_extension
-from pdg_jax.errors import UserError, bucket_url, bullets, listing, require
-from pdg_jax.files.copies import url_of
+from pdg_jax.errors import UserError, bullets, listing, require
+from pdg_jax.urls import bucket_url, url_of
 
 # The path ends with its extension, so both it and the label may have spaces.
 _EXTENSION = "|".join(map(re.escape, EXTENSIONS))

@@ -9,8 +9,8 @@ import pandas as pd
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import naming, read_only_builder, registered
 
+from pdg_jax.data.cache import cached_tree
 from pdg_jax.data.findings import Finding, Outcome
-from pdg_jax.data.inventory import cached_tree
 from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.errors import UserError, listing
 from pdg_jax.files.storage import cache_folder, fingerprint

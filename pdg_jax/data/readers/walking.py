@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pdg_jax.data.images.decoding import is_dicom
-from pdg_jax.errors import as_urls
+from pdg_jax.urls import as_urls
 
 DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
 EXTENSIONS = (

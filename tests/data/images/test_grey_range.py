@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.decoded import decoding_findings
+from pdg_jax.data.checks import decoding_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import require_answers
 from pdg_jax.data.images import decoding

@@ -6,7 +6,7 @@ import pytest
 from pdg_jax import UserError
 from pdg_jax.config import DataConfig
 from pdg_jax.data import manifest
-from pdg_jax.data.checks.findings import dataset_findings
+from pdg_jax.data.checks import dataset_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers.sources import read_manifest

@@ -1,22 +1,30 @@
-"""Checks of how the data were read and split."""
+"""What may be wrong with a split data set: its contents, and how it was read and decoded."""
 
 import dataclasses
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import Finding, Outcome, counted
+from pdg_jax.data.identity import numbered_alike, patient_ids
+from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED, Trait, parse_range
+from pdg_jax.data.leaks import scope_question
 from pdg_jax.data.manifest import Manifest, indexed, loose_name, normalise_name, waive_questions
+from pdg_jax.data.positive import positive_by_name
+from pdg_jax.data.prepare import Prepared
 from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.naming import NO_LABEL, has_pair, split_name, split_names
-from pdg_jax.data.splits import named_domains
+from pdg_jax.data.splits import joined, named_domains
 from pdg_jax.errors import listing
 from pdg_jax.labels import all_numbers
 
+# Knowing the domain must lift balanced accuracy this far above chance to be called a shortcut.
+SHORTCUT_MARGIN = 0.1
 # The first always separate labels. The weak ones do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")
 # A long id that Excel has rounded, perhaps after its source's name.
@@ -25,6 +33,111 @@ SHORTENED_ID = re.compile(r"(.*[/ ])?\d([.,]\d+)?e\+\d\d")
 ENOUGH_VALIDATION = 0.25
 # A message spells out a whole label map for at most this many classes.
 MAX_IN_A_MAP = 40
+# Each is printed after a count.
+DESCRIPTIONS = {
+    Trait.WINDOWED: "DICOM image(s) are shown through their own window or table",
+    Trait.STRETCHED: "image(s) are stretched from their darkest to their brightest value",
+    Trait.INVERTED: "DICOM image(s) are inverted, as their tags say",
+    Trait.SEVERAL_FRAMES: "file(s) hold several frames, of which only the one that data.frame names is used",
+    Trait.FAULTY_TAGS: "DICOM file(s) have an invalid window or slope, which is ignored, or disagree about inversion",
+    Trait.BLANK: "image(s) are of one colour all over",
+}
+ADVICE = {
+    Trait.SEVERAL_FRAMES: (Outcome.FIXED, ""),
+    Trait.FAULTY_TAGS: (Outcome.FIXED, "Look at them on audit's page. Correct the tags of any that look wrong."),
+    Trait.BLANK: (Outcome.FACT, "They show the model nothing. Remove them or, for DICOM, correct their window."),
+}
+# A ratio of brightness that suggests another bit depth: two more bits make values four times as large.
+OTHER_DEPTH = 3.5
+
+
+def roles(dataset: Dataset) -> pd.DataFrame:
+    """The rows that a run uses, each with its `role`: training, validation or target."""
+    role = np.full(len(dataset.labels), "", object)
+    parts = dataset.parts
+    for name, part in (("training", parts.train), ("validation", parts.validation), ("target", parts.targets)):
+        role[joined(part)] = name
+    return dataset.manifest.rows.assign(role=role)[role != ""]
+
+
+def dataset_findings(dataset: Dataset) -> list[Finding]:
+    rows, config = roles(dataset), dataset.config
+    recurring = list(_recurring_ids(dataset))
+    return [
+        *dataset.unreadable_findings(),
+        *(Finding("benchmark", 1, note, "", note=note) for note in dataset.manifest.notes),
+        *reading_findings(dataset),
+        *decoding_findings(dataset),
+        # The leak gate's counts mean nothing until it is known whether recurring ids are the same patients.
+        *(recurring or dataset.parts.findings),
+        *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.upright_sets)),
+        *_missing_classes(rows, dataset.manifest.classes),
+        *_shortcut(rows[rows["role"] == "training"]),
+        *_unnamed_positive(dataset.manifest.classes, config),
+    ]
+
+
+def _recurring_ids(dataset: Dataset) -> Iterator[Finding]:
+    """Ids that recur among the source domains do no harm. In a scored domain, the leak gate would remove them all."""
+    manifest, config = dataset.manifest, dataset.config
+    if config.group_scope == "auto" and not config.benchmark and config.infer_roles:
+        alike = numbered_alike(patient_ids(manifest, "auto"), manifest.rows["domain"])
+        if scored := [name for name in alike if name not in dataset.sources]:
+            yield scope_question(scored, "another domain")
+
+
+def _copies_with_two_labels(rows: pd.DataFrame, copies: pd.Series) -> Iterator[Finding]:
+    mixed = rows["label"].groupby(copies).transform("nunique") > 1
+    if mixed.any():
+        message = f"{mixed.sum():,} images are copies of an image that has another label."
+        examples = rows["path"][mixed].groupby(copies[mixed]).agg(list).tolist()
+        advice = "Look at them, and correct or remove the wrong ones."
+        yield Finding("copies_across_labels", int(mixed.sum()), message, advice, examples, note=message)
+
+
+def _unnamed_positive(classes: tuple[str, ...], config: DataConfig) -> Iterator[Finding]:
+    if len(classes) == 2 and not config.positive and not positive_by_name(classes):
+        message = "No class is known to be the positive one, so there is no threshold, sensitivity or specificity."
+        advice = f"For those, add --config.data.positive={classes[0]} or --config.data.positive={classes[1]}."
+        yield Finding("no_positive_class", 1, message, advice, outcome=Outcome.FIXED, note=message)
+
+
+def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[Finding]:
+    counts = pd.crosstab(rows["domain"], rows["label"]).reindex(columns=classes, fill_value=0)
+    gaps = {domain: row.index[row == 0].tolist() for domain, row in counts.iterrows() if not row.all()}
+    if gaps:
+        described = listing((f"{domain} has no {listing(absent, 4)}" for domain, absent in gaps.items()), 4, "; ")
+        message = f"Some classes are missing from a domain: {described}."
+        covered = "Scores cover the classes that a domain has."
+        advice = f"Check their spelling; data.label_map merges a table's labels. {covered}"
+        count, examples = sum(map(len, gaps.values())), [[domain, *absent] for domain, absent in gaps.items()]
+        yield Finding("class_missing_from_domain", count, message, advice, examples, note=f"{message} {covered}")
+    untrained = sorted(set(classes) - set(rows["label"][rows["role"] == "training"]))
+    if untrained:
+        message = f"No training image is of the class {listing(untrained)}."
+        advice = "The model cannot predict it. Add images, or drop it."
+        yield Finding("class_not_trained", len(untrained), message, advice, note=message)
+
+
+def domain_alone(rows: pd.DataFrame) -> dict[str, float]:
+    """The best scores that a guess from the domain alone can reach on these rows, beside those of a constant guess."""
+    counts = pd.crosstab(rows["domain"], rows["label"]).to_numpy()
+    return {
+        "accuracy": float(counts.max(1).sum() / counts.sum()),
+        "majority_rate": float(counts.sum(0).max() / counts.sum()),
+        "balanced_accuracy": float((counts / counts.sum(0)).max(1).sum() / counts.shape[1]),
+        "chance": 1 / counts.shape[1],
+    }
+
+
+def _shortcut(rows: pd.DataFrame) -> Iterator[Finding]:
+    scores = domain_alone(rows)
+    score, chance = scores["balanced_accuracy"], scores["chance"]
+    if score > chance + SHORTCUT_MARGIN:
+        message = f"The domain alone predicts the training label: balanced accuracy {score:.0%}, chance {chance:.0%}."
+        advice = "A model can learn the site instead. Set data.balance=sampling, and trust only held-out sites' scores."
+        note = f"{message} Pooled validation scores may be inflated by that."
+        yield Finding("domain_predicts_label", len(rows), message, advice, note=note)
 
 
 def reading_findings(dataset: Dataset) -> list[Finding]:
@@ -176,3 +289,52 @@ def _why_validation_is_small(training: pd.DataFrame, fraction: float) -> tuple[s
     cause = f"a group, or a set of identical files, stays on one side, and they are too large to make up {fraction:.0%}"
     fix = "Otherwise set data.validation_domains, or raise data.validation_fraction."
     return cause, f"If the groups are sites or classes and not patients, set data.group_column=''. {fix}"
+
+
+def sentences(counts: Mapping[Trait, int], grey_range: str) -> dict[Trait, str]:
+    """One for each trait that some image has."""
+    words = dict(DESCRIPTIONS)
+    if grey_range != EACH_IMAGE:
+        low, high = parse_range(grey_range)
+        words[Trait.STRETCHED] = f"image(s) are stretched over one range, in which {low:g} is black and {high:g} white"
+    return {trait: f"{counts[trait]:,} {words[trait]}." for trait in words if trait in counts}
+
+
+def descriptions(prepared: Prepared) -> dict[Trait, str]:
+    return sentences({trait: len(rows) for trait, rows in prepared.traits.items()}, prepared.grey_range)
+
+
+def decoding_summary(collection: Collection) -> list[str]:
+    """Sentences on the documented rules that applied."""
+    return [sentence for trait, sentence in descriptions(collection.prepared).items() if trait not in ADVICE]
+
+
+def decoding_findings(collection: Collection) -> Iterator[Finding]:
+    prepared = collection.prepared
+    for trait, sentence in descriptions(prepared).items():
+        rows = prepared.traits[trait]
+        examples = [[path] for path in collection.manifest.rows["path"][rows]]
+        if trait in ADVICE:
+            outcome, advice = ADVICE[trait]
+            yield Finding(trait.value, len(rows), sentence, advice, examples, outcome, note=sentence)
+        elif trait == Trait.STRETCHED and prepared.grey_range == EACH_IMAGE:
+            advice = "If their levels matter, give one range for all, as in --config.data.grey_range=0,4095"
+            note = f"{sentence} The model cannot compare their levels."
+            yield Finding(trait.value, len(rows), sentence, advice, examples, Outcome.FIXED, note)
+    if prepared.grey_range.startswith(FITTED):
+        yield from _other_depths(collection)
+
+
+def _other_depths(collection: Collection) -> Iterator[Finding]:
+    """A site whose brightest image is far darker than another's typical one may store fewer bits."""
+    low, high = parse_range(collection.prepared.grey_range)
+    brightest = pd.Series(collection.prepared.levels[:, 1] - low).dropna()
+    sites = brightest.groupby(collection.manifest.rows["domain"]).agg(["max", "median"])
+    if len(sites) < 2:
+        return
+    dark, bright = sites["max"].idxmin(), sites["median"].idxmax()
+    if OTHER_DEPTH * sites.at[dark, "max"] < sites.at[bright, "median"]:
+        end, usual = sites.at[dark, "max"] + low, sites.at[bright, "median"] + low
+        message = f"The sites may differ in bit depth: {dark} ends at {end:g}, and {bright} usually reaches {usual:g}."
+        advice = f"If so, set --config.data.grey_range={EACH_IMAGE}; if not, --config.data.grey_range={low:g},{high:g}"
+        yield Finding("bit_depths", len(sites), message, advice, outcome=Outcome.QUESTION)

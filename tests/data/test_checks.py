@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks.reading import multi_label_classes, near_spellings, reading_findings
+from pdg_jax.data.checks import multi_label_classes, near_spellings, reading_findings
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.manifest import Manifest, ReaderLog
 from pdg_jax.data.readers.labels import mapped
