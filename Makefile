@@ -22,7 +22,7 @@ lint: .venv/installed
 parity: .venv-parity/installed
 	.venv-parity/bin/python -m pytest -q -o addopts= --noconftest tests/parity
 
-# XLA's GPU compiler needs no card, but its libraries take 5 GB. Give it flags as in FLAGS="--devices 8 --fsdp 1,8".
+# XLA's GPU compiler needs no GPU, but its libraries take 5 GB. Give it flags as in FLAGS="--devices 8 --fsdp 1,8".
 gpu-plan: .venv-gpu-plan/installed
 	.venv-gpu-plan/bin/python scripts/benchmark.py compile $(FLAGS)
 

@@ -36,7 +36,7 @@ def main() -> None:
     add("--rounds", type=int, default=3)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key, for our side")
 
-    add = parts.add_parser("compile", help="XLA's plan for the step on H100s, without a card").add_argument
+    add = parts.add_parser("compile", help="XLA's plan for the step on H100s, without a GPU").add_argument
     add("--methods", default="erm,doprompt,pldg", help="or all")
     add("--size", default="B", choices=SIZES)
     add("--depth", type=int, default=0, help="fewer blocks than the size has; of a ResNet, in each stage")

@@ -37,7 +37,7 @@ MOST_WORKERS = 6
 
 
 class Workers:
-    """Runs jobs in other processes. This one never starts JAX, so it holds none of the card's memory."""
+    """Runs jobs in other processes. This one never starts JAX, so it holds none of the GPU's memory."""
 
     def __init__(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
@@ -156,12 +156,12 @@ def check_speed(workers: Workers, size: Size, folder: Path, with_pytorch: bool) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("accelerator-check.md"))
-    parser.add_argument("--minutes", type=float, default=8, help="more, for a slower card or fewer cores")
+    parser.add_argument("--minutes", type=float, default=8, help="more, for a slower GPU or fewer cores")
     flags = parser.parse_args()
     began, workers = time.monotonic(), Workers(60 * flags.minutes)
-    # The timings are for one card. To check several, list them in CUDA_VISIBLE_DEVICES.
-    cards = os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
-    # The workers share the card.
+    # The timings are for one GPU. To check several, list them in CUDA_VISIBLE_DEVICES.
+    gpus = os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    # The workers share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -172,7 +172,7 @@ def main() -> None:
         size, devices = prepared["Starting JAX"]
         with_pytorch = "TPU" not in devices and all(map(importlib.util.find_spec, ("torch", "timm")))
         rows = check_correctness(workers, size, folder, with_pytorch)
-        os.environ["CUDA_VISIBLE_DEVICES"] = cards.split(",")[0]
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus.split(",")[0]
         rows += [check_sweep(workers, folder), *check_speed(workers, size, folder, with_pytorch), *workers.failures]
 
     libraries = ("pdg_jax", "jax", "flax", *(["torch"] if with_pytorch else []))

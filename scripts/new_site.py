@@ -37,7 +37,7 @@ def draw(site: Site, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def score(images: PredictionTable, metric: str) -> float:
-    """In percent, for the likeliest class."""
+    """In percent, for the most probable class."""
     plain = PredictionTable.of_probabilities(images.probabilities, images.space, labels=images.labels)
     return 100 * plain.block()[metric]
 

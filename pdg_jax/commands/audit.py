@@ -70,7 +70,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         "groups": int(manifest.rows["group"][manifest.rows["group"] != ""].nunique()),
         "counts": _counts(manifest.rows, "label", manifest.classes),
         "split": _counts(roles(dataset), "role", ("training", "validation", "target")),
-        "unreadable": len(dataset.prepared.faults),
+        "unreadable": len(dataset.prepared.errors),
         "exact_duplicates": len(exact),
         "near_duplicates": len(near),
         "exact_copies": _paths_by_set(rows, exact),

@@ -55,23 +55,23 @@ class Collection:
         return cls(manifest, prepared, config=config)
 
     def unreadable_findings(self) -> list[Finding]:
-        faults = [list(each) for each in self.unreadable.items()]
-        if not faults:
+        errors = [list(each) for each in self.unreadable.items()]
+        if not errors:
             return []
-        message = f"{len(faults):,} image(s) cannot be read."
+        message = f"{len(errors):,} image(s) cannot be read."
         if not self.config.skip_unreadable or not self.readable.any():
             advice = f"{SKIP_HINT}." if self.readable.any() else "None of the images can be read."
-            return [Finding("unreadable", len(faults), message, advice, faults, Outcome.QUESTION)]
-        advice = f"They are skipped:{bullets(map(' '.join, faults))}"
-        return [Finding("unreadable", len(faults), message, advice, faults, note=f"{message} They are skipped.")]
+            return [Finding("unreadable", len(errors), message, advice, errors, Outcome.QUESTION)]
+        advice = f"They are skipped:{bullets(map(' '.join, errors))}"
+        return [Finding("unreadable", len(errors), message, advice, errors, note=f"{message} They are skipped.")]
 
     @property
     def unreadable(self) -> dict[str, str]:
-        return {self.manifest.rows["path"][row]: fault for row, fault in self.prepared.faults.items()}
+        return {self.manifest.rows["path"][row]: error for row, error in self.prepared.errors.items()}
 
     @property
     def readable(self) -> np.ndarray:
-        return ~np.isin(np.arange(len(self.manifest.rows)), list(self.prepared.faults))
+        return ~np.isin(np.arange(len(self.manifest.rows)), list(self.prepared.errors))
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
@@ -80,7 +80,7 @@ class Collection:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the files' contents and labels, and not of where they are."""
-        return self.digest(self.prepared.faults) + (DECODER_MARK if self.prepared.deep_rows else "")
+        return self.digest(self.prepared.errors) + (DECODER_MARK if self.prepared.deep_rows else "")
 
     def digest(self, unreadable: Iterable[int]) -> str:
         """The fingerprint, without its mark, if these rows were the unreadable ones."""

@@ -88,10 +88,6 @@ class Manifest:
         return LabelSpace(self.classes, self.kind)
 
     @property
-    def ordered(self) -> bool:
-        return self.space.ordered
-
-    @property
     def labels(self) -> Labels:
         return self.space.encode(self.rows["label"])
 
@@ -213,7 +209,7 @@ def indexed(items: Iterable[str], keys_of: Callable[[str], Iterable[str]]) -> di
 
 
 def _one_spelling(names: pd.Series, role: str, log: ReaderLog) -> pd.Series:
-    """Replaces each name by its commonest spelling, preferring one with no look-alike characters."""
+    """Replaces each name by its most common spelling, preferring one with no look-alike characters."""
     if role == "label" and (plain := _plain_numbers(names.unique())):
         examples = listing((f"{old!r} as {new}" for old, new in plain.items()), 4)
         log.say(f"Labels are read as plain numbers: {examples}.")

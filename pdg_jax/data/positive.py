@@ -61,7 +61,7 @@ def rule_findings(config: DataConfig, manifest: Manifest) -> Iterator[Finding]:
         yield Finding("mixed_groups", count, message, "", outcome=Outcome.FIXED)
     else:
         message += ", and no class is known to be the worse, so there are no scores or predictions by group."
-        advice = "For those, set data.positive or data.classes; or data.group_rule=mean, for the commonest label."
+        advice = "For those, set data.positive or data.classes; or data.group_rule=mean, for the most common label."
         yield Finding("mixed_groups", count, message, advice, outcome=Outcome.FIXED, note=message)
 
 

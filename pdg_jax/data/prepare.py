@@ -41,7 +41,7 @@ class Prepared:
     records: Records
     digests: np.ndarray
     # The rows that have no image, and why.
-    faults: dict[int, str]
+    errors: dict[int, str]
     # The rows that have each trait.
     traits: dict[Trait, list[int]]
     # The value of `data.grey_range` that they were prepared with.
@@ -131,11 +131,11 @@ def _in_cache(key: str) -> Iterator[Path]:
 
 
 def _opened(folder: Path) -> Prepared:
-    faults = {int(row): fault for row, fault in read_json(folder / "faults.json").items()}
+    errors = {int(row): error for row, error in read_json(folder / "faults.json").items()}
     traits = {Trait(name): rows for name, rows in read_json(folder / "traits.json").items()}
     digests, levels = np.load(folder / "digests.npy"), np.load(folder / "levels.npy")
     grey_range = read_json(folder / "recipe.json")["grey_range"]
-    return Prepared(Records.open(folder), digests, faults, traits, grey_range, levels)
+    return Prepared(Records.open(folder), digests, errors, traits, grey_range, levels)
 
 
 def _state_of(files: list[str]) -> str:
@@ -186,7 +186,7 @@ class _Measuring(decoding.Recipe):
 
 def _write(files: list[str], folder: Path, image_size: int, recipe: decoding.Recipe) -> None:
     digests, levels = np.zeros(len(files), "S16"), np.full((len(files), 2), np.nan)
-    faults, traits = {}, {}
+    errors, traits = {}, {}
 
     def compacted(row: int) -> bytes:
         try:
@@ -194,7 +194,7 @@ def _write(files: list[str], folder: Path, image_size: int, recipe: decoding.Rec
             digests[row] = hashlib.sha256(raw).digest()[:16]
             image, found = decoding.compact_with_traits(raw, image_size, _Measuring(**vars(recipe), levels=levels[row]))
         except decoding.UnreadableImage as error:
-            faults[row] = str(error)
+            errors[row] = str(error)
             return b"unreadable"
         if found:
             traits[row] = found
@@ -205,7 +205,7 @@ def _write(files: list[str], folder: Path, image_size: int, recipe: decoding.Rec
     np.save(folder / "digests.npy", digests)
     np.save(folder / "levels.npy", levels)
     write_json(folder / "recipe.json", vars(recipe))
-    write_json(folder / "faults.json", dict(sorted(faults.items())))
+    write_json(folder / "faults.json", dict(sorted(errors.items())))
     rows_with = {trait: sorted(row for row in traits if trait in traits[row]) for trait in Trait}
     write_json(folder / "traits.json", {trait: rows for trait, rows in rows_with.items() if rows})
     write_inventory(folder)

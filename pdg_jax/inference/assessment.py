@@ -107,7 +107,7 @@ def results_of(
         **target_scores(targets, metric, rule),
         calibration=CalibrationRecord(**trained.calibration.describe(trained.predictor.space)),
         group_rule=rule,
-        skipped_images=len(collection.prepared.faults),
+        skipped_images=len(collection.prepared.errors),
         leaks_removed=removed,
         leaks_kept=kept,
         notes=list(dict.fromkeys(notes)),

@@ -6,10 +6,10 @@ from pdg_jax.scoring.score_tables import Table, scores_table
 from pdg_jax.store.records import Block, Intervals, Results
 
 GROUP_RULES = {
-    "mean": "A group's prediction comes from its images' mean probabilities, and its label is their commonest.",
+    "mean": "A group's prediction comes from its images' mean probabilities, and its label is their most common.",
     "worst": "A group's prediction is that of its worst image, and its label is the worst of its images' labels.",
 }
-GRADE_RULES = {"likeliest": "the likeliest grade", "expected": "the expected grade, rounded"}
+GRADE_RULES = {"likeliest": "the most probable grade", "expected": "the expected grade, rounded"}
 
 
 def rules_in_words(results: Results) -> list[str]:
@@ -27,7 +27,7 @@ def rules_in_words(results: Results) -> list[str]:
         if kappas and None not in kappas.values():
             sentences[-1] += (
                 f" On source validation, kappa was {100 * kappas['expected']:.1f} by the expected grade and "
-                f"{100 * kappas['likeliest']:.1f} by the likeliest."
+                f"{100 * kappas['likeliest']:.1f} by the most probable."
             )
     grouped = list(filter(None, [results.validation_by_group, *results.targets_by_group.values()]))
     if grouped and results.group_rule:

@@ -13,7 +13,6 @@ from jaxtyping import Float
 from pdg_jax.errors import require
 from pdg_jax.models.affines import absorb_affines
 from pdg_jax.models.architecture import Architecture
-from pdg_jax.models.arrays import Binder
 from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels, activate, attend, attend_once, split_by_rows
 from pdg_jax.models.layers import Dense, LayerNorm, normal
@@ -207,12 +206,6 @@ class ViT(nnx.Module):
 
     def __call__(self, images: Images) -> Features:
         return self.encode(self.embed(images))
-
-
-@functools.lru_cache(maxsize=8)
-def vit_binder(architecture: Architecture, kernels: Kernels = FULL_PRECISION) -> Binder:
-    """From parameters to a ViT. Cached, because tracing the initialisation is slow."""
-    return Binder(nnx.eval_shape(lambda: ViT(architecture, nnx.Rngs(0), kernels)))
 
 
 def rotate(x: Float[Array, "batch tokens heads size"], architecture: Architecture) -> Array:

@@ -63,7 +63,7 @@ class Explanations:
         """`chosen` is the class to explain in every image, if not its predicted one."""
         self.folder, self.trained, self.kind, self.chosen = folder, trained, kind, chosen
         self.drawn = self.unreadable = 0
-        self.cards: list[dict[str, Any]] = []
+        self.shown: list[dict[str, Any]] = []
         self.errors: list[tuple[str, str]] = []
 
     @contextlib.contextmanager
@@ -106,8 +106,8 @@ class Explanations:
         picture, text = overlay(image, heat), PngImagePlugin.PngInfo()
         text.add_text("Software", MARK)
         picture.save(self.folder / SCRATCH / row["heat_map"], pnginfo=text, compress_level=3)
-        if len(self.cards) < MOST_SHOWN:
-            self.cards.append(row | {"image": _embedded(image), "heat": _embedded(picture), "blank": heat.max() <= 0})
+        if len(self.shown) < MOST_SHOWN:
+            self.shown.append(row | {"image": _embedded(image), "heat": _embedded(picture), "blank": heat.max() <= 0})
 
     def page(self) -> str:
         environment = jinja2.Environment(

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -73,11 +72,6 @@ class ReportedRun(Run):
         agrees = found == reported if self.stride == 1 else set(found) <= set(reported)
         require(agrees and (rows["label"] != "").all(), edited)
         return tables
-
-    @property
-    def answered(self) -> dict[str, Any]:
-        """The spelling that tests/store/test_damage.py uses."""
-        return {name: SimpleNamespace(units=each.groups) for name, each in self.predictions.items()}
 
     def _groups(self, rows: pd.DataFrame) -> np.ndarray:
         """What is resampled together: a target image's group, or else the image alone."""

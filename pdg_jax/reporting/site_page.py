@@ -13,7 +13,7 @@ from pdg_jax.adaptation.site import Site, read_again
 from pdg_jax.errors import listing
 from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.reporting.drawing import chart, legend
+from pdg_jax.reporting.drawing import chart
 from pdg_jax.reporting.mistakes import worst_first
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
@@ -101,7 +101,6 @@ def _roc(fitted: Fitted) -> Iterator[Item]:
                 axes.plot(1 - block["specificity"], block["sensitivity"], "o", color=line.get_color(), clip_on=False)
         axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
         axes.set(xlabel="1 - specificity", ylabel="sensitivity", aspect=1)
-        legend(axes)
 
     caption = "ROC curves on the labelled images. Each dot is that model's threshold."
     yield chart("roc", caption, [None], draw, (3.9, 3.9))

@@ -27,7 +27,7 @@ class Calibration:
     whitening: np.ndarray | None = None
     centres: np.ndarray | None = None
     farthest: float | None = None
-    # Whether the prediction is the rounded expected grade, and not the likeliest class.
+    # Whether the prediction is the rounded expected grade, and not the most probable class.
     by_expected_grade: bool = False
     # A class is in an image's prediction set if its probability reaches its entry here.
     set_thresholds: np.ndarray | None = None
@@ -88,7 +88,7 @@ def kappa_by_grade_rule(labels: np.ndarray, probabilities: np.ndarray) -> dict[s
 
 
 def prefers_expected_grade(labels: np.ndarray, probabilities: np.ndarray) -> bool:
-    """Whether its kappa is higher than the likeliest grade's, which wins a tie."""
+    """Whether its kappa is higher than the most probable grade's, which wins a tie."""
     likeliest, expected = kappa_by_grade_rule(labels, probabilities).values()
     return likeliest is not None and expected is not None and expected > likeliest + 1e-12
 

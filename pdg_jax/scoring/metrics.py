@@ -71,7 +71,7 @@ class _Ranking:
 class Scores:
     """Means over classes cover those that occur in `labels`. What is undefined is None, as kappa is unless `ordered`.
 
-    `predictions` are by default the likeliest classes. Calibration is always about those.
+    `predictions` are by default the most probable classes. Calibration is always about those.
     """
 
     def __init__(

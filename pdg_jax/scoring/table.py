@@ -113,7 +113,7 @@ class PredictionTable:
 
     @property
     def predictions(self) -> Int[np.ndarray, " rows"]:
-        """The likeliest class, or the rounded expected grade if the calibration asks for that."""
+        """The most probable class, or the rounded expected grade if the calibration asks for that."""
         decide = rounded_grade if self.calibration.by_expected_grade else self.space.decide
         return decide(self.probabilities)
 
@@ -202,7 +202,7 @@ def _severities(space: LabelSpace, positive: tuple[int, ...]) -> np.ndarray:
 
 
 def _pooled_labels(labels: np.ndarray, groups: np.ndarray, severity: np.ndarray, rule: str) -> np.ndarray:
-    """Each group's commonest known label for "mean", and its most severe for "worst". The other rule breaks ties."""
+    """Each group's most common known label for "mean", and its most severe for "worst". The other rule breaks ties."""
     counts = pd.Series(labels).groupby([groups, labels]).transform("size").to_numpy()
     keys = (counts, severity[labels]) if rule == "mean" else (severity[labels], counts)
     return labels[_argmax_by_group(groups, labels != UNKNOWN, *keys, labels)]

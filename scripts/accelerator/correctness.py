@@ -111,7 +111,7 @@ def _export(run: Path, out: Path) -> Row:
 
 
 def sweep_command(folder: Path) -> list[str]:
-    """The parent and its run would not both fit on the card if the parent claimed its usual three quarters."""
+    """The parent and its run would not both fit on the GPU if the parent claimed its usual three quarters."""
     command = [
         sys.executable,
         "-m",

@@ -1,4 +1,4 @@
-"""Images a second on one card. Each function runs in a worker process, with the card to itself when it counts."""
+"""Images a second on one GPU. Each function runs in a worker process, with the GPU to itself when it counts."""
 
 import contextlib
 import dataclasses
@@ -48,7 +48,7 @@ def _ours(work: Work, changes: dict[str, Any], overrides: dict[str, Any]) -> Our
 
 def bare_step(size: Size, folder: Path) -> dict[str, float]:
     side = _ours(work_of(size, folder), {}, {})
-    # Not with the choices of kernels that XLA made, and stored, while the card was shared.
+    # Not with the choices of kernels that XLA made, and stored, while the GPU was shared.
     before = jax.config.values[XLA_CACHES]
     jax.config.update(XLA_CACHES, "none")
     first_loss = side.once()

@@ -1,4 +1,4 @@
-"""What XLA plans for the training step on H100s. Nothing is run, and no card is needed."""
+"""What XLA plans for the training step on H100s. Nothing is run, and no GPU is needed."""
 
 import argparse
 import collections
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from measure import hlo
-from measure.cardless import planned_h100s
 from measure.ours import build_step, compile_step
 from measure.sides import show
+from measure.simulated_gpu import planned_h100s
 from measure.work import Work, architecture_of
 from pdg_jax.methods import METHODS
 

@@ -92,7 +92,7 @@ def compile_step(step: RunStep, work: Work) -> Any:
 
 class Ours:
     def __init__(self, work: Work, overrides: dict[str, Any], kernels: Kernels | None = None) -> None:
-        # The peer needs room on the same card.
+        # The peer needs room on the same GPU.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         self.work, self.rows = work, work.rows()
         self.step, predictor = build_step(work, overrides, work.batch, kernels)

@@ -12,8 +12,8 @@ from sklearn.datasets import load_sample_images
 
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.devices.hardware import accelerator_kernels
+from pdg_jax.models.binders import backbone_binder
 from pdg_jax.models.kernels import FULL_PRECISION
-from pdg_jax.models.vit import vit_binder
 from pdg_jax.pretrained.weights import Weights
 
 NAME, IMAGES = "facebook/dinov2-small", 8
@@ -32,7 +32,7 @@ def photos(size):
 @functools.cache
 def ours(size, kernels):
     weights = Weights.load(NAME).resized(size)
-    bind = vit_binder(weights.architecture, kernels)
+    bind = backbone_binder(weights.architecture, kernels)
 
     def projected(params, images):
         features = bind(params)(images)

@@ -172,7 +172,7 @@ def gallery(run):
     read = ReportedRun(run)
     dataset = own_dataset(read)
     (item,) = mistakes(read, dataset)
-    return [(image.tobytes(), caption) for (image,), caption in item.images], read.answered["poster"].units.tolist()
+    return [(image.tobytes(), caption) for (image,), caption in item.images], read.predictions["poster"].groups.tolist()
 
 
 def test_sorted_tables_give_the_same_mistakes_and_groups(run):
@@ -195,7 +195,7 @@ def test_sorted_tables_give_the_same_mistakes_and_groups(run):
 def test_edited_predictions_are_named(run, change):
     change(pd.read_csv(run / "predictions.csv")).to_csv(run / "predictions.csv", index=False)
     with pytest.raises(pdg_jax.UserError, match=r"predictions\.csv was"):
-        _ = ReportedRun(run).answered
+        _ = ReportedRun(run).predictions
 
 
 def test_a_report_goes_on_without_the_figures_of_damaged_files(stored):

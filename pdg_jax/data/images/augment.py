@@ -44,7 +44,7 @@ def flips_of(config: DataConfig) -> Flips:
     """The flips that are assumed not to change the label."""
     if config.flips != "auto":
         return config.flips
-    # On a user's own task left may differ from right, so there `training.flips` decides.
+    # On a user's own task left may differ from right, so there `training.start` decides.
     if config.augmentation == "trivial" and config.benchmark:
         return "horizontal"
     preset = PRESETS[config.augmentation]

@@ -42,7 +42,7 @@ def has_fingerprint(collection: Collection, recorded: str) -> bool:
         return False
     changes = _changes(collection.manifest.rows["file"].tolist(), collection.prepared)
     flipped = {row for row, change in changes.items() if change != Change.PIXELS}
-    if collection.digest(set(collection.prepared.faults) ^ flipped) != recorded:
+    if collection.digest(set(collection.prepared.errors) ^ flipped) != recorded:
         return False
     described = bullets(f"{collection.manifest.rows['path'][row]} {change}" for row, change in changes.items())
     require(
@@ -66,7 +66,7 @@ def _changes(files: list[str], prepared: Prepared) -> dict[int, Change]:
         except decoding.UnreadableImage:
             return Change.NONE
 
-    rows = sorted([*prepared.deep_rows, *prepared.faults])
+    rows = sorted([*prepared.deep_rows, *prepared.errors])
     found = zip(rows, threaded(change_of, with_progress(rows, "Comparing")), strict=True)
     changes: dict[int, Change] = {row: change for row, change in found if change != Change.NONE}
     write_json(cached, changes)

@@ -86,10 +86,10 @@ def test_16_bit_photos_keep_their_colours_beside_a_dark_one(tmp_path):
 @pytest.mark.parametrize(("known", "new", "look"), [(4000, 60000, "white"), (60000, 4000, "black")])
 def test_an_image_that_the_range_would_blank_is_refused_with_the_keys(tmp_path, known, new, look):
     contents, sites = [grey_png(level * SHAPE) for level in (known, new)], ["a", "target"]
-    fault = collection(tmp_path, contents, sites).prepared.faults[1]
+    fault = collection(tmp_path, contents, sites).prepared.errors[1]
     assert f"nearly {look}" in fault and "--config.data.grey_range=each_image" in fault
     named = fault.partition("--config.data.grey_range=")[2].split()[0]
-    assert not collection(tmp_path, contents, sites, grey_range=named).prepared.faults
+    assert not collection(tmp_path, contents, sites, grey_range=named).prepared.errors
 
 
 def test_sites_of_two_bit_depths_are_a_question(tmp_path):

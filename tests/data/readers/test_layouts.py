@@ -198,5 +198,5 @@ def test_every_layout_and_spelling_gives_the_same_manifest(tmp_path, layout, see
 
     grades = list(dict.fromkeys(each.label for each in images))
     graded = read_manifest(parse_section(DataConfig, keys | {"classes": ",".join(grades)}))
-    assert (graded.classes, graded.ordered) == (tuple(grades), True)
+    assert (graded.classes, graded.space.ordered) == (tuple(grades), True)
     assert graded.rows["label"][rows["name"].argsort()].tolist() == [each.label for each in images]

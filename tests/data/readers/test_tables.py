@@ -184,7 +184,7 @@ def test_a_label_maps_keys_are_read_as_cells_are(read):
 @pytest.mark.parametrize("labels", ["\u22121 \uff12 10", "-1.000000e+00 2.000000e+00 1.000000e+01", "-1\0 2 10"])
 def test_numbers_in_other_forms_keep_their_order(read, labels):
     found = read("path,label\n" + "".join(map("{},{}\n".format, "abc", labels.split())))
-    assert (found.classes, found.ordered) == (("-1", "2", "10"), True)
+    assert (found.classes, found.space.ordered) == (("-1", "2", "10"), True)
 
 
 def test_groups_and_domains_are_folded_as_labels_are(read):

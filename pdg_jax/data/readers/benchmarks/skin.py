@@ -12,7 +12,7 @@ from pdg_jax.data.readers.sheets import read_columns, whole_numbers
 from pdg_jax.errors import UserError
 
 CLASSES = ("benign", "melanoma")
-# An image's domain is the likeliest of these artifacts, if its probability is above the threshold.
+# An image's domain is the most probable of these artifacts, if its probability is above the threshold.
 ARTIFACTS, THRESHOLD = ["dark_corner", "hair", "gel_bubble", "ruler"], 0.65
 TRAINING = {"clean": 2796, "dark_corner": 2351, "gel_bubble": 1640, "hair": 4884, "ruler": 672}
 OTHERS = {"validation": 2057, "isic": 6199, "derm7pt_dermoscopic": 872, "derm7pt_clinical": 839, "ph2": 200, "pad": 531}

@@ -43,7 +43,7 @@ def _text_proto(fields: dict[str, Any]) -> str:
 def planned_h100s(count: int) -> list[Any]:
     """Devices that programs can be compiled for, and not run on. Call it before JAX starts its backends."""
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
-    # Choosing between Triton's products and cuBLAS's takes timings on a card, so all of them go to cuBLAS.
+    # Choosing between Triton's products and cuBLAS's takes timings on a GPU, so all of them go to cuBLAS.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
 
     import jax
@@ -51,7 +51,7 @@ def planned_h100s(count: int) -> list[Any]:
     from jax.experimental.topologies import get_topology_desc
 
     jax.config.update("jax_platforms", "cpu")
-    # JAX would put these two questions to an attached card.
+    # JAX would put these two questions to an attached GPU.
     setattr(cudnn, "check_compute_capability", lambda least: float(least) <= 9)  # noqa: B010
     setattr(cudnn, "is_cuda_compute_capability_equal", lambda exact: float(exact) == 9)  # noqa: B010
     return get_topology_desc(platform="cuda", target_config=_text_proto(TARGET), topology=f"1x1x{count}").devices
