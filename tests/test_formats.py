@@ -97,6 +97,7 @@ CASES = [
         **USUAL | {"answers": "sweep-answers.csv", "bundle_answers": "answers.csv"},
     ),
     *recorded("3b"),
+    *recorded("4"),
 ]
 BY_NAME = {case.name: case for case in CASES}
 # Version 1's stopped run, after version 3 resumed it for a step and wrote its own version on the unconverted record.
