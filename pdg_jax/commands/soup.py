@@ -20,7 +20,7 @@ from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store import run_folder
 from pdg_jax.store.checkpoint import Checkpoints
-from pdg_jax.store.records import RunRecord
+from pdg_jax.store.records import ProgressRecord, RunRecord
 from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
 from pdg_jax.training.finish import finish
@@ -66,7 +66,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
         mean = {name: value / len(parts) for name, value in total.items()}
         run = Run.begin(target, record)
         with Checkpoints(target, writing=True) as checkpoints:
-            checkpoints.save(trained.step, {}, {"finished": True, "selected_step": trained.step}, selected=mean)
+            checkpoints.save(trained.step, {}, ProgressRecord(trained.step, finished=True), selected=mean)
         predictor = dataclasses.replace(trained.predictor, flips=record.predictor.flips)
         averaged = dataclasses.replace(trained, predictor=predictor, params=mean)
         results = finish(run, averaged, dataset, [part.seen() for part in parts] if record.earlier_model else [])

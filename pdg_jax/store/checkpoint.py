@@ -17,6 +17,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -29,6 +30,7 @@ from pdg_jax.files.copies import ARRIVING
 from pdg_jax.files.storage import digest_of, fingerprint
 from pdg_jax.files.threads import threaded
 from pdg_jax.store import workdir
+from pdg_jax.store.records import ProgressRecord
 from pdg_jax.store.run_folder import CHECKPOINTS, RESULTS
 from pdg_jax.store.upgrade import records as upgrade
 
@@ -88,7 +90,7 @@ class Checkpoints:
         numbered = [each for each in self.folder.glob("*") if re.fullmatch("0|[1-9][0-9]*", each.name)]
         return [int(each.name) for each in numbered if not (each / ARRIVING).exists()]
 
-    def save(self, step: int, state: Any, progress: dict[str, Any], **arrays: Arrays) -> None:
+    def save(self, step: int, state: Any, progress: ProgressRecord, **arrays: Arrays) -> None:
         """Returns once the state is on the host. It is written in the background, so `arrays` must not change.
 
         A step that is saved again is first deleted. So the one before a `provisional` step is always kept.
@@ -98,13 +100,13 @@ class Checkpoints:
             self._discard([step])
         keep = self.keep
         if keep == AUTO:
-            keep = 1 if progress.get("finished") else 2
-        if progress.get("provisional"):
+            keep = 1 if progress.finished else 2
+        if progress.provisional:
             keep = max(keep, 2)
         self.steps = [*self.steps, step][-keep:]
         items = {"state": _on_first_host(_flat(state))} | {name: dict(each) for name, each in arrays.items()}
         if jax.process_index() == 0:
-            snapshot = json.loads(json.dumps(progress))
+            snapshot = json.loads(json.dumps(msgspec.to_builtins(progress, enc_hook=float)))
             self._saving = self._thread.submit(self._store, step, snapshot, items, list(self.steps))
             self._fetched[step] = True
 
@@ -195,18 +197,19 @@ class Checkpoints:
         )
         return progress
 
-    def progress(self, first_candidate: int = 0) -> dict[str, Any]:
+    def progress(self, first_candidate: int = 0) -> ProgressRecord:
         """`first_candidate` is the first step that the run may select."""
         progress = self._stored_progress()
-        if "selected_step" not in progress:
-            raise self._damaged("its progress lacks the selected step")
         progress.pop("digests", None)
         self._verify("progress", fingerprint(progress))
-        return upgrade.progress(progress, first_candidate)
+        try:
+            return upgrade.progress(msgspec.convert(progress, ProgressRecord), first_candidate)
+        except msgspec.ValidationError as error:
+            raise self._damaged(f"its progress is of another form ({error})") from error
 
     def selected(self) -> tuple[Arrays, int]:
         """The selected model's parameters, and its step."""
-        return self.arrays("selected"), self.progress()["selected_step"]
+        return self.arrays("selected"), self.progress().selected_step
 
     def arrays(self, name: str) -> Arrays:
         """On the host: `state`, `selected`, or another of the items that `save` was given by name."""

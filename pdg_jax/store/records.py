@@ -1,4 +1,4 @@
-"""The content of `config.json`, `results.json` and `bundle.json` in the current format, as types."""
+"""The stored records in the current format, as types: of runs, results, bundles and checkpoints."""
 
 import dataclasses
 import json
@@ -178,6 +178,28 @@ class RunRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def to_json(self) -> dict[str, Any]:
         content = as_json(self)
         return content.pop("settings") | content
+
+
+class SelectionRecord(Struct, frozen=True):
+    best_step: int = 0
+    best_score: float | None = None
+    # The evaluations since the score last rose.
+    stale: int = 0
+    # SWAD's state, as `Valley.stored` gives it.
+    valley: dict[str, Any] | None = None
+
+
+class ProgressRecord(Struct, frozen=True):
+    """Where a checkpoint's training loop stood."""
+
+    selected_step: int
+    finished: bool = False
+    seconds: float = 0.0
+    selection: SelectionRecord = SelectionRecord()
+    # The steps at which the run has clustered.
+    clusterings: tuple[str, ...] = ()
+    # The last step's log line, if its validation is still to be done.
+    provisional: dict[str, Any] | None = None
 
 
 class CalibrationRecord(Struct, frozen=True, kw_only=True):

@@ -19,6 +19,7 @@ from pdg_jax.devices.signals import PassAbandoned, stop_request
 from pdg_jax.errors import Interrupted, UserError
 from pdg_jax.models.arrays import Params
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import ProgressRecord
 from pdg_jax.training.journal import Journal
 from pdg_jax.training.plan import RunPlan
 from pdg_jax.training.reclustering import Reclustering
@@ -94,12 +95,11 @@ class Loop:
         """From the latest checkpoint. It overwrites whatever a failed attempt on a damaged one has set."""
         progress = self.checkpoints.progress(self.selection.first_candidate)
         self.saved = self.done = self.checkpoints.steps[-1]
-        self.finished, self.seconds = progress["finished"], progress["seconds"]
-        self.unscored = progress.get("provisional")
+        self.finished, self.seconds, self.unscored = progress.finished, progress.seconds, progress.provisional
         self.selection = Selection(self.step, self.plan.predictor, self.dataset)
-        self.selection.restore(progress["selection"], self.checkpoints)
+        self.selection.restore(progress.selection, self.checkpoints)
         self.clustering.tracked = self.checkpoints.arrays("watched") if self.config.track_clusters and self.done else {}
-        self.clustering.history = self.checkpoints.arrays("clusterings") if progress["clusterings"] else {}
+        self.clustering.history = self.checkpoints.arrays("clusterings") if progress.clusterings else {}
         self.state = self.checkpoints.state(self.step.abstract_state)
 
     def complete(self) -> None:
@@ -237,10 +237,7 @@ class Loop:
         step, selected = self.selection.selected(self.state, self.done, final)
         selection, segments = self.selection.stored()
         self.seconds, self.began = self.seconds + time.perf_counter() - self.began, time.perf_counter()
-        progress = {"finished": final, "selected_step": step, "selection": selection, "seconds": self.seconds}
-        progress["clusterings"] = list(self.clustering.history)
-        if self.unscored:
-            progress["provisional"] = self.unscored
+        progress = ProgressRecord(step, final, self.seconds, selection, tuple(self.clustering.history), self.unscored)
         clusters = {"clusterings": dict(self.clustering.history), "watched": dict(self.clustering.tracked)}
         if self.journal:
             self.journal.flush()

@@ -18,6 +18,7 @@ from pdg_jax.models.arrays import Params
 from pdg_jax.scoring.metrics import selection_score
 from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.checkpoint import Arrays, Checkpoints
+from pdg_jax.store.records import SelectionRecord
 from pdg_jax.training.budget import averaging_start
 from pdg_jax.training.run_step import RunState, RunStep
 
@@ -168,16 +169,16 @@ class Selection:
         last, mean = self.valley.close()
         return last, latest | mean
 
-    def stored(self) -> tuple[dict[str, Any], Arrays]:
+    def stored(self) -> tuple[SelectionRecord, Arrays]:
         """The state to checkpoint, apart from the weights that `selected` returns."""
         valley, segments = self.valley.stored() if self.valley else (None, {})
         score = None if self.best_score == -np.inf else self.best_score
-        return {"best_step": self.best_step, "best_score": score, "stale": self.stale, "valley": valley}, segments
+        return SelectionRecord(self.best_step, score, self.stale, valley), segments
 
-    def restore(self, stored: dict[str, Any], checkpoints: Checkpoints) -> None:
-        self.best_step, self.stale = stored["best_step"], stored["stale"]
-        self.best_score = -np.inf if stored["best_score"] is None else stored["best_score"]
+    def restore(self, stored: SelectionRecord, checkpoints: Checkpoints) -> None:
+        self.best_step, self.stale = stored.best_step, stored.stale
+        self.best_score = -np.inf if stored.best_score is None else stored.best_score
         self.best = checkpoints.arrays("selected") if self.best_step else {}
-        if valley := stored["valley"]:
+        if valley := stored.valley:
             held = valley["waiting"] or valley["summed"]
             self.valley = Valley.restored(valley, checkpoints.arrays("segments") if held else {})

@@ -24,7 +24,7 @@ from pdg_jax.methods import METHODS
 from pdg_jax.models.backbone import with_prompt
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.store.checkpoint import Checkpoints
-from pdg_jax.store.records import PredictorRecord
+from pdg_jax.store.records import PredictorRecord, ProgressRecord
 from pdg_jax.store.run_folder import read_metrics
 from pdg_jax.training.plan import build_step, resolve
 from tests.support import TINY, losses_of, losses_until, tiny_config, train_until, weights_of
@@ -99,7 +99,7 @@ def test_the_step_learns_resumes_exactly_and_ignores_the_device_count(method, tm
 
     state, _ = take_steps(one, one.init(), range(6))
     with Checkpoints(tmp_path, writing=True) as checkpoints:
-        checkpoints.save(6, state, {})
+        checkpoints.save(6, state, ProgressRecord(6))
     whole, logged = take_steps(one, state, range(6, 60))
     images, labels, _ = map(np.concatenate, zip(*map(noisy_patterns, range(60, 65)), strict=True))
     assert np.mean(np.argmax(one.model(whole)(images), 1) == labels) > 0.6  # Chance is 0.25.

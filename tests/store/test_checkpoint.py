@@ -8,10 +8,11 @@ import pytest
 from pdg_jax import UserError
 from pdg_jax.config import AUTO
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import ProgressRecord
 
 
 def save(checkpoints, step, **progress):
-    checkpoints.save(step, {"w": jnp.full(3, step)}, {"selected_step": step, **progress})
+    checkpoints.save(step, {"w": jnp.full(3, step)}, ProgressRecord(step, **progress))
     checkpoints.wait()
     return sorted(int(each.name) for each in checkpoints.folder.iterdir())
 
@@ -28,9 +29,9 @@ def test_the_latest_checkpoints_are_kept(tmp_path, keep, training, finished):
 def test_a_step_that_will_be_saved_again_is_never_the_only_one(tmp_path):
     with Checkpoints(tmp_path, writing=True, keep=1) as checkpoints:
         save(checkpoints, 1)
-        assert save(checkpoints, 2, provisional=True) == [1, 2]
+        assert save(checkpoints, 2, provisional={"loss": 1.0}) == [1, 2]
         assert save(checkpoints, 2, finished=True) == [2]
-    assert Checkpoints(tmp_path).progress() == {"selected_step": 2, "finished": True}
+    assert Checkpoints(tmp_path).progress() == ProgressRecord(2, finished=True)
 
 
 def test_resuming_falls_back_from_a_damaged_checkpoint_and_deletes_nothing_if_none_is_whole(tmp_path, caplog):

@@ -17,6 +17,7 @@ from pdg_jax.reporting.mistakes import mistakes
 from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import ProgressRecord
 from tests.support import ROOT
 
 OLD_RUN = "sweep/pldg--b--seed0"
@@ -54,7 +55,7 @@ def test_bytes_zeroed_inside_a_checkpoints_array_are_noticed(tmp_path, part):
     arrays = {"w": np.random.default_rng(0).integers(2**32, size=50_000, dtype=np.uint32)}
     state = {"w": jnp.asarray(arrays["w"]), "key": jax.random.key(0), "flag": jnp.array(True)}
     with Checkpoints(tmp_path, writing=True) as checkpoints:
-        checkpoints.save(1, state, {"selected_step": 1}, selected=arrays)
+        checkpoints.save(1, state, ProgressRecord(1), selected=arrays)
 
     def restore():
         return Checkpoints(tmp_path).state(state) if part == "state" else Checkpoints(tmp_path).arrays(part)
@@ -72,7 +73,7 @@ def test_an_array_that_fails_to_decompress_prints_no_traceback_for_the_others(tm
     monkeypatch.setattr("sys.unraisablehook", printed.append)
     arrays = {f"w{at}": np.random.default_rng(at).random(20_000) for at in range(60)}
     with Checkpoints(tmp_path, writing=True) as checkpoints:
-        checkpoints.save(1, {}, {"selected_step": 1}, selected=arrays)
+        checkpoints.save(1, {}, ProgressRecord(1), selected=arrays)
     file = max((tmp_path / "checkpoints/1/selected").rglob("d/*"), key=lambda each: each.stat().st_size)
     file.write_bytes(bytes(1000) + file.read_bytes()[1000:])
     for _ in range(2):

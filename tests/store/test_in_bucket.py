@@ -11,6 +11,7 @@ from pdg_jax.errors import BucketError, UserError
 from pdg_jax.files import buckets
 from pdg_jax.files.arguments import fetched
 from pdg_jax.store.checkpoint import Checkpoints
+from pdg_jax.store.records import ProgressRecord
 from pdg_jax.store.workdir import holding
 from tests.buckets import download, upload
 from tests.support import after_step, losses_of, shapes_copy, tiny_config, train_until, weights_of
@@ -34,7 +35,7 @@ def save(url, *steps, keep=2):
     with holding(url) as run, Checkpoints(run, writing=True, keep=keep) as checkpoints:
         (run / "config.json").write_text("{}")
         for step in steps:
-            progress = {"finished": False, "selected_step": step}
+            progress = ProgressRecord(step)
             checkpoints.save(step, {"count": np.full(2, step)}, progress, selected={"weight": np.full(3, step)})
 
 
@@ -76,7 +77,7 @@ def test_a_writer_that_was_taken_for_dead_saves_nothing(s3, wipe_disk):
     save(s3, 1)
     with holding(s3) as run, Checkpoints(run, writing=True) as checkpoints:
         buckets.write(f"{s3}/.holders/9", b"")
-        checkpoints.save(2, {}, {"finished": False, "selected_step": 2}, selected={"weight": np.ones(3)})
+        checkpoints.save(2, {}, ProgressRecord(2), selected={"weight": np.ones(3)})
         with pytest.raises(UserError, match="Another command took over"):
             checkpoints.wait()
     assert steps_in(s3) == [1]

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from pdg_jax.store.opening import open_stored
+from pdg_jax.store.records import ProgressRecord, SelectionRecord
 from pdg_jax.store.run import VERSION, Run
 from pdg_jax.store.upgrade.records import progress
 from tests.support import ROOT, record_of
@@ -32,5 +33,5 @@ def test_a_model_passes_on_only_what_was_chosen_for_it():
 
 @pytest.mark.parametrize(("first_candidate", "kept"), [(2, 2), (3, 0)])
 def test_a_best_step_from_before_the_moving_average_is_forgotten(first_candidate, kept):
-    stored = {"selection": {"best_step": 2, "best_score": 0.5, "stale": 1, "valley": None}}
-    assert progress(stored, first_candidate)["selection"]["best_step"] == kept
+    stored = ProgressRecord(2, selection=SelectionRecord(best_step=2, best_score=0.5, stale=1))
+    assert progress(stored, first_candidate).selection.best_step == kept

@@ -98,9 +98,9 @@ def test_a_sigterm_at_any_stage_stops_every_process_and_loses_nothing(processes,
     assert stopped((WORKER_STARTED, 3), last, workers=1) == 4
     assert 10 <= stopped(("pdg_jax.training.loop.CheckpointClock.vote", 6), last, workers=1) < 40
     assert stopped((WORKER_STARTED, 4), 0, workers=2) == 40
-    assert not Checkpoints(run).progress()["finished"]
+    assert not Checkpoints(run).progress().finished
     assert stopped(("pdg_jax.store.checkpoint.Checkpoints.save", 1), last) == 40
-    assert Checkpoints(run).progress()["finished"]
+    assert Checkpoints(run).progress().finished
     assert stopped(("pdg_jax.training.finish.calibrate", 1), last) is None
     assert not (run / RESULTS).exists()
     assert run_to_its_end(run, processes, {})[0] == [0] * processes

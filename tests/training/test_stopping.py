@@ -48,7 +48,7 @@ def test_stops_in_validation_in_the_last_save_and_in_scoring_lose_nothing(tmp_pa
         assert f"saved after step {step}." in stop(config, run, (BatchedForward, "over", call))
         assert (Checkpoints(run).latest, len(read_metrics(run))) == (step, step - 1)
     assert "saved after step 12." in stop(config, run, (Checkpoints, "save", 1))
-    assert Checkpoints(run).progress()["finished"]
+    assert Checkpoints(run).progress().finished
     assert stop(config, run, (BatchedForward, "over", 1)) == STOPPED
     assert not (run / RESULTS).exists()
     assert pdg_jax.train(config, run) == results

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from pdg_jax.config import AUTO, flatten
@@ -13,7 +14,7 @@ from pdg_jax.data.manifest import ONLY_DOMAIN
 from pdg_jax.data.positive import positive_by_name
 from pdg_jax.errors import UserError
 from pdg_jax.files.storage import read_json, require_keys
-from pdg_jax.store.records import Pin, PredictorRecord, RunRecord, convert
+from pdg_jax.store.records import Pin, PredictorRecord, ProgressRecord, RunRecord, SelectionRecord, convert
 
 # The next two tables give, for each key, the value that earlier runs had, and the default that has replaced it.
 ADDED_KEYS: dict[str, tuple[Any, Any]] = {
@@ -162,13 +163,10 @@ def seen_at_site(bundle: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{file} is damaged or was edited. Restore it, or adapt the first model.") from error
 
 
-def progress(stored: dict[str, Any], first_candidate: int) -> dict[str, Any]:
-    """Version 1 kept no earlier clusterings, and could select weights from before a moving average began."""
-    if "selection" not in stored:  # A soup has no training to resume.
-        return stored
-    if 0 < stored["selection"]["best_step"] < first_candidate:
-        stored = stored | {"selection": {"best_step": 0, "best_score": None, "stale": 0, "valley": None}}
-    return {"clusterings": []} | stored
+def progress(stored: ProgressRecord, first_candidate: int) -> ProgressRecord:
+    """Version 1 could select weights from before a moving average began."""
+    too_early = 0 < stored.selection.best_step < first_candidate
+    return msgspec.structs.replace(stored, selection=SelectionRecord()) if too_early else stored
 
 
 def state_without_digests(stored: dict[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
