@@ -71,9 +71,9 @@ def test_the_tutorial(capsys):
 
     assert "4 of the 300 images of west are copies" in audited
     sentences = trained.split("\n\n", 1)[1]
-    assert sentences.startswith("On west (")
+    (score,) = re.findall(r"^On west \(.*", sentences, re.MULTILINE)
     assert (evaluated, reported) == (trained, sentences)
-    assert sentences.partition("\n")[0] in Path("tutorial/run/report.html").read_text()
+    assert score in Path("tutorial/run/report.html").read_text()
     assert [len(pd.read_csv(f"tutorial/{name}.csv")) for name in ("answers", "patients")] == [300, 150]
 
     scored = pd.read_csv("tutorial/run/predictions.csv", index_col="path").loc["west/0100.png"]

@@ -48,7 +48,7 @@ def write_audit_page(
         f"{copies.nunique():,} set(s){cut}. Those that cross a split, a domain or a class come first; the others only "
         "count one image twice."
         if len(copies)
-        else "None. The search finds resized and re-compressed copies, but not crops or flips.",
+        else "None. The search finds resized, re-compressed, mirrored and rotated copies, but not crops.",
         *(gallery(*each) for each in _copy_sets(rows, copies, dataset.prepared.digests)),
     ]
     samples: list[Item] = [

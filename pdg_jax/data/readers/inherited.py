@@ -27,7 +27,7 @@ MARKED = "class {}"
 def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], blanks: bool = False) -> DataConfig:
     """The config by which to read new data for a model. A key that is not at its default is the user's, and stays.
 
-    `task` is from `store.task.stored_task`. With `blanks`, a blank label stays blank, whatever the model's map says.
+    `task` is `ModelTask.data_keys()`. With `blanks`, a blank label stays blank, whatever the model's map says.
     """
     if config.benchmark:
         return config
