@@ -24,7 +24,7 @@ from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.errors import listing, require
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.store.records import ModelTask
-from pdg_jax.store.seen import CANNOT_TELL, NO_PATIENTS, Seen
+from pdg_jax.store.seen import Seen
 from pdg_jax.store.stored import Stored
 from pdg_jax.urls import as_urls
 
@@ -195,12 +195,9 @@ def _caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
         )
     if labelled.empty:
         return found
-    if not source.seen.complete:
-        found.append(CANNOT_TELL)
+    found += notes_of(source.seen.blind_spots(labelled["group"]))
     if (labelled["group"] == "").all():
         found.append("No groups were given, so each image counts as another patient's, unless it is a near copy.")
-    elif source.seen.complete and not source.seen.knows_groups:
-        found.append(NO_PATIENTS)
     return found
 
 

@@ -24,13 +24,16 @@ from pdg_jax.reporting.page import write_report
 from pdg_jax.reporting.site_page import site_sections, site_tables
 from pdg_jax.reporting.site_summary import TO_LABEL, assumptions, next_steps, site_summary, site_verdict
 from pdg_jax.runs.config_files import reading_settings
+from pdg_jax.store.bundle import SITE_PATIENTS
 from pdg_jax.store.opening import open_stored
 from pdg_jax.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
 # The keys that the next command needs too, when it reads the table to label.
-STILL_APPLY = ("data.positive", "data.group_rule", "data.group_scope", "data.group_pattern", "data.near_copies")
+STILL_APPLY = ("positive", "group_rule", "group_scope", "group_pattern", "near_copies", "frame", "grey_range")
+# The same, but only if blank: that turns off a search of the paths, while a heading is of this table alone.
+STILL_APPLY_IF_BLANK = ("group_column", "split_column")
 
 
 @in_buckets(workdir=read, out=written_folder)
@@ -89,7 +92,11 @@ def adapt(
     require(not trained.graph, f"{NO_IMPORTS} Adapt the run that it was exported from.")
     adapted = adapt_model(stored, trained, config, request)
 
-    flags = [f"--config.{key}={value}" for key, value in (overrides or {}).items() if key in STILL_APPLY]
+    flags = [
+        f"--config.{key}={value}"
+        for key, value in (overrides or {}).items()
+        if key.removeprefix("data.") in (STILL_APPLY if value != "" else STILL_APPLY_IF_BLANK)
+    ]
     report, again = adapted.report, ["--workdir", os.fspath(workdir), *flags]
     verdict = report["verdict"] = site_verdict(report, stored.verdict)
     report["summary"] = [*filter(None, [verdict]), *site_summary(report), *next_steps(report, again, Path(out))]
@@ -110,6 +117,7 @@ def _write(destination: Path, adapted: Adapted, original: Stored) -> None:
     with filling(destination) as folder:
         write_json(folder / "site.json", report)
         write_report(folder, f"Report on {destination.name}", sections, report["summary"])
+        adapted.seen.write(folder, SITE_PATIENTS)
         if adapted.to_label is not None:
             write_csv(folder / TO_LABEL, adapted.to_label)
         # Each file too, since the folder may be a mount, whose mode only its owner can change.

@@ -31,7 +31,7 @@ from pdg_jax.store import run_folder
 from pdg_jax.store.opening import open_stored
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
-from pdg_jax.store.seen import CANNOT_TELL, Seen
+from pdg_jax.store.seen import Seen
 
 
 @in_buckets(workdir=read, out=written_file)
@@ -125,9 +125,7 @@ def _on_other_data(run: Run, trained: TrainedModel, config: DataConfig) -> Resul
 def _apart_from_seen(seen: Seen, collection: Collection, parts: Parts) -> tuple[Parts, Parts, list[Finding]]:
     """The rows of each part that are new to the model, those that are not, and the findings about them."""
     known = seen.reasons(collection.keys, collection.ties)
-    findings = list(known.questions)
-    if not seen.complete:
-        findings.append(Finding("earlier_images_unknown", 1, CANNOT_TELL, "", note=CANNOT_TELL))
+    findings = [*known.questions, *seen.blind_spots(collection.manifest.rows["group"])]
     new, not_new = {}, {}
     for name, rows in parts.items():
         leaked = known.reasons[rows] != ""

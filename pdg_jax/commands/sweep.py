@@ -113,7 +113,7 @@ def sweep(
         fixed = {*overrides, *settings[0]}
         given = {variant.name: fixed | set(variant.overrides) for variant in variants}
         pinned = begun.with_pinned(SHARED.name, Experiment.parse(base), fixed)
-        held_out = _targets(pinned.settings.data, targets, rule)
+        held_out = _targets(with_inherited(pinned).settings.data, targets, rule)
         planned = list(plan.plan_jobs(load, variants, held_out, seeds or [base.seed], settings, overrides, rule))
         untrainable = _untrainable(planned, held_out, begun)
         budget = {} if "train.budget" in fixed or base.train.budget != "auto" else _shared_budget(planned, begun)

@@ -13,7 +13,7 @@ from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import Finding, Outcome, counted
 from pdg_jax.data.identity import numbered_alike, patient_ids
 from pdg_jax.data.images.decoding import EACH_IMAGE, FITTED, Trait, parse_range
-from pdg_jax.data.leaks import scope_question
+from pdg_jax.data.leaks import IF_NOT_PATIENTS, scope_question
 from pdg_jax.data.manifest import Manifest, indexed, loose_name, normalise_name, waive_questions
 from pdg_jax.data.positive import positive_by_name
 from pdg_jax.data.prepare import Prepared
@@ -288,7 +288,7 @@ def _why_validation_is_small(training: pd.DataFrame, fraction: float) -> tuple[s
         return cause, "Set data.validation_domains, raise data.validation_fraction, or set data.domain_column=''."
     cause = f"a group, or a set of identical files, stays on one side, and they are too large to make up {fraction:.0%}"
     fix = "Otherwise set data.validation_domains, or raise data.validation_fraction."
-    return cause, f"If the groups are sites or classes and not patients, set data.group_column=''. {fix}"
+    return cause, f"{IF_NOT_PATIENTS} {fix}"
 
 
 def sentences(counts: Mapping[Trait, int], grey_range: str) -> dict[Trait, str]:

@@ -26,6 +26,8 @@ class ImageKeys:
     hashes: np.ndarray
     # Digests of the group's id: alone, and with its domain's name.
     groups: np.ndarray
+    # The same for the id without leading zeros and the like, which a spreadsheet may drop.
+    loose_groups: np.ndarray
     domains: np.ndarray
     # As `data.group_scope`.
     scope: str
@@ -36,8 +38,10 @@ class ImageKeys:
     ) -> "ImageKeys":
         """`rows` and `sources` are a manifest's, and `digests` are as `Prepared` has them."""
         ids = bare_ids(rows["group"], sources)
-        groups = np.column_stack([_keys_of(ids), _keys_of(_in_domain(ids, rows["domain"]))])
-        return cls(file_keys(digests), hashes, groups, rows["domain"].to_numpy(), scope)
+        groups, loose_groups = (
+            np.column_stack([_keys_of(each), _keys_of(_in_domain(each, rows["domain"]))]) for each in (ids, _loose(ids))
+        )
+        return cls(file_keys(digests), hashes, groups, loose_groups, rows["domain"].to_numpy(), scope)
 
     @property
     def pictures(self) -> np.ndarray:
@@ -45,7 +49,9 @@ class ImageKeys:
         return self.hashes[:, :STORED_BYTES]
 
     def take(self, rows: np.ndarray) -> "ImageKeys":
-        return ImageKeys(self.files[rows], self.hashes[rows], self.groups[rows], self.domains[rows], self.scope)
+        arrays = (self.files, self.hashes, self.groups, self.loose_groups, self.domains)
+        files, hashes, groups, loose_groups, domains = (each[rows] for each in arrays)
+        return ImageKeys(files, hashes, groups, loose_groups, domains, self.scope)
 
 
 def file_keys(digests: np.ndarray) -> np.ndarray:
@@ -82,9 +88,7 @@ def patient_ids(manifest: Manifest, scope: str) -> pd.Series:
     Ids belong to their entry of `data.sources`, unless so few recur in another that they must be the same patients.
     """
     groups, domains = manifest.rows["group"], manifest.rows["domain"]
-    ids = bare_ids(groups, manifest.sources)
-    # A spreadsheet may have shortened 007 to 7. If they are two patients, keeping them together does no harm.
-    ids = ids.map({name: loose_name(name, "group") or name for name in ids.unique()})
+    ids = _loose(bare_ids(groups, manifest.sources))
     if scope == "domain":
         return _in_domain(ids, domains)
     if scope == "auto" and manifest.sources:
@@ -106,6 +110,11 @@ def bare_ids(groups: pd.Series, sources: Sequence[str]) -> pd.Series:
     if sources:
         groups = groups.str.replace(_source_prefix(sources), "", regex=True)
     return groups.map({name: normalise_name(name) for name in groups.unique()})
+
+
+def _loose(ids: pd.Series) -> pd.Series:
+    """A spreadsheet may have shortened 007 to 7. If they are two patients, keeping them together does no harm."""
+    return ids.map({name: loose_name(name, "group") or name for name in ids.unique()})
 
 
 def _source_prefix(sources: Iterable[str]) -> str:

@@ -27,7 +27,8 @@ IF_EMPTY = {
     Side.VALIDATION: "Draw a new split with --config.data.split=stratified (and no data.validation_domains).",
     Side.TARGET: "Hold out other images with data.target.",
 }
-IF_WRONGLY_TIED = "If groups are not patients, set data.group_column=''; for mere look-alikes, data.near_copies=False."
+IF_NOT_PATIENTS = "If the groups are not patients, set data.group_column to the patients' column, or to '' if none is."
+IF_WRONGLY_TIED = f"{IF_NOT_PATIENTS} If the copies only look alike, set data.near_copies=False."
 
 
 def first_sides(sides: np.ndarray, ties: np.ndarray) -> np.ndarray:

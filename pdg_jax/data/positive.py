@@ -31,12 +31,15 @@ def positive_indices(listed: str, classes: Sequence[str]) -> tuple[int, ...]:
 
 
 def positive_by_name(classes: Sequence[str]) -> tuple[int, ...]:
-    """Of two classes: `1` beside `0`, `yes` beside `no`, or `tumour` beside `no tumour`. Otherwise none."""
+    """Of two classes: `1` beside `0`, `yes` beside `no`, or `tumour` beside `no tumour`. Otherwise none.
+
+    `not` and `non` settle nothing, since `non-healthy` is as common as `non-melanoma`.
+    """
     names = [normalise_name(each) for each in classes]
     if len(names) != 2:
         return ()
     for index, (name, other) in enumerate((names, names[::-1])):
-        if (other, name) in OPPOSITES or re.fullmatch(rf"(no|not|non)[ _-]+{re.escape(name)}", other):
+        if (other, name) in OPPOSITES or re.fullmatch(rf"no[ _-]+{re.escape(name)}", other):
             return (index,)
     return ()
 

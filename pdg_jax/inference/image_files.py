@@ -19,6 +19,7 @@ from pdg_jax.config import DataConfig
 from pdg_jax.data.checks import sentences
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
+from pdg_jax.data.readers.patients import NO_PATTERN
 from pdg_jax.data.readers.source import ImageFile, Source
 from pdg_jax.data.readers.sources import open_source
 from pdg_jax.devices.hardware import enable_compilation_cache
@@ -50,6 +51,12 @@ class NewImages:
 
     @functools.cached_property
     def source(self) -> Source:
+        """The model's group pattern is used only if it fits these images' names."""
+        source, pattern = self._with_headings(), self.config.group_pattern
+        inherited = pattern not in ("", NO_PATTERN) and "data.group_pattern" not in self.overrides
+        return source.with_keys(group_pattern="") if inherited and not source.fits_group_pattern(pattern) else source
+
+    def _with_headings(self) -> Source:
         """Where the table lacks one of the model's headings, the default one is used."""
         source, own = open_source(self.config), vars(self.config)
         defaults = {key: getattr(DataConfig, key) for key in HEADINGS if f"data.{key}" not in self.overrides}

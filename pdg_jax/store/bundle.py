@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pdg_jax.errors import listing, require
-from pdg_jax.files.storage import file_digest, read_tensors, read_versioned, require_keys, write_json
+from pdg_jax.files.storage import digest_of, file_digest, read_tensors, read_versioned, require_keys, write_json
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store.records import BundleRecord, as_json, convert, predictor_digest, verify_predictor
 from pdg_jax.store.run_folder import CALIBRATION, SEEN
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 KIND, VERSION = "bundle", 4
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
+# Beside an adapted bundle, and private: its `Seen`, with the groups that the bundle's own lacks.
+SITE_PATIENTS = "patients.safetensors"
 
 
 class Bundle(Stored):
@@ -55,8 +57,11 @@ class Bundle(Stored):
         return self._read_calibration(self.verified_file(CALIBRATION))
 
     def seen(self) -> Seen:
+        """With its patients, while it lies in the folder that `adapt` wrote."""
         if SEEN in self.record.sha256 or (self.folder / SEEN).exists():
-            return Seen(read_tensors(self.verified_file(SEEN)))
+            own, private = Seen(read_tensors(self.verified_file(SEEN))), self.folder.parent / SITE_PATIENTS
+            full = Seen(read_tensors(private)) if private.is_file() else own
+            return full if digest_of(full.without_groups().tensors) == digest_of(own.tensors) else own
         return Seen(upgrade.seen_at_site(self.folder))
 
     def source_summary(self) -> dict[str, Any]:

@@ -29,6 +29,8 @@ CANNOT_TELL = (
     "The weights go back to a model that kept no list of the images it learnt from. If any of those are scored here, "
     "the scores are optimistic."
 )
+# This key is there if they go back to a bundle, so that the groups that are listed are not all.
+FROM_BUNDLE = "from_bundle"
 NO_PATIENTS = "A bundle keeps no patients' ids, so it recognises a patient only by a picture that it has seen."
 
 
@@ -54,7 +56,7 @@ class Seen:
         seen = cls().with_images("training", dataset.keys.take(dataset.train_rows))
         seen = seen.with_images("validation", dataset.keys.take(dataset.validation_rows))
         for each in earlier:
-            seen = seen._with(each.tensors or {INCOMPLETE: np.ones(1, np.uint8)})
+            seen = seen._with(each._marked().tensors or {INCOMPLETE: np.ones(1, np.uint8)})
         return seen
 
     @property
@@ -64,14 +66,28 @@ class Seen:
 
     @property
     def knows_groups(self) -> bool:
-        return any(name.endswith("groups") for name in self.tensors)
+        return any(name.endswith("groups") for name in self.tensors) and FROM_BUNDLE not in self.tensors
 
-    def write(self, folder: Path) -> None:
-        write_tensors(folder / run_folder.SEEN, self.tensors)
+    def blind_spots(self, groups: pd.Series) -> list[Finding]:
+        """What it cannot recognise among images of these groups."""
+        if not self.complete:
+            return [Finding("earlier_images_unknown", 1, CANNOT_TELL, "", note=CANNOT_TELL)]
+        if self.knows_groups or (groups == "").all():
+            return []
+        advice = "Start from the run that it was exported from, which has them."
+        return [Finding("earlier_patients_unknown", 1, NO_PATIENTS, advice, note=NO_PATIENTS)]
+
+    def _marked(self) -> "Seen":
+        """To be called before groups are added, which would hide that others are missing."""
+        return self._with({FROM_BUNDLE: np.ones(1, np.uint8)}) if self.tensors and not self.knows_groups else self
+
+    def write(self, folder: Path, name: str = run_folder.SEEN) -> None:
+        write_tensors(folder / name, self.tensors)
 
     def with_images(self, role: str, keys: ImageKeys) -> "Seen":
-        pictures, groups = keys.pictures[keys.pictures.any(1)], keys.groups[keys.groups != NO_KEY]
-        return self._with({role: keys.files, f"{role}_pictures": pictures, f"{role}_groups": groups})
+        pictures, groups = keys.pictures[keys.pictures.any(1)], np.union1d(keys.groups, keys.loose_groups)
+        more = {role: keys.files, f"{role}_pictures": pictures, f"{role}_groups": groups[groups != NO_KEY]}
+        return self._marked()._with(more)
 
     def without_groups(self) -> "Seen":
         """For a bundle. Anyone could find a patient's id from its digest, by trying all ids."""
@@ -118,15 +134,19 @@ class Seen:
 
     def _has_group(self, name: str, keys: ImageKeys) -> np.ndarray:
         if keys.scope == "domain":
-            return self._has(name, keys.groups[:, 1]) & (keys.domains != ONLY_DOMAIN)
-        return self._has(name, keys.groups[:, 0])
+            return self._has_ids(name, keys)[:, 1] & (keys.domains != ONLY_DOMAIN)
+        return self._has_ids(name, keys)[:, 0]
+
+    def _has_ids(self, name: str, keys: ImageKeys) -> np.ndarray:
+        """In either spelling. Shaped like `keys.groups`."""
+        return self._has(name, keys.groups) | self._has(name, keys.loose_groups)
 
     def _scope_questions(self, keys: ImageKeys, same_file: np.ndarray) -> list[Finding]:
         """Ids are surely the same patients' in a domain that the model knows, by its name or by one of its files."""
         names = [name for name in self.tensors if name.endswith("groups")]
         if keys.scope != "auto" or not names:
             return []
-        anywhere, in_domain = np.any([self._has(name, keys.groups) for name in names], axis=0).T
+        anywhere, in_domain = np.any([self._has_ids(name, keys) for name in names], axis=0).T
         sure = anywhere & (same_file | (in_domain & (keys.domains != ONLY_DOMAIN)))
         rows = pd.DataFrame({"domain": keys.domains, "id": keys.groups[:, 0], "known": anywhere, "sure": sure})
         groups = rows[rows["id"] != NO_KEY].groupby(["domain", "id"]).any().groupby("domain").mean()

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -204,7 +205,9 @@ def test_an_adapted_bundle_knows_what_fitted_it_and_says_what_it_cannot_check(ad
     assert [each["reason"] for each in report["left_out"]] == ["already fitted the model"] * 60
     assert (report["threshold"]["sensitivity"], report["labelled_images"]) == (0.9, 20)
     assert report["shift"]["separability"] is None
-    assert NO_PATIENTS in " ".join(report["summary"])
+    assert NO_PATIENTS not in " ".join(report["summary"])
+    handed_over = shutil.copytree(adapted[0] / "bundle", tmp_path / "elsewhere/bundle")
+    assert NO_PATIENTS in " ".join(unwritten(handed_over, everything)[0]["summary"])
     assert unwritten(adapted[0], site)[1].calibration.set_thresholds is None
 
 
@@ -226,7 +229,7 @@ def test_copies_and_patients_that_trained_are_left_out_and_a_bundle_knows_the_co
     assert report["labelled_images"] == 60
 
     report, _ = unwritten(adapted[0], table, overrides={"data.label_column": ""})
-    assert "copy.bmp" in [each["path"] for each in report["left_out"]]
+    assert {"copy.bmp", "new.png"} <= {each["path"] for each in report["left_out"]}
     assert not any("group" in name for name in read_tensors(adapted[0] / "bundle/seen.safetensors"))
 
 
@@ -471,3 +474,12 @@ def test_ignoring_a_trees_labels_keeps_its_domains():
     config = DataConfig(str(shapes_folder("shapes:10")), label_column="")
     rows = read_partly_labelled(config, ("cross", "disc"), {}).rows
     assert (set(rows["label"]), rows["domain"].nunique()) == ({""}, 4)
+
+
+def test_the_next_command_keeps_the_keys_that_the_table_to_label_needs(clinic, site, unwritten):
+    keys = {"data.frame": 0, "data.split_column": "", "data.label_column": "", "data.path_column": "path"}
+    report, _ = unwritten(clinic[0], site / "site.csv", overrides=keys)
+    assert re.findall(r"--config\.\S+", " ".join(report["summary"])) == [
+        "--config.data.frame=0",
+        "--config.data.split_column=",
+    ]

@@ -203,3 +203,26 @@ def test_ids_that_differ_by_a_leading_zero_stay_on_one_side(tmp_path):
     assert_apart(
         truth, names_by_side(checked_dataset(laid_out(truth.assign(patient=padded), "table", tmp_path / "t"), 0, 8))
     )
+
+
+@pytest.mark.parametrize(("then", "now"), [("{:05}", "{}"), ("{}", "{:05}")])
+def test_an_earlier_models_patients_are_recognised_with_or_without_leading_zeros(tmp_path, then, now):
+    truth = drawn_truth(0, supplied=False, count=120).assign(picture=range(120))
+    numbers = pd.Series(np.arange(60) // 2)
+    first, later = (
+        laid_out(part.reset_index(drop=True).assign(patient=numbers.map(form.format)), "table", tmp_path / name)
+        for name, part, form in (("first", truth[:60], then), ("later", truth[60:], now))
+    )
+    keys = Collection.load(dataclasses.replace(later, group_scope="all"), 8).keys
+    assert all("patient" in reason for reason in Seen.of(checked_dataset(first, 0, 8)).recognise(keys).reasons)
+
+
+def test_a_run_that_continues_a_bundle_says_that_it_lacks_the_bundles_patients(tmp_path):
+    dataset = checked_dataset(laid_out(drawn_truth(0, supplied=False), "table", tmp_path / "data"), 0, 8)
+    seen, groups = Seen.of(dataset), dataset.manifest.rows["group"]
+    assert Seen.of(dataset, [seen]).blind_spots(groups) == []
+    for continued in (
+        Seen.of(dataset, [seen.without_groups()]),
+        seen.without_groups().with_images("site", dataset.keys),
+    ):
+        assert [each.kind for each in continued.blind_spots(groups)] == ["earlier_patients_unknown"]

@@ -16,7 +16,9 @@ from pdg_jax.data.positive import group_rule, positive_indices
         (("0", "1"), (1,)),
         (("Abnormal", "Normal"), (0,)),
         (("no_tumour", "tumour"), (1,)),
-        (("Melanoma", "Not melanoma"), (0,)),
+        (("Melanoma", "No melanoma"), (0,)),
+        (("healthy", "non-healthy"), ()),
+        (("normal", "not_normal"), ()),
     ],
 )
 def test_the_positive_class_is_known_only_where_the_names_settle_it(classes, positive):

@@ -55,4 +55,12 @@ def test_a_bundle_gives_the_headings_that_a_new_table_has(tmp_path, header, over
     (tmp_path / "new.csv").write_text(f"{header}\n1_left.png,1,2\n")
     config = NewImages(tmp_path, tmp_path / "new.csv", overrides).source.config
     assert (config.path_column, config.group_column, config.domain_column) == expected
-    assert config.group_pattern == task["group_pattern"]
+    assert config.group_pattern == ("" if config.group_column in header.split(",") else task["group_pattern"])
+
+
+@pytest.mark.parametrize(("name", "pattern"), [("17_left.png", r"(\d+)_"), ("left.png", "")])
+def test_a_bundles_group_pattern_is_used_where_it_fits(tmp_path, name, pattern):
+    stored = json.loads((ROOT / "tests/stored/3/bundle/bundle.json").read_text())
+    (tmp_path / "bundle.json").write_text(json.dumps(stored | {"task": {"group_pattern": r"(\d+)_"}}))
+    picture(tmp_path / "images" / name)
+    assert NewImages(tmp_path, tmp_path / "images", {}).source.config.group_pattern == pattern

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pdg_jax.store.opening import open_stored
 from pdg_jax.store.records import ProgressRecord, SelectionRecord
 from pdg_jax.store.run import VERSION, Run
-from pdg_jax.store.upgrade.records import progress
+from pdg_jax.store.upgrade.records import progress, run_record
 from tests.support import ROOT, record_of
 
 STORED = ROOT / "tests/stored"
@@ -35,3 +35,10 @@ def test_a_model_passes_on_only_what_was_chosen_for_it():
 def test_a_best_step_from_before_the_moving_average_is_forgotten(first_candidate, kept):
     stored = ProgressRecord(2, selection=SelectionRecord(best_step=2, best_score=0.5, stale=1))
     assert progress(stored, first_candidate).selection.best_step == kept
+
+
+@pytest.mark.parametrize(("classes", "warns"), [(["abnormal", "normal"], True), (["benign", "malignant"], False)])
+def test_a_guessed_positive_class_has_a_caveat_unless_the_names_confirm_it(classes, warns):
+    stored = record_of(STORED / "3b/own")
+    stored["predictor"]["classes"], stored["data"]["positive"] = classes, classes[1]
+    assert any("only because it sorts last" in each for each in run_record(stored, STORED, "")["caveats"]) == warns

@@ -28,6 +28,7 @@ from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.run import Run
 from pdg_jax.store.seen import Seen
+from pdg_jax.sweeps import launch
 from pdg_jax.training import start
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.plan import build_step, resolve
@@ -204,7 +205,7 @@ def test_a_model_that_cannot_tell_what_it_saw_marks_those_that_follow(clinic):
 
 
 @pytest.mark.usefixtures("quick_runs")
-def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_path):
+def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_path, monkeypatch):
     table = pd.read_csv(clinic[1]).rename(columns={"label": "dx", "domain": "hospital"})
     table.assign(path=[clinic[1].parent / each for each in table["path"]]).to_csv(tmp_path / "t.csv", index=False)
     task = {"classes": "ill,healthy", "positive": "ill", "group_rule": "worst", "preprocess": "shades_of_grey"}
@@ -220,6 +221,10 @@ def test_the_task_and_the_input_are_inherited_unless_they_are_given(clinic, tmp_
         inherited = settings(earlier, {})
         assert ({key: getattr(inherited.data, key) for key in task}, inherited.model.image_size) == (task, 12)
         assert inherited.train.sensitivity == 0.8
+    monkeypatch.setattr(launch, "carry_out", lambda task, *_: pdg_jax.train(task.config, task.folder))
+    keys = {"data.path": tmp_path / "t.csv", "model.pretrained": earlier}
+    (run,) = pdg_jax.sweep("custom:probe", tmp_path / "sweep", overrides=keys)
+    assert Run(run).settings.data.label_column == "dx"
     given = settings(earlier, {"data.flips": "none", "data.positive": "ill", "train.sensitivity": 0.5})
     assert (given.data.flips, given.train.sensitivity) == ("none", 0.5)
     assert settings(earlier, {"data.positive": "healthy"}).train.sensitivity == 0
@@ -277,3 +282,13 @@ def test_what_cannot_be_continued_is_named(tmp_path):
             load_start(ModelConfig(str(folder), image_size=8))
     with pytest.raises(pdg_jax.UserError, match="Leave out --heads"):
         pdg_jax.convert(STORED / "2/bundle", tmp_path / "out", heads=4)
+
+
+def test_data_that_the_earlier_model_trained_on_cannot_validate_and_the_refusal_says_so(clinic, tmp_path):
+    run, table, _ = clinic
+    rows = pd.read_csv(table).query("domain != 'poster'")
+    rows = rows[~rows["path"].isin(pd.read_csv(run / "validation.csv")["path"])]
+    rows.assign(path=[table.parent / each for each in rows["path"]]).to_csv(tmp_path / "t.csv", index=False)
+    keys = {"data.path": tmp_path / "t.csv", "data.target": "", "model.pretrained": run}
+    with pytest.raises(pdg_jax.UserError, match="trained the earlier model, as nearly all of these did"):
+        pdg_jax.train(tiny_config("probe", keys), tmp_path / "run")

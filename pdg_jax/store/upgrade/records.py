@@ -77,7 +77,8 @@ def run_record(stored: dict[str, Any], file: Path, advice: str) -> dict[str, Any
         pinned.append(Pin("data.errata", False, {"data.errata": True}, warning))
         caveats += [f"This run {warning}"] if warning else []
     guessed = not data["infer_roles"] and not asked["data.positive"]
-    if guessed and data["positive"] and not positive_by_name(predictor.classes):
+    by_name = [predictor.classes[index] for index in positive_by_name(predictor.classes)]
+    if guessed and data["positive"] and by_name != [data["positive"]]:
         caveats.append(
             f"Sensitivity and the threshold are for {data['positive']}, only because it sorts last. Nobody named it as "
             "the positive class. If another class is, give --config.data.positive=CLASS to adapt."
