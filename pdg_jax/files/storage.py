@@ -188,5 +188,5 @@ def read_versioned(path: Path, kind: str, newest: int) -> dict[str, Any]:
         raise UserError(f"{path.parent} is not a {kind}: its {path.name} describes something else.")
     require_keys(content, {"format_version": int}, path, "Restore it from a copy.")
     if (version := content["format_version"]) > newest:
-        raise UserError(f"Upgrade pdg_jax: {path.parent} has format version {version}, and it reads up to {newest}.")
+        raise UserError(f"{path.parent} has format version {version}, above {newest}. Upgrade pdg_jax.")
     return content

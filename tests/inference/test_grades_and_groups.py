@@ -173,7 +173,7 @@ def test_an_older_runs_alphabetical_kappa_is_withheld(graded, older):
 
 def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(older):
     trained = SimpleNamespace(predictor=Predictor.from_record(older.predictor), step=1, calibration=Calibration())
-    collection = SimpleNamespace(prepared=SimpleNamespace(faults={}), manifest=SimpleNamespace(notes=()))
+    collection = SimpleNamespace(prepared=SimpleNamespace(errors={}), manifest=SimpleNamespace(notes=()))
     empty = scored(np.zeros(0, int), np.zeros((0, 4)), "", Calibration())
     results = results_of(older.record, trained, collection, empty, empty)
     assert ["alphabetical" in note for note in results.notes] == [True]

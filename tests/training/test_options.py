@@ -36,6 +36,7 @@ OPTIONS = {
     "fastprompt": {
         "model.tune": "lora",
         "data.augmentation": "trivial",
+        "data.flips": "horizontal",
         "model.test_flips": "auto",
         "data.amplitude_mix": 0.5,
         "data.preprocess": "fundus",
@@ -54,7 +55,7 @@ def test_resumes_and_exports(method, tmp_path):
     train_until(7, config, tmp_path / "parts")
     assert pdg_jax.train(config, tmp_path / "parts") == results
     assert weights_of(tmp_path / "parts") == weights_of(tmp_path / "whole")
-    flips = {"gentle": "both", "trivial": "none", "none": "none"}[config.data.augmentation]
+    flips = {"gentle": "both", "trivial": "horizontal", "none": "none"}[config.data.augmentation]
     assert pdg_jax.load_model(tmp_path / "whole").predictor.flips == flips
 
     bundle, table = (
