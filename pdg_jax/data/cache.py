@@ -11,7 +11,6 @@ from pathlib import Path
 
 import filelock
 
-from pdg_jax.data.readers.walking import all_files
 from pdg_jax.files import buckets
 from pdg_jax.files.copies import in_parallel
 from pdg_jax.files.storage import building, file_digest, replacing, state_of, write_json
@@ -62,7 +61,7 @@ def cached_tree(folder: Path, write: Callable[[Path], None]) -> Path:
 
 
 def _tally(folder: Path) -> str:
-    sizes = [Path(file).stat().st_size for file in all_files(folder)]
+    sizes = [file.stat().st_size for file in folder.rglob("[!.]*") if file.is_file()]
     return f"{len(sizes)} files, {sum(sizes)} bytes"
 
 

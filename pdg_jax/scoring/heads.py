@@ -13,7 +13,6 @@ from pdg_jax.config import AUTO
 from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
 from pdg_jax.labels import UNKNOWN, LabelSpace
-from pdg_jax.models.arrays import Params
 from pdg_jax.scoring.folds import FOLDS, draw_folds
 from pdg_jax.scoring.sampling import sample
 
@@ -30,6 +29,9 @@ SCALED_CS = (12.0, 40.0, 120.0, 400.0, 1200.0, 4000.0, 12_000.0)
 FINAL_FIT: dict[str, float] = {"maxiter": 1000}
 TRIAL_FIT = {"maxiter": 100, "ftol": 1e-5}
 REFIT = {"maxiter": 200, "ftol": 1e-7}
+
+# A linear head, as "head.kernel" and "head.bias".
+Head = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Regression:
         return np.square(change).sum() / 2 + self.weights @ losses, gradient.ravel(), errors
 
 
-def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inherited: Params | None = None) -> Params:
+def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inherited: Head | None = None) -> Head:
     """The head for `train.probe_c`. With AUTO its predictions do not depend on the features' scale or offset."""
     features, labels = examples.features, examples.labels
     require(np.isfinite(features).all(), "The backbone's features are not finite. Check model.pretrained.")
@@ -133,7 +135,7 @@ def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inheri
     return {"head.kernel": kernel.astype(np.float32), "head.bias": (found[-1] - centre @ kernel).astype(np.float32)}
 
 
-def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> Params:
+def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> Head:
     """scikit-learn's logistic regression, on the features as they are."""
     from sklearn.linear_model import LogisticRegression
 
@@ -150,7 +152,7 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
     return head
 
 
-def refit_head(features: np.ndarray, labels: np.ndarray, head: Params, c: float, balanced: bool) -> Params:
+def refit_head(features: np.ndarray, labels: np.ndarray, head: Head, c: float, balanced: bool) -> Head:
     """The same regression, with a penalty that pulls towards `head` and not towards zero."""
     prior = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
     regression = _regression(_with_ones(features), labels, prior.shape[1], c, balanced)
