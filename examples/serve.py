@@ -3,13 +3,23 @@
 It needs only `pip install onnxruntime pillow`.
 """
 
+import argparse
 import json
 import sys
 from pathlib import Path
 
 import onnxruntime
 
-bundle, image = map(Path, sys.argv[1:])
+parser = argparse.ArgumentParser(description="Classifies an image with a bundle.")
+parser.add_argument("bundle", type=Path, help="the folder with bundle.json")
+parser.add_argument("image", type=Path)
+arguments = parser.parse_args()
+bundle, image = arguments.bundle, arguments.image
+if not (bundle / "bundle.json").is_file():
+    parser.error(f"Give the folder with bundle.json: export's OUT, or adapt's OUT/bundle. {bundle} has none.")
+if not image.is_file():
+    parser.error(f"{image} is not a file.")
+
 sys.path.insert(0, str(bundle))
 from preprocess import load  # noqa: E402 - the bundle's own decoder
 

@@ -70,6 +70,11 @@ def test_the_tutorial(capsys):
     _, audited, trained, evaluated, reported, _, _, _, served, adapted = printed
 
     assert "4 of the 300 images of west are copies" in audited
+    assert "\n1 finding. It does not stop training." in audited
+    assert "Accuracy uses the most probable class, not this threshold." in trained
+    card = Path("tutorial/bundle/README.md").read_text()
+    assert "random weights. The terms of the training data apply" in card
+    assert "chose its step" not in card
     sentences = trained.split("\n\n", 1)[1]
     (score,) = re.findall(r"^On west \(.*", sentences, re.MULTILINE)
     assert (evaluated, reported) == (trained, sentences)
@@ -77,10 +82,17 @@ def test_the_tutorial(capsys):
     assert [len(pd.read_csv(f"tutorial/{name}.csv")) for name in ("answers", "patients")] == [300, 150]
 
     scored = pd.read_csv("tutorial/run/predictions.csv", index_col="path").loc["west/0100.png"]
-    at_coast = pd.read_csv(pdg_jax.predict("tutorial/coast", "tutorial/clinic/coast/0100.png", "one.csv")).iloc[0]
+    at_coast = pd.read_csv(pdg_jax.predict("tutorial/coast", "tutorial/clinic/coast/0112.png", "one.csv")).iloc[0]
     for answer, row in ((json.loads(served), scored), (json.loads(adapted), at_coast)):
         assert answer["probabilities"]["melanoma"] == pytest.approx(row["p_melanoma"], abs=1e-4)
         assert answer["above_threshold"] == row["above_threshold"]
+
+
+@pytest.mark.parametrize(("arguments", "words"), [([], "required: bundle, image"), ([".", "a.png"], "OUT/bundle")])
+def test_serve_says_what_it_needs(arguments, words):
+    ended = subprocess.run([sys.executable, "examples/serve.py", *arguments], capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert words in ended.stderr
 
 
 def test_no_two_commands_write_to_one_place():

@@ -56,7 +56,7 @@ def adapt(
         workdir: A finished run's folder, a bundle, or an earlier `out`. It is left as it is.
         data: The site's images, as a folder or a table. A row with a blank label is an unlabelled image.
         out: A new or empty folder. It is made private, and gets `site.json`, `report.html`, a table of images to label,
-            and `bundle/`, which alone is safe to hand over. It can be used wherever a bundle can.
+            and `bundle/`, which works as any bundle does. Share only that: the rest holds patient data.
         sensitivity: The share of positive images that the threshold must catch. By default `train.sensitivity`.
         coverage: The share of each class's images whose prediction set must hold that class.
         to_label: How many more images to draw for labelling.
@@ -101,7 +101,7 @@ def adapt(
     verdict = report["verdict"] = site_verdict(report, stored.verdict)
     report["summary"] = [*filter(None, [verdict]), *site_summary(report), *next_steps(report, again, Path(out))]
     _write(destination, adapted, stored)
-    log.info("Wrote %s. Open its report.html. Only its %s/ is safe to hand over.", out, SITE_BUNDLE)
+    log.info("Wrote %s. Open its report.html. Share only %s; the rest holds patient data.", out, Path(out, SITE_BUNDLE))
     return report
 
 

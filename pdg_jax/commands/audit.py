@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from pdg_jax.config import DataConfig
 from pdg_jax.data.checks import decoding_summary, domain_alone, roles
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.findings import Finding, Outcome
+from pdg_jax.data.findings import Finding, Outcome, first_few
 from pdg_jax.data.prepare import Prepared, prepare
 from pdg_jax.devices.hardware import choose_layout
 from pdg_jax.errors import UserError, listing, require
@@ -23,6 +23,7 @@ from pdg_jax.inference.earlier_model import load_start, with_inherited
 from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.sources import needs_download
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
+from pdg_jax.reporting.findings import counted
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.training.new_data import new_dataset
 from pdg_jax.training.plan import plan_run, resolve
@@ -146,10 +147,11 @@ def _paths_by_set(rows: pd.DataFrame, sets: pd.Series) -> list[list[str]]:
 
 
 def _verdict(outcome: dict[str, Any]) -> str:
-    if not outcome["findings"]:
+    count = len(outcome["findings"])
+    if not count:
         return "No findings. The data are ready to train."
-    consequence = "None stops training." if outcome["will_train"] else "train will refuse to start."
-    return f"{len(outcome['findings'])} finding(s). {consequence}"
+    harmless = "It does not stop training." if count == 1 else "None stops training."
+    return f"{counted(count, 'finding')}. {harmless if outcome['will_train'] else 'train will refuse to start.'}"
 
 
 def summary(outcome: dict[str, Any]) -> str:
@@ -169,6 +171,6 @@ def summary(outcome: dict[str, Any]) -> str:
     ]
     for number, finding in enumerate(outcome["findings"], 1):
         lines.append(f"{number}. {finding['message']}")
-        lines += [f"   For example: {listing(example, 3)}" for example in finding["examples"][:2]]
+        lines += [f"   For example: {first_few(example, 3)}" for example in finding["examples"][:2]]
         lines += [f"   What to do: {finding['advice']}"] if finding["advice"] else []
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 import enum
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,8 +65,13 @@ def notes_of(findings: Iterable[Finding]) -> list[str]:
     return list(dict.fromkeys(each.note for each in findings if each.note))
 
 
+def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    """Like `listing`, but a single item beyond `most` is named instead of counted."""
+    return listing(items, most + 1 if len(items) == most + 1 else most, separator)
+
+
 def _question_text(question: Finding) -> str:
-    examples = [listing(example, 3, " " if question.kind == "unreadable" else ", ") for example in question.examples]
+    examples = [first_few(example, 3, " " if question.kind == "unreadable" else ", ") for example in question.examples]
     unnamed = [example for example in examples if example not in question.message + question.advice]
-    shown = f"\n     {listing(unnamed, 8, chr(10) + '     ')}" if unnamed else ""
+    shown = f"\n     {first_few(unnamed, 8, chr(10) + '     ')}" if unnamed else ""
     return f"{question.message} {question.advice}{shown}"

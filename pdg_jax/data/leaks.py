@@ -47,13 +47,15 @@ def leak_findings(
     """`rows` have a `path`, a `side`, and a `part`, which names the set in which each is scored."""
     why_kept = "The benchmark's published split is kept." if is_benchmark else "The run keeps the split it began with."
     for (side, part), members in rows[rows["side"].isin([Side.VALIDATION, Side.TARGET])].groupby(["side", "part"]):
-        name, others = ("source validation", "trained") if side == Side.VALIDATION else (part, "trained or validated")
+        name, others = (
+            ("source validation", "training") if side == Side.VALIDATION else (part, "training or validation")
+        )
         for chosen in (removed, kept):
             leaked = members.index[chosen[members.index]]
             if leaked.empty:
                 continue
             kind = f"leak_in_{Side(side).name.lower()}"
-            tied = f"are copies of, or share a patient or other group with, images that {others} the model"
+            tied = f"are copies of, or share a patient or other group with, {others} images"
             message = f"{len(leaked):,} of the {len(members):,} images of {name} {tied}."
             involved = np.isin(ties, ties[leaked])
             examples = rows["path"][involved].groupby(ties[involved], sort=False).agg(list).tolist()

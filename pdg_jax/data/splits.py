@@ -109,6 +109,12 @@ def named_domains(names: str, manifest: Manifest, key: str) -> list[str]:
             error = unknown(f"domain in {key}", name, manifest.domains)
             if (named := split_name(name)) and (manifest.rows["split"] == named.split).any():
                 raise UserError(f"{error} The data's own {named.split} split is followed without this key.")
+            if manifest.domains == (ONLY_DOMAIN,):
+                raise UserError(
+                    f"Unknown domain in {key} {name!r}: the data were read as one domain, with the classes "
+                    f"{listing(manifest.classes)}. If they have several, name a table's column with "
+                    "data.domain_column, or the folders' levels with data.levels, as in domain/class."
+                )
             raise error
         found += own
     return found

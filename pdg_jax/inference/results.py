@@ -17,9 +17,10 @@ def rules_in_words(results: Results) -> list[str]:
     fitted, positive, sentences = results.calibration, results.calibration.positive_classes, []
     if fitted.threshold is not None:
         summed = "summed probability" if len(positive) > 1 else "probability"
+        predicted = "expected grade" if fitted.grade_rule == "expected" else "most probable class"
         sentences.append(
             f"Sensitivity and specificity are for calling {' or '.join(positive)} (data.positive) at a {summed} of "
-            f"{fitted.threshold:.4g} or more."
+            f"{fitted.threshold:.4g} or more. Accuracy uses the {predicted}, not this threshold."
         )
     if rule := fitted.grade_rule:
         sentences.append(f"The prediction is {GRADE_RULES[rule]}.")

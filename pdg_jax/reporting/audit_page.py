@@ -10,8 +10,9 @@ from PIL import Image
 
 from pdg_jax.data.checks import descriptions, roles
 from pdg_jax.data.dataset import Dataset
+from pdg_jax.data.findings import first_few
 from pdg_jax.data.images.decoding import resize
-from pdg_jax.errors import listing
+from pdg_jax.reporting.findings import counted
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section, start_of, write_page
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.score_tables import Table
@@ -45,8 +46,8 @@ def write_audit_page(
 
     cut = f", of which {MOST_COPY_SETS} are shown" if copies.nunique() > MOST_COPY_SETS else ""
     suspected: list[Item] = [
-        f"{copies.nunique():,} set(s){cut}. Those that cross a split, a domain or a class come first; the others only "
-        "count one image twice."
+        f"{counted(copies.nunique(), 'set')}{cut}. Those that cross a split, a domain or a class come first; the "
+        "others only count one image twice."
         if len(copies)
         else "None. The search finds resized, re-compressed, mirrored and rotated copies, but not crops.",
         *(gallery(*each) for each in _copy_sets(rows, copies, dataset.prepared.digests)),
@@ -61,7 +62,8 @@ def write_audit_page(
     count = int(np.clip(MOST_SAMPLES // max(len(shown), 1), 1, SAMPLES))
     for domain, label in shown:
         members = cells[domain, label].to_numpy()
-        samples.append(gallery(f"{label}: {len(members):,} image(s) in {domain}", sample(members, count), ("role",)))
+        caption = f"{label}: {counted(len(members), 'image')} in {domain}"
+        samples.append(gallery(caption, sample(members, count), ("role",)))
     if len(shown) < len(cells):
         samples.append(f"{len(cells) - len(shown):,} more pairs of a domain and a class are not shown.")
     for trait, sentence in descriptions(dataset.prepared).items():
@@ -81,7 +83,7 @@ def _findings(outcome: dict[str, Any]) -> Iterator[Item]:
     for finding in outcome["findings"]:
         yield finding["message"] + (f"\nWhat to do: {finding['advice']}" if finding["advice"] else "")
         examples, more = finding["examples"][:MOST_EXAMPLES], len(finding["examples"]) - MOST_EXAMPLES
-        yield [listing(each, 4) for each in examples] + ([f"and {more} more, which --out lists"] if more > 0 else [])
+        yield [first_few(each, 4) for each in examples] + ([f"and {more} more, which --out lists"] if more > 0 else [])
 
 
 def _counts(outcome: dict[str, Any]) -> Iterator[Item]:

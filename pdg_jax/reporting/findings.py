@@ -219,7 +219,7 @@ class Finding:
             if self._clearly_short:
                 yield "So it misses the requested sensitivity there."
             elif here.interval("sensitivity"):
-                yield "That sensitivity falls short, though within the margin of error."
+                yield f"That sensitivity is within the margin of error of the requested {100 * asked:g}%."
             else:
                 yield "That sensitivity falls short."
 

@@ -22,7 +22,8 @@ NMI = {"nmi_class": "with the classes", "nmi_domain": "with the true domains", "
 def run_items(run: ReportedRun) -> Iterator[Item]:
     if run.finished:
         results, seed = run.results, run.settings.seed
-        yield f"{results.method} with seed {seed}, at step {results.selected_step}, from {run.folder.name}."
+        step = f" These are its scores after step {results.selected_step}." if results.selected_step else ""
+        yield f"The run in the folder {run.folder.name}/ used the method {results.method}, with seed {seed}.{step}"
         yield score_table(results)
         yield from rules_in_words(results)
         yield from _sources(run)
@@ -61,6 +62,8 @@ def _curves(run: ReportedRun) -> Iterator[Item]:
     keys = list(dict.fromkeys(key for line in run.lines for key in line))
     terms = [key for key in keys if re.fullmatch(r"\w*(loss|risk|penalty)|miro|entropy|validation/loss", key)]
     scores = [key for key in keys if key.endswith(f"/{run.metric}") and not key.startswith("oracle/")]
+    scores = [key for key in scores if len(run.logged(key)) > 1]
+    chosen = run.finished and run.validation_chose(run.results)
     norms = [key for key in keys if key == "prompt_norm"]
     # The scores are source validation's and the first targets'.
     panels = {"loss and its terms": terms, SCORES[run.metric]: scores[: 1 + MOST_SETS], "prompt norm": norms}
@@ -68,13 +71,18 @@ def _curves(run: ReportedRun) -> Iterator[Item]:
     def draw(axes: Axes, title: str) -> None:
         for key in panels[title]:
             label = key if key in terms else key.removesuffix(f"/{run.metric}")
-            axes.plot(run.logged(key), marker="o" if "/" in key else "", markersize=4, label=short(label))
-        if run.finished:
+            axes.plot(
+                run.logged(key), marker="o" if "/" in key else "", markersize=4, label=short(label), clip_on=False
+            )
+        if title == SCORES[run.metric]:
+            axes.set_ylim(top=min(axes.get_ylim()[1], 1))
+        if chosen:
             axes.axvline(run.results.selected_step, color="grey", linestyle=":")
         axes.set(xlabel="step", title=title, xlim=(0, None))
 
     if terms:
-        caption = "Training. The dotted line is the selected step." if run.finished else "Training so far."
+        caption = "Training." if run.finished else "Training so far."
+        caption += " The dotted line is the selected step." if chosen else ""
         yield chart("curves", caption, [title for title in panels if panels[title]], draw)
 
 

@@ -14,6 +14,7 @@ from pdg_jax.errors import listing
 from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.drawing import chart
+from pdg_jax.reporting.findings import counted
 from pdg_jax.reporting.mistakes import worst_first
 from pdg_jax.reporting.overlays import overlay
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
@@ -122,10 +123,10 @@ def _mistakes(site: Site, fitted: Fitted) -> Iterator[Item]:
         words = f"{true}, predicted {space.names[predicted]} ({scores.probabilities[at, predicted]:.0%})\n{name}"
         images.append(([picture, overlay(picture, heat)], words))
     order = "those furthest from the true grade" if graded else "the most confident"
+    shown = f" This shows {len(images)}, {order} first, with at most one from a group." if len(wrong) > 1 else ""
     yield Gallery(
-        f"The adapted model's mistakes out of fold, {order} first and one of each group: {len(images)} of "
-        f"{len(wrong):,}. Check their labels too. The bright parts of each heat map, by {MAPS[kind]}, support "
-        "the wrong prediction.",
+        f"Out of fold, the adapted model makes {counted(len(wrong), 'mistake')}.{shown} Check the labels too. The "
+        f"bright parts of each heat map, by {MAPS[kind]}, support the wrong prediction.",
         images,
     )
 

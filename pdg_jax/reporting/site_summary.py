@@ -41,7 +41,8 @@ def site_verdict(report: SiteReport, earlier: str | None) -> str | None:
 def site_summary(report: SiteReport) -> list[str]:
     """Paragraphs, the most important first. They follow the verdict, if there is one."""
     if report["refit"]:
-        parts = [each(report) for each in (_scores, _refit, _rare_classes, _threshold, _test, _sets, _shift)]
+        opening = (_scores, _refit) if report["refit"]["kept"] == "nothing" else (_refit, _scores)
+        parts = [each(report) for each in (*opening, _rare_classes, _threshold, _test, _sets, _shift)]
     else:
         parts = [each(report) for each in (_without_labels, _test, _shift)]
     paragraphs = (" ".join(sentences) for sentences in (*parts, _left_out(report), report["caveats"]))
@@ -76,7 +77,7 @@ def _refit(report: SiteReport) -> Iterator[str]:
         for score in scores:
             old, new = (figure(score, report[which][score]) for which in ("before", "after"))
             changes.append(f"{SCORES[score]} " + (f"stays at {new}" if old == new else f"goes from {old} to {new}"))
-        yield f"Out of fold, {in_words(changes)}; the same labels chose the refit, so that is a little optimistic."
+        yield f"Out of fold, {in_words(changes)}; the same labels chose the refit, so the new scores are optimistic."
         if after.at_chance:
             yield "Even so, the model is at chance here, as far as these images show."
 
@@ -110,8 +111,11 @@ def _threshold(report: SiteReport) -> Iterator[str]:
     yield f"The new threshold flags {positive} at a probability of {format_threshold(threshold)} or more."
     if asked:
         low, high = guarantee["interval"]
-        yield f"Set for {100 * asked:g}% sensitivity on {counted(guarantee['groups'], 'positive')}, one of each group,"
-        yield f"it can be expected to detect {guarantee['expected']:.1%} of later ones"
+        sample = counted(guarantee["groups"], "positive image")
+        if report["labelled_groups"] < report["labelled_images"] and guarantee["groups"] > 1:
+            sample = f"one positive image from each of {guarantee['groups']:,} groups"
+        yield f"Set for {100 * asked:g}% sensitivity on {sample},"
+        yield f"it can be expected to detect {guarantee['expected']:.1%} of later positives"
         yield f"(95% interval {100 * low:.1f} to {100 * high:.1f})."
     else:
         yield "It has the best sum of sensitivity and specificity on these labels, and no guarantee."
@@ -177,7 +181,8 @@ def _shift(report: SiteReport) -> Iterator[str]:
         yield "A classifier separates its features from the source's with a ROC-AUC of"
         yield f"{100 * separability['site']:.0f}, where 50 is chance."
         if separability["source_domains"] is not None:
-            yield f"Between the source's own domains that is {100 * separability['source_domains']:.0f}."
+            yield "For comparison, separating one source domain from the others gives"
+            yield f"{100 * separability['source_domains']:.0f} on average."
     here, there = shift["predicted_shares"]["site"], shift["predicted_shares"]["source"]
     if there:
         at = max(range(len(here)), key=lambda index: round(here[index] - there[index], 9))

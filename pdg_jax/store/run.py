@@ -157,10 +157,10 @@ class Run(Stored):
         write_json(self.folder / RESULTS, results.to_json())
 
     def validation_chose(self, results: Results) -> bool:
-        """Whether source validation had a say in which weights were kept. A probe has no step to choose."""
+        """Whether source validation had a say in which weights were kept. That takes more than one evaluation."""
         train = self.settings.train
         chooses = train.select == "validation" or train.average == "swad" or train.patience
-        return bool(chooses and results.selected_step)
+        return bool(chooses and results.selected_step and train.eval_every < train.steps)
 
     def cost(self) -> Cost:
         return convert(self._read_json(run_folder.COST), Cost, self.folder / run_folder.COST, FINISH_AGAIN)

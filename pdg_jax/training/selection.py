@@ -92,6 +92,7 @@ class Selection:
         # Until a moving average begins, the weights are raw. They are scored, but kept only if it never begins.
         averages = self.config.average == "moving" and self.config.average_from <= self.config.steps
         self.first_candidate = self.config.average_from if averages else 0
+        self.mean_explained = False
 
     @property
     def ended(self) -> bool:
@@ -150,7 +151,12 @@ class Selection:
         domains = table.by("domain").values()
         scores = [each.block()[metric] for each in domains]
         loss = float(np.mean([each.log_loss() for each in domains]))
-        return selection_score(scores, table.block()[metric], self.config.pool_validation), loss
+        pooled = table.block()[metric]
+        score = selection_score(scores, pooled, self.config.pool_validation)
+        if score != pooled and not self.mean_explained:
+            log.info("validation/%s is the mean over the source domains. The final scores pool their images.", metric)
+            self.mean_explained = True
+        return score, loss
 
     def selected(self, state: RunState, done: int, final: bool) -> tuple[int, Arrays]:
         if self.best:

@@ -129,11 +129,12 @@ def test_it_leaves_out_and_names_what_it_trained_on_and_what_it_cannot_read(adap
 
 
 def test_the_card_says_what_was_fitted_and_names_no_file_or_patient(adapted, site):
-    out, _ = adapted
+    out, report = adapted
+    assert " goes from " in report["summary"][0]
     card = (out / "bundle/README.md").read_text()
     for words in (
         "60 labelled images in 30 groups chose a refitted head",
-        "90% sensitivity on 15 positives",
+        "90% sensitivity on one positive image from each of 15 groups",
         "assumes",
     ):
         assert words in card

@@ -72,6 +72,7 @@ def test_it_holds_no_path_image_or_patient(clinic, bundle):
     [
         ({}, 12, True),
         ({}, 0, False),
+        ({"eval_every": 12}, 12, False),
         ({"select": "last"}, 12, False),
         ({"select": "last", "average": "swad"}, 12, True),
     ],
@@ -119,6 +120,12 @@ def test_the_backbone_comes_back_from_timms_names(bundle):
 def test_a_folder_in_use_is_not_overwritten(clinic, bundle):
     with pytest.raises(pdg_jax.UserError, match="already exists"):
         pdg_jax.export(clinic[0], bundle)
+
+
+def test_a_bundle_is_not_taken_for_a_run(bundle, tmp_path):
+    for folder in (bundle, bundle.parent):
+        with pytest.raises(pdg_jax.UserError, match=r"needs a run's folder.*is already a bundle"):
+            pdg_jax.export(folder, tmp_path)
 
 
 def test_an_operation_that_onnx_lacks_is_named():

@@ -5,6 +5,7 @@ import pytest
 from pdg_jax.config import DataConfig
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.splits import domainbed_order, split_rows
+from pdg_jax.errors import UserError
 from pdg_jax.inference.assessment import joined
 
 
@@ -61,6 +62,11 @@ def test_a_supplied_split_is_followed_unless_overruled():
     assert split(rows).validation["a"].tolist() == list(range(200, 210))
     assert split(rows).targets["a:test"].tolist() == list(range(210, 300))
     assert len(split(rows, split="stratified").validation["a"]) == pytest.approx(42, abs=1)
+
+
+def test_a_target_in_data_of_one_domain_says_how_they_were_read():
+    with pytest.raises(UserError, match=r"one domain, with the classes x, y\..*data.domain_column.*data.levels"):
+        split(table(30).drop(columns="domain"), target="west")
 
 
 def test_a_whole_domain_can_validate():

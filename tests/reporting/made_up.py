@@ -43,7 +43,7 @@ def fake(
     if score is None:
         return job
     run, block = root / job.folder, block_of(validation)
-    Run.begin(run, made_up_record(Settings(train=TrainConfig(**train))))
+    Run.begin(run, made_up_record(Settings(train=TrainConfig(**{"steps": 2, "eval_every": 1} | train))))
     results = {
         "method": variant,
         "validation_intervals": None,

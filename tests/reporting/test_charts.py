@@ -82,6 +82,15 @@ def test_the_charts_of_a_runs_log(check, tmp_path):
     assert check([*single._curves(run), *single._clusterings(run)]) == ["curves", "nmi"]
 
 
+@pytest.mark.parametrize("evaluations", [1, 2])
+def test_one_score_makes_no_curve(tmp_path, evaluations):
+    run = ReportedRun(tmp_path)
+    lines = [{"step": at + 1, "loss": 0.5, "validation/accuracy": 1.0} for at in range(evaluations)]
+    vars(run).update(lines=lines, record=made_up_record(Settings()))
+    (curves,) = single._curves(run)
+    assert len(curves.plots) == evaluations
+
+
 def test_the_charts_of_the_analyses(check):
     rng, domains = np.random.default_rng(0), names(MOST_SETS)
     dataset = SimpleNamespace(labels=np.zeros(4, int), train_rows=np.arange(4 * len(domains)))

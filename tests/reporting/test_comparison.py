@@ -101,6 +101,7 @@ def test_each_setting_has_its_validation_score_and_each_axis_its_curve(tmp_path)
     [
         ({}, True),
         ({"select": "last"}, False),
+        ({"eval_every": 2}, False),
         ({"select": "last", "lr": "1"}, True),
         ({"select": "last", "average": "swad"}, True),
     ],

@@ -56,7 +56,8 @@ def stated(n=400, **scores):
 
 def told(validation, metric="accuracy", sensitivity=None, sources="ab", validators="a", **targets):
     """The second of two classes is positive, and counts as named if a `sensitivity` is given."""
-    settings = Settings(data=DataConfig(positive="ill"), train=TrainConfig(sensitivity=sensitivity or 0))
+    train = TrainConfig(steps=2, eval_every=1, sensitivity=sensitivity or 0)
+    settings = Settings(data=DataConfig(positive="ill"), train=train)
     record = replace(made_up_record(settings, sources), positive_is_guessed=sensitivity is None)
     results = {
         "metric": metric,
@@ -174,7 +175,7 @@ def test_without_a_target_or_validation():
     ("asked", "sensitivity", "specificity", "words", "flag"),
     [
         (0.9, 0.73, 0.8, "So it misses the requested sensitivity there.", "0.9"),
-        (0.9, 0.88, 0.8, "falls short, though within the margin of error.", None),
+        (0.9, 0.88, 0.8, "is within the margin of error of the requested 90%.", None),
         (0.9, 0.95, 0.3, "specificity 30.0% (26.0 to 34.0), against 90.0% and 80.0% on source validation.\n", "0.9"),
         (0, 0.6, 0.8, "The threshold for ill gives sensitivity 60.0%", "S"),
         (None, 0.6, 0.8, "baseline (50.0%).\n", None),

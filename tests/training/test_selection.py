@@ -11,9 +11,11 @@ import pdg_jax
 from pdg_jax.config import TrainConfig
 from pdg_jax.data.dataset import Collection
 from pdg_jax.devices.mesh import Layout
+from pdg_jax.labels import LabelSpace
 from pdg_jax.methods import ERM
 from pdg_jax.models.classifier import Task
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.training import reclustering
 from pdg_jax.training.plan import resolve
@@ -44,6 +46,19 @@ def test_the_best_steps_weights_and_clusters_are_kept_through_a_resume(tmp_path,
     assert [step for step, (kernel, _) in seen.items() if np.array_equal(kernel, kept)] == [6]
     written = pd.read_csv(tmp_path / "clusters.csv")["cluster"]
     assert [step for step, (_, clusters) in seen.items() if np.array_equal(clusters, written)] == [6]
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_a_mean_over_domains_is_called_so_once(pool, caplog):
+    caplog.set_level("INFO", "pdg_jax")
+    settings = types.SimpleNamespace(train=TrainConfig(pool_validation=pool))
+    step = types.SimpleNamespace(settings=settings, layout=Layout.create(), architecture=TINY)
+    selection = Selection(step, None, types.SimpleNamespace(parts=types.SimpleNamespace(validation={})))
+    rows, labels = pd.DataFrame({"domain": list("aaab")}), np.array([0, 0, 0, 1])
+    table = PredictionTable.of_logits(np.tile([1.0, 0], (4, 1)), LabelSpace(("x", "y")), rows=rows, labels=labels)
+    selection._predict = lambda model, sets: table
+    assert [selection._validate({})[0] for _ in range(2)] == [0.75 if pool else 0.5] * 2
+    assert caplog.text.count("validation/accuracy is the mean over the source domains") == (0 if pool else 1)
 
 
 def selected(scores, **keys):
