@@ -141,7 +141,8 @@ def test_the_card_says_what_was_fitted_and_names_no_file_or_patient(adapted, sit
     content = b"".join(file.read_bytes() for file in (out / "bundle").rglob("*") if file.is_file())
     for private in (site, out, ROOT, "person-", "torn", "cross0", "data:image", "pytest-"):
         assert str(private).encode() not in content
-    assert {each.name for each in out.iterdir()} == {"bundle", "report", "report.html", "site.json", "to_label.csv"}
+    written = {"bundle", "patients.safetensors", "report", "report.html", "site.json", "to_label.csv"}
+    assert {each.name for each in out.iterdir()} == written
     assert [each.stat().st_mode & 0o777 for each in (out, out / "to_label.csv")] == [0o700, 0o600]
 
 
