@@ -1,5 +1,6 @@
 """Which column of a table has which role, and where else it may keep its patients, sites or split."""
 
+import collections
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,9 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import ReaderLog, held_out_names, normalise_name, plain_domain
+from pdg_jax.data.manifest import ReaderLog, held_out_names, infers_roles, normalise_name, plain_domain
 from pdg_jax.data.readers.levels import SITE
-from pdg_jax.data.readers.naming import has_pair, id_kind, split_name, split_names
+from pdg_jax.data.readers.naming import SHORT_SPLITS, has_pair, id_kind, split_name, split_names
 from pdg_jax.data.readers.patients import Ids, column_ids, differs_within_groups, parent_folders
 from pdg_jax.data.readers.sheets import Table, either, keys_for, whole_numbers
 from pdg_jax.errors import UserError, listing
@@ -22,6 +23,13 @@ LABEL_HEADING = re.compile(r".*label.*|dx|diagnosis|class([ _-]?(name|id))?|targ
 SPLIT_HEADING = re.compile(
     r"(sub)?set|partition|usage|(.*[ _-]|data|official)?split([ _-]?(name|id))?|train(ing)?[ _/-]?(or[ _-])?test"
 )
+# A table that is sorted by such a column may show its `test` only after the first cells.
+MAY_HOLD_SPLIT = re.compile(r".*(fold|cohort|phase|set|split|partition|group).*|cv")
+# What may stand beside a split's word and leave no doubt, as in `external test`.
+QUALIFIER = re.compile(r"(?i)((int|ext)(ernal)?|id|ood|public|private|final|independent|temporal)?\W*(cohort)?")
+DEVELOPMENT = re.compile(r"(?i)(development|derivation|discovery)[ _-]?(set|cohort)?")
+FOLD = re.compile(r"(?i)(fold|cv)?[ _-]?\d+")
+MAX_SPLIT_NAMES = 12
 YES, NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 
@@ -36,6 +44,15 @@ def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: 
             except UserError as error:
                 usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(normalise_name(each))]
                 log.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
+    return columns
+
+
+def without_split_as_group(table: Table, columns: dict[str, int], config: DataConfig) -> dict[str, int]:
+    """A column that is called `group`, and holds train and test, names no patients."""
+    if "group" in columns and config.group_column == DataConfig.group_column and infers_roles(config):
+        cells = set(table.first_cells([columns["group"]]).get(columns["group"], ())) - {""}
+        if cells and all(_is_sure_split(cell) and not re.search(r"\d", cell) for cell in cells):
+            return {role: at for role, at in columns.items() if role != "group"}
     return columns
 
 
@@ -82,18 +99,35 @@ def ask_for_domain(unused: UnusedColumns, rows: pd.DataFrame, split: str, config
         log.ask("unread_domain_column", message, advice)
 
 
-def named_splits(heading: str, cells: Iterable[str]) -> dict[str, str]:
+def named_splits(heading: str, cells: Iterable[str], infers: bool = True) -> dict[str, str]:
     """The split that each cell stands for, if any. Under a heading such as `is_test`, cells say yes or no."""
     cells = set(cells)
     flagged = split_name(heading)
     if flagged and flagged.rest.lower() in ("", "is", "in") and all(cell.lower() in YES + NO for cell in cells):
         others = "test" if flagged.split == "train" else "train"
         return {cell: flagged.split if cell.lower() in YES else others for cell in cells}
-    return {name: found.split for name, found in split_names(cells).items() if not found.rest}
+    found = split_names(cells)
+    if not infers or len(cells) > MAX_SPLIT_NAMES:
+        return {name: each.split for name, each in found.items() if not each.rest}
+    named = {name: each.split for name, each in found.items()}
+    # An external validation is a test: no model may be chosen by it.
+    named |= {name: "test" for name in named if named[name] == "validation" and "external" in name.lower()}
+    if "train" in named.values():
+        return named
+    # Beside a test, the other cells are folds or cohorts. Under `split`, an unknown word is more likely a mistake.
+    has_test, is_usual = "test" in named.values(), SPLIT_HEADING.fullmatch(normalise_name(heading))
+    unnamed = [cell for cell in cells - {"", *named} if has_test and (FOLD.fullmatch(cell) or not is_usual)]
+    return named | dict.fromkeys([*unnamed, *filter(DEVELOPMENT.fullmatch, cells)], "train")
+
+
+def _is_sure_split(cell: str) -> bool:
+    found = split_name(cell)
+    return bool(QUALIFIER.fullmatch(found.rest) if found else DEVELOPMENT.fullmatch(cell))
 
 
 def _may_be_split(heading: str, first_cells: Iterable[str]) -> bool:
-    return bool(SPLIT_HEADING.fullmatch(normalise_name(heading)) or named_splits(heading, first_cells))
+    name = normalise_name(heading)
+    return bool(SPLIT_HEADING.fullmatch(name) or MAY_HOLD_SPLIT.fullmatch(name) or named_splits(heading, first_cells))
 
 
 def split_column(columns: dict[str, pd.Series], log: ReaderLog) -> str:
@@ -102,17 +136,21 @@ def split_column(columns: dict[str, pd.Series], log: ReaderLog) -> str:
     for heading, cells in columns.items():
         values = set(cells.unique())
         named, is_usual = named_splits(heading, values), bool(SPLIT_HEADING.fullmatch(normalise_name(heading)))
-        splits = set(named.values())
-        if any(map(split_name, named)):
+        may_split = len(set(named.values())) > 1
+        if any(split_name(cell) and _is_sure_split(cell) for cell in named):
+            splits = {named[cell] for cell in named if _is_sure_split(cell) or FOLD.fullmatch(cell)}
             # One such word alone may mean something else, as `valid` does beside `invalid`.
             marks_tests = splits == {"test"} and values - {*named} == {""}
             is_split = len(splits) > 1 or marks_tests or (is_usual and (len(values) > 1 or splits != {"train"}))
+        elif any(map(split_name, named)):
+            # `north_test` may be a split beside `south_train`, but `skin test` is none beside `biopsy`.
+            is_split, may_split = False, may_split and all(map(split_name, named))
         else:
             # `is_valid` may mark usable images, and `test` a positive test.
-            is_split = len(splits) > 1 and bool(re.match(r"i[sn][ _-]?(train|test)", normalise_name(heading)))
+            is_split = may_split and bool(re.match(r"i[sn][ _-]?(train|test)", normalise_name(heading)))
         if is_split:
             sure[heading] = cells.map(named)
-        elif len(splits) > 1:
+        elif may_split:
             doubtful.append(heading)
         elif is_usual and len(values) in (2, 3):
             coded.append(f"{heading!r} has {listing(map(repr, sorted(values)))}")
@@ -132,7 +170,7 @@ def split_column(columns: dict[str, pd.Series], log: ReaderLog) -> str:
 def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> dict[str, pd.Series]:
     """`split` and `split_folder`, if `paths` lead into folders such as train and test that are no class or domain."""
     folders = parent_folders(paths)
-    levels = {folder: folder.split("/") for folder in folders.unique()}
+    levels = {folder: [SHORT_SPLITS.get(name, name) for name in folder.split("/")] for folder in folders.unique()}
     taken = {normalise_name(name) for role in ("label", "domain") if role in rows for name in rows[role].unique()}
     everywhere = set.intersection(*map(set, levels.values()))
     named = split_names(name for each in levels.values() for name in set(each) - everywhere)
@@ -149,3 +187,25 @@ def splits_by_folder(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> di
     }
     log.say(f"The split is given by the folders {listing(sorted(paired))}; data.split_column='' would pool them.")
     return {"split": folders.map(own).map(paired | {"": ""}), "split_folder": folders.map(own)}
+
+
+def splits_by_name(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> dict[str, pd.Series]:
+    """`split`, if files' names differ only in their split and numbers, as `train_001.png` and `test_072.png` do."""
+    names = pd.Series([path.rpartition("/")[2] for path in paths.tolist()], paths.index, dtype=object)
+    if not re.search("train|trn", "/".join(names.tolist()).lower()):
+        return {}
+    # The word may be that of the image's class or domain.
+    for role in rows.filter(["label", "domain"]):
+        names = names.mask(rows[role].isin(list(split_names(rows[role].unique()))), "")
+    forms = names.str.replace(r"\.\w+$", "", regex=True).str.replace(r"\d+", "0", regex=True)
+    named, splits = split_names(forms.unique()), collections.defaultdict(set)
+    for found in named.values():
+        splits[found.rest].add(found.split)
+    if not any("train" in each and len(each) > 1 for each in splits.values()):
+        return {}
+    is_everywhere = len(named) == forms.nunique()
+    own = {form: each.split for form, each in named.items() if is_everywhere or len(splits[each.rest]) > 1}
+    given = forms.map(lambda form: own.get(form, ""))
+    examples = listing(names[given != ""].groupby(given).first())
+    log.say(f"The split is given by the files' names, as in {examples}; data.split_column='' would pool them.")
+    return {"split": given}

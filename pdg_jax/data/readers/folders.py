@@ -11,7 +11,8 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import ReaderLog, check_rows, infers_roles, normalise_name
+from pdg_jax.data.manifest import ReaderLog, check_rows, held_out_names, infers_roles, normalise_name
+from pdg_jax.data.readers.columns import splits_by_name
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.data.readers.levels import (
     WRAPPER,
@@ -22,7 +23,7 @@ from pdg_jax.data.readers.levels import (
     levels_key,
     levels_of,
 )
-from pdg_jax.data.readers.naming import split_name
+from pdg_jax.data.readers.naming import SHORT_SPLITS, split_name
 from pdg_jax.data.readers.parquet import is_parquet, is_shard
 from pdg_jax.data.readers.patients import find_groups
 from pdg_jax.data.readers.sheets import SUFFIXES
@@ -73,6 +74,9 @@ def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.Data
     require_utf8_names(files)
     start = len(os.path.join(root, ""))  # noqa: PTH118 - to end with one separator
     folders = [tuple(file[start:].split(os.sep)[:-1]) for file in files]  # noqa: PTH206 - a Path for each is slow
+    names_domain = held_out_names(config) & set(map(normalise_name, SHORT_SPLITS))
+    if infers and not names_domain and (not levels or "split" in levels):
+        folders = _with_plain_splits(folders, log)
     roles = folder_roles(collections.Counter(folders), config, log)
     if misplaced := {file: folder for file, folder in zip(files, folders, strict=True) if folder not in roles}:
         raise UserError(_why_misplaced(contents, levels, roles, misplaced))
@@ -86,6 +90,8 @@ def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.Data
             log.say(f"No folder level gives a {role}.")
     split_folders = {folder: folder[each["split"][0]] for folder, each in roles.items() if "split" in each}
     rows["split_folder"] = [split_folders.get(folder, "") for folder in folders]
+    if infers and config.split_column and "split" not in rows:
+        rows = rows.assign(**splits_by_name(rows, rows["file"], log))
     if infers:
         below = {folder: folder_below(folder, each) for folder, each in roles.items()}
         as_groups = {folder: levels_of(folder, each, "group") for folder, each in roles.items()}
@@ -96,6 +102,13 @@ def tree_rows(contents: Contents, config: DataConfig, log: ReaderLog) -> pd.Data
         _ask_about_unlikely_classes(roles, config, log)
     _report_other_files(contents, config, log)
     return rows
+
+
+def _with_plain_splits(folders: list[Folder], log: ReaderLog) -> list[Folder]:
+    plain = {folder: tuple(SHORT_SPLITS.get(name, name) for name in folder) for folder in set(folders)}
+    if any(folder != each for folder, each in plain.items()):
+        log.say("A folder imagesTr is read as train, and imagesTs as test.")
+    return [plain[folder] for folder in folders]
 
 
 def require_utf8_names(files: Sequence[str]) -> None:

@@ -41,6 +41,8 @@ DIAGNOSIS = re.compile(
 )
 # Classes may be numbered too, but there are then few of them, or each has many images.
 MAX_NUMBERED_CLASSES, MAX_IMAGES_OF_PATIENT = 10, 30
+# Top folders may be patients, whatever their names, if there are this many with few images, or very many.
+MANY_FOLDERS, FEW_IMAGES, VERY_MANY_FOLDERS = 8, 100, 30
 
 
 def folder_roles(images: dict[Folder, int], config: DataConfig, log: ReaderLog) -> dict[Folder, Roles]:
@@ -270,6 +272,7 @@ def _with_patient_folders(
     if (_are_ids(lower) or (disjoint and many)) and len(upper) > 1 and not (classes_below or are_domains):
         return {folder: _without_domain(each) | {"class": each["domain"]} for folder, each in roles.items()}
 
+    doubt = "no two domains then have a class in common" if disjoint else "their names suggest a class and a patient"
     diagnoses = any(DIAGNOSIS.fullmatch(normalise_name(name)) for name in upper)
     unshared = many and len(pairs) < 1.5 * len(lower)
     if classes_below and (_are_ids(lower) or (disjoint and many)):
@@ -277,13 +280,12 @@ def _with_patient_folders(
     elif disjoint or _are_ids(lower) or (not are_domains and (diagnoses or unshared or _may_be_ids(lower, small))):
         other = levels_key(roles, {"domain": "class", "class": "group"})
         other += f" (or {levels_key(roles, {'domain': 'class', 'class': '*'})}, if the second level is no patient)"
-    elif not are_domains and _may_be_ids(upper, True):
-        other = levels_key(roles, {"domain": "group"})
+    elif not are_domains and (_may_be_ids(upper, True) or _are_many_for_domains(pairs)):
+        other, doubt = levels_key(roles, {"domain": "group"}), f"the {len(upper):,} domains may be patients"
     else:
         if not are_domains and not any(re.search(SITE, name.lower()) for name in upper):
             _ask_about_top_folder(roles, log)
         return roles
-    doubt = "no two domains then have a class in common" if disjoint else "their names suggest a class and a patient"
     message = f"Folders such as {'/'.join(min(pairs))} would be read as a domain and its class, but {doubt}."
     advice = f"If there is a folder for each patient, set {other}; if they are domain and class, {levels_key(roles)}."
     log.ask("no_class_in_common" if disjoint else "levels_in_doubt", message, advice)
@@ -343,6 +345,13 @@ def _without_domain(roles: Roles) -> Roles:
 
 def _are_ids(names: Collection[str]) -> bool:
     return statistics.fmean(bool(PATIENT_IN_PATH.match(name) or PART_IN_PATH.match(name)) for name in names) > 0.5
+
+
+def _are_many_for_domains(pairs: dict[tuple[str, str], int]) -> bool:
+    sizes = collections.Counter[str]()
+    for (domain, _), count in pairs.items():
+        sizes[domain] += count
+    return len(sizes) >= (MANY_FOLDERS if statistics.median(sizes.values()) <= FEW_IMAGES else VERY_MANY_FOLDERS)
 
 
 def _may_be_ids(names: Collection[str], small: bool) -> bool:

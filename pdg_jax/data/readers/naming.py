@@ -39,16 +39,24 @@ class IdKind(enum.Enum):
     PART = "part"
     # A case or a study may be a patient, or something else.
     LIKELY = "likely"
+    # The heading says too little, so it is likely only if its values repeat in many small sets.
+    POSSIBLE = "possible"
 
 
-_ID = "(id|no|nr|num|number|code|u?uid|key|identifier|name|barcode|index|idx|hash)"
+_ID = "(id|no|nr|num|number|code|u?uid|key|identifier|name|barcode|index|idx|hash|ref(erence)?|pseudonym|sid)"
 _AFTER = "(anon(ymi[sz]ed)?|hashed|deid)?"
 _PATIENT = "patient|subject|participant|person|individual|donor"
 _PART = "lesion|slide|wsi|nodule"
+# What many images share without being of one patient, as in `patient_age`, `class_id` and `thyroid`.
+_NO_ID = (
+    "(.*patients?|.*subject)?age|.*(sex|gender|weight|height|bmi|birth|year|(?<!candi)date|class|label|categor|diagnos)"
+    "|.*(valid|[^de]oid|fluid|lipid|acid|grid|solid)$"
+)
 # Each is matched with a heading's letters alone.
 HEADINGS = {
     IdKind.PATIENT: re.compile(
         rf"(.*({_PATIENT}){_ID}|(pat|pt|sub|subj|usubj|nhs|medicalrecord){_ID}|(patient)?mrn|pid){_AFTER}"
+        rf"|(id|code|num|number)(of)?({_PATIENT})"
     ),
     IdKind.PART: re.compile(rf".*({_PART}){_ID}{_AFTER}"),
     IdKind.LIKELY: re.compile(
@@ -56,6 +64,7 @@ HEADINGS = {
         rf"(instance|submitter)?{_ID}|case|study|exam|accession|specimen|id"
     ),
 }
+POSSIBLE_HEADING = re.compile(rf"(?!{_NO_ID})(.*({_PATIENT}|anon|pseudo|mrn).*|.*id|id.*|pat|pt|subj?|mouse|animal)")
 
 # In each pattern for a path, the first group is the id.
 _START = r"(?i)(?:^|[/_ .-])"
@@ -68,8 +77,19 @@ LIKELY_IN_PATH = re.compile(r"(?i)(?:^|[/_.-])((?:case|person|study|exam|pat|pt|
 SIDE_IN_NAME = re.compile(r"(?i)(?:^|/)([^/]+?)[_-](?:left|right|l|r|od|os)(?:[_-][^/]*|\d*\.\w+)$")
 NUMBER_IN_NAME = re.compile(r"(?:^|/)([A-Za-z]*[_-]?\d+)[_-][^/]+$")
 OWN_FOLDER = re.compile(r"(?:^|/)([^/\d]*\d[^/]*)/[^/]+$")
+# The first words of a file's name that ends in a counter, from the first with a digit. The fewest come first, since
+# `OAS1_0100` is the patient of `OAS1_0100_MR1_2.png`. The last pattern is the whole name without its counter.
+BEFORE_COUNTER = (
+    *(
+        re.compile(rf"(?i)(?<![a-z\d])([a-z]*\d[a-z\d]*{words})[_ .-][^/]*\d\)?\.\w+$")
+        for words in ("", *(rf"(?:[_ .-][a-z\d]+){{{count}}}" for count in (1, 2, 3)))
+    ),
+    re.compile(r"(?i)(?:^|/)([^/]+?)[_ .(-]+[a-z]*\d+\)?\.\w+$"),
+)
 # WordNet's synsets, as in ImageNet and PACS, and the dates in cameras' file names.
-NO_PATIENT = re.compile(r"n\d{8}|\D*(19|20)\d\d[01]\d[0-3]\d")
+NO_PATIENT = re.compile(r"(n\d{8}|\D*(19|20)\d\d([01]\d[0-3]\d|[-_.][01]\d))(\D.*)?")
+# nnU-Net's and the Medical Segmentation Decathlon's names for split folders.
+SHORT_SPLITS = {"imagesTr": "train", "imagesTs": "test"}
 
 
 def id_kind(heading: str, cells: Sequence[str]) -> IdKind | None:
@@ -82,7 +102,9 @@ def id_kind(heading: str, cells: Sequence[str]) -> IdKind | None:
         # `lesion` may hold a kind of lesion, and `patient` a yes or a no.
         are_categories = values == {"0", "1"} or (0 < len(values) < 10 and not re.search(r"\d", "".join(values)))
         return IdKind.LIKELY if are_categories else IdKind.PART if re.match(_PART, letters) else IdKind.PATIENT
-    return IdKind.PATIENT if values and all(map(PATIENT_IN_PATH.fullmatch, values)) else None
+    if values and all(map(PATIENT_IN_PATH.fullmatch, values)):
+        return IdKind.PATIENT
+    return IdKind.POSSIBLE if POSSIBLE_HEADING.fullmatch(letters) else None
 
 
 class SplitName(NamedTuple):

@@ -32,6 +32,8 @@ NO_PATTERN = "none"
 MIN_NUMBERED_FOLDERS, MIN_NAMED_FOLDERS = 4, 10
 # Numbers in file or folder names may be patients if there are enough, each with few images.
 MIN_IDS, MAX_IMAGES_OF_ID = 10, 30
+# A column called `group` with no more values than these holds categories, such as case and control.
+MAX_CATEGORIES = 5
 TAGS = ["PatientID", "StudyInstanceUID"]
 # Both tags come early, so only this much of a bucket's object is fetched.
 HEADER_BYTES = 1 << 16
@@ -66,6 +68,9 @@ def find_groups(
     paths = relative_paths(rows, root)
     stated = [column_ids(IdKind.PATIENT, config.group_column, rows["group"])] if "group" in rows else []
     stated, columns = ([_without_placeholders(each, paths, log) for each in ids] for ids in (stated, columns))
+    columns = [each for each in columns if each.kind != IdKind.POSSIBLE or _are_many_small_sets(each.cells, rows)]
+    if stated and config.group_column == DataConfig.group_column and _are_categories(stated[0], columns, log):
+        stated = []
     has_pattern = config.group_pattern not in ("", NO_PATTERN)
     places = stated + ([_matched(rows, paths, config.group_pattern)] if has_pattern else [])
     # A column that the user chose by name is the group, even if the patient is known too.
@@ -90,7 +95,7 @@ def find_groups(
         log.say("Nothing gives a group.")
     units = groups.where(groups != "", "/" + rows["file"] + paths)
     wider = [each for each in columns if each.cells.nunique() > 1 and _spans(each.cells, units)]
-    likely = [each.name for each in wider if each.kind == IdKind.LIKELY]
+    likely = [each.name for each in wider if each.kind in (IdKind.LIKELY, IdKind.POSSIBLE)]
     if has_pattern and not places:
         message = f"data.group_pattern, {config.group_pattern}, matches none of the paths, such as {paths.min()}."
         advice = f"Correct it or, if these paths hold no id, set data.group_pattern={NO_PATTERN}."
@@ -99,6 +104,11 @@ def find_groups(
         note = "A patient's images are in several groups, and so may be on two sides of the split."
         advice = f"To tie them, set {keys_for('group', patients)}."
         log.findings.append(Finding("groups_part_patients", 1, note, advice, note=note))
+    elif not config.group_column and (ignored := [each.name for each in wider if each.name not in likely]):
+        note = f"The column {either(ignored)} is ignored, so a patient's images may be on two sides of the split."
+        log.findings.append(
+            Finding("ids_ignored", 1, note, f"To tie them, set {keys_for('group', ignored)}.", note=note)
+        )
     elif infers_group and likely and all(each.kind != IdKind.PATIENT for each in places):
         otherwise = keys_for("group", [next((each.name for each in columns if each.kind == IdKind.PART), "")])
         advice = f"If those are of one patient, set {keys_for('group', likely)}; if not, {otherwise}."
@@ -166,11 +176,32 @@ def _matched(rows: pd.DataFrame, paths: pd.Series, text: str) -> Ids:
 
 def _without_placeholders(ids: Ids, paths: pd.Series, log: ReaderLog) -> Ids:
     missing = are_placeholders(ids.cells, NO_ID)
-    if ids.kind != IdKind.LIKELY:
+    if ids.kind in (IdKind.PATIENT, IdKind.PART):
         message = f"image(s) have {listing(map(repr, ids.cells[missing].unique()), 3)} for an id, read as a blank."
         note = "image(s) have a placeholder for an id, which ties them to no other image."
         log.count("placeholder_ids", paths[missing], message, "", Outcome.FIXED, note)
     return ids._replace(cells=ids.cells.mask(missing, ""))
+
+
+def _are_many_small_sets(ids: pd.Series, rows: pd.DataFrame) -> bool:
+    """Whether ids repeat as patients' do. A set for each class or site is too few."""
+    shared = ids[(ids != "") & ids.duplicated(keep=False)]
+    count, categories = shared.nunique(), max(rows.filter(["label", "domain"]).nunique(), default=1)
+    is_small = len(rows) / 10 < len(shared) <= max(MAX_IMAGES_OF_ID, count) * count
+    return is_small and count >= max(MIN_IDS, 2 * categories)
+
+
+def _are_categories(group: Ids, columns: Sequence[Ids], log: ReaderLog) -> bool:
+    """Whether the column `group` has so few values that another column's many ids must be the patients."""
+    count = group.cells[group.cells != ""].nunique()
+    if not 0 < count <= MAX_CATEGORIES:
+        return False
+    usable = [each for each in columns if each.kind != IdKind.LIKELY or each.cells.duplicated().any()]
+    if others := [each.name for each in usable if each.cells.nunique() >= MIN_IDS]:
+        message = f"The column 'group' is not read, since it has only {count} value(s) and {either(others)} has ids."
+        advice = "If its images must stay together, rename it and give that name as data.group_column."
+        log.findings.append(Finding("group_of_categories", 1, message, advice, outcome=Outcome.FIXED))
+    return bool(others)
 
 
 def _in_files(rows: pd.DataFrame, paths: pd.Series, config: DataConfig, log: ReaderLog) -> list[Ids]:
@@ -251,7 +282,9 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
         return [Ids(IdKind.PATIENT, "folder", where, used.reindex(paths.index, fill_value=""))]
     if not config.levels:
         layouts = rows["levels"].unique() if "levels" in rows else []
-        pattern = f"(?:^|/)({'|'.join(map(re.escape, names))})/"
+        # The pattern is stored with the model, so it names the folders above the patients' and never theirs.
+        above = {f"/{paths[at]}".rpartition(f"/{name}/")[0].rpartition("/")[2] for at, name in used.items()}
+        pattern = f"^(?:.*/)?(?:{'|'.join(map(re.escape, sorted(above)))})/([^/]+)/"
         yes = f"levels={shlex.quote(layouts[0])}" if len(layouts) == 1 else f"group_pattern={shlex.quote(pattern)}"
         message = f"image(s) lie in folders below their class's ({listing(names, 4)}), which are few to be patients."
         advice = (
@@ -263,6 +296,16 @@ def _folders_below_classes(rows: pd.DataFrame, paths: pd.Series, config: DataCon
 
 
 def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> None:
+    if found := _likely_pattern(rows, paths):
+        pattern, shared = found
+        example = " and ".join(paths[shared.index[shared == shared.iloc[0]][:2]])
+        yes = f"data.group_pattern={shlex.quote(pattern.pattern)}"
+        advice = f"If so, set {yes}; if not, data.group_pattern={NO_PATTERN}."
+        log.ask("ids_in_names", f"Paths such as {example} may be of one patient.", advice)
+
+
+def _likely_pattern(rows: pd.DataFrame, paths: pd.Series) -> tuple[re.Pattern[str], pd.Series] | None:
+    """The first pattern whose matches recur as patients' ids would, and those that recur."""
     roles = [rows[role] for role in ("domain", "label") if role in rows]
     cells = len(pd.concat(roles, axis=1).drop_duplicates()) if roles else 1
     folders = parent_folders(paths)
@@ -276,11 +319,16 @@ def _ask_about_names(rows: pd.DataFrame, paths: pd.Series, log: ReaderLog) -> No
         shared, count = keys[keys.duplicated(keep=False)], ids.nunique()
         plenty = count >= max(MIN_IDS, 2 * cells) and len(ids) <= MAX_IMAGES_OF_ID * count
         if len(shared) > len(paths) / 4 and (plenty if is_bare else count > 2):
-            example = listing(paths[shared.index[shared == shared.iloc[0]]], 2, " and ")
-            yes = f"data.group_pattern={shlex.quote(pattern.pattern)}"
-            advice = f"If so, set {yes}; if not, data.group_pattern={NO_PATTERN}."
-            log.ask("ids_in_names", f"Paths such as {example} may be of one patient.", advice)
-            return
+            return pattern, shared
+    # Most names hold no counter after an id, and one pass shows that.
+    stems = _ids_in(paths, naming.BEFORE_COUNTER[-1])
+    for pattern in naming.BEFORE_COUNTER if stems.nunique() >= MIN_IDS else ():
+        ids = _ids_in(paths, pattern)
+        ids = ids[(ids != "") & (folders + "/" + ids).duplicated(keep=False)]
+        ids = ids[~are_placeholders(ids, naming.NO_PATIENT)]
+        if len(ids) > len(paths) / 4 and ids.nunique() > cells and _are_many_small_sets(ids, rows):
+            return pattern, ids
+    return None
 
 
 def _dicom_ids(files: pd.Series, names: pd.Series, domains: pd.Series) -> pd.DataFrame:

@@ -15,7 +15,7 @@ import pandas as pd
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome
 from pdg_jax.data.manifest import Manifest, ReaderLog, normalise_name, waive_questions
-from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, UnusedColumns, ask_about_sites
+from pdg_jax.data.readers.columns import ANY_SITE_HEADING, ROLES, UnusedColumns, ask_about_sites, without_split_as_group
 from pdg_jax.data.readers.finder import TABLES, Finder
 from pdg_jax.data.readers.folders import Contents, require_utf8_names, tree_rows
 from pdg_jax.data.readers.labels import parse_map, relabelled
@@ -266,7 +266,7 @@ class TableSource(Source):
 
     def _find_groups(self, log: ReaderLog) -> pd.DataFrame:
         config, rows, (table, finder) = self.config, self._file_rows(), self.open()
-        columns = self._positions(table, ["path", "group", "domain"])
+        columns = without_split_as_group(table, self._positions(table, ["path", "group", "domain"]), config)
         if config.group_column not in (DataConfig.group_column, ""):
             columns["group"] = table.position(config.group_column, "data.group_column")
         unused = UnusedColumns(table, columns, every=False, sites=ANY_SITE_HEADING)

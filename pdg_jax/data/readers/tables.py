@@ -22,6 +22,8 @@ from pdg_jax.data.readers.columns import (
     named_splits,
     split_column,
     splits_by_folder,
+    splits_by_name,
+    without_split_as_group,
 )
 from pdg_jax.data.readers.finder import Finder, mirror
 from pdg_jax.data.readers.labels import mapped, parse_map
@@ -66,7 +68,7 @@ def table_rows(
     one_hot = [] if unlabelled else one_hot_columns(table, config, label_map)
     needed = ["path"] * (not table.image_column) + ["label"] * (not (one_hot or unlabelled))
     columns = {f"is {name}": table.position(name, "data.label_column") for name in one_hot}
-    columns |= named_columns(table, config, needed, log)
+    columns |= without_split_as_group(table, named_columns(table, config, needed, log), config)
     if "path" in needed and "path" not in columns:
         log.stop_if_refused()
     unused = UnusedColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
@@ -102,13 +104,13 @@ def table_rows(
         problem = "have a blank domain, or a placeholder (fill it in, or pool all sites with data.domain_column='')"
         _refuse(path, problem, rows["path"][blank], log)
     if "split" in headings:
-        rows["split"] = _splits(path, headings["split"], rows["split"], log)
+        rows["split"] = _splits(path, headings["split"], rows["split"], infers, log)
     rows = _with_files(path, rows[rows["path"] != ""], finder, config, log)
     if not len(rows):
         log.stop_if_refused()
     paths = relative_paths(rows, finder.root) if infers else rows["path"]
     if infers_split and "split" not in rows:
-        rows = rows.assign(**splits_by_folder(rows, paths, log))
+        rows = rows.assign(**(splits_by_folder(rows, paths, log) or splits_by_name(rows, paths, log)))
     if "split" not in rows:
         log.say("No column gives a split.")
     if infers:
@@ -190,8 +192,8 @@ def _from_one_hot(
     return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 
 
-def _splits(path: Path, heading: str, cells: pd.Series, log: ReaderLog) -> pd.Series:
-    named = named_splits(heading, cells.unique())
+def _splits(path: Path, heading: str, cells: pd.Series, infers: bool, log: ReaderLog) -> pd.Series:
+    named = named_splits(heading, cells.unique(), infers)
     problem = f"have a split other than train, validation or test (to ignore {heading!r}, set data.split_column='')"
     _refuse(path, problem, cells[~cells.isin(list(named))], log)
     if renamed := [f"{name} as {split}" for name, split in sorted(named.items()) if name != split]:

@@ -50,11 +50,50 @@ def answers(question):
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
-@pytest.mark.parametrize("heading", ["Patient ID", "subject_id", "PatientID", "MRN", "lesion_id", "slide", "Patient #"])
+@pytest.mark.parametrize(
+    "heading",
+    [
+        *("Patient ID", "subject_id", "PatientID", "MRN", "lesion_id", "slide", "Patient #"),
+        *("id_patient", "ID Patient", "patient_ref", "patient_pseudonym", "PatientSID"),
+    ],
+)
 def test_a_usual_heading_gives_the_group(tmp_path, name, heading):
     path = table(tmp_path, name=name, **{heading: PATIENTS})
     assert (read(path).rows["group"].tolist(), read(path).findings) == (list(map(str, PATIENTS)), ())
     assert sizes(read(path, group_column="").rows) == sizes(read(path, infer_roles=False).rows) == []
+    assert [repr(heading) in each.note for each in read(path, group_column="").findings] == [True]
+
+
+def test_patients_win_over_a_group_column_of_categories(tmp_path):
+    path = table(tmp_path, group=["case"] * 12 + ["control"] * 12, patient_id=PATIENTS)
+    assert (sizes(read(path).rows), [each.outcome for each in read(path).findings]) == ([2] * 12, ["mended"])
+    assert sizes(read(path, infer_roles=False).rows) == [12, 12]
+
+
+def test_other_columns_that_repeat_raise_no_question(tmp_path):
+    path = table(tmp_path, patient_age=PATIENTS, class_id=PATIENTS, image_id=range(24), scanner_id=[1, 2] * 12)
+    assert read(path).findings == ()
+
+
+def test_a_suggested_pattern_names_no_patient_and_fits_new_ones(tmp_path):
+    path = table(tmp_path, "{c}/Smith_{side}/{i}.png")
+    (question,) = questions(read(path))
+    pattern = answers(question)[0]["group_pattern"]
+    assert "Smith" not in pattern and re.search(pattern, "new/x/Jones/0.png")[1] == "Jones"
+    assert sizes(read(path, group_pattern=pattern).rows) == [12, 12]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("form", ["{c}/{0}_{i:03}.png", "{c}/scan-{0}-{i}.png", "{1}/{c}/{i}.png"])
+def test_a_split_in_names_or_short_folders_is_followed(tmp_path, form, listed):
+    splits = [("train", "imagesTr")] * 16 + [("test", "imagesTs")] * 8
+    names = [files(tmp_path, form.format(*each, c="xy"[i % 2], i=i))[0] for i, each in enumerate(splits)]
+    pd.DataFrame({"path": names, "label": list("xy" * 12)}).to_csv(tmp_path / "t.csv", index=False)
+    path = tmp_path / "t.csv" if listed else tmp_path
+    found = read(path)
+    tests = {str(tmp_path / name) for name in names[16:]}
+    assert (set(found.rows["file"][found.rows["split"] == "test"]), found.findings) == (tests, ())
+    assert set(read(path, infer_roles=False).rows["split"]) == {""}
 
 
 @pytest.mark.parametrize(
@@ -101,6 +140,23 @@ def test_folders_of_one_name_in_two_classes_are_tied(tmp_path):
     ("form", "columns", "listed", "expected"),
     [
         ("{i}.png", {"case_id": PATIENTS}, True, [2] * 12),
+        *(
+            ("{i}.png", {heading: PATIENTS}, True, [2] * 12)
+            for heading in ("pat", "anon_id", "pseudo_id", "empi_anon", "eid", "RID", "mouse_id", "Patient Study")
+        ),
+        *(
+            ("{c}/" + name, {}, False, [2] * 12)
+            for name in (
+                "{c}-{p:07}-{k}.png",
+                "OAS1_{p:04}_MR1_mpr-{k}_1.png",
+                "SOB_B_A-14-{p}AB-40-00{k}.png",
+                "LIDC-IDRI-{p:04}_slice{k}.png",
+                "BraTS20_Training_{p:03}_slice_{k}.png",
+                "ADNI_002_S_{p:04}_slice{k}.png",
+                "C{p}P61ThinF_x_cell_{k}.png",
+                "{p} ({k}).png",
+            )
+        ),
         ("{c}/{p}_{side}.jpeg", {}, False, [2] * 12),
         ("case{p}/{i}.png", {}, True, [2] * 12),
         ("images/{p}_{k}.png", {}, True, [2] * 12),
@@ -123,6 +179,7 @@ def test_a_likely_id_is_a_question_that_either_key_settles(tmp_path, form, colum
         ("{c}/case{n}/{i}.png", "class/group"),
         ("a{k}/patient{p}/{c}/{i}.png", "domain/group/class"),
         ("10{p}/{side}/{i}.png", "group/class"),
+        ("H10{p}A/{side}/{i}.png", "group/class"),
     ],
 )
 def test_patients_never_become_classes_or_domains_in_silence(tmp_path, form, key):
@@ -143,6 +200,12 @@ def test_patients_never_become_classes_or_domains_in_silence(tmp_path, form, key
         "2008_{i:06}.jpg",
         "IMG_202001{p:02}_{i}.jpg",
         "{n}-{k}.png",
+        "IMG_{i:04}.jpg",
+        "{c}.{i}.jpg",
+        "{c}_{i:03}.png",
+        "image ({i}).png",
+        "2020-01-{p:02}_{k}.jpg",
+        "2020-{p:02}-05 12.30.{i:02}.jpg",
     ],
 )
 def test_ordinary_names_raise_no_question(tmp_path, form):

@@ -281,6 +281,13 @@ def test_the_account_names_each_column_and_what_was_left_out(read):
         ("quality", "valid invalid valid", ""),
         ("object", "train car car", ""),
         ("fold", "0 1 2", ""),
+        ("fold", "0 1 test", "train train test"),
+        ("cohort", "training internal-test external_validation", "train test test"),
+        ("dataset", "train test_internal test_external", "train test test"),
+        ("split_type", "train train external_test", "train train test"),
+        ("phase", "development development test", "train train test"),
+        ("group", "train val test", "train validation test"),
+        ("method", "skin_test biopsy biopsy", ""),
     ],
 )
 def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cells, expected):
@@ -294,6 +301,8 @@ def test_a_column_of_splits_is_followed_whatever_its_heading(read, heading, cell
     [
         ("path,label,one,two\na,x,train,test\nb,x,test,train\n", "two", ["test", "train"]),
         ("path,label,is_valid\na,x,True\nb,x,False\n", "is_valid", ["validation", "train"]),
+        ("path,label,cohort\na,x,Boston\nb,x,external test\n", "cohort", ["train", "test"]),
+        ("path,label,batch\na,x,north_train\nb,x,south_test\n", "batch", ["train", "test"]),
     ],
 )
 def test_a_split_in_doubt_is_a_question(read, content, heading, expected):
