@@ -27,6 +27,8 @@ from pdg_jax.labels import all_numbers
 SHORTCUT_MARGIN = 0.1
 # The first always separate labels. The weak ones do so only between names that are classes on their own.
 SEPARATORS, WEAK_SEPARATORS = ("|", ";"), (",", "+", "/", "&", " and ", " ")
+# `T1+C` is one kind of scan, with a contrast agent.
+WITH_CONTRAST = re.compile(r".+\+ ?(c|ce|gd|contrast)")
 # A long id that Excel has rounded, perhaps after its source's name.
 SHORTENED_ID = re.compile(r"(.*[/ ])?\d([.,]\d+)?e\+\d\d")
 # Validation is called small below this share of the images that `data.validation_fraction` asks for.
@@ -183,7 +185,10 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     for found in near_spellings(classes, "label"):
         if changes := {name: each[0] for each in found.examples if set(each) & set(doubtful) for name in each}:
             yield question(found, "To merge them", changes)
-    words = [name for name in classes if not all_numbers([name])]
+    # `4a` beside `4b` is a grade, as in BI-RADS. One alone may be a slip.
+    lettered = [name for name in classes if re.fullmatch(r"\d+[a-d]", normalise_name(name))]
+    grades = [name for name in lettered if sum(each[:-1] == name[:-1] for each in lettered) > 1]
+    words = [name for name in classes if not all_numbers([name]) and name not in grades]
     among_numbers = len(words) < len(classes) - len(words)
     odd = [name for name in doubtful if name in words and (among_numbers or NO_LABEL.fullmatch(normalise_name(name)))]
     tests = [name for name in doubtful if split_name(name) == ("test", "")]
@@ -221,7 +226,8 @@ def group_findings(names: Iterable[str]) -> list[Finding]:
 def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
     """Classes such as `Edema|Mass`, which come from a table that lists all of an image's labels in one cell."""
     bare = {name: normalise_name(re.sub(r"""[][{}"']""", "", name)) for name in classes}
-    alone, left = set(bare.values()), dict(bare)
+    alone = set(bare.values())
+    left = {name: text for name, text in bare.items() if not (x := WITH_CONTRAST.fullmatch(text)) or x[1] in alone}
     for separator in (*SEPARATORS, *WEAK_SEPARATORS):
         parts = {name: [each.strip() for each in text.split(separator) if each.strip()] for name, text in left.items()}
         # `non melanoma` beside `melanoma` is one label, so a space needs a class on every side.

@@ -46,7 +46,7 @@ def test_names_that_truly_differ_are_none(role):
     [
         *(("Edema|Nodule", "|"), ("rash; scar", ";"), ("mass, cyst", ","), ("['mass', 'edema']", ",")),
         *(("Mass+Edema", "+"), ("mass/edema", "/"), ("mass and edema", " and "), ("mass edema", " ")),
-        *(("no mass", None), ("tench, Tinca tinca", None), ("3+4", None), ("N/A", None)),
+        *(("no mass", None), ("tench, Tinca tinca", None), ("3+4", None), ("mass+C", None), ("N/A", None)),
     ],
 )
 def test_several_findings_in_a_cell_are_named_with_their_separator(label, separator):
@@ -66,6 +66,7 @@ def test_several_findings_in_a_cell_are_named_with_their_separator(label, separa
         ({}, {"label": ["cat", "dog", "Test"]}, "split_as_class", "Test"),
         ({}, {"label": ["cat", "dog", "#N/A"]}, "odd_label", "#N/A"),
         ({}, {"label": ["0", "1", "1?"]}, "odd_label", "1?"),
+        ({}, {"label": ["0", "1", "1a"]}, "odd_label", "1a"),
         ({}, {"group": ["1.2E+11", *map(str, range(29))]}, "shortened_ids", "'1.2E+11'"),
     ],
 )
@@ -75,6 +76,11 @@ def test_findings(keys, columns, kind, words):
     assert words in found[kind].message
     assert found[kind].note or found[kind].outcome == "question"
     assert all(each.outcome != "question" for each in remarks(keys | {"infer_roles": False}, **columns).values())
+
+
+@pytest.mark.parametrize("labels", ["1 2 3 4a 4b 5", "T1 T1+C T2"])
+def test_lettered_grades_and_contrast_scans_are_clean_labels(labels):
+    assert not remarks({}, label=labels.split())
 
 
 @pytest.mark.parametrize(
