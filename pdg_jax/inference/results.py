@@ -6,7 +6,7 @@ from pdg_jax.scoring.score_tables import Table, scores_table
 from pdg_jax.store.records import Block, Intervals, Results
 
 GROUP_RULES = {
-    "mean": "A group's prediction comes from its images' mean probabilities, and its label is their most common.",
+    "mean": "A group's prediction comes from its images' mean probabilities, and its label is the most common one.",
     "worst": "A group's prediction is that of its worst image, and its label is the worst of its images' labels.",
 }
 GRADE_RULES = {"likeliest": "the most probable grade", "expected": "the expected grade, rounded"}
