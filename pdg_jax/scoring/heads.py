@@ -13,7 +13,7 @@ from pdg_jax.config import AUTO
 from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
 from pdg_jax.labels import UNKNOWN, LabelSpace
-from pdg_jax.scoring.folds import FOLDS, draw_folds
+from pdg_jax.scoring.folds import FOLDS, draw_folds, out_of_fold
 from pdg_jax.scoring.sampling import sample
 
 log = logging.getLogger(__name__)
@@ -166,15 +166,19 @@ def out_of_fold_predictions(examples: Examples, classes: int, altered: np.ndarra
     features, labels = examples.features.astype(np.float64), examples.labels
     centre, scale = features.mean(0), math.sqrt(features.var(0).sum()) or 1.0
     inputs = np.stack([_with_ones((each - centre) / scale) for each in (features, altered)])
-    space, predictions = LabelSpace.numbered(classes), np.full((2, len(labels)), UNKNOWN)
-    parts = draw_folds(labels, examples.groups, seed=0)
+    space, zeros = LabelSpace.numbered(classes), np.zeros((inputs.shape[2], classes))
+    folds = draw_folds(labels, examples.groups, seed=0)
+    if not np.ptp(folds):
+        return np.full(len(labels), UNKNOWN), np.full(len(labels), UNKNOWN)
+
+    def predict(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        regression = _regression(inputs[0, fitted], labels[fitted], classes, SCALED_CS[1], balanced=True)
+        head = regression.fit(zeros, zeros, TRIAL_FIT, progress)
+        return np.column_stack([space.decide(each) for each in inputs[:, held_out] @ head])
+
     with Progress("Fitting the head", unit="iteration") as progress:
-        for part in np.unique(parts) if np.ptp(parts) else ():
-            fitted, zeros = parts != part, np.zeros((inputs.shape[2], classes))
-            regression = _regression(inputs[0, fitted], labels[fitted], classes, SCALED_CS[1], balanced=True)
-            head = regression.fit(zeros, zeros, TRIAL_FIT, progress)
-            predictions[:, ~fitted] = [space.decide(each) for each in inputs[:, ~fitted] @ head]
-    return predictions[0], predictions[1]
+        predictions = out_of_fold(predict, folds)
+    return predictions[:, 0], predictions[:, 1]
 
 
 def _blank_head(width: int, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:

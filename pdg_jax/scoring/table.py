@@ -87,13 +87,13 @@ class PredictionTable:
         rows = pd.DataFrame(index=range(count)) if rows is None else rows.reset_index(drop=True)
         if "logits" not in arrays:
             arrays["logits"] = np.log(np.maximum(probabilities, np.finfo(probabilities.dtype).tiny))
-        defaults = {
-            "labels": space.encode(rows["label"]).values if "label" in rows else np.full(count, UNKNOWN),
-            "groups": group_numbers(rows) if "group" in rows else np.arange(count),
-            "positive_probability": calibration.positive_probability(probabilities),
-            "features": np.zeros((count, 0), np.float32),
-        }
-        return cls(space, calibration, rows, probabilities=probabilities, **defaults | arrays)
+        if "labels" not in arrays:
+            arrays["labels"] = space.encode(rows["label"]).values if "label" in rows else np.full(count, UNKNOWN)
+        if "groups" not in arrays:
+            arrays["groups"] = group_numbers(rows) if "group" in rows else np.arange(count)
+        arrays.setdefault("positive_probability", calibration.positive_probability(probabilities))
+        arrays.setdefault("features", np.zeros((count, 0), np.float32))
+        return cls(space, calibration, rows, probabilities=probabilities, **arrays)
 
     @classmethod
     def concatenate(cls, tables: Sequence["PredictionTable"]) -> "PredictionTable":

@@ -58,11 +58,14 @@ class Bundle(Stored):
 
     def seen(self) -> Seen:
         """With its patients, while it lies in the folder that `adapt` wrote."""
-        if SEEN in self.record.sha256 or (self.folder / SEEN).exists():
-            own, private = Seen(read_tensors(self.verified_file(SEEN))), self.folder.parent / SITE_PATIENTS
-            full = Seen(read_tensors(private)) if private.is_file() else own
-            return full if digest_of(full.without_groups().tensors) == digest_of(own.tensors) else own
-        return Seen(upgrade.seen_at_site(self.folder))
+        if SEEN not in self.record.sha256 and not (self.folder / SEEN).exists():
+            return Seen(upgrade.seen_at_site(self.folder))
+        own, private = Seen(read_tensors(self.verified_file(SEEN))), self.folder.parent / SITE_PATIENTS
+        if not private.is_file():
+            return own
+        # The file may be another model's, if this bundle was copied over the one that `adapt` wrote.
+        full = Seen(read_tensors(private))
+        return full if digest_of(full.without_groups().tensors) == digest_of(own.tensors) else own
 
     def source_summary(self) -> dict[str, Any]:
         return self.record.source

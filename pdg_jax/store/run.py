@@ -19,6 +19,7 @@ from pdg_jax.errors import UserError, require
 from pdg_jax.files import storage
 from pdg_jax.files.storage import file_digest, fingerprint, require_keys, write_json
 from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.columns import probability_columns
 from pdg_jax.store import run_folder
 from pdg_jax.store.records import Results, RunRecord, convert, predictor_digest, verify_predictor
 from pdg_jax.store.run_folder import CALIBRATION, DIGESTS, FINISH_AGAIN, RECORD, RESTORE, RESULTS, SEEN
@@ -206,7 +207,7 @@ class Run(Stored):
         }
         if not results.validation:
             return summary
-        columns = [f"p_{name}" for name in classes]
+        columns = probability_columns(self.predictor.space)
         try:
             table = run_folder.read_table(file, ["prediction", *columns])
             probabilities = table[columns].apply(pd.to_numeric, errors="coerce")

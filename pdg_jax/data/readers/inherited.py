@@ -31,7 +31,7 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
     """
     if config.benchmark:
         return config
-    unset = {key: task[key] for key in task if task[key] and getattr(config, key) == getattr(DataConfig, key)}
+    unset = {key: task[key] for key in task.keys() & config.left_at_default() if task[key]}
     try:
         source = open_source(config).with_headings({key: unset[key] for key in unset if key.endswith("_column")})
     except NoHeader:  # The reader gives a fuller message.
