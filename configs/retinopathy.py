@@ -16,6 +16,8 @@ def get_config(method: str = "pldg") -> ConfigDict:
     config.data.update(benchmark="retinopathy", augmentation="medical", target="APTOS", split="stratified")
     config.model.pretrained = "torchvision:vit_b_16"
     config.train.update(epochs=60, batch_size=130, patience=22, checkpoint_every=500)
+    # The paper scores every image, by its most probable class.
+    config.train.decision, config.data.check_quality = "likeliest", False
     config.optim.update(lr=5e-7, head_lr=5e-6, head_weight_decay=1e-5)
     config.method.update(CODE_DEFAULTS.get(method, {}))
     return config

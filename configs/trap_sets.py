@@ -19,6 +19,8 @@ def get_config(method: str = "pldg") -> ConfigDict:
     config.train.update(
         epochs=100, batch_size=130, metric="auc", pool_validation=True, patience=22, checkpoint_every=500
     )
+    # The paper scores every image, by its most probable class.
+    config.train.decision, config.data.check_quality = "likeliest", False
     config.optim.update(lr=5e-6, head_lr=5e-5)
     config.method.update(CODE_DEFAULTS.get(method, {}))
     return config

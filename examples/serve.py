@@ -8,8 +8,6 @@ import json
 import sys
 from pathlib import Path
 
-import onnxruntime
-
 parser = argparse.ArgumentParser(description="Classifies an image with a bundle.")
 parser.add_argument("bundle", type=Path, help="the folder with bundle.json")
 parser.add_argument("image", type=Path)
@@ -17,18 +15,17 @@ arguments = parser.parse_args()
 bundle, image = arguments.bundle, arguments.image
 if not (bundle / "bundle.json").is_file():
     parser.error(f"Give the folder with bundle.json: export's OUT, or adapt's OUT/bundle. {bundle} has none.")
+if not (bundle / "decide.py").is_file():
+    parser.error(f"{bundle} has no decide.py. Export its run again, or adapt again.")
 if not image.is_file():
     parser.error(f"{image} is not a file.")
 
 sys.path.insert(0, str(bundle))
-from preprocess import load  # noqa: E402 - the bundle's own decoder
+from decide import Decider  # noqa: E402 - the bundle's own
 
-about = json.loads((bundle / "bundle.json").read_text())
-pixels = load(image, about["image_size"], about["preprocess"])
-(outputs,) = onnxruntime.InferenceSession(bundle / "model.onnx").run(["probabilities"], {"images": pixels[None]})
-
-probabilities = dict(zip(about["classes"], outputs[0].tolist(), strict=True))
-answer = {"probabilities": probabilities}
-if about["threshold"] is not None:
-    answer["above_threshold"] = sum(probabilities[name] for name in about["positive_classes"]) >= about["threshold"]
-print(json.dumps(answer))
+decider = Decider()
+(answer,) = decider.decide([image])
+if answer["error"]:
+    parser.error(f"{image} {answer['error']}.")
+probabilities = {name: answer.pop(f"p_{name}") for name in decider.about["classes"]}
+print(json.dumps({"probabilities": probabilities, **answer}))

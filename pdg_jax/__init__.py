@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 _COMMANDS = (
-    *("adapt", "audit", "convert", "evaluate", "explain", "export"),
+    *("adapt", "audit", "convert", "crossval", "evaluate", "explain", "export"),
     *("predict", "rank", "report", "soup", "sweep", "train"),
 )
 _HOMES = {
@@ -34,6 +34,7 @@ __all__ = [
     "audit",
     "convert",
     "create_model",
+    "crossval",
     "default_config",
     "evaluate",
     "explain",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from pdg_jax.commands.adapt import adapt
     from pdg_jax.commands.audit import audit
     from pdg_jax.commands.convert import convert
+    from pdg_jax.commands.crossval import crossval
     from pdg_jax.commands.evaluate import evaluate
     from pdg_jax.commands.explain import explain
     from pdg_jax.commands.export import export

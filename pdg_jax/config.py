@@ -72,6 +72,9 @@ class DataConfig:
     group_pattern: str = ""
     group_scope: Literal["auto", "all", "domain"] = "auto"
     split_column: str = "split"
+    multilabel: bool = False
+    confounders: str = ""
+    subgroups: str = ""
     near_copies: bool = True
     levels: str = ""
     label_map: tuple[str, ...] = ()
@@ -82,6 +85,8 @@ class DataConfig:
     split: Literal["auto", "stratified", "domainbed"] = "auto"
     validation_fraction: float = at_least(0, 0.2)
     validation_domains: str = ""
+    folds: int = at_least(0, 0)
+    fold: int = at_least(0, 0)
     errata: bool = True
     trap_bias: float = at_least(0, 0.0)
     trap_repeat: int = at_least(1, 1)
@@ -97,6 +102,7 @@ class DataConfig:
     stain_jitter: float = at_least(0, 0.0)
     amplitude_mix: float = at_least(0, 0.0)
     skip_unreadable: bool = False
+    check_quality: bool = True
     # The rest are `PINNED_ONLY`.
     # Whether patients and splits are looked for, and the user is asked where they are in doubt.
     infer_roles: bool = True
@@ -112,6 +118,13 @@ class DataConfig:
         require_served(self.image_folder, "data.image_folder")
         require(self.validation_fraction < 1, "data.validation_fraction must be below 1.")
         require(self.amplitude_mix <= 1, "data.amplitude_mix must be at most 1.")
+        require(
+            self.folds != 1 and self.fold < max(self.folds, 1), "data.fold counts from 0 among 2 data.folds or more."
+        )
+        require(
+            not (self.multilabel and (self.classes or self.positive)),
+            "With data.multilabel each label is positive by itself, so leave data.classes and data.positive empty.",
+        )
 
     def location(self) -> dict[str, Any]:
         """The fields that say where the images are."""
@@ -155,6 +168,8 @@ class TrainConfig:
     pool_validation: bool = False
     patience: int = at_least(0, 0)
     sensitivity: float = at_least(0, 0.0)
+    decision: Literal["threshold", "likeliest"] = "threshold"
+    debias: Literal["auto", "off", "domains", "confounders", "clusters"] = "off"
     warm_start: bool = False
     probe_images: int = auto_or_at_least(0, AUTO)
     probe_c: float = auto_or_at_least(1e-9, AUTO)
@@ -231,8 +246,12 @@ class Settings:
     def __post_init__(self) -> None:
         require(self.seed < 2**32, "seed must be below 2**32.")
         require(
-            self.data.positive or not self.train.sensitivity,
+            self.data.positive or self.data.multilabel or not self.train.sensitivity,
             "train.sensitivity is about the positive classes. Name them, as in --config.data.positive=melanoma",
+        )
+        require(
+            self.data.confounders or self.train.debias != "confounders",
+            "train.debias=confounders needs columns. Name them, as in --config.data.confounders=scanner,ruler",
         )
 
 

@@ -77,6 +77,20 @@ def _model_and_images(add: AddFlag, about_data: str = "an image, a folder or a t
     add("--data", required=True, metavar="PATH", help=about_data)
 
 
+def _by(add: AddFlag) -> None:
+    add("--by", default="", metavar="COLUMN,...", help="give scores by these columns; age:40:60 cuts one at 40 and 60")
+
+
+def _operating_point(add: AddFlag) -> None:
+    add("--sensitivity", type=float, metavar="S", help="decide at the threshold that had it on source validation")
+    add("--threshold", type=float, metavar="P", help="decide at this probability")
+
+
+def _launcher(add: AddFlag) -> None:
+    add("--launcher", choices=("serial", "gpus", "slurm"), default="serial", help="in turn, one run a GPU, or an array")
+    add("--slurm", action="append", default=[], metavar="KEY=VALUE", help="for submitit, as in slurm_partition=gpu")
+
+
 def _train(add: AddFlag) -> None:
     """Train, or resume a run, and score it on the held-out domains. This is the default."""
     _config(add)
@@ -84,10 +98,12 @@ def _train(add: AddFlag) -> None:
 
 
 def _evaluate(add: AddFlag) -> None:
-    """Score a run's selected model on its targets, or on other labelled data."""
-    add("--workdir", required=True, metavar="RUN", help="a run's folder")
+    """Score a run's selected model on its targets, or a run or a bundle on other labelled data."""
+    add("--workdir", required=True, metavar="RUN", help="a run's folder, or a bundle")
     add("--data", metavar="PATH", help="other labelled data: a tree or a table")
     add("--out", metavar="FILE.json", help="also write everything here")
+    _by(add)
+    _operating_point(add)
 
 
 def _predict(add: AddFlag) -> None:
@@ -95,6 +111,7 @@ def _predict(add: AddFlag) -> None:
     _model_and_images(add)
     add("--out", required=True, metavar="FILE.csv")
     add("--groups", metavar="FILE.csv", help="also write one answer for each patient or other group of a table")
+    _operating_point(add)
 
 
 def _adapt(add: AddFlag) -> None:
@@ -104,6 +121,11 @@ def _adapt(add: AddFlag) -> None:
     add("--sensitivity", type=float, metavar="S", help="the share of positives to catch, such as 0.9")
     add("--coverage", type=float, default=0.9, metavar="C", help="of each class by the prediction sets; 0.9 by default")
     add("--to-label", type=int, default=100, metavar="N", help="how many images to draw for labelling; 100 by default")
+    add(
+        "--tune",
+        action=argparse.BooleanOptionalAction,
+        help="also try tuning the backbone; by default if that is quick",
+    )
     add("--site-prompt", action="store_true", help="also try a prompt for the site, which is slow")
     add("--prevalence", metavar="CLASS=SHARE,...", help="with no labels: each class's share of the site, or 'same'")
     add("--recentre", action="store_true", help="with --prevalence: move the site's mean feature to the source's")
@@ -115,7 +137,7 @@ def _explain(add: AddFlag) -> None:
     add("--out", required=True, metavar="DIR", help="for explain.html, heat_maps.csv and heat_maps/")
     maps = ("auto", "gradcam", "rollout", "occlusion")
     add("--map", dest="kind", choices=maps, default="auto", help="by default the best that the model allows")
-    add("--class", dest="for_class", metavar="NAME", help="the class to explain; by default each image's answer")
+    add("--class", dest="for_class", metavar="NAME", help="a class, or 'positive'; by default each image's answer")
 
 
 def _convert(add: AddFlag) -> None:
@@ -160,13 +182,24 @@ def _sweep(add: AddFlag) -> None:
     add("--random", type=int, default=0, metavar="N", help="try N settings drawn from the grid, not all of it")
     add("--study", metavar="NAME", help="a shipped ablation or sensitivity sweep; see docs/benchmarks.md")
     add("--rule", choices=("validation", "leave_one_out", "oracle"), default="validation", help="for model selection")
-    add("--launcher", choices=("serial", "gpus", "slurm"), default="serial", help="in turn, one run a GPU, or an array")
-    add("--slurm", action="append", default=[], metavar="KEY=VALUE", help="for submitit, as in slurm_partition=gpu")
+    _launcher(add)
+
+
+def _crossval(add: AddFlag) -> None:
+    """Cross-validate by group: predictions out of fold, an ensemble, and likely wrong labels."""
+    _config(add)
+    add("--workdir", required=True, metavar="DIR", help="it then serves as a --workdir, as the ensemble")
+    add("--folds", type=int, default=5, metavar="K", help="5 by default")
+    _launcher(add)
 
 
 def _report(add: AddFlag) -> None:
-    """Write report.html for a run or a sweep."""
-    add("folder", metavar="DIR", help="a run or a sweep")
+    """Write report.html for a run, a sweep or a cross-validation; or compare runs and bundles."""
+    add("folder", metavar="DIR", help="a run, a sweep or a cross-validation")
+    add("others", metavar="OTHER", nargs="*", help="more runs or bundles, to compare on the images that they share")
+    add("--out", metavar="DIR", help="the folder for a comparison")
+    add("--data", metavar="PATH", help="labelled images to compare on; bundles need it")
+    _by(add)
     add("--no-analyses", dest="analyses", action="store_false", help="leave out the heat maps and analyses")
 
 
@@ -193,7 +226,8 @@ COMMANDS: dict[str, tuple[Callable[[AddFlag], None], str | None]] = {
     "audit": (_audit, SET_ANY_KEY),
     "rank": (_rank, SET_ANY_KEY),
     "sweep": (_sweep, SET_ANY_KEY),
-    "report": (_report, None),
+    "crossval": (_crossval, SET_ANY_KEY),
+    "report": (_report, SET_DATA_KEYS),
     "export": (_export, None),
     "soup": (_soup, None),
 }

@@ -17,21 +17,23 @@ from pdg_jax.urls import as_urls
 def _dispatch(arguments: Sequence[str]) -> None:
     command, flags, overrides = parse_command_line(arguments)
     _start_logging()
-    if command == "train":
+    if command in ("train", "adapt"):
         reuse_freed_memory()
-    if command in ("train", "audit", "rank"):
+    if command in ("sweep", "crossval"):
+        import jax
+
+        # A config or a method's file may start JAX, which would claim the memory that the runs need.
+        jax.config.update("jax_platforms", "cpu")
+        slurm = (each.partition("=")[::2] for each in flags["slurm"])
+        flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
+    if command in ("train", "audit", "rank", "crossval"):
         flags["config"] = pdg_jax.load_config(flags["config"], overrides, recipe=flags.pop("recipe", None))
     elif takes_overrides(command):
         flags["overrides"] = overrides
     if command == "sweep":
-        import jax
-
-        # A config or a method's file may start JAX, which would claim the memory that the sweep's runs need.
-        jax.config.update("jax_platforms", "cpu")
-        grid, slurm = ([each.partition("=")[::2] for each in flags[name]] for name in ("grid", "slurm"))
+        grid = [each.partition("=")[::2] for each in flags["grid"]]
         require(len(dict(grid)) == len(grid), "--grid names a key twice. Give its values together: KEY=A,B")
         flags["grid"] = {key: comma_separated(values) for key, values in grid}
-        flags["slurm"] = {key: int(value) if value.isdigit() else value for key, value in slurm}
     if command == "audit":
         # It asks which devices there are, and must not take a GPU's memory from a run.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -41,7 +43,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         print(as_urls("\n\n".join(page_and_summary(**flags)[1])))
         return
     outcome = getattr(pdg_jax, command)(**flags)
-    if command in ("train", "evaluate", "soup", "sweep"):
+    if command in ("train", "evaluate", "soup", "sweep", "crossval"):
         from pdg_jax.commands.printing import in_words
 
         print(as_urls(in_words(command, flags, outcome)))

@@ -20,6 +20,10 @@ def _numbers(text: str) -> list[int]:
     return [int(each) for each in text.split(",")]
 
 
+def _words(text: str) -> list[str]:
+    return text.split(",")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = parser.add_subparsers(dest="part", required=True)
@@ -60,18 +64,31 @@ def main() -> None:
     add("--commands", default="predict,adapt")
 
     add = parts.add_parser("scores", help="a table of scores on a whole benchmark; it resumes").add_argument
-    add("table", choices=("pacs", "prompts", "mitoses", "ham10000", "rival"))
+    add(
+        "table",
+        choices=("pacs", "prompts", "mitoses", "ham10000", "traps", "offsets", "rival", "odir", "folds", "quality"),
+    )
     add("--data", required=True, help="the benchmark's folder; `prompts` takes PACS")
     add("--out", type=Path, required=True, help="a folder for the runs")
     add("--minutes", type=float, default=15, help="for each run")
-    add("--targets", type=lambda text: text.split(","), help="the domains to hold out in turn; by default, all")
-    add("--steps", type=int, default=600, help="for `prompts`, in place of the minutes")
+    add("--targets", type=_words, help="the domains to hold out in turn; by default, all")
+    add("--steps", type=int, default=600, help="for `prompts`, `traps` and `folds`, in place of the minutes")
     add("--seeds", type=_numbers, default=[0, 1, 2], metavar="0,1,2", help="for `mitoses`")
     add("--share-cache", action="store_true", help="let later runs reuse prepared images and features")
-    add("--config", default="mitoses", choices=("mitoses", "ham10000"), help="for `rival`")
+    add("--config", default="mitoses", choices=("mitoses", "ham10000", "pacs"), help="for `rival` or `offsets`")
+    add("--variants", type=_words, default="erm,erm+artifacts,erm+clusters", help="for `traps`")
+    add("--biases", type=_words, default="0.9,1", help="for `traps`")
+    add("--repeats", type=_numbers, default="2,3,10", help="for `traps`")
+    add("--image-size", type=int, default=112, help="for `traps` and `offsets`")
     add("--same-backbone", action="store_true", help="also train our recipe on fastai's backbone")
     add("--rival-size", type=int, default=112, help="fastai's image size")
     add("--rival-python", default=sys.executable, help="one that has fastai and timm")
+
+    add = parts.add_parser("scoring", help="scores with intervals for 14 labels, and by three columns").add_argument
+    add("--rows", type=_numbers, default=[25_000, 50_000, 100_000], metavar="25000,100000")
+
+    add = parts.add_parser("offset", help="what train.debias adds to a step").add_argument
+    add("--rounds", type=int, default=40)
 
     parts.add_parser("startup", help="--help, and the wait for step 1")
 

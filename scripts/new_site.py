@@ -8,6 +8,7 @@ Each run's own target is the site, and is embedded once. A draw that `adapt` ref
 import argparse
 import collections
 import dataclasses
+import sys
 import time
 from pathlib import Path
 
@@ -15,12 +16,14 @@ import numpy as np
 import pandas as pd
 
 import pdg_jax
+from pdg_jax.adaptation.choosing import TUNED
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
 from pdg_jax.adaptation.refits import RefitKind, fit_refit
-from pdg_jax.adaptation.site import Site, embed_site, site_manifest
+from pdg_jax.adaptation.site import Site, embed_site, read_again, site_manifest
 from pdg_jax.adaptation.site_prompt import PromptLearner
 from pdg_jax.config import DataConfig
 from pdg_jax.devices.hardware import enable_compilation_cache
+from pdg_jax.files.allocator import reuse_freed_memory
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.labels import UNKNOWN
 from pdg_jax.scoring.table import PredictionTable
@@ -50,17 +53,23 @@ def try_default(trained: TrainedModel, site: Site, options: FitOptions, rows: np
         fitted = fit_site(trained, dataclasses.replace(site, images=hidden), options)
     except pdg_jax.UserError:
         return {"before": before, "after": before, "kept": "refused"}
-    params = fitted.model.params
-    after = fitted.model.table({"logits": scored.features @ params["head.kernel"] + params["head.bias"]}, scored.rows)
+    params, kept = fitted.model.params, fitted.report["refit"]["kept"]
+    if kept == TUNED:
+        outputs = fitted.model.run(read_again(trained, site, rest))
+    else:
+        outputs = {"logits": scored.features @ params["head.kernel"] + params["head.bias"]}
+    after = fitted.model.table(outputs, scored.rows)
     sets, block = after.prediction_sets, after.block()
     assert sets is not None
     found = {
         "before": before,
         "after": score(after, options.metric),
-        "kept": fitted.report["refit"]["kept"],
+        "reported": score(fitted.after, options.metric),
+        "kept": kept,
         "coverage": 100 * pd.Series(sets[np.arange(len(rest)), after.labels]).groupby(after.labels).mean().mean(),
         "set size": sets.sum(1).mean(),
     }
+    print(found, file=sys.stderr, flush=True)
     rates = ("sensitivity", "specificity") if options.sensitivity else ()
     return found | {name: 100 * block[name] for name in rates if block.get(name) is not None}
 
@@ -83,10 +92,12 @@ def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray
 
 
 def measure(run: Path, flags: argparse.Namespace) -> None:
-    stored, trained = Run(run), pdg_jax.load_model(run, overrides={"runtime.precision": "float32"})
-    config = DataConfig(path=stored.settings.data.path, target=stored.settings.data.target)
+    stored, trained = Run(run), pdg_jax.load_model(run)
+    data = stored.settings.data
+    config = DataConfig(path=data.path, benchmark=data.benchmark, target=flags.target or data.target)
     site, _ = embed_site(trained, site_manifest(config, trained.classes, stored.task), config, Seen())
-    options = FitOptions(stored.settings.train.metric, flags.sensitivity if trained.calibration.positive else None, 0.9)
+    sensitivity = flags.sensitivity if trained.calibration.positive else None
+    options = FitOptions(stored.settings.train.metric, sensitivity, 0.9, tune=flags.tune)
     draws = [draw(site, flags.labels, seed) for seed in range(flags.draws)]
     table = pd.DataFrame([try_default(trained, site, options, *each) for each in draws])
     table["gain"] = table["after"] - table["before"]
@@ -105,7 +116,10 @@ def main() -> None:
     parser.add_argument("--labels", type=int, default=100)
     parser.add_argument("--sensitivity", type=float, default=0.9)
     parser.add_argument("--site-prompt", action="store_true", help="also compare a prompt for the site with the head")
+    parser.add_argument("--target", help="by default, the run's own")
+    parser.add_argument("--tune", action=argparse.BooleanOptionalAction, help="as for adapt")
     flags = parser.parse_args()
+    reuse_freed_memory()
     enable_compilation_cache()
     for run in flags.runs:
         measure(run, flags)

@@ -33,7 +33,8 @@ _create = Layout.create
 # Runs that differ only in these keys have the same step.
 NOT_IN_THE_STEP = {
     *("data.path", "data.sources", "data.image_folder", "data.target", "model.pretrained", "model.test_flips"),
-    *("data.positive", "data.group_rule", "data.grey_range"),
+    *("data.positive", "data.group_rule", "data.grey_range", "data.subgroups", "data.check_quality", "data.fold"),
+    *("train.decision", "train.sensitivity"),
     *("train.log_every", "train.checkpoint_every", "train.patience", "train.select", "train.metric"),
     *("train.checkpoint_minutes", "train.keep_checkpoints", "train.minutes", "train.probe_images"),
 }

@@ -71,7 +71,7 @@ def test_the_tutorial(capsys):
 
     assert "4 of the 300 images of west are copies" in audited
     assert "\n1 finding. It does not stop training." in audited
-    assert "Accuracy uses the most probable class, not this threshold." in trained
+    assert "Every prediction and score follows that threshold." in trained
     card = Path("tutorial/bundle/README.md").read_text()
     assert "random weights. The terms of the training data apply" in card
     assert "chose its step" not in card
@@ -98,7 +98,7 @@ def test_serve_says_what_it_needs(arguments, words):
 def test_no_two_commands_write_to_one_place():
     written = []
     for arguments in commands("\n".join(block for page in PAGES for block in blocks(page, "bash"))):
-        flag = "--workdir" if arguments[0] in ("--config", "sweep") else "--out"
+        flag = "--workdir" if arguments[0] in ("--config", "sweep", "crossval") else "--out"
         written += [arguments[arguments.index(flag) + 1]] if flag in arguments else []
     assert sorted(written) == sorted(set(written))
     assert [page for page in PAGES if "tutorial/" in PAGES[page]] == ["tutorial.md"]
@@ -115,7 +115,7 @@ def test_the_python_page(capsys):
     exec("".join(blocks("python.md", "python")), names)
     accuracy, answer = capsys.readouterr().out.split()
     assert 0 <= float(accuracy) <= 1
-    assert answer == pdg_jax.load_model("runs/python").classes[names["probabilities"][0].argmax()]
+    assert answer == pdg_jax.load_model("runs/python").classes[names["answers"].filter(like="p_").iloc[0].argmax()]
     assert names["state"].step == 3
 
 
@@ -127,7 +127,7 @@ def test_the_config_file(tmp_path):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_printed_command_has_real_flags_and_keys(page, monkeypatch):
     calls = []
-    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "export", "soup"):
+    for name in ("train", "audit", "evaluate", "predict", "explain", "convert", "rank", "export", "soup", "crossval"):
         monkeypatch.setattr(pdg_jax, name, lambda **flags: calls.append(flags), raising=False)
     monkeypatch.setattr(pdg_jax, "adapt", lambda **flags: calls.append(flags) or {"summary": []}, raising=False)
     monkeypatch.setattr(

@@ -54,7 +54,7 @@ class Case:
 
 
 def recorded(folder):
-    """The cases of a folder that needs no other, and lists them in its cases.json."""
+    """The cases that a folder lists in its cases.json."""
     listed = json.loads((STORED / folder / "cases.json").read_text())
     return [Case(f"{folder}-{name}", folder, **fields) for name, fields in listed.items()]
 
@@ -98,6 +98,7 @@ CASES = [
     ),
     *recorded("3b"),
     *recorded("4"),
+    *recorded("5"),
 ]
 BY_NAME = {case.name: case for case in CASES}
 # Version 1's stopped run, after version 3 resumed it for a step and wrote its own version on the unconverted record.
@@ -202,8 +203,11 @@ def test_a_run_gets_the_scores_that_it_got(case):
 @pytest.mark.parametrize("analyses", [False, pytest.param(True, marks=pytest.mark.slow)])
 @cases("run")
 def test_a_run_is_reported_with_its_score(case, analyses):
-    (scores,) = read(f"{case.run}/results.json")["targets"].values()
-    assert f"accuracy is {scores['accuracy']:.1%}" in pdg_jax.report(case.run, analyses=analyses).read_text()
+    results = read(f"{case.run}/results.json")
+    (scores,) = results["targets"].values()
+    decided = results["calibration"].get("decision")
+    words = f"ROC-AUC is {100 * scores['auc']:.1f}" if decided else f"accuracy is {scores['accuracy']:.1%}"
+    assert words in pdg_jax.report(case.run, analyses=analyses).read_text()
 
 
 @cases("run")
@@ -260,6 +264,14 @@ def test_the_command_that_began_a_finished_run_leaves_its_results(case):
     results = read(f"{case.run}/results.json")
     assert main([*case.command.split(), "--workdir", case.run]) == 0
     assert read(f"{case.run}/results.json") == results
+
+
+@only("5-run")
+def test_a_cross_validation_of_several_labels_gives_the_answers_that_it_gave(case):
+    for model in ("folds", "ensemble"):
+        assert_same_table(pdg_jax.predict(model, case.table, "now.csv"), "expected/folds.csv")
+    assert_same_scores(pdg_jax.evaluate("folds"), read("folds/ensemble/results.json"))
+    assert "ensemble of 2 folds" in pdg_jax.report("folds", analyses=False).read_text()
 
 
 @cases("sweep")

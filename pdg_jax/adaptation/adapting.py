@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.adaptation.fitting import FEWEST_GROUPS, FitOptions, Fitted, fit_site, require_enough_labels
+from pdg_jax.adaptation.multilabel import fit_each_label
 from pdg_jax.adaptation.prevalence import SAME, corrected, parse_prevalence, require_correctable
 from pdg_jax.adaptation.site import Site, embed_site, site_manifest
 from pdg_jax.adaptation.site_prompt import require_promptable
@@ -23,6 +24,8 @@ from pdg_jax.data.readers.inherited import MARKED, renamed_classes
 from pdg_jax.data.readers.labels import parse_map
 from pdg_jax.errors import listing, require
 from pdg_jax.inference.trained import TrainedModel
+from pdg_jax.scoring.metrics import COUNTS
+from pdg_jax.scoring.quality import fit_floors
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.seen import Seen
 from pdg_jax.store.stored import Stored
@@ -30,7 +33,7 @@ from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 
-SCORES_OF_POSITIVES = ("sensitivity", "specificity", "positive_auc")
+SCORES_OF_POSITIVES = ("sensitivity", "specificity", "ppv", "npv", "positive_auc", "recall_by_class", *COUNTS)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Request:
     site_prompt: bool
     prevalence: str | Mapping[str, float] | None
     recentre: bool
+    tune: bool | None
     target: str
     positive: str
 
@@ -60,12 +64,14 @@ class Request:
         rows = manifest.rows[(manifest.rows["label"] != "") & (manifest.rows["split"] != "test")]
         if self.sensitivity:
             require(
-                positive,
+                positive or trained.predictor.multilabel,
                 "--sensitivity applies to the positive classes, and none was named. Add --config.data.positive=CLASS, "
                 f"with one or more of {listing(trained.classes)}.",
             )
             require(len(rows), "--sensitivity needs labelled images. Without that flag, adapt draws some to label.")
+        require(len(rows) or not self.tune, "--tune needs labelled images.")
         if self.prevalence:
+            require(not trained.predictor.multilabel, "--prevalence needs one label for each image.")
             changes = parse_prevalence(self.prevalence, trained.classes) is not None or self.recentre
             require(changes, f"--prevalence {SAME} changes nothing without --recentre.")
             require(rows.empty, "--prevalence is for a site with no labels. A refit learns it from them.")
@@ -112,8 +118,12 @@ def adapt_model(stored: Stored, trained: TrainedModel, config: DataConfig, reque
     test = site.take(np.flatnonzero(is_test & site.images.known))
     site = site.take(np.flatnonzero(~is_test)) if is_test.any() else site
 
-    options = FitOptions(summary.get("metric", "accuracy"), sensitivity, request.coverage, request.site_prompt)
-    fitted, stated = fit_site(trained, site, options) if labelled else None, None
+    asked = (sensitivity, request.coverage, request.site_prompt, request.tune)
+    options = FitOptions(stored.metric, *asked, rule_was_given=config.group_rule != "auto")
+    fitted, stated = None, None
+    if labelled:
+        trained, site = _with_site_floors(trained, site)
+        fitted = (fit_each_label if trained.predictor.multilabel else fit_site)(trained, site, options)
     # An earlier site's prediction sets have no guarantee here.
     model = replace(trained, calibration=replace(trained.calibration, set_thresholds=None))
     if fitted:
@@ -125,10 +135,11 @@ def adapt_model(stored: Stored, trained: TrainedModel, config: DataConfig, reque
 
     renamed = renamed_classes(trained.classes, parse_map(config.label_map), parse_map(task.label_map))
     to_label = table_to_label(site, request.to_label, renamed)
+    blanks = 0 if to_label is None else len(to_label) - len(site.labelled)
     on_test = None
     if len(test.rows):
         again, _ = embed_site(model, replace(manifest, rows=test.rows), config, Seen())
-        on_test = {"before": test.images.scores().block(), "after": again.images.scores().block()}
+        on_test = {"before": test.images.scores_block(), "after": again.images.scores_block()}
     for note in source.notes:
         log.warning("%s", note)
     report = {
@@ -141,22 +152,28 @@ def adapt_model(stored: Stored, trained: TrainedModel, config: DataConfig, reque
         **(fitted.report if fitted else {"refit": None}),
         "test": on_test,
         "calibration": model.calibration.describe(model.predictor.space),
-        "to_label": 0 if to_label is None else int((to_label["label"] == "").sum()),
+        "to_label": blanks,
         "caveats": _caveats(manifest, site, source),
         "notes": [*source.notes, *manifest.reading, *(f"{each.message} {each.advice}" for each in manifest.findings)],
         "left_out": left_out.to_dict("records"),
     }
     if fitted or stated:
         # The scores on source validation describe the original model, so they are dropped.
-        summary = {"metric": options.metric, "sensitivity": sensitivity, "named_positive": summary["named_positive"]}
+        kept = {key: summary[key] for key in ("method", "named_positive") if key in summary}
+        summary = kept | {"metric": options.metric, "sensitivity": sensitivity}
     seen = source.seen.with_images("site", site.keys.take(site.labelled)) if fitted else source.seen
     rule = task.group_rule if config.group_rule == "auto" else config.group_rule
-    task = msgspec.structs.replace(task, group_rule=rule, sensitivity=sensitivity if sensitivity and positive else 0.0)
+    task = msgspec.structs.replace(
+        task, group_rule=rule, sensitivity=sensitivity if sensitivity and (positive or task.multilabel) else 0.0
+    )
     return Adapted(model, report, site, fitted, to_label, summary, seen, task)
 
 
 def known_positive(given: str, trained: TrainedModel, task: ModelTask) -> tuple[int, ...]:
     """The positive classes that the user named, now or in training, or that the names imply. Never a guess."""
+    if trained.predictor.multilabel:
+        require(not given, "Each of this model's labels is positive by itself, so leave data.positive out.")
+        return ()
     return trained.calibration.positive if task.positive and not given else positive_indices(given, trained.classes)
 
 
@@ -177,12 +194,23 @@ def _with_positive(trained: TrainedModel, source: Source, positive: tuple[int, .
     """Sets the positive classes. If they change, the old threshold and the scores that depend on them are dropped."""
     summary: dict[str, Any] = source.summary | {"named_positive": bool(positive)}
     if positive != trained.calibration.positive:
-        calibration = replace(trained.calibration, positive=positive, threshold=None)
+        calibration = replace(
+            trained.calibration, positive=positive, threshold=None, by_threshold=False, operating_points=None
+        )
         trained, summary = replace(trained, calibration=calibration), summary | {"sensitivity": None}
         for name in ("validation", "validation_intervals", "validation_by_group"):
             if summary.get(name):
                 summary[name] = {key: each for key, each in summary[name].items() if key not in SCORES_OF_POSITIVES}
     return trained, replace(source, summary=summary)
+
+
+def _with_site_floors(trained: TrainedModel, site: Site) -> tuple[TrainedModel, Site]:
+    """Images that a person could label can be judged, so the site's own range of quality is allowed too."""
+    if site.quality is None or trained.calibration.quality_floors is None or not len(site.labelled):
+        return trained, site
+    floors = np.minimum(trained.calibration.quality_floors, fit_floors(site.quality[site.labelled]))
+    trained = replace(trained, calibration=replace(trained.calibration, quality_floors=floors))
+    return trained, replace(site, images=replace(site.images, faults=trained.faults(site.quality)))
 
 
 def _caveats(manifest: Manifest, site: Site, source: Source) -> list[str]:
@@ -216,4 +244,8 @@ def table_to_label(site: Site, count: int, renamed: Collection[str]) -> pd.DataF
     if not len(chosen) or (rows["file"].map(embedded.file_on_disk) != rows["file"]).any():
         return None
     labels = rows["label"].replace({name: MARKED.format(name) for name in renamed})
-    return pd.DataFrame({"path": rows["file"].map(as_urls), "label": labels, "group": rows["group"]})
+    columns: dict[str, Any] = {"label": labels}
+    if (space := site.images.space).multilabel:
+        # A column for each label, in which UNKNOWN picks the blank.
+        columns = dict(zip(space.names, np.array(["0", "1", ""])[space.encode(rows["label"]).values.T], strict=True))
+    return pd.DataFrame({"path": rows["file"].map(as_urls), **columns, "group": rows["group"]})

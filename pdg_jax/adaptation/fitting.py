@@ -2,37 +2,55 @@
 
 import functools
 import logging
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, cast, get_args
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from pdg_jax.adaptation.choosing import NOTHING, choose_step, keeps_ranks
-from pdg_jax.adaptation.conformal import safe_guarantee
+from pdg_jax.adaptation.choosing import (
+    NOTHING,
+    PROMPT,
+    TUNED,
+    Choice,
+    brier_scores,
+    choose,
+    keeps_ranks,
+    lost_classes,
+)
 from pdg_jax.adaptation.refits import Refit, RefitKind, fit_refit, rare_classes, synthetic_examples
 from pdg_jax.adaptation.site import Site
 from pdg_jax.adaptation.site_prompt import PromptLearner
+from pdg_jax.adaptation.thresholds import prediction_sets, site_threshold
+from pdg_jax.adaptation.tuning import Tuner, why_not_tuned
 from pdg_jax.errors import require
 from pdg_jax.inference.trained import TrainedModel
-from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold
+from pdg_jax.scoring.calibration import fit_temperature
 from pdg_jax.scoring.folds import draw_folds, out_of_fold, rarest_class_strata
+from pdg_jax.scoring.operating import decides_by_group
 from pdg_jax.scoring.table import PredictionTable
 
 log = logging.getLogger(__name__)
 
-PROMPT = "prompt"
 FEWEST_GROUPS = 10
 # Few labels get more folds, so that each fold's refit is nearly the final one.
 MANY_FOLDS, FEW_FOLDS, MANY_LABELS = 10, 5, 1000
 
+# From the positions to learn from: a model, and its logits for all the labelled images.
+Learner = Callable[[np.ndarray], tuple[TrainedModel, np.ndarray]]
+
 
 @dataclass(frozen=True)
 class FitOptions:
-    # What the refits are compared by, besides the Brier score.
+    # What a changed backbone must not lower, besides the Brier score.
     metric: str
     sensitivity: float | None
     coverage: float
     site_prompt: bool = False
+    # None tunes the backbone where that is quick.
+    tune: bool | None = None
+    # Whether the user gave `data.group_rule`.
+    rule_was_given: bool = False
 
 
 class Fitted(NamedTuple):
@@ -59,48 +77,112 @@ def require_enough_labels(labels: np.ndarray, groups: int) -> None:
     )
 
 
+class Refitting:
+    """Every step's predictions out of fold, for the labelled images of a task with one class for each."""
+
+    def __init__(self, before: PredictionTable, count: int, refits: bool, synthetic: PredictionTable | None = None):
+        self.before, self.synthetic, self.rows = before, synthetic, np.arange(len(before))
+        self.folds = draw_folds(rarest_class_strata(before.labels, before.groups), before.groups, count)
+        self.tables, self.temperatures = {NOTHING: before}, dict[str, float]()
+        for kind in get_args(RefitKind) if refits else ():
+            self.add(kind, functools.partial(self._refitted, kind))
+
+    def _refitted(self, kind: RefitKind, fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        return self.refit(kind, fitted).logits(self.before, held_out)
+
+    def refit(self, kind: RefitKind, fitted: np.ndarray) -> Refit:
+        return fit_refit(kind, self.before, fitted, self.synthetic)
+
+    def add(self, step: str, predict: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> None:
+        """A step that can fit its labels well is overconfident on new ones, so it gets a temperature from those."""
+        logits = out_of_fold(predict, self.folds)
+        self.temperatures[step] = 1 if step in ("bias", "temperature") else fit_temperature(logits, self.before.labels)
+        self.tables[step] = self.before.with_logits(logits / self.temperatures[step])
+
+    def mean_refit(self, choice: Choice) -> Refit:
+        """Of all the labels."""
+        parts = [(choice.weights[NOTHING], Refit())]
+        for kind in (kind for kind in get_args(RefitKind) if choice.weights.get(kind)):
+            parts.append((choice.weights[kind] / self.temperatures[kind], self.refit(kind, self.rows)))
+        return Refit.combined(parts)
+
+    def described(self, choice: Choice, metric: str) -> list[dict[str, Any]]:
+        """Each step's entry in `site.json`."""
+        return [
+            {
+                "step": step,
+                "weight": choice.weights[step],
+                "brier": float(brier_scores(table).mean()),
+                # Each fold has its own bias, which would add noise to an AUC that the step cannot change.
+                "score": (self.before if metric == "auc" and keeps_ranks(step, table) else table).block()[metric],
+                "lost_classes": lost_classes(self.before, table),
+            }
+            for step, table in self.tables.items()
+        ]
+
+
+def without_decision(table: PredictionTable) -> PredictionTable:
+    """The old threshold suits no refit, so steps are compared by their most probable classes."""
+    return replace(table, calibration=replace(table.calibration, threshold=None), faults=None)
+
+
 def fit_site(trained: TrainedModel, site: Site, options: FitOptions) -> Fitted:
     before = site.images.take(site.labelled)
-    labels, groups, rows = before.labels, before.groups, np.arange(len(before))
-    require_enough_labels(before.space.decode(labels), len(np.unique(groups)))
-    count = FEW_FOLDS if options.site_prompt or len(rows) > MANY_LABELS else MANY_FOLDS
-    folds = draw_folds(rarest_class_strata(labels, groups), groups, count)
-    rare = rare_classes(before)
-    synthetic = synthetic_examples(trained, before, rare) if len(rare) else None
+    require_enough_labels(before.space.decode(before.labels), len(np.unique(before.groups)))
+    rare, not_tuned = rare_classes(before), why_not_tuned(trained, before.labels, options.tune)
+    synthetic = synthetic_examples(trained, without_decision(before), rare) if len(rare) else None
+    count = FEW_FOLDS if options.site_prompt or not not_tuned or len(before) > MANY_LABELS else MANY_FOLDS
+    steps = Refitting(without_decision(before), count, uses_head(trained, site), synthetic)
 
-    def refitted(kind: RefitKind, fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:
-        return fit_refit(kind, before, fitted, synthetic).logits(before, held_out)
-
-    logits = {NOTHING: before.logits}
-    if uses_head(trained, site):
-        logits |= {kind: out_of_fold(functools.partial(refitted, kind), folds) for kind in get_args(RefitKind)}
+    learners: dict[str, Learner] = {}
     # A prompt changes the features, so synthetic features could not show what it does to a rare class.
     if options.site_prompt and synthetic is None:
-        learner = PromptLearner(trained, site, site.labelled)
-        logits[PROMPT] = out_of_fold(lambda fitted, held_out: _with_prompt(learner, fitted)[1][held_out], folds)
-    # A refitted head is overconfident on new images, so it gets a temperature from its out-of-fold logits.
-    temperatures = {step: fit_temperature(logits[step], labels) for step in ("head", PROMPT) if step in logits}
-    tables = {step: before.with_logits(each / temperatures.get(step, 1)) for step, each in logits.items()}
-    kept, steps = choose_step(tables, options.metric)
+        learners[PROMPT] = functools.partial(_with_prompt, PromptLearner(trained, site, site.labelled))
+    if not not_tuned:
+        log.info("Tuning the backbone in each of %d folds. --no-tune leaves that out.", count)
+        tuner = Tuner(trained, site, site.labelled)
+        learners[TUNED] = lambda fitted: tuner.learn(fitted, steps.refit("head", fitted))
+    for step, learn in learners.items():
+        steps.add(step, lambda fitted, held_out, learn=learn: learn(fitted)[1][held_out])  # type: ignore[misc]
+    choice = choose(steps.tables, steps.folds, options.metric)
 
-    model, in_sample = trained, before.logits
-    if kept == PROMPT:
-        model, in_sample = _with_prompt(learner, rows)
-    elif kept != NOTHING:
-        refit = fit_refit(cast(RefitKind, kept), before, rows, synthetic)
-        model, in_sample = refit.applied_to(trained), refit.logits(before, rows)
-    if kept in temperatures:
-        model, in_sample = Refit(scale=1 / temperatures[kept]).applied_to(model), in_sample / temperatures[kept]
+    if choice.kept in learners:
+        (model, logits), scale = learners[choice.kept](steps.rows), 1 / steps.temperatures[choice.kept]
+        model, logits = Refit(scale).applied_to(model), scale * logits
+    else:
+        refit = steps.mean_refit(choice)
+        model, logits = refit.applied_to(trained), refit.logits(before, steps.rows)
     # Thresholds need held-out scores. If the refit changed no rank, the final model's own are as good, and exact.
-    final, same_ranks = before.with_logits(in_sample), keeps_ranks(kept, before)
-    held_out = final if same_ranks else tables[kept]
-    calibration, report = _with_thresholds(model.calibration, held_out, final, options)
-    after = replace(tables[kept], calibration=calibration, positive_probability=held_out.positive_probability)
+    same_ranks = choice.keeps_ranks(before)
+    final, after = before.with_logits(logits), before.with_logits(choice.held_out)
+    held_out, rule = final if same_ranks else after, deciding_rule(trained, before, options)
+    threshold = site_threshold(held_out, final, options.sensitivity, rule)
+    set_thresholds, sets = prediction_sets(held_out, final, options.coverage)
+    model = with_site_threshold(model, threshold["threshold"] if threshold else None, rule)
+    model = replace(model, calibration=replace(model.calibration, set_thresholds=set_thresholds))
+    # A threshold that was set on the final model's scores applies only to those.
+    after = replace(held_out if model.calibration.by_threshold else after, calibration=model.calibration)
 
-    chosen = {"kept": kept, "folds": len(np.unique(folds)), "steps": steps}
+    chosen = {
+        "kept": choice.kept,
+        "folds": len(np.unique(steps.folds)),
+        "steps": steps.described(choice, options.metric),
+    }
     chosen |= {"held_classes": before.space.decode(rare).tolist(), "prompt_asked": options.site_prompt}
-    report = {"refit": chosen, **report, **_scores_before_and_after(before, after, same_ranks)}
-    return Fitted(replace(model, calibration=calibration), report, before, after)
+    report = {"refit": chosen | {"not_tuned": not_tuned}, "threshold": threshold, "prediction_sets": sets}
+    return Fitted(model, report | scores_before_and_after(before, after, same_ranks, rule), before, after)
+
+
+def deciding_rule(trained: TrainedModel, labelled: PredictionTable, options: FitOptions) -> str | None:
+    """The rule by which the site's groups are decided for, or None if its images are."""
+    rule = trained.predictor.group_rule
+    return rule if "group" in labelled.rows and decides_by_group(labelled, rule, options.rule_was_given) else None
+
+
+def with_site_threshold(model: TrainedModel, threshold: Any, rule: str | None) -> TrainedModel:
+    decides = threshold is not None
+    moved = replace(model.calibration, threshold=threshold, operating_points=None)
+    return replace(model, calibration=replace(moved, by_threshold=decides, by_group=decides and bool(rule)))
 
 
 def uses_head(trained: TrainedModel, site: Site) -> bool:
@@ -121,40 +203,13 @@ def _with_prompt(learner: PromptLearner, fitted: np.ndarray) -> tuple[TrainedMod
     return refit.applied_to(model), refit.logits(images, np.arange(len(images)))
 
 
-def _with_thresholds(
-    calibration: Calibration, held_out: PredictionTable, final: PredictionTable, options: FitOptions
-) -> tuple[Calibration, dict[str, Any]]:
-    """The calibration with the site's thresholds, and their entries in `site.json`."""
-    labels, groups = final.labels, final.groups
-    # Each class has its own threshold, so that the coverage holds when the prevalence changes.
-    by_class = [
-        safe_guarantee(*scores, labels == label, groups, options.coverage)
-        for label, scores in enumerate(zip(held_out.probabilities.T, final.probabilities.T, strict=True))
-    ]
-    scores, is_positive = held_out.positive_probability, np.isin(labels, calibration.positive)
-    threshold: dict[str, Any] | None = None
-    if options.sensitivity:
-        found = safe_guarantee(scores, final.positive_probability, is_positive, groups, options.sensitivity)
-        threshold = {"sensitivity": options.sensitivity, **asdict(found)}
-    elif calibration.positive:
-        threshold = {"sensitivity": None, "threshold": fit_threshold(scores, is_positive, 0)}
-    # A class with too few labels is in every set.
-    lowest = np.array([each.threshold or 0.0 for each in by_class])
-    sizes = (held_out.probabilities >= lowest).sum(1)
-    sets = {
-        "coverage": options.coverage,
-        "classes": [asdict(each) for each in by_class],
-        "mean_size": float(sizes.mean()),
-        "single": float(np.mean(sizes == 1)),
-        "empty": float(np.mean(sizes == 0)),
-    }
-    calibration = replace(calibration, threshold=threshold["threshold"] if threshold else None, set_thresholds=lowest)
-    return calibration, {"threshold": threshold, "prediction_sets": sets}
-
-
-def _scores_before_and_after(before: PredictionTable, after: PredictionTable, same_ranks: bool) -> dict[str, Any]:
-    blocks = {"before": before.scores().block(), "before_intervals": before.intervals()}
-    blocks |= {"after": after.scores().block(), "after_intervals": after.intervals()}
+def scores_before_and_after(
+    before: PredictionTable, after: PredictionTable, same_ranks: bool, rule: str | None
+) -> dict[str, Any]:
+    blocks: dict[str, Any] = {}
+    for name, table in (("before", before), ("after", after)):
+        blocks |= {name: table.scores_block(), f"{name}_intervals": table.intervals()}
+        blocks[f"{name}_by_group"] = table.pooled(rule).scores_block() if rule else None
     # These same images set the threshold, so resampling them would understate the uncertainty.
     blocks["after_intervals"].pop("sensitivity", None)
     if same_ranks:

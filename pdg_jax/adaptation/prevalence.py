@@ -77,4 +77,5 @@ def corrected(
         new, old = (each[list(calibration.positive)].sum() for each in (shares, at_source))
         raised = calibration.threshold * (new / old) * (1 - old) / (1 - new)
         calibration = dataclasses.replace(calibration, threshold=float(raised / (raised + 1 - calibration.threshold)))
+    calibration = dataclasses.replace(calibration, operating_points=None)
     return Refit(bias=bias).applied_to(dataclasses.replace(trained, calibration=calibration))

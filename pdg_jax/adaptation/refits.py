@@ -8,7 +8,7 @@ site's appearance, and the class as the model learned it.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -43,9 +43,17 @@ STRIDES = np.array([1, 1.25, 1.5, 2, 3, 5, 10])
 
 @dataclass(frozen=True)
 class Refit:
-    scale: float = 1.0
+    # With several labels, it may have an entry for each.
+    scale: np.ndarray | float = 1.0
     bias: np.ndarray | float = 0.0
     kernel: np.ndarray | None = None
+
+    @classmethod
+    def combined(cls, parts: Sequence[tuple[float, "Refit"]]) -> "Refit":
+        """The refit whose logits are the sum of these refits' logits, each times its weight."""
+        kernels = [weight * each.kernel for weight, each in parts if each.kernel is not None]
+        scale, bias = (sum(weight * getattr(each, name) for weight, each in parts) for name in ("scale", "bias"))
+        return cls(scale, bias, np.sum(kernels, axis=0) if kernels else None)
 
     def logits(self, images: PredictionTable, rows: np.ndarray) -> np.ndarray:
         logits = self.scale * images.logits[rows].astype(np.float64) + self.bias

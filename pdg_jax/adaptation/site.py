@@ -48,6 +48,8 @@ class Site:
     keys: ImageKeys
     # The adapter's weight for each source domain, averaged over the site.
     domain_weights: np.ndarray | None = None
+    # `measure_quality` of the images, if the model checks that.
+    quality: np.ndarray | None = None
 
     @property
     def rows(self) -> pd.DataFrame:
@@ -68,7 +70,8 @@ class Site:
 
     def take(self, rows: np.ndarray) -> "Site":
         images, keys = self.images.take(rows), self.keys.take(rows)
-        return Site(replace(images, groups=shuffled_groups(images.groups, keys.files)), keys, self.domain_weights)
+        images = replace(images, groups=shuffled_groups(images.groups, keys.files))
+        return Site(images, keys, self.domain_weights, None if self.quality is None else self.quality[rows])
 
     def counts(self) -> dict[str, int]:
         return {
@@ -122,7 +125,7 @@ def embed_site(
     site, unreadable = _embed_readable(trained, manifest, config, files)
     known = seen.reasons(site.keys, site.groups)
     require_answers(known.questions)
-    labels = pd.Series(site.images.labels).where(site.images.known)
+    labels = site.rows["label"].where(site.images.known)
     two_labels = (labels.groupby(site.keys.files).transform("nunique") > 1).to_numpy()
     leaked = leaked_rows(np.where(site.rows["split"] == "test", Side.TARGET, Side.TRAINING), site.groups)
     excluded = [known.reasons != "", two_labels, leaked]
@@ -149,10 +152,13 @@ def _embed_readable(
     trained: TrainedModel, manifest: Manifest, config: DataConfig, files: Files
 ) -> tuple[Site, pd.DataFrame]:
     most, task = len(manifest.rows), trained.predictor.spec.task
-    logits, features = np.empty((most, task.classes), np.float32), np.empty((most, task.width), np.float16)
+    logits, features = (
+        np.empty((most, task.classes), np.float32),
+        np.empty((most, trained.predictor.feature_width), np.float16),
+    )
     digests, pictures = np.empty(most, "S16"), np.zeros((most, HASH_BYTES), np.uint8)
     distances, weights = np.empty(most, np.float32), np.zeros(task.domains)
-    calibration, errors = trained.calibration, dict[int, str]()
+    calibration, errors, measures = trained.calibration, dict[int, str](), []
 
     def readable(images: Iterator[Loaded]) -> Iterator[Loaded]:
         for row, image in enumerate(images):
@@ -175,6 +181,7 @@ def _embed_readable(
         distances[place] = np.nan if found.distances is None else found.distances
         if found.domain_weights is not None:
             weights += found.domain_weights.sum(0)
+        measures.append(trained.quality([image.pixels for image in batch]))
         count += len(batch)
 
     unreadable = manifest.rows.iloc[list(errors)][["path"]].assign(reason=list(errors.values()), kind=UNREADABLE)
@@ -183,8 +190,11 @@ def _embed_readable(
     keys = ImageKeys.of(rows, digests[:count], pictures[:count], manifest.sources, config.group_scope)
     patients = patient_ids(replace(manifest, rows=rows), config.group_scope)
     groups = shuffled_groups(linked_rows(numbered(patients, ""), copy_sets(keys)), keys.files)
-    images = PredictionTable.of_logits(logits[:count], found.space, calibration, rows, groups=groups)
+    quality = None if calibration.quality_floors is None else np.vstack([each for each in measures if each is not None])
+    images = PredictionTable.of_logits(
+        logits[:count], found.space, calibration, rows, groups=groups, faults=trained.faults(quality)
+    )
     images = replace(
         images, features=features[:count], distances=None if found.distances is None else distances[:count]
     )
-    return Site(images, keys, weights / count if weights.any() else None), unreadable
+    return Site(images, keys, weights / count if weights.any() else None, quality), unreadable

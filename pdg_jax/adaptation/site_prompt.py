@@ -29,6 +29,8 @@ MOST_BYTES = 4_000_000_000
 def require_promptable(trained: TrainedModel, labelled: int) -> None:
     predictor = trained.predictor
     require(not predictor.has_own_code, "--site-prompt cannot be combined with a method's own `predict`.")
+    require(predictor.members == 1, "--site-prompt needs a single model, and this is an ensemble.")
+    require(not predictor.multilabel, "--site-prompt needs one label for each image.")
     views, architecture = 1 + len(VIEWS[predictor.flips]), predictor.architecture
     if not isinstance(architecture, Architecture):
         raise UserError("--site-prompt needs a backbone with tokens, such as a ViT. This model's is a ResNet.")

@@ -62,13 +62,15 @@ def source_of(stored: Stored, trained: TrainedModel) -> Source:
 
 def describe_shift(site: Site, source: Source) -> dict[str, Any]:
     """Each measure comes with the source's own value. What cannot be measured is None."""
-    shares = np.bincount(site.images.predictions, minlength=len(site.images.space)) / len(site.images)
+    images = site.images
+    shares = images.space.indicators(images.predictions[images.answers.judged])[0].sum(0) / len(images)
     unfamiliar = None
     if (flagged := site.images.unfamiliar) is not None:
         at_source = (source.summary.get("validation") or {}).get("unfamiliar") or 1 - FAMILIAR_SHARE
         unfamiliar = {"site": float(flagged.mean()), "source": at_source}
     return {
         "unfamiliar": unfamiliar,
+        "not_judged": int((~images.answers.judged).sum()),
         "predicted_shares": {"site": shares.tolist(), "source": source.summary.get("predicted_shares")},
         "separability": _separabilities(site, source.sample) if source.sample else None,
     }

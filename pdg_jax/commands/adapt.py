@@ -45,6 +45,7 @@ def adapt(
     sensitivity: float | None = None,
     coverage: float = 0.9,
     to_label: int = 100,
+    tune: bool | None = None,
     site_prompt: bool = False,
     prevalence: str | Mapping[str, float] | None = None,
     recentre: bool = False,
@@ -60,6 +61,7 @@ def adapt(
         sensitivity: The share of positive images that the threshold must catch. By default `train.sensitivity`.
         coverage: The share of each class's images whose prediction set must hold that class.
         to_label: How many more images to draw for labelling.
+        tune: Whether to try tuning the backbone on the labels too. By default it is tried where that takes minutes.
         site_prompt: Whether to try a prompt for the site too, which takes much longer.
         prevalence: For a site with no labels: each class's share there, or "same" for source validation's.
         recentre: With `prevalence`: whether to move the site's mean feature to where the source's would be.
@@ -83,7 +85,7 @@ def adapt(
     require(not lies_in(destination, data), f"--out lies inside {data}, where its charts would be read as images.")
     keys = dict(overrides or {})
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
-    request = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre, target, positive)
+    request = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre, tune, target, positive)
     # The model predicts in float32, as the new bundle will.
     config, runtime = reading_settings(DataConfig(path=os.fspath(data)), FLOAT32, keys)
 

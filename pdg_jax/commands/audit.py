@@ -10,11 +10,12 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.checks import decoding_summary, domain_alone, roles
+from pdg_jax.data.checks import by_label, decoding_summary, domain_alone, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import Finding, Outcome, first_few
 from pdg_jax.data.prepare import Prepared, prepare
 from pdg_jax.devices.hardware import choose_layout
+from pdg_jax.discovery.shortcuts import Shortcut
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.arguments import in_buckets, written_file
 from pdg_jax.files.paths import json_with, output_file
@@ -24,10 +25,17 @@ from pdg_jax.pretrained.default import chosen_backbone
 from pdg_jax.pretrained.sources import needs_download
 from pdg_jax.reporting.audit_page import is_audit_page, write_audit_page
 from pdg_jax.reporting.findings import counted
+from pdg_jax.reporting.shortcuts import measure_shortcuts, shortcuts_in_words
 from pdg_jax.runs.experiment import Experiment
+from pdg_jax.training.debiasing import with_chosen_debias
 from pdg_jax.training.new_data import new_dataset
 from pdg_jax.training.plan import plan_run, resolve
 from pdg_jax.urls import as_urls
+
+DOMAIN_ALONE = (
+    "\nThe domain alone predicts the label with a balanced accuracy of {balanced_accuracy:.0%} (chance: {chance:.0%}) "
+    "and an accuracy of {accuracy:.0%} (the majority class: {majority_rate:.0%})."
+)
 
 
 @in_buckets(out=written_file)
@@ -39,7 +47,7 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         out: A JSON file to write the result to. The page goes beside it, as `.html`; without `out`, to the cache.
 
     Returns:
-        How the data were read, their counts, the `findings`, `will_train`, and the path of the `page`.
+        How the data were read, their counts, the `findings`, `shortcuts`, `will_train`, and the path of the `page`.
 
     Example:
         >>> import pdg_jax
@@ -52,9 +60,9 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
     experiment = with_inherited(experiment)
     settings = experiment.settings
     dataset, findings = new_dataset(settings, _skipping_unreadable)
-    manifest, unchecked = dataset.manifest, []
+    manifest, unchecked, shortcuts = dataset.manifest, list[str](), list[Shortcut]()
     try:
-        unchecked = _check_plan(experiment, dataset)
+        unchecked, shortcuts = _check_plan(experiment, dataset)
     except UserError as error:
         advice = "Change the data or the config."
         findings.append(Finding("train_refuses", 1, f"train would stop: {error}", advice, outcome=Outcome.QUESTION))
@@ -69,28 +77,33 @@ def audit(config: ConfigDict, out: str | os.PathLike[str] | None = None) -> dict
         "reading": [*manifest.reading, *decoding_summary(dataset), _uses(dataset, roles(dataset))],
         "images": len(manifest.rows),
         "groups": int(manifest.rows["group"][manifest.rows["group"] != ""].nunique()),
-        "counts": _counts(manifest.rows, "label", manifest.classes),
+        "counts": _counts(by_label(manifest.rows, manifest.space), "label", manifest.classes),
         "split": _counts(roles(dataset), "role", ("training", "validation", "target")),
         "unreadable": len(dataset.prepared.errors),
         "exact_duplicates": len(exact),
         "near_duplicates": len(near),
         "exact_copies": _paths_by_set(rows, exact),
         "near_copies": _paths_by_set(rows, near),
-        "domain_alone": domain_alone(manifest.rows),
+        "domain_alone": None if manifest.space.multilabel else domain_alone(manifest.rows),
+        "shortcuts": [each.to_json(dataset) for each in shortcuts],
         "findings": [dataclasses.asdict(finding) for finding in findings],
         "will_train": all(each.outcome != Outcome.QUESTION for each in findings),
         "unchecked": unchecked,
         "page": as_urls(str(page)),
     }
     suspected = copies[copies.duplicated(keep=False)]
-    write_audit_page(page, outcome, _verdict(outcome), dataset, suspected, settings.model.image_size)
+    write_audit_page(page, outcome, _verdict(outcome), dataset, suspected, shortcuts, settings.model.image_size)
     if file:
         write_json(file, outcome)
     return outcome
 
 
-def _check_plan(experiment: Experiment, dataset: Dataset) -> list[str]:
-    """Raises what `train` would before its first step. Returns what needs a download or other processes to check."""
+def _check_plan(experiment: Experiment, dataset: Dataset) -> tuple[list[str], list[Shortcut]]:
+    """Raises what `train` would before its first step.
+
+    Returns what needs a download or other processes to check, and the possible shortcuts.
+    """
+    experiment = with_chosen_debias(experiment, dataset)[0]
     backbone = chosen_backbone(experiment.settings.model.pretrained)
     experiment, runtime, unchecked = experiment.with_backbone(backbone), experiment.settings.runtime, []
     if runtime.distributed or runtime.processes > 1:
@@ -100,10 +113,11 @@ def _check_plan(experiment: Experiment, dataset: Dataset) -> list[str]:
         layout = choose_layout(runtime)
     if backbone and needs_download(backbone):
         resolve(experiment, dataset, layout)
-        return [*unchecked, f"{backbone} is not downloaded yet, so the settings were not checked against it."]
+        unchecked.append(f"{backbone} is not downloaded yet, so the settings were not checked against it.")
+        return unchecked, measure_shortcuts(dataset, None, runtime, layout)
     start = load_start(experiment.settings.model)
     plan_run(resolve(experiment, dataset, layout, start.weights.architecture), dataset, start, layout)
-    return unchecked
+    return unchecked, measure_shortcuts(dataset, start.weights, runtime, layout)
 
 
 def _page_for(file: Path | None, experiment: Experiment) -> Path:
@@ -156,16 +170,16 @@ def _verdict(outcome: dict[str, Any]) -> str:
 
 def summary(outcome: dict[str, Any]) -> str:
     """For the terminal. It begins with how the data were read, and ends with the findings."""
-    alone = outcome["domain_alone"]
+    alone, cues = outcome["domain_alone"], [(each["name"], each["auc"]) for each in outcome["shortcuts"]]
     lines = [
         "How the data were read:",
         *(f"  {sentence}" for sentence in outcome["reading"]),
         "\n{images:,} images, {groups:,} named groups. {unreadable:,} are unreadable, {exact_duplicates:,} have an "
         "exact copy, and {near_duplicates:,} a near one.".format(**outcome),
         *("\n" + pd.DataFrame(outcome[name]).T.to_string(max_rows=40, max_cols=12) for name in ("counts", "split")),
-        "\nThe domain alone predicts the label with a balanced accuracy of {balanced_accuracy:.0%} (chance: "
-        "{chance:.0%}) and an accuracy of {accuracy:.0%} (the majority class: {majority_rate:.0%}).\n".format(**alone),
-        f"Sample images and suspected copies: {outcome['page']}\n",
+        *([DOMAIN_ALONE.format(**alone)] if alone else []),
+        *([shortcuts_in_words(cues)] if cues else []),
+        f"\nSample images and suspected copies: {outcome['page']}\n",
         *outcome["unchecked"],
         _verdict(outcome),
     ]

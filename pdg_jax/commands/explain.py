@@ -10,7 +10,7 @@ from pdg_jax.errors import bullets
 from pdg_jax.files.arguments import in_buckets, read, written_folder
 from pdg_jax.files.paths import local_path
 from pdg_jax.files.progress import Progress
-from pdg_jax.inference.heat_maps import MAPS, choose_map, class_number
+from pdg_jax.inference.heat_maps import MAPS, choose_map
 from pdg_jax.inference.image_files import NewImages, predicted_batches
 from pdg_jax.reporting import explanations
 
@@ -35,7 +35,8 @@ def explain(
         out: The folder for `explain.html`, `heat_maps.csv` and `heat_maps/`. Only an earlier `explain`'s files there
             are replaced.
         kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
-        for_class: The name of the class to explain in every image. By default each image's predicted class.
+        for_class: The name of the class to explain in every image, or "positive" for the sum of the positive
+            classes. By default each image's predicted class.
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
@@ -50,7 +51,7 @@ def explain(
     images, folder = NewImages(workdir, data, overrides or {}), local_path(out, "--out")
     explanations.check_folder(folder, images.config.path, images.inputs)
     files, trained = images.files(), images.load_model()
-    chosen = None if for_class is None else class_number(for_class, trained.classes)
+    chosen = None if for_class is None else trained.classes_named(for_class)
     kind = choose_map(trained, kind)
 
     written = explanations.Explanations(folder, trained, kind, chosen)

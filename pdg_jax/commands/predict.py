@@ -20,6 +20,7 @@ from pdg_jax.files.spreadsheets import append_csv, open_csv, write_csv
 from pdg_jax.files.storage import replacing
 from pdg_jax.inference.image_files import NewImages, predicted_batches
 from pdg_jax.scoring.columns import group_columns, image_columns
+from pdg_jax.scoring.decision import NOT_JUDGED
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ def predict(
     out: str | os.PathLike[str],
     *,
     groups: str | os.PathLike[str] | None = None,
+    sensitivity: float | None = None,
+    threshold: float | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
     """Classifies files, and writes a row for each. For arrays, use `load_model`.
@@ -40,6 +43,8 @@ def predict(
         data: An image, a folder tree or a table of paths. An image that cannot be read gets an `error` and blanks.
         out: The CSV file to write.
         groups: A second CSV file, with one prediction for each patient or other group.
+        sensitivity: Decides at the threshold that had this sensitivity on source validation, and not the model's own.
+        threshold: Decides at this probability.
         overrides: `data.*` keys that say how to read `data`, and `runtime.*` keys.
 
     Returns:
@@ -61,7 +66,7 @@ def predict(
         members = images.source.groups(reader_log)
         settle([*reader_log.findings, *group_findings(members["group"].unique())])
         log.info("%s", " ".join(reader_log.reading))
-    trained = images.load_model().with_group_rule(images.config.group_rule)
+    trained = images.load_model().with_group_rule(images.config.group_rule).at_operating_point(sensitivity, threshold)
     predictor = trained.predictor
 
     parts = []
@@ -72,6 +77,8 @@ def predict(
             append_csv(file, part, header=not counts)
             flagged = part["unfamiliar"].sum() if "unfamiliar" in part else 0
             counts.update(images=len(part), unreadable=(part["error"] != "").sum(), unfamiliar=flagged)
+            if "quality" in part:
+                counts["that cannot be judged"] += (part["prediction"] == NOT_JUDGED).sum()
             progress.advance(len(part))
             if groups is not None:
                 parts.append(part)

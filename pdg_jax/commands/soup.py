@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pdg_jax.config import flatten
 from pdg_jax.devices.hardware import enable_compilation_cache
-from pdg_jax.errors import listing, require
+from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.arguments import readable
 from pdg_jax.files.paths import check_path
 from pdg_jax.inference.predictor import VIEWS
@@ -23,12 +23,13 @@ from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.records import ProgressRecord, RunRecord
 from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
+from pdg_jax.training.debiasing import with_stored_offsets, write_offsets
 from pdg_jax.training.finish import finish
 
 # The keys that fix a run's initial weights, split and model. Test-time flips may differ, as the augmentation may.
 SHARED = (
-    *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c"),
-    *("data.target", "data.split", "data.validation_", "split.uses"),
+    *("seed", "fingerprints.", "predictor.", "training_images.", "train.warm_start", "train.probe_c", "train.debias"),
+    *("data.target", "data.split", "data.validation_", "data.confounders", "split.uses"),
 )
 
 
@@ -57,7 +58,9 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
 
     with holding(out, "--out") as target:
         _clear_target(target)
-        dataset = own_dataset(parts[0])
+        dataset = with_stored_offsets(own_dataset(parts[0]), parts[0])
+        if dataset is None:
+            raise UserError(f"{parts[0].folder / run_folder.OFFSETS} is missing or damaged. {run_folder.FINISH_AGAIN}")
         enable_compilation_cache()
         total: dict[str, Any] = {}
         for part in parts:
@@ -65,6 +68,7 @@ def soup(runs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) ->
             total = {name: total.get(name, 0) + value for name, value in trained.params.items()}
         mean = {name: value / len(parts) for name, value in total.items()}
         run = Run.begin(target, record)
+        write_offsets(run, dataset)
         with Checkpoints(target, writing=True) as checkpoints:
             checkpoints.save(trained.step, {}, ProgressRecord(trained.step, finished=True), selected=mean)
         predictor = dataclasses.replace(trained.predictor, flips=record.predictor.flips)
@@ -98,6 +102,7 @@ def _clear_target(target: Path) -> None:
 def _check(run: Run, first: Run) -> None:
     own, other = (flatten(each.record.to_json()) | {"predictor.flips": None} for each in (run, first))
     require(run.finished, f"{run.folder} has not finished.")
+    require(not run.record.folds, f"{run.folder} is an ensemble, whose models cannot be averaged with others.")
     differing = sorted(key for key in own | other if key.startswith(SHARED) and own.get(key) != other.get(key))
     require(
         not differing,

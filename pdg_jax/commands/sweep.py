@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from pdg_jax.config import AUTO, DataConfig, parse_section
-from pdg_jax.data.findings import settle
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import named_domains
 from pdg_jax.errors import bullets, listing, require, unknown
 from pdg_jax.files import copies
 from pdg_jax.files.paths import check_path
 from pdg_jax.files.threads import cores
-from pdg_jax.inference.earlier_model import load_start, with_inherited
+from pdg_jax.inference.earlier_model import with_inherited
 from pdg_jax.pretrained.default import AUTO_BACKBONE
 from pdg_jax.runs.config_files import load_config
 from pdg_jax.runs.experiment import Experiment
@@ -27,10 +26,9 @@ from pdg_jax.store.run import Run
 from pdg_jax.store.workdir import holding, publish
 from pdg_jax.sweeps import launch, logs, plan, resuming
 from pdg_jax.sweeps.resuming import Begun
-from pdg_jax.sweeps.slurm import launch_on_slurm, queued_runs
+from pdg_jax.sweeps.slurm import launch_on_slurm, require_none_queued
 from pdg_jax.sweeps.studies import SHARED, STUDIES, Variant
 from pdg_jax.training.budget import may_shrink_batch
-from pdg_jax.training.new_data import new_dataset
 from pdg_jax.urls import as_urls, url_of
 
 log = logging.getLogger(__name__)
@@ -126,15 +124,10 @@ def sweep(
         configs = resuming.configs_of(load, variants, overrides, settled)
 
         # Before the runs are looked at, so that one that ends in between is not submitted again.
-        queued = queued_runs(folder)
-        require(
-            launcher == "slurm" or not queued,
-            f"Slurm still has {len(queued)} of this sweep's runs. Wait for them with --launcher slurm, or cancel them: "
-            + "; ".join(f"scancel --name={name}" for name in sorted(set(queued.values()))),
-        )
+        queued = require_none_queued(folder, launcher)
         _catch_up(folder)
         waiting = resuming.unfinished(folder, experiments, configs)
-        _check_data(each for run, each in experiments.items() if not Run(run).begun)
+        resuming.check_new_data(each for run, each in experiments.items() if not Run(run).begun)
         write_listing(folder, rule, [job for job, _ in planned], configs)
         publish(folder)
         log.info("%d of the sweep's %d runs have finished.", len(experiments) - len(waiting), len(experiments))
@@ -195,20 +188,6 @@ def _shared_budget(planned: Sequence[tuple[Job, Experiment]], begun: Begun) -> d
     else:
         log.info("All methods get one batch size and one number of steps: train.budget=%s.", budget)
     return {"train.budget": budget}
-
-
-def _check_data(experiments: Iterable[Experiment]) -> None:
-    """Reports the errors in all these runs' data at once. It prepares their images, after checking their weights."""
-    distinct = {
-        (each.settings.data, each.settings.model.pretrained, each.settings.model.image_size): each
-        for each in experiments
-    }
-    models = {(each.settings.model.pretrained, each.settings.model.image_size): each for each in distinct.values()}
-    for (backbone, _), each in models.items():
-        if backbone not in ("", AUTO_BACKBONE):  # The default depends on the device that a run will get.
-            load_start(each.settings.model)
-    findings = (finding for each in distinct.values() for finding in new_dataset(with_inherited(each).settings)[1])
-    settle({finding.message: finding for finding in findings}.values())
 
 
 def _variants(methods: Sequence[str] | None, study: str | None, default: str) -> list[Variant]:

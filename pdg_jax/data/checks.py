@@ -21,7 +21,7 @@ from pdg_jax.data.readers.labels import map_key, parse_map
 from pdg_jax.data.readers.naming import NO_LABEL, has_pair, split_name, split_names
 from pdg_jax.data.splits import joined, named_domains
 from pdg_jax.errors import listing
-from pdg_jax.labels import all_numbers
+from pdg_jax.labels import LabelSpace, all_numbers
 
 # Knowing the domain must lift balanced accuracy this far above chance to be called a shortcut.
 SHORTCUT_MARGIN = 0.1
@@ -62,8 +62,14 @@ def roles(dataset: Dataset) -> pd.DataFrame:
     return dataset.manifest.rows.assign(role=role)[role != ""]
 
 
+def by_label(rows: pd.DataFrame, space: LabelSpace) -> pd.DataFrame:
+    """An image's row once for each label that it has, with that `label`. With one class each, these are `rows`."""
+    names = space.names_in(rows["label"])
+    return rows.loc[names.index].assign(label=names.to_numpy())
+
+
 def dataset_findings(dataset: Dataset) -> list[Finding]:
-    rows, config = roles(dataset), dataset.config
+    rows, config, space = roles(dataset), dataset.config, dataset.manifest.space
     recurring = list(_recurring_ids(dataset))
     return [
         *dataset.unreadable_findings(),
@@ -73,9 +79,9 @@ def dataset_findings(dataset: Dataset) -> list[Finding]:
         # The leak gate's counts mean nothing until it is known whether recurring ids are the same patients.
         *(recurring or dataset.parts.findings),
         *_copies_with_two_labels(dataset.manifest.rows, pd.Series(dataset.copies.upright_sets)),
-        *_missing_classes(rows, dataset.manifest.classes),
-        *_shortcut(rows[rows["role"] == "training"]),
-        *_unnamed_positive(dataset.manifest.classes, config),
+        *_missing_classes(by_label(rows, space), space.names),
+        *([] if space.multilabel else _shortcut(rows[rows["role"] == "training"])),
+        *([] if space.multilabel else _unnamed_positive(space.names, config)),
     ]
 
 
@@ -105,7 +111,7 @@ def _unnamed_positive(classes: tuple[str, ...], config: DataConfig) -> Iterator[
 
 
 def _missing_classes(rows: pd.DataFrame, classes: tuple[str, ...]) -> Iterator[Finding]:
-    counts = pd.crosstab(rows["domain"], rows["label"]).reindex(columns=classes, fill_value=0)
+    counts = pd.crosstab(rows["domain"].to_numpy(), rows["label"].to_numpy()).reindex(columns=classes, fill_value=0)
     gaps = {domain: row.index[row == 0].tolist() for domain, row in counts.iterrows() if not row.all()}
     if gaps:
         described = listing((f"{domain} has no {listing(absent, 4)}" for domain, absent in gaps.items()), 4, "; ")
@@ -137,7 +143,7 @@ def _shortcut(rows: pd.DataFrame) -> Iterator[Finding]:
     score, chance = scores["balanced_accuracy"], scores["chance"]
     if score > chance + SHORTCUT_MARGIN:
         message = f"The domain alone predicts the training label: balanced accuracy {score:.0%}, chance {chance:.0%}."
-        advice = "A model can learn the site instead. Set data.balance=sampling, and trust only held-out sites' scores."
+        advice = "A model can learn the site instead. train.debias counters that. Trust only held-out sites' scores."
         note = f"{message} Pooled validation scores may be inflated by that."
         yield Finding("domain_predicts_label", len(rows), message, advice, note=note)
 
@@ -146,7 +152,7 @@ def reading_findings(dataset: Dataset) -> list[Finding]:
     manifest, config = dataset.manifest, dataset.config
     findings = [
         *manifest.findings,
-        *_doubtful_classes(manifest, config),
+        *([] if config.multilabel else _doubtful_classes(manifest, config)),
         *_near_domains(manifest, config),
         *group_findings(manifest.rows["group"].unique()),
         *_domains_named_for_splits(dataset),
@@ -239,7 +245,7 @@ def multi_label_classes(classes: Iterable[str]) -> Iterator[Finding]:
         ]
         examples = listing(map(repr, combined), 4)
         message = f"label(s) seem to list several findings with the separator {separator!r}: {examples}."
-        advice = "An image has one class: name one finding's column in data.label_column, or map each to a class."
+        advice = "To train on all of an image's findings, set data.multilabel=True; or map each to one class."
         yield from counted("several_findings", combined, message, advice)
         for name in combined:
             del left[name]
@@ -267,7 +273,7 @@ def _domains_named_for_splits(dataset: Dataset) -> list[Finding]:
 def _validation(dataset: Dataset) -> Iterator[Finding]:
     rows, fraction = dataset.manifest.rows, dataset.parts.drawn_fraction
     validation, training = rows.iloc[dataset.validation_rows], rows.iloc[dataset.train_rows]
-    total = len(training) + len(validation)
+    total, names_in = len(training) + len(validation), dataset.manifest.space.names_in
     if validation.empty:
         cause, fix = _why_validation_is_small(training, fraction)
         note = f"None of the {total:,} source images is in validation, so no step is selected and nothing is calibrated"
@@ -279,7 +285,7 @@ def _validation(dataset: Dataset) -> Iterator[Finding]:
         cause, fix = _why_validation_is_small(training, fraction)
         note = f"Only {len(validation):,} of the {total:,} source images are in validation"
         yield Finding("little_validation", len(validation), f"{note}: {cause}.", fix, note=f"{note}.")
-    elif absent := sorted(set(training["label"].unique()) - set(validation["label"].unique())):
+    elif absent := sorted(set(names_in(training["label"]).unique()) - set(names_in(validation["label"]).unique())):
         note = f"No validation image is of the class {listing(absent)}, so selection and calibration do not see it."
         advice = "Add images of it from more patients, or raise data.validation_fraction."
         yield Finding("class_not_validated", len(absent), note, advice, [[name] for name in absent], note=note)

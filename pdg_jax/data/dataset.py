@@ -15,11 +15,14 @@ from pdg_jax.data.identity import ImageKeys, linked_rows, numbered, patient_ids
 from pdg_jax.data.leaks import Side
 from pdg_jax.data.manifest import Manifest
 from pdg_jax.data.near_copies import HASH_BYTES, Copies, find_near_copies
+from pdg_jax.data.offsets import Offsets
 from pdg_jax.data.prepare import SKIP_HINT, Prepared, Preparing, prepare, prepare_in_one_range
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.data.splits import Split, content_order, joined, named_domains, split_rows
 from pdg_jax.errors import UserError, bullets
 from pdg_jax.files.storage import read_tensors, write_tensors
+from pdg_jax.label_text import NO_LABELS
+from pdg_jax.labels import strata_of
 
 # Ends the fingerprint of data that have DICOM, TIFF, AVIF, .npy or 16-bit colour, and names the rules for those.
 DECODER_MARK = "-decoder2"
@@ -140,6 +143,7 @@ class Dataset(Collection):
     """Training images are also counted by their position in `train_rows`, as the table of clusters is."""
 
     parts: Split
+    offsets: Offsets | None = None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -156,6 +160,19 @@ class Dataset(Collection):
     @functools.cached_property
     def train_labels(self) -> np.ndarray:
         return self.labels[self.train_rows]
+
+    @functools.cached_property
+    def strata(self) -> np.ndarray:
+        """As `strata_of` gives them. Which label is the rarest is decided by the training images alone."""
+        return strata_of(self.labels, self.train_rows)
+
+    @property
+    def strata_names(self) -> tuple[str, ...]:
+        return (*self.manifest.classes, *[NO_LABELS] * self.manifest.space.multilabel)
+
+    @functools.cached_property
+    def train_strata(self) -> np.ndarray:
+        return self.strata[self.train_rows]
 
     @functools.cached_property
     def train_domains(self) -> np.ndarray:

@@ -65,8 +65,17 @@ class Sampler:
         everything = np.arange(len(dataset.train_rows))
         pools = [everything] if pooled else divided(everything, dataset.train_domains)
         by_class = balance in ("sampling", "square_root")
-        strata = [divided(pool, dataset.train_labels) if by_class else [pool] for pool in pools]
+        strata = [divided(pool, dataset.train_strata) if by_class else [pool] for pool in pools]
         return cls(strata, batch_size, balance == "square_root")
+
+    def frequencies(self) -> np.ndarray:
+        """How often each position is drawn, beside the mean."""
+        found = np.zeros(sum(len(stratum) for pool in self.pools for stratum in pool))
+        for pool in self.pools:
+            shares = np.array([len(stratum) ** (0.5 if self.square_root else 0) for stratum in pool])
+            for stratum, share in zip(pool, shares / shares.sum(), strict=True):
+                found[stratum] = share / len(stratum)
+        return found / found.mean()
 
     def draw(self, row: int, rng: np.random.Generator) -> int:
         pool = self.pools[row * len(self.pools) // self.batch_size]
@@ -85,6 +94,7 @@ class TrainingBatches:
         # Only arrays are kept, because this object is sent to each loader process.
         self.records, self.record_of = dataset.prepared.records, dataset.train_rows
         self.labels, self.domains = dataset.train_labels, dataset.train_domains
+        self.offsets = dataset.offsets
         self.preset, self.sampler, self.rows, self.size, self.seed = preset_of(config), sampler, rows, size, seed
 
     @classmethod
@@ -102,7 +112,16 @@ class TrainingBatches:
             draws[index] = rng.random(DRAWS, np.float32)
             images[index] = augment(self.records.image(self.record_of[examples[index]]), self.size, self.preset, rng)
         labels, domains = self.labels[examples], self.domains[examples]
-        return {"images": images, "examples": examples, "draws": draws, "labels": labels, "domains": domains}
+        batch: dict[str, np.ndarray] = {
+            "images": images,
+            "examples": examples,
+            "draws": draws,
+            "labels": labels,
+            "domains": domains,
+        }
+        if self.offsets:
+            batch["offsets"] = self.offsets.sampled[self.offsets.cells[self.record_of[examples]]]
+        return batch
 
 
 def training_stream(

@@ -5,20 +5,22 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Finding, Outcome, counted, require_answers
 from pdg_jax.errors import UserError, bullets, listing, require
-from pdg_jax.labels import Labels, LabelSpace, all_numbers
+from pdg_jax.labels import UNKNOWN, Kind, Labels, LabelSpace, all_numbers
 from pdg_jax.urls import as_urls
 
 MAX_ROWS = 2_000_000
 MAX_CLASSES = 10_000
 # The domain of data that name none.
 ONLY_DOMAIN = "all"
+# Begins the name, in a manifest's rows, of any other column of the data's table.
+OTHER_COLUMN = "column "
 # Dashes and curly apostrophes become plain. NULs, soft hyphens, zero-width spaces and marks of direction go.
 TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
@@ -31,6 +33,9 @@ class ReaderLog:
     findings: list[Finding] = field(default_factory=list)
     # Whether an open question makes a manifest impossible.
     refused: bool = False
+    # Where an image may have several labels: their names, and as in `Manifest`.
+    labels: tuple[str, ...] | None = None
+    lists_every_label: bool = False
 
     def say(self, sentence: str) -> None:
         self.reading.append(as_urls(sentence))
@@ -63,12 +68,13 @@ class Manifest:
 
     file    where the image is; `readers.embedded.read_bytes` reads it
     path    what predictions call it
-    label   one of `classes`; blank only if the labels were read as optional
+    label   one of `classes`, or several, as `MultiLabelSpace` writes them; blank only if labels were optional
     domain  one of `domains`
     group   a patient, lesion or slide; blank if the image is a group of its own
     split   train, validation or test; blank if the data supply no split
 
     `split_folder` is the name of the folder or shard that gave the split, such as `valid`; blank if none did.
+    Any other columns that were read begin with `OTHER_COLUMN`.
     """
 
     rows: pd.DataFrame
@@ -76,16 +82,18 @@ class Manifest:
     domains: tuple[str, ...]
     # How a benchmark's files differ from the published ones.
     notes: tuple[str, ...] = ()
-    kind: Literal["classes", "grades"] = "classes"
+    kind: Kind = "classes"
     # Sentences that say which folder level or column became the domain, split, class and group.
     reading: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     # The names in `data.sources`. Each begins the names of its groups, and of its domains if it has several.
     sources: tuple[str, ...] = ()
+    # With several labels: whether one that the data never name is absent from all images, and not unknown.
+    lists_every_label: bool = False
 
     @property
     def space(self) -> LabelSpace:
-        return LabelSpace(self.classes, self.kind)
+        return LabelSpace.of(self.classes, self.kind)
 
     @property
     def labels(self) -> Labels:
@@ -107,29 +115,42 @@ class Manifest:
         require(len(rows), "The data have no labelled images.")
         defaults = {"path": rows["file"], "domain": ONLY_DOMAIN, "group": "", "split": "", "split_folder": ""}
         rows = rows.assign(**{name: value for name, value in defaults.items() if name not in rows})
-        rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder"]]
-        rows = rows.fillna({"label": "", "split_folder": ""}).astype(str).reset_index(drop=True)
+        others = [name for name in rows if str(name).startswith(OTHER_COLUMN)]
+        rows = rows[["file", "path", "label", "domain", "group", "split", "split_folder", *others]]
+        rows = rows.fillna(dict.fromkeys(["label", "split_folder", *others], "")).astype(str).reset_index(drop=True)
         rows["path"] = rows["path"].map(as_urls)
-        rows = rows.assign(**{role: _one_spelling(rows[role], role, log) for role in ("label", "domain", "group")})
-        check_classes(rows["label"].nunique())
-        # Numbers are sorted by value, so that grades keep their order, and other names by code point, as in DomainBed.
-        found = sorted(set(rows["label"].unique()) - {""})
-        space = LabelSpace(tuple(classes or (sorted(found, key=float) if all_numbers(found) else found)))
-        unknown = rows["path"][~space.encode(rows["label"]).known & ~(blank_labels & (rows["label"] == ""))]
-        if len(unknown):
-            raise UserError(f"{len(unknown):,} image(s) have a blank or unknown label. Label them:{bullets(unknown)}")
+        roles = ("label", "domain", "group") if log.labels is None else ("domain", "group")
+        rows = rows.assign(**{role: _one_spelling(rows[role], role, log) for role in roles})
+        if log.labels is None:
+            check_classes(rows["label"].nunique())
+            # Numbers are sorted by value, so that grades keep their order; other names as DomainBed sorts them.
+            found = sorted(set(rows["label"].unique()) - {""})
+            space = LabelSpace(tuple(classes or (sorted(found, key=float) if all_numbers(found) else found)))
+            lacking = rows["path"][~space.encode(rows["label"]).known & ~(blank_labels & (rows["label"] == ""))]
+            require(
+                lacking.empty, f"{len(lacking):,} image(s) have a blank or unknown label. Label them:{bullets(lacking)}"
+            )
+        else:
+            space = LabelSpace.of(log.labels, "multilabel")
         domains, reading = tuple(sorted(rows["domain"].unique())), tuple(log.reading)
-        return cls(rows, space.names, domains, tuple(notes), reading=reading, findings=tuple(log.findings))
+        manifest = cls(rows, space.names, domains, tuple(notes), space.kind, reading, tuple(log.findings))
+        return dataclasses.replace(manifest, lists_every_label=log.lists_every_label)
 
     def unknown_labels(self, space: LabelSpace) -> list[str]:
         """The labels that are not in `space` under any spelling."""
         known = set(map(normalise_name, space.names))
-        return [name for name in self.rows["label"].unique() if name and normalise_name(name) not in known]
+        names = self.classes if self.kind == "multilabel" else self.rows["label"].unique()
+        return [name for name in names if name and normalise_name(name) not in known]
 
     def in_space(self, space: LabelSpace) -> "Manifest":
         """Returns a copy with the classes of `space`, in its spelling. Check `unknown_labels` first."""
-        known = {normalise_name(name): name for name in space.names} | {"": ""}
-        labels = self.rows["label"].map({name: known[normalise_name(name)] for name in self.rows["label"].unique()})
+        known, cells = {normalise_name(name): name for name in space.names} | {"": ""}, self.rows["label"]
+        if self.kind == "multilabel":
+            values = np.full((len(cells), len(space)), 0 if self.lists_every_label else UNKNOWN)
+            values[:, [space.names.index(known[normalise_name(name)]) for name in self.classes]] = self.labels.values
+            labels = cells.where(cells == "", space.decode(values))
+        else:
+            labels = cells.map({name: known[normalise_name(name)] for name in cells.unique()})
         return dataclasses.replace(self, rows=self.rows.assign(label=labels), classes=space.names, kind=space.kind)
 
     def with_grades(self, listed: str) -> "Manifest":

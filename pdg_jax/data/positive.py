@@ -50,7 +50,8 @@ def group_rule(config: DataConfig, manifest: Manifest) -> Literal["mean", "worst
         return config.group_rule
     if config.benchmark or not _mixed_groups(manifest):
         return "mean"
-    return "worst" if config.classes or positive_indices(config.positive, manifest.classes) else "none"
+    has_worse = config.classes or manifest.kind == "multilabel" or positive_indices(config.positive, manifest.classes)
+    return "worst" if has_worse else "none"
 
 
 def rule_findings(config: DataConfig, manifest: Manifest) -> Iterator[Finding]:

@@ -18,7 +18,8 @@ from pdg_jax.data.identity import file_keys, linked_rows, numbered
 from pdg_jax.data.leaks import Side, first_sides, leak_findings, leaked_rows
 from pdg_jax.data.manifest import ONLY_DOMAIN, Manifest, normalise_name, plain_domain
 from pdg_jax.data.readers.naming import split_name
-from pdg_jax.errors import UserError, listing, unknown
+from pdg_jax.errors import UserError, listing, require, unknown
+from pdg_jax.labels import LabelSpace, strata_of
 
 
 class Use(enum.IntFlag):
@@ -29,6 +30,12 @@ class Use(enum.IntFlag):
     TARGET = 4
     # The part of a held-out domain that would have been its validation split. Only the oracle rule reads it.
     ORACLE = 8
+    # Beside TARGET, for the source images that `data.fold` holds out.
+    FOLD = 16
+
+
+# Ends the name under which a domain's part of the held-out fold is scored.
+FOLD_MARK = ":fold"
 
 
 @dataclass(frozen=True)
@@ -59,10 +66,15 @@ class Split:
         parts = by_name(Use.VALIDATION, domains), by_name(Use.TARGET, names), by_name(Use.ORACLE, domains)
         return cls(by_name(Use.TRAIN, domains.iloc[order]), *parts, **fields)
 
+    @property
+    def fold(self) -> dict[str, np.ndarray]:
+        """The targets that are the held-out fold."""
+        return {name: rows for name, rows in self.targets.items() if name.endswith(FOLD_MARK)}
+
     def to_json(self, order: np.ndarray) -> dict[str, Any]:
         """A run stores its split, which depends on a search for near copies and on the model that it continues."""
         uses = np.zeros(len(order), np.uint8)
-        for use, parts in zip(Use, (self.train, self.validation, self.targets, self.oracle), strict=True):
+        for use, parts in zip(Use, (self.train, self.validation, self.targets, self.oracle, self.fold), strict=True):
             uses[joined(parts)] |= use.value
         counts = {name: getattr(self, name) for name in ("drawn_fraction", "leaks_removed", "leaks_kept")}
         return counts | {"uses": base64.b64encode(zlib.compress(uses[order].tobytes())).decode()}
@@ -170,16 +182,22 @@ def _drawn_uses(
     held_out = rows["domain"].isin(named_domains(config.target, manifest, "data.target")).to_numpy()
     validators = rows["domain"].isin(named_domains(config.validation_domains, manifest, "data.validation_domains"))
     test = (rows["split"] == "test").to_numpy() & ~held_out
-    source = ~held_out & ~test
+    source, fold = ~held_out & ~test, np.zeros(len(rows), bool)
+    if config.folds:
+        members = order[(source & usable)[order]]
+        fold[members] = _folds(rows.iloc[members], manifest.space, config.folds, seed) == config.fold
+        source &= ~fold
 
     def out_part(part: np.ndarray) -> np.ndarray:
         chosen, fraction = np.zeros(len(rows), bool), config.validation_fraction
         if config.split == "domainbed":
             chosen[part] = _domainbed_out(rows[part], manifest.domains, fraction, seed)
         elif not config.draw_by_content and part.any():
-            chosen[part] = _stratified_out(_with_ranks_by_position(rows[part], seed), fraction)
+            chosen[part] = _stratified_out(_with_ranks_by_position(rows[part], seed), manifest.space, fraction)
         elif len(members := order[(part & usable)[order]]):
-            chosen[members] = _stratified_out(_with_ranks_by_content(rows.iloc[members], seed), fraction)
+            chosen[members] = _stratified_out(
+                _with_ranks_by_content(rows.iloc[members], seed), manifest.space, fraction
+            )
         return chosen
 
     supplied, drawn_fraction = source & (rows["split"] == "validation").to_numpy(), 0.0
@@ -191,8 +209,8 @@ def _drawn_uses(
     else:
         validation, drawn_fraction = out_part(source), config.validation_fraction
     oracle = out_part(held_out)
-    scored = test | (held_out & ~oracle if config.target_part == "in" else held_out)
-    parts = source & ~validation, validation, scored, oracle
+    scored = test | fold | (held_out & ~oracle if config.target_part == "in" else held_out)
+    parts = source & ~validation, validation, scored, oracle, fold
     uses = sum(use.value * part for use, part in zip(Use, parts, strict=True))
     return np.asarray(uses, np.uint8), drawn_fraction
 
@@ -200,7 +218,8 @@ def _drawn_uses(
 def _target_names(manifest: Manifest, uses: np.ndarray) -> pd.Series:
     """What the scores of each row would be called. The test split of a domain that trains is DOMAIN:test."""
     domains = manifest.rows["domain"]
-    return domains.where(~domains.isin(domains[uses & Use.TRAIN > 0].unique()), domains + ":test")
+    names = domains.where(~domains.isin(domains[uses & Use.TRAIN > 0].unique()), domains + ":test")
+    return names.mask(uses & Use.FOLD > 0, domains + FOLD_MARK)
 
 
 def scored_parts(manifest: Manifest) -> dict[str, np.ndarray]:
@@ -248,12 +267,37 @@ def _with_ranks_by_position(rows: pd.DataFrame, seed: int) -> pd.DataFrame:
     return rows.assign(unit=tied_rows(rows), rank=ranks)
 
 
-def _stratified_out(rows: pd.DataFrame, fraction: float) -> np.ndarray:
+def _cells(rows: pd.DataFrame, space: LabelSpace) -> np.ndarray:
+    """Numbers the pairs of a domain and a class, or of a domain and an image's rarest label."""
+    classes = strata_of(space.encode(rows["label"]).values) if space.multilabel else "label"
+    return rows.groupby(["domain", classes]).ngroup().to_numpy()
+
+
+def _folds(rows: pd.DataFrame, space: LabelSpace, count: int, seed: int) -> np.ndarray:
+    """Each row's fold. Each `unit`, from the largest, goes to the fold that is shortest of its domains and classes."""
+    units, cells = pd.factorize(rows["unit"])[0], _cells(rows, space)
+    sizes, totals = np.bincount(units), np.bincount(cells)
+    require(
+        count <= len(sizes),
+        f"{count} folds are more than the {len(sizes)} group(s) of the source images, and no group is split. "
+        "Ask for fewer folds or, if the groups are not patients, set data.group_column=''.",
+    )
+    members = np.split(cells[np.argsort(units, kind="stable")], sizes.cumsum()[:-1])
+    taken, filled, folds = np.zeros((count, len(totals))), np.zeros(count), np.zeros(len(sizes), int)
+    for unit in np.lexsort((np.random.default_rng(seed).random(len(sizes)), -sizes)):
+        own = members[unit]
+        fold = folds[unit] = np.lexsort((filled, taken[:, own] @ (1 / totals[own])))[0]
+        np.add.at(taken[fold], own, 1)
+        filled[fold] += len(own)
+    return folds[units]
+
+
+def _stratified_out(rows: pd.DataFrame, space: LabelSpace, fraction: float) -> np.ndarray:
     """Takes each `unit`, in order of its first `rank`, if that brings its (domain, class) cells nearer their share.
 
     scikit-learn's StratifiedGroupKFold has the same aim, but needs minutes for half a million rows.
     """
-    units, cells = rows["unit"].to_numpy(), rows.groupby(["domain", "label"]).ngroup().to_numpy()
+    units, cells = rows["unit"].to_numpy(), _cells(rows, space)
     parts = pd.DataFrame({"unit": units, "cell": cells}).value_counts(sort=False).reset_index(name="rows")
     first_rows = np.unique(units, return_index=True)[1]
     parts = parts.assign(rank=rows["rank"].to_numpy()[first_rows][parts["unit"]]).dropna().sort_values(["rank", "unit"])

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from pdg_jax.deploy.graphs import write_graphs
-from pdg_jax.deploy.standalone import decoder_source
+from pdg_jax.deploy.standalone import decider_source, decoder_source
 from pdg_jax.errors import require
 from pdg_jax.files.arguments import SITE_BUNDLE
 from pdg_jax.files.storage import file_digest, write_json, write_tensors
@@ -60,14 +60,18 @@ def write_bundle(
             seen.without_groups().write(folder)
         (folder / "preprocess.py").write_text(decoder_source(), encoding="utf-8")
         large = write_graphs(folder / bundle.STABLEHLO, folder / "model.onnx", trained)
-        backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
-        write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
-        write_json(folder / "timm" / "config.json", timm_config(architecture))
+        if (folder / "model.onnx").exists():
+            (folder / "decide.py").write_text(decider_source(), encoding="utf-8")
+        if predictor.members == 1:
+            backbone = {name.removeprefix("backbone."): value for name, value in trained.params.items()}
+            write_tensors(folder / "timm" / "model.safetensors", to_timm(backbone, architecture))
+            write_json(folder / "timm" / "config.json", timm_config(architecture))
         files = sorted(each for each in folder.rglob("*") if each.is_file())
         digests = {each.relative_to(folder).as_posix(): file_digest(each) for each in files}
         sets = None if calibration.set_thresholds is None else calibration.set_thresholds.tolist()
+        rules = {"set_thresholds": sets, "severities": predictor.space.severities(calibration.positive).tolist()}
         record = BundleRecord(
-            served=predictor.summary() | calibration.describe(predictor.space) | {"set_thresholds": sets},
+            served=predictor.summary() | calibration.describe(predictor.space) | rules,
             selected_step=trained.step,
             predictor=predictor.record(),
             source=source,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from pdg_jax.inference.results import rules_in_words, score_table
+from pdg_jax.inference.results import decision_tables, rules_in_words, score_table
 from pdg_jax.runs.run_start import architecture_of
 from pdg_jax.scoring.calibration import FAMILIAR_SHARE
 from pdg_jax.scoring.score_tables import Table, in_markdown
@@ -36,6 +36,7 @@ def model_card(stored: Stored, has_onnx: bool) -> str:
         unfamiliar_share=f"{1 - FAMILIAR_SHARE:.0%}",
         has_onnx=has_onnx,
         rules=rules_in_words(stored.results),
+        decisions=list(decision_tables(stored.results)),
         scores=score_table(stored.results).markdown(),
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from pdg_jax.deploy.onnx_graph import Untranslatable, to_onnx
@@ -27,7 +28,8 @@ def _serving_function(trained: TrainedModel, raw: bool = False) -> Callable[...,
 
     def serve(images: Array, weights: Params = trained.params) -> dict[str, Array]:
         prediction = trained.predictor(jax.tree.map(jnp.asarray, weights), images)
-        outputs = {"probabilities": jax.nn.softmax(prediction.logits / calibration.temperature)}
+        link = jax.nn.sigmoid if trained.predictor.multilabel else jax.nn.softmax
+        outputs = {"probabilities": link(prediction.logits / np.asarray(calibration.temperature, np.float32))}
         if calibration.centres is not None:
             with jax.default_matmul_precision("highest"):
                 outputs["distance"] = calibration.distances(prediction.features)

@@ -19,6 +19,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # In the folder that `adapt` writes, the bundle lies under this name, beside the site's own files.
 SITE_BUNDLE = "bundle"
+# What marks the folder that `crossval` writes, and the run in it that is its ensemble.
+CROSSVAL, ENSEMBLE = "crossval.json", "ensemble"
 # Each is uploaded last, and so shows that the other files of its folder are complete.
 MARKERS = ("bundle.json", f"{SITE_BUNDLE}/bundle.json", "backbone.json", "explain.html", "report.html")
 # The files that mark a run and a sweep.
@@ -28,8 +30,10 @@ IDENTIFYING = re.compile(r"[^/]*(\.json|\.csv|\.html|backbone\.safetensors)|heat
 
 
 def model_folder(given: str | os.PathLike[str]) -> str:
-    """The bundle inside a folder that `adapt` wrote. Any other local path, or name of weights, stays as it is."""
+    """The model inside a folder that `adapt` or `crossval` wrote. Any other path, or name of weights, stays."""
     folder = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for a name such as ~draft
+    if os.fspath(given) and os.path.exists(folder / CROSSVAL):  # noqa: PTH110 - never raises
+        return str(Path(given, ENSEMBLE))
     marks = (folder / SITE_BUNDLE / "bundle.json", folder / SITE_BUNDLE / "model.safetensors")
     is_model = any(os.path.exists(folder / name) for name in (*RECORDS, "bundle.json"))  # noqa: PTH110 - never raises
     is_site = os.fspath(given) and not is_model and any(map(os.path.exists, marks))

@@ -13,8 +13,8 @@ from pdg_jax.urls import as_urls, bucket_url
 # The headings of a table of predictions, in their order, each followed by a line end.
 PREDICTION_HEADINGS = re.compile(
     r"(path\n|group\n(domain\n)?images\nunreadable_images\n(unfamiliar_images\n)?)prediction\n(p_.*\n)+"
-    r"(expected_grade\n)?(positive_probability\n)?(above_threshold\n)?(prediction_set\nset_size\n)?(weight_.*\n)*"
-    r"(distance\nunfamiliar\n)?error\n(explained_class\nmap\nheat_map\n)?"
+    r"(expected_grade\n)?(positive_probability\n)?(above_threshold(_.*)?\n)*(prediction_set\nset_size\n)?(quality\n)?"
+    r"(weight_.*\n)*(distance\nunfamiliar\n)?error\n(explained_class\nmap\nheat_map\n)?"
 )
 
 
@@ -96,7 +96,8 @@ def csv_between(first: str, last: str) -> Callable[[Path], bool]:
 
 def _is_prediction(headings: list[str], row: list[str]) -> bool:
     """A column such as `p_value` or `weight_kg` has a heading like ours, but its cells do not sum to 1."""
-    for prefix in ("p_", "weight_"):
+    multilabel = any(heading.startswith("above_threshold_") for heading in headings)
+    for prefix in ("weight_",) if multilabel else ("p_", "weight_"):
         shares = [cell for heading, cell in zip(headings, row, strict=False) if heading.startswith(prefix)]
         if any(shares) and abs(sum(map(float, shares)) - 1) > 0.02:
             return False

@@ -11,12 +11,16 @@ import pandas as pd
 from pdg_jax.config import RuntimeConfig
 from pdg_jax.data.dataset import Collection, Dataset
 from pdg_jax.data.findings import notes_of
+from pdg_jax.data.images.decoding import resize
 from pdg_jax.data.splits import joined
 from pdg_jax.errors import UserError
+from pdg_jax.files.threads import threaded
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
 from pdg_jax.runs.run_data import own_dataset
 from pdg_jax.scoring.calibration import Calibration, fit_familiarity
+from pdg_jax.scoring.operating import with_threshold
+from pdg_jax.scoring.quality import measure_quality
 from pdg_jax.scoring.results import target_scores, validation_scores
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.table import PredictionTable
@@ -46,17 +50,21 @@ def open_model(stored: Stored, runtime: RuntimeConfig) -> TrainedModel:
                 f"{lost} {run_folder.RESTORE} It can also be fitted again, but only from the run's data.\n{error}"
             ) from error
         log.warning("%s Fitting it again from the run's data, for this command. %s", lost, run_folder.FINISH_AGAIN)
-        return _recalibrated(TrainedModel.open(stored, runtime, Calibration()), stored.results.calibration, dataset)
+        return _recalibrated(TrainedModel.open(stored, runtime, Calibration()), stored, dataset)
 
 
-def _recalibrated(trained: TrainedModel, reported: CalibrationRecord, dataset: Dataset) -> TrainedModel:
+def _recalibrated(trained: TrainedModel, run: Run, dataset: Dataset) -> TrainedModel:
     """The numbers that the run reported stay as they are. Only the arrays need the images."""
-    outputs = outputs_on(trained, dataset, dataset.parts.validation)
-    familiar = {} if outputs is None else familiarity(trained, dataset, outputs)
-    positive = tuple(map(trained.classes.index, reported.positive_classes))
-    familiar |= {"farthest": reported.distance_threshold, "by_expected_grade": reported.grade_rule == "expected"}
-    calibration = Calibration(reported.temperature, positive, reported.threshold, **familiar)
-    return dataclasses.replace(trained, calibration=calibration)
+    reported, parts, space = run.results.calibration, dataset.parts.validation, trained.predictor.space
+    outputs = None if run.record.folds else outputs_on(trained, dataset, parts)
+    arrays = {} if outputs is None or reported.distance_threshold is None else familiarity(trained, dataset, outputs)
+    trained = dataclasses.replace(trained, calibration=reported.restored(space, **arrays))
+    # With offsets, the other thresholds would need the weights that training gave the images.
+    if outputs is not None and reported.threshold is not None and run.settings.train.debias == "off":
+        rule = trained.predictor.group_rule if reported.decision == "group" else None
+        fitted = with_threshold(predictions_on(trained, dataset, parts, outputs), 0, rule)
+        arrays["operating_points"] = fitted.operating_points
+    return dataclasses.replace(trained, calibration=reported.restored(space, **arrays))
 
 
 def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction) -> dict[str, Any]:
@@ -66,41 +74,49 @@ def familiarity(trained: TrainedModel, dataset: Dataset, validation: Prediction)
     if len(rows) <= classes:
         return {}
     features = np.asarray(trained.outputs(dataset.prepared.records, rows).features)
-    return fit_familiarity(features, dataset.labels[rows], np.asarray(validation.features))
+    return fit_familiarity(features, dataset.strata[rows], np.asarray(validation.features))
 
 
 def outputs_on(trained: TrainedModel, collection: Collection, parts: Parts) -> Prediction | None:
     return trained.outputs(collection.prepared.records, joined(parts)) if parts else None
 
 
-def predictions_on(
-    trained: TrainedModel, collection: Collection, parts: Parts, outputs: Prediction | None = None
-) -> PredictionTable:
+def quality_of(trained: TrainedModel, collection: Collection, rows: np.ndarray) -> np.ndarray:
+    """`measure_quality` of these rows, as the model sees them."""
+    records, size = collection.prepared.records, trained.predictor.architecture.image_size
+    return measure_quality(threaded(lambda row: resize(records.image(row), size), rows))
+
+
+def predictions_on(trained: TrainedModel, collection: Collection, parts: Parts, outputs: Any = None) -> PredictionTable:
     """Each row's `domain` is the name of its part. The model is run unless its `outputs` are given."""
     rows = collection.manifest.rows
     if not parts:
         return trained.table({"logits": np.zeros((0, len(trained.classes)))}, rows[:0])
     rows = pd.concat([rows.iloc[each].assign(domain=name) for name, each in parts.items()])
-    return trained.table(outputs or outputs_on(trained, collection, parts), rows)
+    checks = trained.calibration.quality_floors is not None
+    measures = quality_of(trained, collection, joined(parts)) if checks else None
+    return trained.table(outputs or outputs_on(trained, collection, parts), rows, measures)
 
 
 def results_of(
-    record: RunRecord,
+    stored: Stored,
     trained: TrainedModel,
     collection: Collection,
     validation: PredictionTable,
     targets: PredictionTable,
 ) -> Results:
     """For other data than the run's own, the caller adds the leaks and the notes on those data."""
-    removed, kept, notes = 0, 0, [*collection.manifest.notes, *record.caveats]
-    if isinstance(collection, Dataset):
+    record, removed, kept, notes = stored.record, 0, 0, list(collection.manifest.notes)
+    if isinstance(record, RunRecord) and isinstance(collection, Dataset):
         parts = collection.parts
         removed, kept = parts.leaks_removed, parts.leaks_kept
         on_split = notes_of(parts.findings) if record.split is None else []
-        notes = [*collection.manifest.notes, *record.notes, *on_split, *record.caveats, *record.earlier_notes]
-    metric, rule = record.settings.train.metric, trained.predictor.group_rule
+        notes += [*record.notes, *on_split, *record.caveats, *record.earlier_notes]
+    elif isinstance(record, RunRecord):
+        notes += record.caveats
+    metric, rule = stored.metric, trained.predictor.group_rule
     return Results(
-        method=record.method["name"],
+        method=stored.method_name,
         selected_step=trained.step,
         metric=metric,
         **validation_scores(validation, metric, rule),

@@ -92,7 +92,7 @@ def _with_task(settings: Settings, earlier: EarlierModel) -> Settings:
     task, classes = earlier.task, earlier.predictor.classes
     data, train = with_task(settings.data, classes, task.data_keys()), settings.train
     labels, known = set(map(normalise_name, open_source(data).manifest().classes)), set(map(normalise_name, classes))
-    if labels.isdisjoint(known):
+    if labels.isdisjoint(known) or data.multilabel or earlier.predictor.multilabel:
         return dataclasses.replace(settings, data=data)
     grades = ",".join(classes) if earlier.predictor.grades else ""
     keys: dict[str, Any] = {"classes": grades, "group_rule": task.group_rule}
@@ -132,6 +132,7 @@ def read_model(source: str) -> tuple[Weights, EarlierModel]:
         stored.finished,
         f"{source} has not finished, so its weights may still change. Resume it with the command that began it.",
     )
+    require(stored.predictor.members == 1, f"{source} is an ensemble. Give the folder of one of its folds.")
     predictor, (params, _) = stored_predictor(stored), stored.weights()
     # A user's method is not imported, so only the plain classifier's weights are checked.
     check_weights(stored, dataclasses.replace(predictor, method=None) if predictor.has_own_code else predictor, params)

@@ -118,7 +118,7 @@ class TrainedProbe(TrainedModel):
     @classmethod
     def where_frozen(cls, trained: TrainedModel, method_name: str) -> TrainedModel:
         """`trained` itself, unless the run of that method is a probe."""
-        if method_name != "probe" or trained.predictor.method:
+        if method_name != "probe" or trained.predictor.method or trained.predictor.members > 1:
             return trained
         return cls(**{each.name: getattr(trained, each.name) for each in fields(trained)})
 

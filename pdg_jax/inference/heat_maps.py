@@ -24,6 +24,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 from PIL import Image
+from scipy import special
 
 from pdg_jax.data.manifest import normalise_name
 from pdg_jax.errors import require, unknown
@@ -48,12 +49,13 @@ NO_GRADIENTS = ("occlusion",), "This bundle predicts from its graph, which gives
 def heat_maps(model: PlacedModel, pixels: np.ndarray, classes: np.ndarray, kind: str | None = None) -> np.ndarray:
     """A coarse map for each image and its entry of `classes`: (images, rows, columns), whose cells tile the image.
 
-    `pixels` are uint8, at the model's size. `kind` comes from `choose_map`, and is by default the best.
+    `pixels` are uint8, at the model's size. `kind` comes from `choose_map`, and is by default the best. For the sum
+    of several classes, each entry of `classes` is a row of them.
     """
     kind = kind or choose_map(model)
     if not len(pixels):
         return np.zeros((0, 1, 1), np.float32)
-    signs = class_signs(classes, len(model.predictor.classes))
+    signs = _signs(model, pixels, classes)
     if kind == "occlusion":
         maps = _occlusion(model, pixels, signs)
     else:
@@ -82,6 +84,26 @@ def class_number(name: Any, classes: Sequence[str], role: str = "class") -> int:
     if normalise_name(str(name)) not in known:
         raise unknown(role, str(name), classes)
     return known[normalise_name(str(name))]
+
+
+def classes_named(name: Any, classes: Sequence[str], positive: tuple[int, ...]) -> tuple[int, ...]:
+    """One class or, for the word `positive` if no class is called so, all the positive classes."""
+    if positive and normalise_name(str(name)) == "positive" and "positive" not in map(normalise_name, classes):
+        return positive
+    return (class_number(name, classes),)
+
+
+def _signs(model: PlacedModel, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """For a sum of classes, y is its log odds, and these are that y's gradient with respect to the logits."""
+    count, classes = len(model.predictor.classes), np.reshape(classes, (len(pixels), -1))
+    chosen = (classes[:, :, None] == np.arange(count)).any(1)
+    if model.predictor.multilabel:
+        return chosen.astype(np.float32)
+    if (chosen.sum(1) == 1).all():
+        return class_signs(classes[:, 0], count)
+    logits = by_name(model.run(pixels))["logits"]
+    inside, outside = (special.softmax(np.where(side, logits, -np.inf), axis=1) for side in (chosen, ~chosen))
+    return np.where(chosen.sum(1, keepdims=True) > 1, inside - outside, chosen).astype(np.float32)
 
 
 def class_signs(classes: np.ndarray, count: int) -> np.ndarray:
@@ -156,7 +178,7 @@ def _passes(predictor: Predictor) -> list[_Pass]:
             block = None
         return value
 
-    size, shapes = predictor.architecture.image_size, predictor.spec.shapes
+    size, shapes = predictor.architecture.image_size, predictor.shapes
     with listening(note):
         jax.eval_shape(lambda *given: predictor(*given), shapes, jax.ShapeDtypeStruct((1, size, size, 3), jnp.uint8))
     return passes

@@ -126,7 +126,7 @@ def predicted_batches(
     """Each table's rows have the `path` and the `error`. An unreadable image is predicted as a black one."""
     for images, outputs in trained.in_batches(loaded_images(trained, files, preview_side), lambda image: image.pixels):
         rows = pd.DataFrame([(each.path, each.error) for each in images], columns=["path", "error"], dtype=object)
-        yield images, trained.table(outputs, rows)
+        yield images, trained.table(outputs, rows, trained.quality([each.pixels for each in images]))
 
 
 def _fitted(image: Image.Image, side: int) -> Image.Image:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +24,11 @@ from pdg_jax.methods.base import Method, Prediction
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.methods.prompts.site import SitePrompt
 from pdg_jax.models.architecture import AnyArchitecture, architecture_from_json
-from pdg_jax.models.arrays import Params
+from pdg_jax.models.arrays import Params, within
 from pdg_jax.models.classifier import Task
 from pdg_jax.models.kernels import FULL_PRECISION, Kernels
 from pdg_jax.runs.experiment import Experiment, parse_method
-from pdg_jax.store.records import PredictorRecord
+from pdg_jax.store.records import PredictorRecord, space_of
 from pdg_jax.store.run import Run
 from pdg_jax.store.stored import Stored
 
@@ -61,6 +62,9 @@ class Predictor:
     grey_range: str = EACH_IMAGE
     frame: int = AUTO
     draft_decoder: bool = True
+    multilabel: bool = False
+    # An ensemble's models. Member k's parameters begin with `members.k.`, and one head reads all their features.
+    members: int = 1
     # False for a bundle, which may come from anyone.
     may_import: bool = True
 
@@ -74,6 +78,7 @@ class Predictor:
         predictor = cls(
             *(architecture, method, classes, domains, settings.model.test_flips, recipe.preprocess),
             grades=bool(data.classes),
+            multilabel=data.multilabel,
             group_rule=data.group_rule,
             grey_range=recipe.grey_range,
             # A frame that is pinned with the decoder is not the user's choice, so new images do not inherit it.
@@ -98,7 +103,11 @@ class Predictor:
 
     @property
     def space(self) -> LabelSpace:
-        return LabelSpace(self.classes, "grades" if self.grades else "classes")
+        return space_of(self)
+
+    @property
+    def feature_width(self) -> int:
+        return self.members * self.architecture.feature_width
 
     @property
     def has_own_code(self) -> bool:
@@ -124,6 +133,7 @@ class Predictor:
             "image_size": self.architecture.image_size,
             "preprocess": str(self.recipe),
             "group_rule": self.group_rule,
+            "multilabel": self.multilabel,
         }
 
     def record(self) -> PredictorRecord:
@@ -149,6 +159,12 @@ class Predictor:
         method = _stored_method(self.method) if self.method else Method()
         return ModelSpec(self.architecture, method, task, kernels=self.kernels, evaluating=self.evaluation_mode)
 
+    @property
+    def shapes(self) -> Params:
+        """Those of the parameters that it takes."""
+        own, count = self.spec.shapes, self.members
+        return own if count == 1 else jax.eval_shape(join_members, [own] * count)
+
     def views(self, images: Bytes) -> Float[Array, "batch views height width 3"]:
         """Each image and its flips, standardised."""
         pixels = self.architecture.from_bytes(images)
@@ -158,8 +174,34 @@ class Predictor:
         """The mean over the image and its flips."""
         views = self.views(images)
         # As one batch, with each image's views together, so that the model is compiled once.
-        outputs = self.spec.method.predict(self.spec.bind(params), views.reshape(-1, *views.shape[2:]))
+        outputs = self.predict(params, views.reshape(-1, *views.shape[2:]))
         return jax.tree.map(lambda rows: rows.reshape(-1, views.shape[1], *rows.shape[1:]).mean(1), outputs)
+
+    def predict(self, params: Params, images: Array) -> Prediction:
+        """For standardised images, without flips. An ensemble gives its members' mean logits."""
+        if self.members == 1:
+            return self.spec.method.predict(self.spec.bind(params), images)
+        width, each = self.architecture.feature_width, []
+        for index in range(self.members):
+            kernel = self.members * params["head.kernel"][index * width : (index + 1) * width]
+            own = within(f"members.{index}", params) | {"head.kernel": kernel, "head.bias": params["head.bias"]}
+            each.append(self.spec.method.predict(self.spec.bind(own), images))
+        logits = sum(one.logits for one in each) / self.members
+        return Prediction(jnp.asarray(logits), jnp.concatenate([one.features for one in each], 1))
+
+
+def join_members(members: Sequence[Params]) -> Params:
+    """The parameters of the ensemble of these models."""
+    head = {
+        "head.kernel": jnp.concatenate([each["head.kernel"] for each in members]) / len(members),
+        "head.bias": jnp.stack([each["head.bias"] for each in members]).mean(0),
+    }
+    return head | {
+        f"members.{index}.{name}": value
+        for index, own in enumerate(members)
+        for name, value in own.items()
+        if name not in head
+    }
 
 
 def _stored_method(section: dict[str, Any]) -> Method:
@@ -180,7 +222,7 @@ def stored_predictor(stored: Stored) -> Predictor:
 def check_weights(stored: Stored, predictor: Predictor, params: dict[str, np.ndarray]) -> None:
     """Checks shapes and values, since not every stored file has a digest."""
     file, weights, advice = stored.folder / stored.record_name, stored.folder / stored.weights_name, stored.advice
-    shapes = predictor.spec.shapes
+    shapes = predictor.shapes
     wrong = [name for name, each in shapes.items() if name not in params or params[name].shape != each.shape]
     require(not wrong, f"{file} does not describe the weights in {weights}: see {listing(wrong, 3)}. {advice}")
     broken = [name for name, each in params.items() if not np.isfinite(each).all()]

@@ -12,7 +12,7 @@ from pdg_jax.methods.base import Prediction
 from pdg_jax.store.bundle import STABLEHLO, Bundle
 
 
-def stored_graph(bundle: Bundle, temperature: float) -> Callable[[Any, Array], Any]:
+def stored_graph(bundle: Bundle, temperature: Any) -> Callable[[Any, Array], Any]:
     """The bundle's StableHLO as a function like a `Predictor`. Only a very large model's graph takes weights."""
     file = bundle.verified_file(STABLEHLO)
     try:

@@ -19,7 +19,7 @@ from pdg_jax.devices.hardware import choose_kernels, choose_layout
 from pdg_jax.devices.mesh import Layout
 from pdg_jax.errors import UserError, listing, require
 from pdg_jax.files.threads import threaded
-from pdg_jax.inference.heat_maps import choose_map, class_number, enlarged, heat_maps
+from pdg_jax.inference.heat_maps import choose_map, classes_named, enlarged, heat_maps
 from pdg_jax.inference.placed import Forward, PlacedModel, by_name
 from pdg_jax.inference.predictor import Predictor, check_weights, stored_predictor
 from pdg_jax.inference.stored_graph import stored_graph
@@ -28,6 +28,9 @@ from pdg_jax.methods.model import Model
 from pdg_jax.models.kernels import FULL_PRECISION
 from pdg_jax.runs.run_start import method_digest
 from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.columns import group_columns, image_columns
+from pdg_jax.scoring.operating import at_operating_point
+from pdg_jax.scoring.quality import measure_quality, quality_faults
 from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.bundle import STABLEHLO, Bundle
 from pdg_jax.store.run import Run
@@ -42,7 +45,7 @@ ImageList = np.ndarray | Iterable[decoding.Source]
 class TrainedModel(PlacedModel):
     """What `load_model` returns.
 
-    Its public members are `classes`, `predict`, `features`, `heat_maps`, `pixels` and `module`.
+    Its public members are `classes`, `decide`, `predict`, `features`, `heat_maps`, `pixels` and `module`.
 
     Each takes `images` as a uint8 array of (images, height, width, 3), or as a list of uint8 or uint16 arrays, Pillow
     images, files' bytes or paths. They may have any size: they are decoded and resized as the run's own images were.
@@ -101,6 +104,33 @@ class TrainedModel(PlacedModel):
         """The classes' names, in the order of `predict`'s columns."""
         return self.predictor.classes
 
+    def decide(self, images: ImageList, *, groups: Sequence[str] | None = None) -> pd.DataFrame:
+        """The whole decision, as the `predict` command writes it: the threshold, the grade rule and the quality check.
+
+        Args:
+            images: As for `predict`. One that cannot be read gets an `error` and blanks.
+            groups: Each image's patient or other group, for a row for each of those in place of each image's.
+
+        Returns:
+            The columns of `predict`'s CSV file. `path` is an image's position, unless it was given by its path.
+
+        Example:
+            >>> import numpy as np, pdg_jax
+            >>> list(pdg_jax.load_model("runs/demo").decide(np.zeros((2, 64, 48, 3), np.uint8)))[:2]
+            ['path', 'prediction']
+        """
+        parts, domains = [], self.predictor.domains
+        for batch, outputs in self.in_batches(self._loaded(images, 2 * self.forward.batch_size), lambda each: each[1]):
+            rows = pd.DataFrame([(path, error) for path, _, error in batch], columns=["path", "error"], dtype=object)
+            parts.append(image_columns(self.table(outputs, rows, self.quality([each[1] for each in batch])), domains))
+        require(parts, "decide takes one image or more.")
+        decided = pd.concat(parts, ignore_index=True)
+        if groups is None:
+            return decided
+        require(len(groups) == len(decided), f"groups has {len(groups)} entries, for {len(decided)} images.")
+        members = pd.DataFrame({"group": pd.Series(list(groups), dtype=object).fillna("").astype(str)})
+        return group_columns(members, decided, self.predictor.space, self.calibration, self.predictor.group_rule)
+
     def predict(self, images: ImageList) -> np.ndarray:
         """Calibrated probabilities, (images, classes), from the mean logits of the flips that the run uses."""
         parts = [self.table(outputs).probabilities for outputs in self._outputs_of(images)]
@@ -108,7 +138,7 @@ class TrainedModel(PlacedModel):
 
     def features(self, images: ImageList) -> np.ndarray:
         """What the head sees, (images, width), averaged over the same flips."""
-        empty = np.zeros((0, self.predictor.spec.task.width), np.float32)
+        empty = np.zeros((0, self.predictor.feature_width), np.float32)
         return np.concatenate([empty, *(outputs.features for outputs in self._outputs_of(images))])
 
     def heat_maps(
@@ -119,7 +149,8 @@ class TrainedModel(PlacedModel):
         Args:
             images: As for `predict`.
             kind: "gradcam", "rollout" or "occlusion". "auto" is the best that the model allows.
-            for_class: A class's name, or one for each image. By default each image's predicted class.
+            for_class: A class's name, or one for each image; "positive" is the sum of the positive classes. By default
+                each image's predicted class.
 
         Returns:
             float32 of shape (images, size, size), to lay over `pixels(images)`. Higher is hotter. Occlusion is in
@@ -134,12 +165,13 @@ class TrainedModel(PlacedModel):
         """
         pixels, size = self._bytes(images), self.predictor.architecture.image_size
         if for_class is None:
-            classes = self.table(self.run(pixels)).predictions.tolist() if len(pixels) else []
+            classes = self.table(self.run(pixels)).leading_classes if len(pixels) else np.zeros(0, int)
         else:
             names = for_class if np.ndim(for_class) else [for_class] * len(pixels)
             require(len(names) == len(pixels), f"for_class has {len(names)} names, for {len(pixels)} images.")
-            classes = [class_number(name, self.classes) for name in names]
-        maps = heat_maps(self, pixels, np.array(classes, int), choose_map(self, kind))
+            # Each row repeats its classes to one length.
+            classes = np.array([np.resize(self.classes_named(name), len(self.classes)) for name in names], int)
+        maps = heat_maps(self, pixels, classes, choose_map(self, kind))
         return np.array([enlarged(each, size, size) for each in maps], np.float32).reshape(-1, size, size)
 
     def pixels(self, images: ImageList) -> np.ndarray:
@@ -149,6 +181,7 @@ class TrainedModel(PlacedModel):
     @functools.cached_property
     def module(self) -> Model:
         """The Flax module, in float32 and in evaluation mode: from `pixels` to logits, with no flips or calibration."""
+        require(self.predictor.members == 1, "An ensemble is no single module. Open one of its folds.")
         spec = dataclasses.replace(self.predictor, kernels=FULL_PRECISION).spec
         with jax.ensure_compile_time_eval():
             return spec.bind(jax.tree.map(jnp.asarray, self.params))
@@ -158,6 +191,13 @@ class TrainedModel(PlacedModel):
         return np.array(list(self._decoded(images)), np.uint8).reshape(-1, size, size, 3)
 
     def _decoded(self, images: ImageList, ahead: int = 0) -> Iterator[np.ndarray]:
+        for index, (path, pixels, error) in enumerate(self._loaded(images, ahead)):
+            if pixels is None:
+                raise UserError(f"Image {index}{'' if path == str(index) else f' ({path})'} {error}.")
+            yield pixels
+
+    def _loaded(self, images: ImageList, ahead: int) -> Iterator[tuple[str, np.ndarray | None, str]]:
+        """Each image's path or else its position, and its pixels or else why it has none."""
         if isinstance(images, np.ndarray | jax.Array):
             images = np.asarray(images)
             require(
@@ -170,13 +210,13 @@ class TrainedModel(PlacedModel):
             "images takes a list. Put a single image in one.",
         )
 
-        def decode(numbered: tuple[int, Any]) -> np.ndarray:
+        def decode(numbered: tuple[int, Any]) -> tuple[str, np.ndarray | None, str]:
             index, image = numbered
+            path = str(image if isinstance(image, str | os.PathLike) else index)
             try:
-                return decoding.load(image, self.predictor.architecture.image_size, self.predictor.recipe)
+                return path, decoding.load(image, self.predictor.architecture.image_size, self.predictor.recipe), ""
             except decoding.UnreadableImage as error:
-                name = f" ({image})" if isinstance(image, str | os.PathLike) else ""
-                raise UserError(f"Image {index}{name} {error}.") from error
+                return path, None, str(error)
 
         return threaded(decode, enumerate(images), ahead)
 
@@ -184,8 +224,31 @@ class TrainedModel(PlacedModel):
         decoded = self._decoded(images, ahead=2 * self.forward.batch_size)
         return (outputs for _, outputs in self.in_batches(decoded, lambda pixels: pixels))
 
-    def table(self, outputs: Any, rows: pd.DataFrame | None = None) -> PredictionTable:
-        return PredictionTable.of_outputs(self.predictor.space, self.calibration, rows, **by_name(outputs))
+    def quality(self, pixels: Sequence[np.ndarray | None]) -> np.ndarray | None:
+        """`measure_quality`, if the model checks that. An image with no pixels counts as black."""
+        black = np.zeros((1, 1, 3), np.uint8)
+        checks = self.calibration.quality_floors is not None
+        return measure_quality(black if each is None else each for each in pixels) if checks else None
+
+    def faults(self, quality: np.ndarray | None) -> np.ndarray | None:
+        floors = self.calibration.quality_floors
+        return None if quality is None or floors is None else quality_faults(quality, floors)
+
+    def table(
+        self, outputs: Any, rows: pd.DataFrame | None = None, quality: np.ndarray | None = None
+    ) -> PredictionTable:
+        """Without the images' `quality`, all of them are judged."""
+        arrays: dict[str, Any] = by_name(outputs) | {"faults": self.faults(quality)}
+        return PredictionTable.of_outputs(self.predictor.space, self.calibration, rows, **arrays)
+
+    def classes_named(self, name: Any) -> tuple[int, ...]:
+        return classes_named(name, self.classes, self.calibration.positive)
+
+    def at_operating_point(self, sensitivity: float | None, threshold: float | None) -> "TrainedModel":
+        labels = len(self.classes) if self.predictor.multilabel else 0
+        return dataclasses.replace(
+            self, calibration=at_operating_point(self.calibration, sensitivity, threshold, labels)
+        )
 
     def with_group_rule(self, rule: str) -> "TrainedModel":
         """With "auto", the model keeps its own rule."""

@@ -40,6 +40,7 @@ class Batch(NamedTuple):
         features: The prompt-free features, if MIRO has already computed them. Read them through `forward`,
             which recomputes them if `images` have changed.
         feature_source: Internal.
+        offsets: What `train.debias` adds to each image's logits, or None. `forward` adds it.
 
     Example:
         >>> import jax, numpy as np, pdg_jax
@@ -56,6 +57,7 @@ class Batch(NamedTuple):
     extras: Any = None
     features: Features | None = None
     feature_source: FeatureSource | None = None
+    offsets: Logits | None = None
 
 
 class Prediction(NamedTuple):
@@ -104,6 +106,8 @@ class Method:
         min_domains: The fewest source domains for which the loss is defined.
         min_rows: The fewest images of each domain that it needs in a batch.
         sliceable: Whether, after `prepare`, the loss is a mean over rows, which allows gradient accumulation.
+        multilabel: Whether the loss allows several labels for an image. `task.cross_entropy` does.
+        adds_offsets: Whether your own loss adds `batch.offsets` to its logits, as `forward` does, for `train.debias`.
 
     Example:
         >>> import dataclasses, pdg_jax
@@ -122,6 +126,8 @@ class Method:
     min_domains: ClassVar[int] = 1
     min_rows: ClassVar[int] = 1
     sliceable: ClassVar[bool] = False
+    multilabel: ClassVar[bool] = False
+    adds_offsets: ClassVar[bool] = False
     # False for the probe, which only fits its head before the first step.
     takes_steps: ClassVar[bool] = True
     # Whether `modules` adds a prompt for each domain, as `model.prompts()`. That needs a backbone with tokens.
@@ -213,6 +219,15 @@ def domain_risks(logits: Logits, batch: Batch, task: Task) -> Float[Array, " dom
     return by_domain(task.cross_entropy(logits, batch.labels), task).mean(1)
 
 
+def with_offsets(logits: Logits, offsets: Logits | None) -> Logits:
+    return logits if offsets is None else logits + offsets
+
+
+def without_offsets(logits: Logits, batch: Batch) -> Logits:
+    """The model's own part of `forward`'s logits, for a penalty on them."""
+    return logits if batch.offsets is None else logits - batch.offsets
+
+
 def forward(model: Classifier, batch: Batch) -> tuple[Features, Logits]:
     """The training pass without prompts: backbone, dropout and head.
 
@@ -221,7 +236,7 @@ def forward(model: Classifier, batch: Batch) -> tuple[Features, Logits]:
         batch: Its batch, or one made from that with `_replace`.
 
     Returns:
-        The features after dropout, (batch, width), and their logits, (batch, classes).
+        The features after dropout, (batch, width), and their logits, (batch, classes), with any offsets.
 
     Example:
         >>> import jax, numpy as np, pdg_jax
@@ -237,4 +252,4 @@ def forward(model: Classifier, batch: Batch) -> tuple[Features, Logits]:
     if features is None or stale:
         features = model.backbone(batch.images)
     features = model.drop(features, batch.keys)
-    return features, model.head(features)
+    return features, with_offsets(model.head(features), batch.offsets)

@@ -14,6 +14,7 @@ class ERM(Method):
     """Cross-entropy. Balanced sampling weights the domains equally; pooled sampling is the fair control for PLDG."""
 
     sliceable: ClassVar[bool] = True
+    multilabel: ClassVar[bool] = True
     sampling: Literal["balanced", "pooled"] = "balanced"
 
     @property

@@ -21,6 +21,8 @@ class Mixture(NamedTuple):
     share: Float[Array, " batch"]
     labels: Int[Array, " batch"]
     domains: Int[Array, " batch"]
+    # The batch's, mixed as the images are.
+    offsets: Logits | None = None
 
     def cross_entropy(self, task: Task, logits: Logits, own_labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
         own, other = task.cross_entropy(logits, own_labels), task.cross_entropy(logits, self.labels)
@@ -51,7 +53,10 @@ def mix(batch: Batch, partners: Int[Array, " batch"], share: Array) -> Mixture:
     share = jnp.broadcast_to(share, partners.shape)
     weight = share[:, None, None, None]
     images = weight * batch.images + (1 - weight) * batch.images[partners]
-    return Mixture(images, share, batch.labels[partners], batch.domains[partners])
+    offsets = batch.offsets
+    if offsets is not None:
+        offsets = share[:, None] * offsets + (1 - share[:, None]) * offsets[partners]
+    return Mixture(images, share, batch.labels[partners], batch.domains[partners], offsets)
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Mixup(Method):
         partners = (draw_ring(task.domains, ring_key)[:, None] * rows + jnp.arange(rows)).ravel()
         shares = jax.random.beta(share_key, self.alpha, self.alpha, (task.domains,))
         mixture = mix(batch, partners, jnp.repeat(shares, rows))
-        return batch._replace(images=mixture.images, extras=mixture)
+        return batch._replace(images=mixture.images, extras=mixture, offsets=mixture.offsets)
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)

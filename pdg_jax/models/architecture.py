@@ -107,6 +107,11 @@ class Architecture(_Standardising):
         return self.class_token + self.registers
 
     @property
+    def products(self) -> int:
+        """The multiplications for one image."""
+        return self.depth * self.tokens * self.width * (4 * self.width + 2 * self.mlp_width + 2 * self.tokens)
+
+    @property
     def tokens(self) -> int:
         return self.leading_tokens + self.grid**2
 

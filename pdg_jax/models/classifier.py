@@ -30,9 +30,19 @@ class Task:
     frozen: frozenset[str] = frozenset()
     # The width of the backbone's tokens, and so of a prompt. None means `width`, the width of the features.
     token_width: int | None = None
+    # Where an image has several labels, each 1, 0 or -1 for unknown: how many are known in a mean training image.
+    known_labels: float = 0.0
 
     def cross_entropy(self, logits: Logits, labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
-        """Each row's loss in nats, times its class's weight if the run has any."""
+        """Each row's loss in nats, times its class's weight if the run has any.
+
+        With several labels, the mean of these is the mean over the known cells. Since the divisor is the same for
+        every batch, a batch may be sliced.
+        """
+        if self.known_labels:
+            losses = optax.sigmoid_binary_cross_entropy(logits, (labels == 1).astype(logits.dtype))
+            losses *= jnp.where(labels == 1, jnp.asarray(self.class_weights), 1) if self.class_weights else 1
+            return jnp.where(labels < 0, 0, losses).sum(1) / self.known_labels
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return losses * jnp.asarray(self.class_weights)[labels] if self.class_weights else losses
 

@@ -56,7 +56,7 @@ class Analysis:
             ]
             caption = "The adapter's mean weight for each prompt, and the share of images in which it is the largest."
             yield Table("adapter", caption, ["images", *prompts], rows)
-        if targets and self.trained.predictor.spec.method.has_domain_prompts:
+        if targets and self.trained.predictor.members == 1 and self.trained.predictor.spec.method.has_domain_prompts:
             yield from self._prompts(targets, outputs)
         if (self.run.folder / run_folder.CLUSTERS).exists():
             yield from self._clusters()
@@ -85,7 +85,7 @@ class Analysis:
 
     def _distances(self, sets: dict[str, np.ndarray], outputs: dict[str, Prediction]) -> Iterator[Item]:
         features = [np.asarray(each.features, np.float64) for each in outputs.values()]
-        labels, names = [self.dataset.labels[rows] for rows in sets.values()], list(sets)
+        labels, names = [self.dataset.strata[rows] for rows in sets.values()], list(sets)
         found = {title: np.full((len(sets),) * 2, np.nan) for title in ("domain distance", "class distance")}
         pairs = list(itertools.combinations(range(len(sets)), 2))
         for a, b in pairs:
@@ -129,7 +129,13 @@ class Analysis:
         logits["no prompt"] = [each @ params["head.kernel"] + params["head.bias"] for each in features.values()]
         space, labels = self.run.predictor.space, [self.dataset.labels[rows] for rows in targets.values()]
         rows = [
-            [title, *(percent((space.decide(own) == truth).mean()) for own, truth in zip(each, labels, strict=True))]
+            [
+                title,
+                *(
+                    percent((space.decide(space.probabilities(np.asarray(own))) == truth)[truth >= 0].mean())
+                    for own, truth in zip(each, labels, strict=True)
+                ),
+            ]
             for title, each in logits.items()
         ]
         yield Table("prompts", "Accuracy in percent with one prompt for every image.", ["prompt", *targets], rows)
@@ -172,7 +178,7 @@ class Analysis:
         embed = Embedder(predictor.architecture, predictor.kernels, trained.layout, views_of(plan))
         features = np.hstack(list(embed(trained.placed, PlainImages(dataset.prepared.records, rows)).values()))
         if plan.centre_classes:
-            features = without_class_means(features, dataset.labels[rows])
+            features = without_class_means(features, dataset.strata[rows])
         known = dataset.manifest.rows.iloc[rows]
         if len(rows) > 3:
             points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), random_state=0).fit_transform(features)

@@ -1,6 +1,6 @@
 """The page that `audit` writes: its findings, suspected copies side by side, counts and sample images."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from pdg_jax.data.checks import descriptions, roles
+from pdg_jax.data.checks import by_label, descriptions, roles
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.findings import first_few
 from pdg_jax.data.images.decoding import resize
+from pdg_jax.discovery.shortcuts import Shortcut
 from pdg_jax.reporting.findings import counted
 from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section, start_of, write_page
+from pdg_jax.reporting.shortcuts import ShortcutPages
 from pdg_jax.scoring.sampling import sample
 from pdg_jax.scoring.score_tables import Table
 
@@ -29,7 +31,13 @@ def is_audit_page(path: Path) -> bool:
 
 
 def write_audit_page(
-    path: Path, outcome: dict[str, Any], verdict: str, dataset: Dataset, copies: pd.Series, image_size: int
+    path: Path,
+    outcome: dict[str, Any],
+    verdict: str,
+    dataset: Dataset,
+    copies: pd.Series,
+    shortcuts: Sequence[Shortcut],
+    image_size: int,
 ) -> None:
     """`copies` numbers the rows that have an exact or a near copy by their set."""
     rows = dataset.manifest.rows.assign(role=roles(dataset)["role"]).fillna({"role": "unused"})[dataset.readable]
@@ -56,7 +64,7 @@ def write_audit_page(
         f"Drawn at random, and shown as the model sees them: decoded, preprocessed and resized to {image_size} x "
         f"{image_size} pixels. Training also applies data.augmentation."
     ]
-    cells = rows.groupby(["domain", "label"]).groups
+    cells = by_label(rows, dataset.manifest.space).groupby(["domain", "label"]).groups
     pairs = [(domain, label) for domain in dataset.manifest.domains for label in dataset.manifest.classes]
     shown = [pair for pair in pairs if pair in cells][:MOST_GALLERIES]
     count = int(np.clip(MOST_SAMPLES // max(len(shown), 1), 1, SAMPLES))
@@ -72,6 +80,9 @@ def write_audit_page(
     sections = [
         Section("Errors and warnings", list(_findings(outcome)) or ["None."]),
         Section("How the data were read", [outcome["reading"], *_counts(outcome)]),
+        Section(
+            "Shortcuts", list(ShortcutPages(dataset).items(shortcuts)) if outcome["will_train"] else ["Not checked."]
+        ),
         Section("Suspected copies", suspected),
         Section("Samples", samples),
     ]

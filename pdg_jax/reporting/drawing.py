@@ -32,9 +32,12 @@ STYLE: dict[Any, Any] = {
     # Clear of a tick's label at the very top.
     "axes.titlepad": 10,
     "axes.prop_cycle": cycler(linestyle=["-", "--", ":"]) * cycler(color=COLOURS),
+    "svg.hashsalt": "pdg_jax",
     "legend.frameon": False,
     "legend.fontsize": "small",
 }
+# Without their dates, a report's files are the same every time.
+FORMATS: dict[str, dict[str, Any]] = {"png": {"Software": None}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 # This many lines can be told apart by their colour and dashes.
 MOST_LINES = len(STYLE["axes.prop_cycle"])
 # The inches of a chart's `size` that are left for its labels.
@@ -57,19 +60,21 @@ def chart(
     **legend_options: Any,
 ) -> Chart:
     """One plot of about `size` inches for each of `panels`. It grows until its labels fit; a legend goes under it."""
-    plots = []
+    plots: dict[str, list[bytes]] = {extension: [] for extension in FORMATS}
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         for panel in panels:
-            figure, buffer = Figure((size[0] - MARGIN, size[1] - MARGIN), dpi=DOTS_PER_INCH), io.BytesIO()
+            figure = Figure((size[0] - MARGIN, size[1] - MARGIN), dpi=DOTS_PER_INCH)
             FigureCanvasAgg(figure)
             axes = figure.add_axes((0, 0, 1, 1))
             draw(axes, panel)
             _make_room(figure, axes)
             legend(axes, **legend_options)
-            figure.savefig(buffer, format="png", bbox_inches="tight", metadata={"Software": None})
-            plots.append(buffer.getvalue())
-    return Chart(name, caption, plots)
+            box = figure.get_tightbbox().padded(0.1)
+            for extension, metadata in FORMATS.items():
+                figure.savefig(buffer := io.BytesIO(), format=extension, bbox_inches=box, metadata=metadata)
+                plots[extension].append(buffer.getvalue())
+    return Chart(name, caption, plots.pop("png"), plots)
 
 
 def _make_room(figure: Figure, axes: Axes) -> None:

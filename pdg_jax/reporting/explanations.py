@@ -25,6 +25,7 @@ from pdg_jax.inference.image_files import Loaded
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.overlays import colour_scale, overlay
 from pdg_jax.scoring.columns import image_columns
+from pdg_jax.scoring.score_tables import in_percent
 from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.run_folder import holding
 
@@ -59,8 +60,8 @@ def _has_mark(file: Path) -> bool:
 class Explanations:
     """Writes pictures and rows into a scratch folder as they come, and keeps only what the page shows."""
 
-    def __init__(self, folder: Path, trained: TrainedModel, kind: str, chosen: int | None) -> None:
-        """`chosen` is the class to explain in every image, if not its predicted one."""
+    def __init__(self, folder: Path, trained: TrainedModel, kind: str, chosen: tuple[int, ...] | None) -> None:
+        """`chosen` are the classes whose sum to explain in every image, if not its predicted one."""
         self.folder, self.trained, self.kind, self.chosen = folder, trained, kind, chosen
         self.drawn = self.unreadable = 0
         self.shown: list[dict[str, Any]] = []
@@ -84,14 +85,17 @@ class Explanations:
     def add(self, file: IO[str], images: list[Loaded], table: PredictionTable) -> None:
         rows, done = image_columns(table, self.trained.predictor.domains), self.drawn + self.unreadable
         readable = np.flatnonzero(rows["error"] == "")
-        classes = table.predictions[readable] if self.chosen is None else np.full(len(readable), self.chosen)
+        classes = np.tile(self.chosen, (len(readable), 1)) if self.chosen else table.leading_classes[readable, None]
         maps = heat_maps(self.trained, np.array([images[at].pixels for at in readable]), classes, self.kind)
         # A name begins with the image's position in the data, so no two are the same.
         names = [f"{PICTURES}/{done + at + 1:06d}-{_stem(images[at].path)}.png" for at in readable]
-        added = {"explained_class": table.space.decode(classes), "map": self.kind, "heat_map": names}
+        explained = [" or ".join(table.space.names[each] for each in row) for row in classes]
+        added = {"explained_class": explained, "map": self.kind, "heat_map": names}
         rows = rows.join(pd.DataFrame(added, index=readable))
-        for at, heat in zip(readable, maps, strict=True):
-            self._draw(images[at].preview, heat, rows.iloc[at].to_dict())
+        for at, heat, row in zip(readable, maps, classes, strict=True):
+            self._draw(
+                images[at].preview, heat, rows.iloc[at].to_dict() | {"chance": table.probabilities[at, row].sum()}
+            )
         append_csv(file, rows, header=not done)
         errors = [(image.path, image.error) for image in images if image.error]
         self.errors += errors[: MOST_SHOWN - len(self.errors)]
@@ -113,7 +117,7 @@ class Explanations:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("pdg_jax.reporting", "."), autoescape=True, undefined=jinja2.StrictUndefined
         )
-        environment.filters["percent"] = _percent
+        environment.filters["percent"] = in_percent
         positive = self.trained.calibration.describe(self.trained.predictor.space)["positive_classes"]
         return environment.get_template("explain.html.jinja").render(
             written=self, map=MAPS[self.kind], positive=positive, mark=MARK, table=TABLE, scale=colour_scale()
@@ -141,10 +145,3 @@ def _embedded(image: Image.Image) -> str:
     small.thumbnail((SHOWN_SIDE, SHOWN_SIDE))
     small.save(buffer, "JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
-def _percent(probability: float) -> str:
-    """Rounding must not make a probability look certain."""
-    if probability >= 0.995:
-        return "over 99%"
-    return "under 1%" if probability <= 0.005 else f"{probability:.0%}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pdg_jax.errors import listing
 from pdg_jax.reporting.verdicts import LARGE_DROP, Measured
+from pdg_jax.scoring.metrics import COUNTS
 from pdg_jax.scoring.score_tables import SCORES
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
@@ -17,7 +18,7 @@ BASELINE = "the majority-class baseline"
 
 def figure(score: str, value: float) -> str:
     """On the tables' scale of 100. AUC and kappa are not shares of the images, so they have no percent sign."""
-    return f"{100 * value:z.1f}" + ("" if score in ("auc", "kappa") else "%")
+    return f"{100 * value:z.1f}" + ("" if score in ("auc", "positive_auc", "kappa") else "%")
 
 
 def counted(count: int, noun: str) -> str:
@@ -50,11 +51,16 @@ class Finding:
     positive: Sequence[str] = ()
     # False for the test part of a domain that trained or validated the model.
     new_site: bool = True
+    # Whether a threshold decides the predictions. Accuracy then says little, and is not judged.
+    decided: bool = False
 
     @classmethod
-    def of(cls, run: Run, results: Results, target: str | None) -> "Finding":
+    def of(cls, run: Run, results: Results, target: str | None, by_image: bool = False) -> "Finding":
+        """It is of groups where the model decides for those, unless it is to be `by_image`."""
         validation = Measured.validation_of(results.to_json())
         measured = validation if target is None else Measured.target_of(results, target)
+        if not by_image and (groups := Measured.by_group(results, target)):
+            measured, validation = groups, Measured.by_group(results, None)
         assert measured
         thresholded = run.task.positive and results.calibration.threshold is not None
         used = {f"{name}:test" for name in run.sources} | (set(results.validation_domains) - set(run.sources))
@@ -67,6 +73,7 @@ class Finding:
             results.group_rule is not None,
             results.calibration.positive_classes if thresholded else (),
             new_site=target is not None and target not in used,
+            decided=results.calibration.decision is not None,
         )
 
     @property
@@ -74,10 +81,16 @@ class Finding:
         return self.measured.name
 
     @property
+    def leading(self) -> str:
+        """The run's metric, but ROC-AUC in place of the accuracy of a threshold."""
+        ranking = "positive_auc" if self.measured.has("positive_auc") else "auc"
+        return ranking if self.decided and self.metric == "accuracy" and self.measured.has(ranking) else self.metric
+
+    @property
     def score(self) -> str:
         """The score to lead with. Among images of one class, only accuracy means what it says."""
-        usable = self.measured.has(self.metric) and not self.measured.one_class
-        return self.metric if usable or not self.measured.has("accuracy") else "accuracy"
+        usable = self.measured.has(self.leading) and not self.measured.one_class
+        return self.leading if usable or not self.measured.has("accuracy") else "accuracy"
 
     @property
     def value(self) -> float:
@@ -85,7 +98,12 @@ class Finding:
 
     @property
     def verdicts(self) -> dict[str, int]:
-        return self.measured.verdicts(self.with_kappa)
+        found = self.measured.verdicts(self.with_kappa)
+        return {
+            score: each
+            for score, each in found.items()
+            if not (self.decided and score == "accuracy" and "auc" in found)
+        }
 
     @property
     def beats_chance(self) -> bool:
@@ -141,6 +159,25 @@ class Finding:
         interval = self.measured.interval("sensitivity")
         return bool(interval and self.sensitivity and interval[1] < self.sensitivity)
 
+    def decision(self) -> str:
+        """The main result, as counts. Blank unless a threshold decides."""
+        here, block = self.measured, self.measured.block
+        if not (self.decided and here.has("sensitivity") and here.has("specificity")):
+            return ""
+        if "labels" in block:
+            rates = f"a sensitivity of {block['sensitivity']:.0%} and a specificity of {block['specificity']:.0%}"
+            text = f"On {here.name} ({counted(block['n'], here.noun)}), the labels' decisions have on average {rates}."
+        else:
+            found, missed, wrongly, cleared = (block[name] for name in COUNTS)
+            text = (
+                f"On {here.name}, the model finds {found:,} of the {counted(found + missed, here.noun)} with "
+                f"{' or '.join(self.positive) or 'the finding'} ({block['sensitivity']:.0%}), and clears "
+                f"{cleared:,} of the {wrongly + cleared:,} without ({block['specificity']:.0%})."
+            )
+        if unjudged := block.get("not_judged"):
+            text += f" {unjudged:,} cannot be judged, and count as referred."
+        return text
+
     def paragraph(self) -> str:
         return " ".join(each[0].upper() + each[1:] for each in (self._level(), *self._chance(), *self._threshold()))
 
@@ -151,10 +188,10 @@ class Finding:
 
     def _level(self) -> str:
         here, score, validation = self.measured, self.score, self._reference
-        size = counted(here.block["n"], "image")
+        size, mean = counted(here.block["n"], here.noun), "the labels' mean " * ("labels" in here.block)
         if self.groups_are_exact and here.units < here.block["n"]:
             size += f" in {counted(here.units, 'group')}"
-        level = f"On {here.name} ({size}), {SCORES[score]} is {self._quoted(score, '95% interval ')}."
+        level = f"On {here.name} ({size}), {mean}{SCORES[score]} is {self._quoted(score, '95% interval ')}."
         if validation is None:
             return level
         # From the rounded figures, so that a reader's subtraction agrees.
@@ -175,7 +212,7 @@ class Finding:
         if here.one_class and here.block["n"] > 1:
             yield "All these images are of one class, so they cannot show whether the model beats chance."
         elif self.cannot_be_judged:
-            few = "groups" if here.units < here.block["n"] else "images"
+            few = "groups" if here.units < here.block["n"] else f"{here.noun}s"
             few += "" if here.too_few else " of the rarer class"
             if "accuracy" in verdicts and here.block["accuracy"] <= here.chance("accuracy"):
                 yield self._against_chance("accuracy", 0) + "."
@@ -228,7 +265,7 @@ def paragraphs(findings: Sequence[Finding]) -> list[str]:
     """One for each target or, of many, one for them all and one for the worst."""
     if len(findings) <= MOST_DESCRIBED:
         return [each.paragraph() for each in findings]
-    metric = findings[0].metric
+    metric = findings[0].leading
     ranked = sorted((each for each in findings if each.score == metric), key=lambda each: each.value)
     sentences = [f"There are {len(findings):,} targets."]
     if len(ranked) > 1:

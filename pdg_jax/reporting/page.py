@@ -5,8 +5,8 @@ import io
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
@@ -20,7 +20,8 @@ from pdg_jax.urls import as_urls
 
 log = logging.getLogger(__name__)
 
-THUMBNAIL = 128
+# A picture is shown at the first size, and holds the second for when it is enlarged.
+THUMBNAIL, ENLARGED = 128, 256
 # A chart is drawn finer than it is shown, for dense screens.
 DOTS_PER_INCH, SHOWN_PER_INCH = 144, 88
 # In `report/`, the names of the files that a report wrote there, and of those that it may overwrite.
@@ -35,6 +36,8 @@ class Chart:
     caption: str
     # Each a PNG. A page lays them out to suit its width.
     plots: Sequence[bytes]
+    # The same plots, by the extension of a vector format.
+    vectors: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
 
     def tiled(self, columns: int = 3) -> bytes:
         """All the plots as one PNG."""
@@ -87,10 +90,10 @@ def left_out(what: str, error: UserError) -> str:
 def _data_url(content: bytes | Image.Image) -> str:
     kind = "png"
     if not isinstance(content, bytes):
-        side, buffer = min(max(content.size), THUMBNAIL), io.BytesIO()
+        side, buffer = min(max(content.size), ENLARGED), io.BytesIO()
         # The page enlarges a small image, which would show a JPEG's blocks.
         kind = "png" if side <= THUMBNAIL // 2 else "jpeg"
-        content.resize((side, side), Image.Resampling.BILINEAR).save(buffer, kind, quality=88, subsampling=0)
+        content.resize((side, side), Image.Resampling.BILINEAR).save(buffer, kind, quality=85, subsampling=0)
         content = buffer.getvalue()
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
@@ -120,7 +123,7 @@ def start_of(page: Path) -> bytes:
 
 
 def write_report(folder: Path, title: str, sections: Sequence[Section], summary: Sequence[str] = ()) -> Path:
-    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart."""
+    """`report.html`, and under `report/` each table as Markdown, CSV and LaTeX, and each chart as PNG, PDF and SVG."""
     page, markdown, contents = folder / "report.html", [f"# {in_markdown(title)}\n"], dict[str, bytes]()
     start = start_of(page) if page.exists() else b""
     require(not start or all(mark in start for mark in PAGE_MARKS), f"{page} is not from an earlier report. Move it.")
@@ -135,6 +138,9 @@ def write_report(folder: Path, title: str, sections: Sequence[Section], summary:
                 contents[f"{section.prefix}{item.name}.tex"] = item.latex().encode()
             elif isinstance(item, Chart):
                 contents[f"{section.prefix}{item.name}.png"] = item.tiled()
+                for extension, plots in item.vectors.items():
+                    for number, plot in enumerate(plots, 1):
+                        contents[f"{section.prefix}{item.name}{f'-{number}' * (len(plots) > 1)}.{extension}"] = plot
     _replace_own_files(folder / "report", contents | {"tables.md": "\n".join(markdown).encode()})
     write_page(page, title, sections, summary)
     return page

@@ -1,9 +1,9 @@
-"""The summary that opens a run's page, and that the command line prints: what to do next, and then why."""
+"""The summary that opens a run's page, and that the command line prints: the decision, what to do next, and why."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 
-from pdg_jax.reporting.findings import Finding, in_words, paragraphs, with_command
+from pdg_jax.reporting.findings import MOST_DESCRIBED, Finding, in_words, paragraphs, with_command
 from pdg_jax.store import run_folder
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Run
@@ -25,11 +25,16 @@ def run_summary(run: Run, results: Results | None = None) -> list[str]:
     results = results or run.results
     targets = [Finding.of(run, results, name) for name in results.targets]
     validation = Finding.of(run, results, None) if results.validation else None
-    summary = [NOT_LEARNT] if learnt_nothing(targets, validation) else list(_next_steps(run, targets))
+    described = targets or ([validation] if validation else [])
+    if learnt_nothing(targets, validation):
+        summary = [NOT_LEARNT]
+    else:
+        decisions = [each.decision() for each in described] if len(described) <= MOST_DESCRIBED else []
+        summary = [*filter(None, [" ".join(filter(None, decisions))]), *_next_steps(run, targets)]
     summary += run.record.earlier_notes
     if not any(each.new_site for each in targets):
         summary.append(no_new_site(run, results, "the model"))
-    summary += paragraphs(targets or ([validation] if validation else []))
+    summary += paragraphs(described)
     return summary if validation else [*summary, "There are no scores on source validation."]
 
 

@@ -1,60 +1,38 @@
-"""What a run's own files show: scores, curves, confusion, ROC, reliability, and how its clusters behaved."""
+"""How a run trained: its source validation by domain, its curves, and how its clusters behaved."""
 
-import functools
 import re
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
-from sklearn.metrics import confusion_matrix, roc_curve
 
-from pdg_jax.inference.results import rules_in_words, score_table
 from pdg_jax.reporting.drawing import MOST_SETS, chart, short
 from pdg_jax.reporting.page import Item, unless_damaged
 from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent
 
-# Past these numbers of classes, names and counts no longer fit, and ROC curves are drawn for the largest.
-NAMED_CLASSES, ROC_CLASSES = 16, 8
 NMI = {"nmi_class": "with the classes", "nmi_domain": "with the true domains", "nmi_previous": "with the last clusters"}
 
 
-def run_items(run: ReportedRun) -> Iterator[Item]:
+def training_items(run: ReportedRun) -> Iterator[Item]:
     if run.finished:
         results, seed = run.results, run.settings.seed
-        step = f" These are its scores after step {results.selected_step}." if results.selected_step else ""
+        step = f" Its scores are those after step {results.selected_step}." if results.selected_step else ""
+        step = f" It is the ensemble of {run.record.folds} folds." if run.record.folds else step
         yield f"The run in the folder {run.folder.name}/ used the method {results.method}, with seed {seed}.{step}"
-        yield score_table(results)
-        yield from rules_in_words(results)
         yield from _sources(run)
     yield from unless_damaged(_curves(run), "The training curves")
-    if run.finished:
-        yield from unless_damaged(_prediction_charts(run), "The figures of the predictions")
     yield from unless_damaged(_clusterings(run), "The clusterings")
-
-
-def _prediction_charts(run: ReportedRun) -> Iterator[Item]:
-    if not (sets := list(run.predictions)[:MOST_SETS]):
-        return
-    if len(sets) < len(run.predictions):
-        yield f"The figures show the first {len(sets)} of the {len(run.predictions):,} targets."
-    if run.stride > 1:
-        yield f"The next figures show one image in {run.stride}."
-    for name, caption, draw in (
-        ("confusion", "Confusion matrices, shaded by the share of the true class.", _confusion),
-        ("roc", "ROC curves: each class, or the positive classes together, against the rest.", _roc),
-        ("reliability", "Reliability after temperature scaling. A larger dot has more images.", _reliability),
-    ):
-        yield chart(name, caption, sets, functools.partial(draw, run), (3.7, 3.7))
 
 
 def _sources(run: ReportedRun) -> Iterator[Item]:
     if blocks := run.results.validation_domains:
         shown = [name for name in SCORES if any(block.get(name) is not None for block in blocks.values())]
-        rows = [[SCORES[name], *(percent(block[name]) for block in blocks.values())] for name in shown]
+        rows = [[SCORES[name], *(percent(block.get(name)) for block in blocks.values())] for name in shown]
         counts = ["n", *(f"{block['n']:,}" for block in blocks.values())]
         use = "select and calibrate" if run.validation_chose(run.results) else "calibrate"
-        caption = f"Source validation by domain, in percent. It was used to {use} the model."
+        use = "It is out of fold." if run.record.folds else f"It was used to {use} the model."
+        caption = f"Source validation by domain, in percent. {use}"
         yield Table("sources", caption, ["score", *blocks], [counts, *rows])
 
 
@@ -84,42 +62,6 @@ def _curves(run: ReportedRun) -> Iterator[Item]:
         caption = "Training." if run.finished else "Training so far."
         caption += " The dotted line is the selected step." if chosen else ""
         yield chart("curves", caption, [title for title in panels if panels[title]], draw)
-
-
-def _confusion(run: ReportedRun, axes: Axes, name: str) -> None:
-    table = run.predictions[name]
-    classes = np.arange(len(table.space))
-    counts = confusion_matrix(table.labels, table.predictions, labels=classes)
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    axes.set(title=short(name), xlabel="predicted", ylabel="true")
-    if len(classes) <= NAMED_CLASSES:
-        axes.set_xticks(classes, map(short, table.space.names))
-        axes.set_yticks(classes, map(short, table.space.names))
-        for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
-
-
-def _roc(run: ReportedRun, axes: Axes, name: str) -> None:
-    table, block = run.predictions[name], run.blocks[name]
-    positive = table.space.encode(run.results.calibration.positive_classes).values
-    largest = np.argsort(-np.bincount(table.labels, minlength=len(table.space)), kind="stable")[:ROC_CLASSES]
-    for classes in [positive] if len(positive) else np.sort(largest)[:, None]:
-        members, label = np.isin(table.labels, classes), " or ".join(table.space.decode(classes))
-        if members.any() and not members.all():
-            axes.plot(*roc_curve(members, table.probabilities[:, classes].sum(1))[:2], label=short(label))
-    if None not in (block.get("sensitivity"), block.get("specificity")):
-        axes.plot(1 - block["specificity"], block["sensitivity"], "ko", label="threshold from source validation")
-    axes.plot([0, 1], [0, 1], ":", color="grey", label="chance")
-    axes.set(title=short(name), xlabel="1 - specificity", ylabel="sensitivity", aspect=1)
-
-
-def _reliability(run: ReportedRun, axes: Axes, name: str) -> None:
-    images, confidence, accuracy = run.predictions[name].scores().reliability()
-    axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.scatter(confidence, accuracy, 8 + 600 * images / images.sum(), alpha=0.8)
-    axes.set(title=short(name), xlabel="confidence", ylabel="accuracy", aspect=1)
 
 
 def _clusterings(run: ReportedRun) -> Iterator[Item]:

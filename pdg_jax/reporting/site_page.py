@@ -15,12 +15,12 @@ from pdg_jax.inference.heat_maps import MAPS, choose_map, heat_maps
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.reporting.drawing import chart
 from pdg_jax.reporting.findings import counted
-from pdg_jax.reporting.mistakes import worst_first
+from pdg_jax.reporting.mistakes import order_of_mistakes, worst_mistakes
 from pdg_jax.reporting.overlays import overlay
-from pdg_jax.reporting.page import THUMBNAIL, Gallery, Item, Section
+from pdg_jax.reporting.page import ENLARGED, Gallery, Item, Section
 from pdg_jax.reporting.runs import below_shared_folder
 from pdg_jax.reporting.site_summary import STEPS, SiteReport, assumptions, format_threshold
-from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, percent, scores_table
+from pdg_jax.scoring.score_tables import SCORES, UNDEFINED, Table, label_table, percent, scores_table
 
 SHOWN_IMAGES, LISTED_FILES = 12, 50
 MODELS = {"before": "original", "after": "adapted"}
@@ -29,30 +29,34 @@ MODELS = {"before": "original", "after": "adapted"}
 def site_sections(adapted: Adapted) -> list[Section]:
     report, site, fitted, sections = adapted.report, adapted.site, adapted.fitted, []
     if fitted:
-        scores, sets = site_tables(report)
-        sections += [
-            Section("Scores", [scores, *_roc(fitted), *_mistakes(site, fitted)]),
-            Section("Refit", [_steps(report)]),
-            Section("Prediction sets", [sets]),
-        ]
+        scores, *sets = site_tables(report)
+        sections.append(Section("Scores", [scores, *_roc(fitted), *_mistakes(site, fitted)]))
+        if sets:
+            sections += [Section("Refit", [_steps(report)]), Section("Prediction sets", [*sets])]
+        else:
+            sections.append(
+                Section("Each label", [label_table("this site", report["after"], report["after_intervals"])])
+            )
     sections.append(Section("How the site differs", [*_shift(report), *_least_familiar(site, adapted.model)]))
     return [*sections, Section("Notes", [*assumptions(report), *report["notes"], *_left_out(report)])]
 
 
 def site_tables(report: SiteReport) -> list[Table]:
     """The tables that the model card also shows."""
-    return [_scores(report), _sets(report)] if report["refit"] else []
+    return [_scores(report), *([_sets(report)] if report["prediction_sets"] else [])] if report["refit"] else []
 
 
 def _scores(report: SiteReport) -> Table:
     source = report["source"]
     sets = {title: (report[which], report[f"{which}_intervals"]) for which, title in MODELS.items()}
+    if report["after_by_group"]:
+        sets = {f"{title}, by group": (report[f"{which}_by_group"], {}) for which, title in MODELS.items()} | sets
     if source.get("validation"):
         sets["source validation"] = (source["validation"], {})
     names = [name for name in SCORES if any(report[which].get(name) is not None for which in MODELS)]
     caption = (
         "Scores at this site in percent, with 95% intervals that resample whole groups. The adapted model's are out "
-        "of fold, but these labels chose its refit and set its threshold."
+        "of fold, but these labels set its threshold."
     )
     return scores_table(caption, sets, names)
 
@@ -61,7 +65,7 @@ def _sets(report: SiteReport) -> Table:
     sets, rows = report["prediction_sets"], []
     for name, each in zip(report["classes"], sets["classes"], strict=True):
         if each["threshold"] is None:
-            rows.append([name, f"{each['groups']:,}", "always", "100"])
+            rows.append([name, f"{each['groups']:,}", format_threshold(each["in_use"]), "no guarantee"])
         else:
             coverage = percent(each["expected"], each["interval"])
             rows.append([name, f"{each['groups']:,}", format_threshold(each["threshold"]), coverage])
@@ -77,22 +81,21 @@ def _steps(report: SiteReport) -> Table:
     refit, metric = report["refit"], SCORES[report["metric"]]
     rows = []
     for each in refit["steps"]:
-        name = STEPS[each["step"]] + (" (kept)" if each["step"] == refit["kept"] else "")
+        name = STEPS[each["step"]]
         if each["lost_classes"]:
             name += f" (halves the recall of {listing(report['classes'][at] for at in each['lost_classes'])})"
-        decrease = "{:z.3f} ± {:.3f}".format(*each["brier_fall"]) if each["compared_with"] else UNDEFINED
-        rows.append([name, percent(each["score"]), f"{each['brier']:.3f}", decrease])
+        rows.append([name, percent(each["score"]), f"{each['brier']:.3f}", f"{100 * each['weight']:.0f}"])
     caption = (
-        f"Each refit, by {refit['folds']}-fold cross-validation over whole groups. To be accepted, it must lower the "
-        "Brier score of the last accepted one by more than the standard error, "
-        f"and neither lower the {metric} nor halve a class's recall."
+        f"Each refit, by {refit['folds']}-fold cross-validation over whole groups. The model is their mean, with more "
+        "weight for a lower Brier score, and none for halving a class's recall. A prompt or a tuned backbone replaces "
+        "that mean if it is clearly better."
     )
-    return Table("refits", caption, ["refit", f"{metric}, %", "Brier score", "Brier decrease"], rows)
+    return Table("refits", caption, ["refit", f"{metric}, %", "Brier score", "weight, %"], rows)
 
 
 def _roc(fitted: Fitted) -> Iterator[Item]:
-    is_positive = np.isin(fitted.after.labels, fitted.after.calibration.positive)
-    if len(set(is_positive)) < 2:
+    is_positive = fitted.after.is_positive
+    if fitted.after.space.multilabel or len(set(is_positive)) < 2:
         return
 
     def draw(axes: Axes, _panel: None) -> None:
@@ -108,21 +111,19 @@ def _roc(fitted: Fitted) -> Iterator[Item]:
 
 
 def _mistakes(site: Site, fitted: Fitted) -> Iterator[Item]:
-    model, scores, space = fitted.model, fitted.after.scores(), fitted.after.space
-    graded = len(space) > 2 and space.ordered
-    wrong = worst_first(scores, graded)
+    model, (wrong, explained, captions) = fitted.model, worst_mistakes(fitted.after)
     if not len(wrong):
         return
     first_of_group = np.sort(np.unique(site.groups[site.labelled[wrong]], return_index=True)[1])
-    worst, kind, images = wrong[first_of_group[:SHOWN_IMAGES]], choose_map(model), []
-    pixels = read_again(model, site, site.labelled[worst])
-    names = below_shared_folder(site.rows["path"].iloc[site.labelled[worst]])
-    maps = heat_maps(model, pixels, scores.predictions[worst], kind)
-    for at, picture, name, heat in zip(worst, map(_thumbnail, pixels), names, maps, strict=True):
-        true, predicted = space.names[scores.labels[at]], scores.predictions[at]
-        words = f"{true}, predicted {space.names[predicted]} ({scores.probabilities[at, predicted]:.0%})\n{name}"
-        images.append(([picture, overlay(picture, heat)], words))
-    order = "those furthest from the true grade" if graded else "the most confident"
+    chosen, kind = first_of_group[:SHOWN_IMAGES], choose_map(model)
+    pixels = read_again(model, site, site.labelled[wrong[chosen]])
+    names = below_shared_folder(site.rows["path"].iloc[site.labelled[wrong[chosen]]])
+    maps = heat_maps(model, pixels, explained[chosen], kind)
+    images = [
+        ([picture, overlay(picture, heat)], f"{captions(at)}\n{name}")
+        for at, picture, name, heat in zip(chosen, map(_thumbnail, pixels), names, maps, strict=True)
+    ]
+    order = order_of_mistakes(fitted.after)
     shown = f" This shows {len(images)}, {order} first, with at most one from a group." if len(wrong) > 1 else ""
     yield Gallery(
         f"Out of fold, the adapted model makes {counted(len(wrong), 'mistake')}.{shown} Check the labels too. The "
@@ -156,7 +157,7 @@ def _least_familiar(site: Site, trained: TrainedModel) -> Iterator[Item]:
 
 
 def _thumbnail(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels).resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR)
+    return Image.fromarray(pixels).resize((ENLARGED, ENLARGED), Image.Resampling.BILINEAR)
 
 
 def _left_out(report: SiteReport) -> Iterator[Item]:

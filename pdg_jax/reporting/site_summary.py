@@ -14,6 +14,8 @@ from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.score_tables import SCORES
 
 TO_LABEL = "to_label.csv"
+# A site that is told from the source with a higher ROC-AUC than this has a style of its own.
+DISTINCT = 0.95
 DO_NOT_USE = "Do not use this model here"
 NO_POSITIVE = "No class was named as positive, so there is no threshold. For one, add --config.data.positive=CLASS."
 STEPS = {
@@ -22,6 +24,7 @@ STEPS = {
     "temperature": "a bias and a temperature",
     "head": "a refitted head",
     "prompt": "a prompt for the site and a refitted head",
+    "tuned": "a tuned backbone",
 }
 
 # The content of `site.json`.
@@ -41,8 +44,8 @@ def site_verdict(report: SiteReport, earlier: str | None) -> str | None:
 def site_summary(report: SiteReport) -> list[str]:
     """Paragraphs, the most important first. They follow the verdict, if there is one."""
     if report["refit"]:
-        opening = (_scores, _refit) if report["refit"]["kept"] == "nothing" else (_refit, _scores)
-        parts = [each(report) for each in (*opening, _rare_classes, _threshold, _test, _sets, _shift)]
+        own = (_rare_classes, _threshold, _test, _sets) if report["prediction_sets"] else (_each_label, _test)
+        parts = [each(report) for each in (_decision, _refit, _scores, *own, _shift)]
     else:
         parts = [each(report) for each in (_without_labels, _test, _shift)]
     paragraphs = (" ".join(sentences) for sentences in (*parts, _left_out(report), report["caveats"]))
@@ -55,7 +58,10 @@ def _finding(report: SiteReport, which: str) -> Finding:
     measured = Measured("this site's labels", report[which], report[f"{which}_intervals"], units)
     with_kappa = report["metric"] == "kappa" or bool(report["calibration"]["grade_rule"])
     sensitivity = (source.get("sensitivity") or 0.0) if report["before"].get("sensitivity") is not None else None
-    return Finding(measured, validation, report["metric"], with_kappa, sensitivity, groups_are_exact=True)
+    decided = report["calibration"]["decision"] is not None and measured.has("sensitivity")
+    return Finding(
+        measured, validation, report["metric"], with_kappa, sensitivity, groups_are_exact=True, decided=decided
+    )
 
 
 def _scores(report: SiteReport) -> Iterator[str]:
@@ -63,23 +69,56 @@ def _scores(report: SiteReport) -> Iterator[str]:
     yield f"Before any fitting, {paragraph[0].lower()}{paragraph[1:]}"
 
 
+def _decision(report: SiteReport) -> Iterator[str]:
+    """The main result, where a threshold decides."""
+    block, unit = report["after_by_group"] or report["after"], "group" if report["after_by_group"] else "image"
+    if report["calibration"]["decision"] and None not in (block.get("sensitivity"), block.get("specificity")):
+        yield f"On the site's {counted(block['n'], f'labelled {unit}')}, the adapted model's decision has a"
+        yield f"{'mean ' * ('labels' in block)}sensitivity of {block['sensitivity']:.1%}"
+        yield f"and specificity of {block['specificity']:.1%}."
+        yield "These labels also set its threshold, so expect a little less."
+
+
 def _refit(report: SiteReport) -> Iterator[str]:
     refit, after = report["refit"], _finding(report, "after")
     size = _size(report["labelled_images"], report["labelled_groups"], "labelled image")
-    if len(refit["steps"]) == 1:
+    used = {each["step"]: each["weight"] for each in refit.get("steps", ()) if each["weight"]}
+    if len(refit.get("steps", ())) == 1:
         yield "Nothing was refitted, because the method's own `predict` does not take its logits from the head."
-    elif refit["kept"] == "nothing":
-        yield f"No refit did clearly better in cross-validation on the {size}, so the probabilities are unchanged."
+        return
+    if list(used or [refit["kept"]]) == ["nothing"]:
+        yield f"No refit did better in cross-validation on the {size}, so the probabilities are unchanged."
     else:
-        yield f"Cross-validation on the {size} chose {STEPS[refit['kept']]}."
-        scores = [each for each in dict.fromkeys((after.score, "accuracy")) if after.measured.has(each)]
+        parts = [f"{STEPS[step]} ({weight:.0%})" for step, weight in used.items()]
+        chosen = (
+            f"the mean of {in_words(parts)}" if len(used) > 1 else STEPS.get(refit["kept"], "a refit for each label")
+        )
+        yield f"Cross-validation on the {size} chose {chosen}."
         changes = []
-        for score in scores:
-            old, new = (figure(score, report[which][score]) for which in ("before", "after"))
-            changes.append(f"{SCORES[score]} " + (f"stays at {new}" if old == new else f"goes from {old} to {new}"))
-        yield f"Out of fold, {in_words(changes)}; the same labels chose the refit, so the new scores are optimistic."
+        for score in dict.fromkeys((after.score, "auc" if report["calibration"]["decision"] else "accuracy")):
+            if None not in (report["before"][score], report["after"][score]):
+                old, new = (figure(score, report[which][score]) for which in ("before", "after"))
+                changes.append(f"{SCORES[score]} " + (f"stays at {new}" if old == new else f"goes from {old} to {new}"))
+        if changes:
+            yield f"On labels that were left out of both the fit and the choice, {in_words(changes)}."
         if after.at_chance:
             yield "Even so, the model is at chance here, as far as these images show."
+    if refit["not_tuned"]:
+        yield f"The backbone was not tuned: {refit['not_tuned']}."
+
+
+def _each_label(report: SiteReport) -> Iterator[str]:
+    refit = report["refit"]
+    if refit["labels"]:
+        asked = next(iter(refit["labels"].values()))["sensitivity"]
+        aim = (
+            f"an expected sensitivity of at least {100 * asked:g}%"
+            if asked
+            else "the best sum of sensitivity and specificity"
+        )
+        yield f"The thresholds of {in_words(list(refit['labels']))} are set here, for {aim}."
+    if held := refit["held_classes"]:
+        yield f"Too few groups have or lack {in_words(held)}, so for those the model and its thresholds are unchanged."
 
 
 def _rare_classes(report: SiteReport) -> Iterator[str]:
@@ -88,7 +127,7 @@ def _rare_classes(report: SiteReport) -> Iterator[str]:
         them = "it" if len(rare) == 1 else "them"
         yield f"The labels have {in_words(rare)} in fewer than {FEWEST_OF_A_CLASS} groups, so these scores say little"
         yield f"about {them}."
-        if refit["kept"] != "nothing":
+        if refit["kept"] not in ("nothing", "tuned"):
             yield f"The refit was constrained to keep predicting {them} as the original model did."
         if refit["prompt_asked"]:
             yield f"No prompt for the site was tried, since it could stop predicting {them} unnoticed."
@@ -112,15 +151,15 @@ def _threshold(report: SiteReport) -> Iterator[str]:
     if asked:
         low, high = guarantee["interval"]
         sample = counted(guarantee["groups"], "positive image")
-        if report["labelled_groups"] < report["labelled_images"] and guarantee["groups"] > 1:
+        if report["after_by_group"]:
+            sample = counted(guarantee["groups"], "positive group")
+        elif report["labelled_groups"] < report["labelled_images"] and guarantee["groups"] > 1:
             sample = f"one positive image from each of {guarantee['groups']:,} groups"
         yield f"Set for {100 * asked:g}% sensitivity on {sample},"
         yield f"it can be expected to detect {guarantee['expected']:.1%} of later positives"
         yield f"(95% interval {100 * low:.1f} to {100 * high:.1f})."
     else:
         yield "It has the best sum of sensitivity and specificity on these labels, and no guarantee."
-    if (specificity := report["after"].get("specificity")) is not None:
-        yield f"Its specificity on the labelled images is {specificity:.1%}."
 
 
 def _test(report: SiteReport) -> Iterator[str]:
@@ -147,11 +186,12 @@ def format_threshold(threshold: float) -> str:
 def _sets(report: SiteReport) -> Iterator[str]:
     sets = report["prediction_sets"]
     short = [name for name, each in zip(report["classes"], sets["classes"], strict=True) if each["threshold"] is None]
-    yield f"Prediction sets contain the true class for at least {100 * sets['coverage']:g}% of each class's images, on"
+    of = "the images" if short else "each class's images"
+    yield f"Prediction sets contain the true class for about {100 * sets['coverage']:g}% of {of} or more, on"
     yield f"average; {sets['single']:.0%} of the labelled images get a single class."
     if short:
-        verb, needed = "is" if len(short) == 1 else "are", sets["classes"][0]["needed"]
-        yield f"With fewer than {counted(needed, 'labelled group')}, {in_words(short)} {verb} in every set."
+        needed = counted(sets["classes"][0]["needed"], "labelled group")
+        yield f"That holds for each class too, but not for those with fewer than {needed}: {in_words(short)}."
 
 
 def _without_labels(report: SiteReport) -> Iterator[str]:
@@ -174,12 +214,16 @@ def _without_labels(report: SiteReport) -> Iterator[str]:
 
 def _shift(report: SiteReport) -> Iterator[str]:
     shift = report["shift"]
+    if count := shift["not_judged"]:
+        yield f"{counted(count, 'image')} cannot be judged, being too dark, flat or blurred."
     if unfamiliar := shift["unfamiliar"]:
         yield f"{unfamiliar['site']:.0%} of the site's images are unlike the training data,"
         yield f"against {unfamiliar['source']:.0%} of source validation."
     if (separability := shift["separability"]) and separability["site"] is not None:
         yield "A classifier separates its features from the source's with a ROC-AUC of"
         yield f"{100 * separability['site']:.0f}, where 50 is chance."
+        if unfamiliar and unfamiliar["site"] < 2 * unfamiliar["source"] and separability["site"] > DISTINCT:
+            yield "So the site has a style of its own, although its single images lie within the sources' wide range."
         if separability["source_domains"] is not None:
             yield "For comparison, separating one source domain from the others gives"
             yield f"{100 * separability['source_domains']:.0f} on average."
@@ -236,8 +280,8 @@ def assumptions(report: SiteReport) -> list[str]:
         "The labelled images are a random sample of whole groups, and their labels are right. If some classes were "
         "oversampled, the probabilities follow the sample's prevalence. The sets still hold, and so does a guarantee "
         "for a single positive class.",
-        "A guarantee is a mean over samples of labels, for one image of a new group. It is not about any one patient, "
-        "nor about the pooled prediction of a group.",
+        "A guarantee is a mean over samples of labels, and is not about any one patient. A prediction set's is for one "
+        f"image of a new group, and the threshold's for {'a new group' if report['after_by_group'] else 'the same'}.",
     ]
     if report["calibration"]["distance_threshold"] is None:
         return [*sentences, "This model does not flag unfamiliar images."]

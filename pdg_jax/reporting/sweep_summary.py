@@ -17,6 +17,8 @@ from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.score_tables import SCORES
 
 ENOUGH_SEEDS, MOST_NOTES = 3, 8
+# The keys of a block that are no scores.
+NESTED = ("labels", "recall_by_class")
 ORACLE = "Do not quote these as fair scores. This is ORACLE selection: the targets' own labels chose the settings."
 
 
@@ -169,7 +171,7 @@ def _findings(sweep: Comparison, variant: str, targets: Sequence[str]) -> Iterat
 def _finding(sweep: Comparison, choice: Choice, target: str) -> Finding:
     """Source validation gets the score by which a run selects, which is the one in the sweep's tables."""
     run, metric, selecting = choice.run, sweep.metric, choice.selection_score
-    finding = Finding.of(run, run.results, target)
+    finding = Finding.of(run, run.results, target, by_image=True)
     measured, validation = finding.measured, finding.validation
     if sweep.rule != "validation":
         # The results are from the run's own step. At the step that the rule selected, only one score was logged.
@@ -195,8 +197,8 @@ def _averaged(each: Sequence[Measured]) -> Measured:
     def mean(values: list[Any]) -> Any:
         return None if None in values else np.mean(values, axis=0).tolist()
 
-    block = {key: mean([one.block.get(key) for one in each]) for key in each[0].block}
-    intervals = {key: mean([one.intervals.get(key) for one in each]) for key in each[0].intervals}
+    block = {key: mean([one.block.get(key) for one in each]) for key in each[0].block if key not in NESTED}
+    intervals = {key: mean([one.intervals.get(key) for one in each]) for key in each[0].intervals if key not in NESTED}
     return Measured(each[0].name, block | {"n": round(block["n"])}, intervals, round(mean([one.units for one in each])))
 
 

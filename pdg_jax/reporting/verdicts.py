@@ -23,6 +23,8 @@ class Measured:
     intervals: Intervals
     # The number of independent samples: groups, or else images.
     units: int
+    # What the block counts.
+    noun: str = "image"
 
     @classmethod
     def validation_of(cls, summary: dict[str, Any]) -> "Measured | None":
@@ -37,6 +39,17 @@ class Measured:
     def target_of(cls, results: Results, name: str) -> "Measured":
         block = results.targets[name]
         return cls(name, block, results.target_intervals[name], results.targets_by_group.get(name, block)["n"])
+
+    @classmethod
+    def by_group(cls, results: Results, target: str | None) -> "Measured | None":
+        """Of a target, or else of source validation. None unless the model's decision is for groups."""
+        block = results.validation_by_group if target is None else results.targets_by_group.get(target)
+        intervals = (
+            results.validation_intervals_by_group if target is None else results.target_intervals_by_group.get(target)
+        )
+        if results.calibration.decision != "group" or not block:
+            return None
+        return cls("source validation" if target is None else target, block, intervals or {}, block["n"], "group")
 
     def has(self, score: str) -> bool:
         return self.block.get(score) is not None

@@ -27,6 +27,7 @@ RECOMMENDED = {
     "model.tune": "auto",
     "model.test_flips": "auto",
     "train.warm_start": True,
+    "train.debias": "auto",
     "train.average": "moving",
     "train.average_from": AUTO,
     "optim.lr": AUTO,
@@ -43,7 +44,7 @@ RECOMMENDED_AUGMENTATION = {"domainbed": "trivial", "medical": "gentle"}
 READING = (
     *("path", "benchmark", "path_column", "label_column", "domain_column", "group_column", "split_column"),
     *("sources", "levels", "label_map", "image_folder", "sheet", "encoding", "skip_unreadable", "group_rule"),
-    *("group_pattern", "group_scope", "near_copies", "frame", "grey_range"),
+    *("group_pattern", "group_scope", "near_copies", "frame", "grey_range", "subgroups"),
 )
 # Each wins over those after it.
 LENGTHS = ("train.steps", "train.epochs", "train.minutes")
@@ -162,7 +163,11 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
     # The config's own length must give way to one that is asked for here, even in a key that it would win over.
     asked = [at for at, key in enumerate(LENGTHS) if key in current and str(overrides.get(key, 0)) not in ("0", "0.0")]
     released = dict.fromkeys(LENGTHS[: max(asked, default=0)], AUTO)
-    for key, value in (released | dict(overrides)).items():
+    # Confounders that are named here are meant to be removed, even under a paper's config.
+    debiased = (
+        {"train.debias": "auto"} if overrides.get("data.confounders") and current.get("train.debias") == "off" else {}
+    )
+    for key, value in (released | debiased | dict(overrides)).items():
         require(key not in ("method", "method.name"), "Choose the method with the config: --config FILE:METHOD")
         if key not in current:
             raise unknown("config key", key, current)

@@ -26,6 +26,7 @@ from pdg_jax.errors import UserError, listing, require
 from pdg_jax.store.records import ModelTask
 from pdg_jax.store.run import Run
 from pdg_jax.store.run_folder import RECORD, RESTORE, RESULTS
+from pdg_jax.store.stored import Stored
 from pdg_jax.store.workdir import PREPARED
 from pdg_jax.urls import as_urls, bucket_url, url_of
 
@@ -72,10 +73,11 @@ def own_collection(run: Run, config: DataConfig, preparing: Preparing = prepare)
     )
 
 
-def reading_of(path: str, run: Run) -> DataConfig:
+def reading_of(path: str, stored: Stored) -> DataConfig:
     """The config for other data at `path`, before `with_task` adds the headings and the label map that fit."""
-    kept = {key: getattr(run.settings.data, key) for key in ("sheet", "encoding", "skip_unreadable", "near_copies")}
-    kept["group_rule"] = run.task.group_rule
+    keys = ("sheet", "encoding", "skip_unreadable", "near_copies")
+    kept = {key: getattr(stored.settings.data, key) for key in keys} if isinstance(stored, Run) else {}
+    kept |= {"group_rule": stored.task.group_rule, "multilabel": stored.predictor.multilabel}
     return DataConfig(path=path, **kept)
 
 

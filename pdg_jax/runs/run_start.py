@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pdg_jax.config import flatten
 from pdg_jax.errors import bullets, listing, require
+from pdg_jax.files.arguments import CROSSVAL
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.methods import METHODS
 from pdg_jax.methods.base import Method
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 # Like runtime.*, these do not decide the weights. Data and weights may move: their fingerprints are compared instead.
 FREE_KEYS = (
     *("train.log_every", "train.checkpoint_every", "train.checkpoint_minutes", "train.keep_checkpoints"),
-    *("data.path", "data.image_folder", "data.sources"),
+    *("data.path", "data.image_folder", "data.sources", "data.subgroups"),
 )
 
 
@@ -36,6 +37,9 @@ def run_to_resume(folder: Path, requested: Experiment) -> Run | None:
     if not run.begun:
         require(
             not (folder / run_folder.LISTING).exists(), f"{folder} is a sweep's folder. Give the run one of its own."
+        )
+        require(
+            not (folder / CROSSVAL).exists(), f"{folder} is a cross-validation's folder. Give the run one of its own."
         )
         run_folder.require_no_own_files(folder, "--workdir")
         return None

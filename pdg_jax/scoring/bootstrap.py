@@ -78,7 +78,7 @@ def widening(groups: np.ndarray) -> float:
     return float(np.sqrt((1 / groups).sum() / found)) if len(groups) > 2 and found else 1.0
 
 
-def clopper_pearson(share: float, count: int) -> list[float]:
+def clopper_pearson(share: float, count: float) -> list[float]:
     hits, misses = share * count, (1 - share) * count
     low = special.betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
     high = special.betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1

@@ -10,27 +10,27 @@ import numpy as np
 from scipy import optimize, special
 
 from pdg_jax.labels import LabelSpace, require_known
+from pdg_jax.scoring.decision import Rule, rounded_grade
 from pdg_jax.scoring.metrics import Scores
 
 TEMPERATURES = (0.1, 10.0)
 # This share of the validation images is not flagged.
 FAMILIAR_SHARE = 0.95
+# The sensitivities for which a model keeps a threshold, so that `--sensitivity` needs no validation image.
+SENSITIVITIES = np.arange(1, 201) / 200
 
 
 @dataclass(frozen=True)
-class Calibration:
-    temperature: float = 1.0
-    # The classes whose probabilities are summed, and the sum at which an image is called positive.
-    positive: tuple[int, ...] = ()
-    threshold: float | None = None
-    # All or none. The centres are the training classes' means, whitened.
+class Calibration(Rule):
+    """A `Rule`, with what gives the distances, and what sets another threshold."""
+
+    # Both or none, with `farthest`. The centres are the training classes' means, whitened.
     whitening: np.ndarray | None = None
     centres: np.ndarray | None = None
-    farthest: float | None = None
-    # Whether the prediction is the rounded expected grade, and not the most probable class.
-    by_expected_grade: bool = False
-    # A class is in an image's prediction set if its probability reaches its entry here.
-    set_thresholds: np.ndarray | None = None
+    # Whether the threshold was fitted on groups, so that their decisions are the main result.
+    by_group: bool = False
+    # The threshold for each of `SENSITIVITIES`.
+    operating_points: np.ndarray | None = None
 
     def distances(self, features: Any) -> Any:
         """The Mahalanobis distance of unit-length features from the nearest training class. For NumPy or JAX."""
@@ -39,12 +39,10 @@ class Calibration:
         squared = (white**2).sum(1, keepdims=True) - 2 * white @ self.centres.T + (self.centres**2).sum(1)
         return abs(squared.min(1)) ** 0.5
 
-    def positive_probability(self, probabilities: np.ndarray) -> np.ndarray:
-        return probabilities[:, list(self.positive)].sum(1)
-
-    def fitted_numbers(self) -> dict[str, float | None]:
+    def fitted_numbers(self) -> dict[str, Any]:
         """Under their names in `results.json` and `bundle.json`."""
-        return {"temperature": self.temperature, "threshold": self.threshold, "distance_threshold": self.farthest}
+        numbers = {"temperature": self.temperature, "threshold": self.threshold, "distance_threshold": self.farthest}
+        return {name: np.asarray(value).tolist() for name, value in numbers.items()}
 
     def describe(self, space: LabelSpace) -> dict[str, Any]:
         """The fields of a `CalibrationRecord`."""
@@ -56,13 +54,15 @@ class Calibration:
             "positive": ",".join(positive) or None,
             "positive_classes": positive,
             "grade_rule": rule if space.kind == "grades" else None,
+            "decision": ("group" if self.by_group else "image") if self.by_threshold else None,
+            "quality_floors": None if self.quality_floors is None else self.quality_floors.tolist(),
         }
 
     def tensors(self) -> dict[str, np.ndarray]:
         """What is unset is left out, and one positive class is a scalar."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         values["positive"] = np.squeeze(self.positive) if self.positive else None
-        values["by_expected_grade"] = self.by_expected_grade or None
+        values |= {name: values[name] or None for name in ("by_expected_grade", "by_threshold", "by_group")}
         return {name: np.asarray(value) for name, value in values.items() if value is not None}
 
     @classmethod
@@ -70,16 +70,6 @@ class Calibration:
         values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in tensors.items()}
         values["positive"] = tuple(np.ravel(tensors.get("positive", ())).tolist())
         return cls(**values)
-
-
-def expected_grade(probabilities: np.ndarray) -> np.ndarray:
-    """The sum of k p_k, where k counts the grades from 0."""
-    return probabilities @ np.arange(probabilities.shape[1])
-
-
-def rounded_grade(probabilities: np.ndarray) -> np.ndarray:
-    """The grade nearest the expected one. A half goes up."""
-    return np.floor(expected_grade(probabilities) + 0.5).astype(int)
 
 
 def kappa_by_grade_rule(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
@@ -97,9 +87,12 @@ def _unit(features: Any) -> Any:
     return features / ((features**2).sum(1, keepdims=True) + 1e-12) ** 0.5
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Minimises cross-entropy. As in Platt's method the targets are softened by 1 / (n + 2), so that a small
-    validation set with no mistakes does not make the model infinitely confident."""
+def fit_temperature(logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float = 0.0) -> float:
+    """Minimises the cross-entropy of logits / temperature + offsets.
+
+    As in Platt's method the targets are softened by 1 / (n + 2), so that a small validation set with no mistakes does
+    not make the model infinitely confident.
+    """
     logits, smoothing = logits.astype(np.float64), 1 / (len(labels) + 2)
     require_known(labels)
     own = logits[np.arange(len(labels)), labels]
@@ -107,24 +100,41 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
     def cross_entropy(log_temperature: float) -> float:
         scale = np.exp(-log_temperature)
-        return np.mean(special.logsumexp(scale * logits, axis=1) - scale * target)
+        return np.mean(special.logsumexp(scale * logits + offsets, axis=1) - scale * target)
 
     return float(np.exp(optimize.minimize_scalar(cross_entropy, bounds=np.log(TEMPERATURES), method="bounded").x))
 
 
-def fit_threshold(scores: np.ndarray, is_positive: np.ndarray, sensitivity: float) -> float | None:
+def fit_threshold(
+    scores: np.ndarray, is_positive: np.ndarray, sensitivity: float, weights: np.ndarray | None = None
+) -> float | None:
     """The highest threshold with this sensitivity or, for 0, that with the best sensitivity + specificity.
 
     It lies halfway between two scores, so that rounding moves no validation image across it.
     """
     if is_positive.all() or not is_positive.any():
         return None
-    levels = np.unique(scores)
-    missed, specificity = (
-        np.searchsorted(np.sort(scores[side]), levels) / side.sum() for side in (is_positive, ~is_positive)
-    )
-    chosen = np.flatnonzero(1 - missed >= sensitivity - 1e-12)[-1] if sensitivity else np.argmax(specificity - missed)
-    return float((levels[chosen] + (levels[chosen - 1] if chosen else 0)) / 2)
+    if sensitivity:
+        return float(thresholds_for(scores, is_positive, np.array([sensitivity]), weights)[0])
+    cuts, missed, specificity = _roc(scores, is_positive, weights)
+    return float(cuts[np.argmax(specificity - missed)])
+
+
+def thresholds_for(
+    scores: np.ndarray, is_positive: np.ndarray, sensitivities: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """The highest threshold for each sensitivity, which it gives both with the weights and without."""
+    cuts, missed, _ = _roc(scores, is_positive, None)
+    missed = np.maximum(missed, _roc(scores, is_positive, weights)[1])
+    return cuts[np.searchsorted(missed, 1 - sensitivities + 1e-12, "right") - 1]
+
+
+def _roc(scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray | None) -> list[np.ndarray]:
+    """A threshold just below each distinct score, and the shares of the positives and of the negatives below it."""
+    levels, places = np.unique(scores, return_inverse=True)
+    masses = [np.bincount(places, side if weights is None else side * weights) for side in (is_positive, ~is_positive)]
+    cuts = (levels + np.append(0, levels[:-1])) / 2
+    return [cuts, *(np.append(0, each.cumsum()[:-1]) / (each.sum() or 1) for each in masses)]
 
 
 def fit_familiarity(features: np.ndarray, labels: np.ndarray, validation: np.ndarray) -> dict[str, Any]:

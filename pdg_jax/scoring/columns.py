@@ -1,6 +1,5 @@
 """A `PredictionTable` as the columns of the CSV files that `train`, `predict` and `explain` write, and back."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pdg_jax.labels import LabelSpace
-from pdg_jax.scoring.calibration import Calibration, expected_grade
+from pdg_jax.scoring.calibration import Calibration
+from pdg_jax.scoring.decision import NO_READABLE_IMAGE, UNREADABLE
 from pdg_jax.scoring.table import PredictionTable, group_numbers
 
 
@@ -21,19 +21,12 @@ def to_columns(table: PredictionTable, leading: Sequence[str] = (), domains: Seq
 
     Flags and counts have nullable types, so that joining them to a blank row does not turn True into 1.0.
     """
-    space, calibration = table.space, table.calibration
     columns: dict[str, Any] = {name: table.rows[name] for name in leading}
-    columns["prediction"] = space.decode(table.predictions)
-    columns |= zip(probability_columns(space), table.probabilities.T, strict=True)
-    if space.kind == "grades":
-        columns["expected_grade"] = expected_grade(table.probabilities)
-    if len(calibration.positive) > 1:
-        columns["positive_probability"] = table.positive_probability
-    if calibration.positive and calibration.threshold is not None:
-        columns["above_threshold"] = pd.array(table.positive_probability >= calibration.threshold, "boolean")
-    if (sets := table.prediction_sets) is not None:
-        columns["prediction_set"] = ["|".join(itertools.compress(space.names, row)) for row in sets]
-        columns["set_size"] = pd.array(sets.sum(1), "Int64")
+    for name, cells in table.calibration.columns(
+        table.answers, table.space.names, table.space.kind == "grades"
+    ).items():
+        nullable = "boolean" if name.startswith("above_threshold") else "Int64" if name == "set_size" else None
+        columns[name] = pd.array(cells, nullable) if nullable else cells
     if table.domain_weights is not None:
         columns |= {f"weight_{name}": each for name, each in zip(domains, table.domain_weights.T, strict=True)}
     if (unfamiliar := table.unfamiliar) is not None:
@@ -54,12 +47,22 @@ def from_columns(frame: pd.DataFrame, space: LabelSpace, calibration: Calibratio
         ValueError: If a cell is not a probability, or a label is neither blank nor a class.
     """
     names = probability_columns(space)
-    probabilities = frame[names].apply(pd.to_numeric, errors="coerce").to_numpy(float)
-    if not ((probabilities >= 0) & (probabilities <= 1)).all():
-        raise ValueError("a probability is not a number from 0 to 1")
-    if "label" in frame and not frame["label"].isin([*space.names, ""]).all():
+    probabilities = _fractions(frame[names])
+    if "label" in frame and not (space.encode(frame["label"]).known | (frame["label"] == "")).all():
         raise ValueError("a label is not one of the model's classes")
+    if "quality" in frame:
+        arrays["faults"] = frame["quality"].to_numpy(object)
+    own = [f"threshold_{name}" for name in space.names] if space.multilabel else "threshold"
+    if np.isin(own, frame.columns).all():
+        arrays["thresholds"] = _fractions(frame[own])
     return PredictionTable.of_probabilities(probabilities, space, calibration, frame.drop(columns=names), **arrays)
+
+
+def _fractions(cells: Any) -> np.ndarray:
+    numbers = pd.to_numeric(cells.to_numpy().ravel(), errors="coerce").astype(float).reshape(cells.shape)
+    if not ((numbers >= 0) & (numbers <= 1)).all():
+        raise ValueError("a probability is not a number from 0 to 1")
+    return numbers
 
 
 def group_columns(
@@ -75,6 +78,10 @@ def group_columns(
     frame["images"], frame["unreadable_images"] = np.bincount(groups), np.bincount(groups, ~read).astype(int)
     if "unfamiliar" in images:
         frame["unfamiliar_images"] = images["unfamiliar"].groupby(groups).sum()
+    if "quality" in images:
+        # An unreadable image is one more that cannot be judged, in a group that has any other.
+        images = images.fillna(dict.fromkeys(probability_columns(space), 0.0) | {"quality": UNREADABLE})
+        read = np.isin(groups, groups[read])
     pooled = from_columns(images[read], space, calibration, groups=groups[read]).pooled(rule)
     frame = frame.join(to_columns(pooled).set_axis(pooled.groups))
-    return frame.assign(error=np.where(frame.index.isin(pooled.groups), "", "none of its images can be read"))
+    return frame.assign(error=np.where(frame.index.isin(pooled.groups), "", NO_READABLE_IMAGE))

@@ -12,7 +12,7 @@ from scipy import linalg, optimize
 from pdg_jax.config import AUTO
 from pdg_jax.errors import require
 from pdg_jax.files.progress import Progress
-from pdg_jax.labels import UNKNOWN, LabelSpace
+from pdg_jax.labels import UNKNOWN, LabelSpace, strata_of
 from pdg_jax.scoring.folds import FOLDS, draw_folds
 from pdg_jax.scoring.sampling import sample
 
@@ -43,27 +43,35 @@ class Examples:
     domains: np.ndarray
     # The images of one patient or picture share a number.
     groups: np.ndarray
+    # Added to the logits while the head is fitted, for `train.debias`.
+    offsets: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.features[rows], self.labels[rows], self.domains[rows], self.groups[rows])
+        return Examples(*(None if each is None else each[rows] for each in vars(self).values()))  # type: ignore[arg-type]
+
+    def regression(self, classes: int, c: float, balanced: bool) -> "Regression":
+        """It minimises c * (the summed cross-entropy) + |matrix - prior|^2 / 2. The features end with a 1."""
+        space, weights = LabelSpace.numbered(classes, self.labels.ndim == 2), c * _image_weights(self.labels, balanced)
+        return Regression(space, self.features, self.labels, weights, 0.0 if self.offsets is None else self.offsets)
 
 
 @dataclass(frozen=True)
 class Regression:
-    """Softmax regression with a ridge penalty: minimises weights @ cross-entropy + |matrix - prior|^2 / 2."""
+    """Logistic regression with a ridge penalty: minimises weights @ cross-entropy + |matrix - prior|^2 / 2."""
 
     space: LabelSpace
     # The last column is the bias's.
     inputs: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
+    offsets: np.ndarray | float = 0.0
 
     def fit(self, prior: np.ndarray, guess: np.ndarray, options: dict[str, float], progress: Progress) -> np.ndarray:
-        """The matrix for the logits inputs @ matrix. The search starts at `guess`."""
+        """The matrix for the logits inputs @ matrix + offsets. The search starts at `guess`."""
 
         def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
             progress.advance()
-            return self._objective(unknowns, prior, 0)[:2]
+            return self._objective(unknowns, prior, self.offsets)[:2]
 
         start = (self._root @ (guess - prior)).ravel()
         found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
@@ -114,23 +122,26 @@ def fit_probe(examples: Examples, classes: int, c: float, balanced: bool, inheri
     features, labels = examples.features, examples.labels
     require(np.isfinite(features).all(), "The backbone's features are not finite. Check model.pretrained.")
     if c != AUTO and inherited:
-        return refit_head(features, labels, inherited, c, balanced)
-    if c != AUTO:
+        return refit_head(examples, inherited, c, balanced)
+    if c != AUTO and labels.ndim == 1 and examples.offsets is None:
         return fit_head(features, labels, classes, c, balanced)
 
     centre, variance = features.mean(0, np.float64), features.var(0, np.float64).sum()
     # Features that differ only by rounding must not be magnified.
     variance = variance if variance > 1e-12 * (centre @ centre) else 1.0
     # Two classes share one logit in `fit_head`, which penalises it twice as hard as a logit for each would be.
-    scale = math.sqrt(variance * (2 if not inherited and len(np.unique(labels)) == 2 else 1))
+    scale = math.sqrt(variance * (2 if not inherited and labels.ndim == 1 and len(np.unique(labels)) == 2 else 1))
     head = inherited or _blank_head(features.shape[1], labels, classes)
     kernel, bias = head["head.kernel"].astype(np.float64), head["head.bias"]
     prior = np.vstack([kernel * scale, bias + centre @ kernel])
     scaled = replace(examples, features=_with_ones((features - centre) / scale))
     with Progress("Fitting the head", unit="iteration") as progress:
-        c = _chosen_c(scaled.take(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), prior, balanced, progress)
-        found = _regression(scaled.features, labels, classes, c, balanced).fit(prior, prior, FINAL_FIT, progress)
-    log.info("Chose the head's penalty on the source images: about train.probe_c=%.2g.", c / variance)
+        if c == AUTO:
+            c = _chosen_c(scaled.take(sample(np.arange(len(labels)), MOST_FOR_PENALTY)), prior, balanced, progress)
+            log.info("Chose the head's penalty on the source images: about train.probe_c=%.2g.", c / variance)
+        else:
+            c *= variance
+        found = scaled.regression(classes, c, balanced).fit(prior, prior, FINAL_FIT, progress)
     kernel = found[:-1] / scale
     return {"head.kernel": kernel.astype(np.float32), "head.bias": (found[-1] - centre @ kernel).astype(np.float32)}
 
@@ -152,10 +163,10 @@ def fit_head(features: np.ndarray, labels: np.ndarray, classes: int, c: float, b
     return head
 
 
-def refit_head(features: np.ndarray, labels: np.ndarray, head: Head, c: float, balanced: bool) -> Head:
+def refit_head(examples: Examples, head: Head, c: float, balanced: bool) -> Head:
     """The same regression, with a penalty that pulls towards `head` and not towards zero."""
     prior = np.vstack([head["head.kernel"], head["head.bias"]]).astype(np.float64)
-    regression = _regression(_with_ones(features), labels, prior.shape[1], c, balanced)
+    regression = replace(examples, features=_with_ones(examples.features)).regression(prior.shape[1], c, balanced)
     with Progress("Fitting the head", unit="iteration") as progress:
         found = regression.fit(prior, prior, FINAL_FIT, progress)
     return {"head.kernel": found[:-1].astype(np.float32), "head.bias": found[-1].astype(np.float32)}
@@ -170,16 +181,19 @@ def out_of_fold_predictions(examples: Examples, classes: int, altered: np.ndarra
     predictions = np.full((2, len(labels)), UNKNOWN)
     with Progress("Fitting the head", unit="iteration") as progress:
         for fitted, left_out in _folds(examples):
-            regression = _regression(inputs[0, fitted], labels[fitted], classes, SCALED_CS[1], balanced=True)
+            regression = replace(examples, features=inputs[0]).take(fitted).regression(classes, SCALED_CS[1], True)
             head = regression.fit(zeros, zeros, TRIAL_FIT, progress)
             predictions[:, left_out] = [space.decide(each) for each in inputs[:, left_out] @ head]
     return predictions[0], predictions[1]
 
 
 def _blank_head(width: int, labels: np.ndarray, classes: int) -> dict[str, np.ndarray]:
-    """A class with no image gets a bias so low that it is never predicted."""
-    bias = np.where(np.bincount(labels, minlength=classes), 0, UNTRAINED_BIAS).astype(np.float32)
-    return {"head.kernel": np.zeros((width, classes), np.float32), "head.bias": bias}
+    """A class with no image gets a bias so low that it is never predicted. Each of several labels gets its log odds."""
+    if labels.ndim == 1:
+        bias = np.where(np.bincount(labels, minlength=classes), 0, UNTRAINED_BIAS)
+    else:
+        bias = np.log(((labels == 1).sum(0) + 0.5) / ((labels == 0).sum(0) + 0.5))
+    return {"head.kernel": np.zeros((width, classes), np.float32), "head.bias": bias.astype(np.float32)}
 
 
 def _with_ones(features: np.ndarray) -> np.ndarray:
@@ -187,30 +201,27 @@ def _with_ones(features: np.ndarray) -> np.ndarray:
 
 
 def _image_weights(labels: np.ndarray, balanced: bool) -> np.ndarray:
-    counts = np.bincount(labels)
-    return len(labels) / np.count_nonzero(counts) / counts[labels] if balanced else np.ones(len(labels))
-
-
-def _regression(inputs: np.ndarray, labels: np.ndarray, classes: int, c: float, balanced: bool) -> Regression:
-    """It minimises c * (the summed cross-entropy) + |matrix - prior|^2 / 2."""
-    return Regression(LabelSpace.numbered(classes), inputs, labels, c * _image_weights(labels, balanced))
+    strata = strata_of(labels)
+    counts = np.bincount(strata)
+    return len(labels) / np.count_nonzero(counts) / counts[strata] if balanced else np.ones(len(labels))
 
 
 def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: Progress) -> float:
     """The strongest penalty whose cross-entropy out of fold is within one standard error of the lowest."""
-    inputs, labels, folds, classes = examples.features, examples.labels, _folds(examples), prior.shape[1]
+    inputs, folds, classes = examples.features, _folds(examples), prior.shape[1]
     if not folds:
         return SCALED_CS[0]
     scored = np.concatenate([left_out for _, left_out in folds])
-    shares = _image_weights(labels[scored], balanced) / len(scored)
+    scoring = examples.take(scored).regression(classes, 1 / len(scored), balanced)
+    shares = scoring.weights
     heads, means, error = [prior] * len(folds), list[float](), 0.0
     for c in SCALED_CS:
         heads = [
-            _regression(inputs[fitted], labels[fitted], classes, c, balanced).fit(prior, guess, TRIAL_FIT, progress)
+            examples.take(fitted).regression(classes, c, balanced).fit(prior, guess, TRIAL_FIT, progress)
             for (fitted, _), guess in zip(folds, heads, strict=True)
         ]
         logits = np.vstack([inputs[left_out] @ head for (_, left_out), head in zip(folds, heads, strict=True)])
-        losses = LabelSpace.numbered(classes).log_loss(logits, labels[scored])
+        losses = scoring.space.log_loss(logits + scoring.offsets, scoring.labels)
         if means and shares @ losses >= means[-1]:
             break
         means.append(shares @ losses)
@@ -220,7 +231,7 @@ def _chosen_c(examples: Examples, prior: np.ndarray, balanced: bool, progress: P
 
 def _folds(examples: Examples) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each fit's rows, and those that score it. Whole domains are left out, if that lets most images be scored."""
-    labels, groups = examples.labels, examples.groups
+    labels, groups = strata_of(examples.labels), examples.groups
     by_domain = np.unique(examples.domains, return_inverse=True)[1] % FOLDS
     for parts in (by_domain, draw_folds(labels, groups, seed=0)):
         folds = []

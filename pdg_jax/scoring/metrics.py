@@ -28,6 +28,9 @@ MOST_RESAMPLED_SCORES = 2_000_000
 WITHOUT_INTERVAL = ("calibration_error", "majority_rate")
 # A misclassified group seldom ranks below every other image. One that ranks at random costs an AUC half as much.
 AUC_SHARE = 0.5
+# A label, or a subgroup's class, is scored only if this many groups have it and as many do not.
+FEWEST_ON_A_SIDE = 5
+COUNTS = ("true_positives", "false_negatives", "false_positives", "true_negatives")
 MEANS_OVER_CLASSES = ("balanced_accuracy", "macro_f1", "auc")
 
 
@@ -38,6 +41,8 @@ class Decision:
     positive: tuple[int, ...]
     probability: np.ndarray
     threshold: float | None
+    # The rows that are called positive, where more than the threshold decides that.
+    called: np.ndarray | None = None
 
 
 class _AddedGroup(NamedTuple):
@@ -93,9 +98,14 @@ class Scores:
         self._is_positive = np.isin(labels, decision.positive if decision else ())
         # For each score that is a share of some images: which those are, and which images count as hits.
         self._shares = {"accuracy": (np.ones(len(labels), bool), self.right)}
+        self._counts = {}
         if decision and decision.threshold is not None:
-            called = decision.probability >= decision.threshold
-            self._shares |= {"sensitivity": (self._is_positive, called), "specificity": (~self._is_positive, ~called)}
+            called = decision.probability >= decision.threshold if decision.called is None else decision.called
+            positive, negative = self._is_positive, ~self._is_positive
+            self._shares |= {"sensitivity": (positive, called), "specificity": (negative, ~called)}
+            self._shares |= {"ppv": (called, positive), "npv": (~called, negative)}
+            cells = (positive & called, positive & ~called, negative & called, negative & ~called)
+            self._counts = dict(zip(COUNTS, cells, strict=True))
 
     def _rankings(self) -> Any:
         """AUC is the mean of each class's against the rest; with two classes, that of the second."""
@@ -180,18 +190,29 @@ class Scores:
             "calibration_error": np.abs(np.bincount(self.bins, self.confidence - self.likeliest_right)).sum() / count,
             "majority_rate": np.bincount(self.labels).max() / count,
         }
-        return {"n": count} | {name: None if np.isnan(x) else float(x) for name, x in scores.items()}
+        counts = {name: int(rows.sum()) for name, rows in self._counts.items()}
+        return {"n": count} | {name: None if np.isnan(x) else float(x) for name, x in scores.items()} | counts
 
-    def intervals(self, groups: np.ndarray) -> dict[str, list[float] | None]:
-        """95% intervals that take each group as one case. Groups are numbered from 0."""
+    def all_resampled(self, groups: np.ndarray, total: int, count: int, seed: int) -> dict[str, Resampled]:
+        """`resampled`, for every score at once."""
         rankings = list(self._rankings()) if self.probabilities.size <= MOST_RESAMPLED_SCORES else []
-        found = self._resampled(groups, rankings, groups.max() + 1, resamples_for(len(groups)), seed=0)
+        return self._resampled(groups, rankings, total, count, seed)
+
+    def intervals(self, groups: np.ndarray, found: dict[str, Resampled] | None = None) -> dict[str, list[float] | None]:
+        """95% intervals that take each group as one case. Groups are numbered from 0.
+
+        `found` is `all_resampled`, if that is at hand. A share's interval is never narrower than Clopper and Pearson's.
+        """
+        found = found or self.all_resampled(groups, groups.max() + 1, resamples_for(len(groups)), seed=0)
         intervals = {name: interval_of_score(name, [each]) for name, each in found.items()}
         for name, (members, hit) in self._shares.items():
             images, hits = np.bincount(groups[members]), np.bincount(groups[members], hit[members])
             # Groups of one size that are wholly right or wrong are single images, for which there is a closed form.
             if len(set(images) - {0}) == 1 and ((hits == 0) | (hits == images)).all():
                 intervals[name] = clopper_pearson(hits.sum() / images.sum(), int(np.count_nonzero(images)))
+            elif drawn := intervals[name]:
+                exact = clopper_pearson(hits.sum() / images.sum(), int(images.sum()))
+                intervals[name] = [min(drawn[0], exact[0]), max(drawn[1], exact[1])]
         return (intervals if np.ptp(groups) else dict.fromkeys(intervals)) | dict.fromkeys(WITHOUT_INTERVAL)
 
     def resampled(self, metric: str, groups: np.ndarray, total: int, count: int, seed: int) -> Resampled:
@@ -225,6 +246,14 @@ def _mean_of_defined(values: np.ndarray) -> np.ndarray:
 
 def _ratio(part: np.ndarray, total: np.ndarray) -> np.ndarray:
     return part / np.where(total > 1e-9, total, np.nan)
+
+
+def net_benefit(is_positive: np.ndarray, probability: np.ndarray, risks: np.ndarray) -> np.ndarray:
+    """TP / n - (FP / n) t / (1 - t), on treating those whose probability reaches each risk t (Vickers and Elkin)."""
+    true, false = (
+        side.sum() - np.searchsorted(np.sort(probability[side]), risks) for side in (is_positive, ~is_positive)
+    )
+    return (true - false * risks / (1 - risks)) / len(probability)
 
 
 def selection_score(by_domain: Iterable[float | None], pooled: float | None, pool: bool) -> float | None:

@@ -10,11 +10,13 @@ def validation_scores(table: PredictionTable, metric: str, group_rule: str) -> d
     if not table:
         return {"validation": None, "validation_domains": {}, "validation_intervals": None}
     blocks, graded = {name: part.block() for name, part in table.by("domain").items()}, table.space.kind == "grades"
+    pooled = table.pooled(group_rule) if can_pool(table, group_rule) else None
     return {
         "validation": table.block(),
         "validation_domains": blocks,
         "validation_intervals": table.intervals(),
-        "validation_by_group": _group_block(table.pooled(group_rule)) if _can_pool(table, group_rule) else None,
+        "validation_by_group": pooled and _group_block(pooled),
+        "validation_intervals_by_group": pooled and pooled.intervals(),
         "validation_kappa_by_grade_rule": kappa_by_grade_rule(table.labels, table.probabilities) if graded else None,
         "worst_validation_domain": _worst(blocks, metric),
     }
@@ -23,7 +25,7 @@ def validation_scores(table: PredictionTable, metric: str, group_rule: str) -> d
 def target_scores(table: PredictionTable, metric: str, group_rule: str) -> dict[str, Any]:
     parts = table.by("domain")
     blocks = {name: part.block() for name, part in parts.items()}
-    pooled = {name: part.pooled(group_rule) for name, part in parts.items() if _can_pool(part, group_rule)}
+    pooled = {name: part.pooled(group_rule) for name, part in parts.items() if can_pool(part, group_rule)}
     return {
         "targets": blocks,
         "target_intervals": {name: part.intervals() for name, part in parts.items()},
@@ -33,12 +35,12 @@ def target_scores(table: PredictionTable, metric: str, group_rule: str) -> dict[
     }
 
 
-def _can_pool(table: PredictionTable, group_rule: str) -> bool:
+def can_pool(table: PredictionTable, group_rule: str) -> bool:
     return group_rule != "none" and bool((table.rows["group"] != "").any())
 
 
 def _group_block(groups: PredictionTable) -> dict[str, Any]:
-    return groups.scores().block() | {"groups_with_mixed_labels": int(groups.rows["mixed"].sum())}
+    return groups.scores_block() | {"groups_with_mixed_labels": int(groups.rows["mixed"].sum())}
 
 
 def _worst(blocks: dict[str, Any], metric: str) -> dict[str, Any] | None:

@@ -33,6 +33,8 @@ SCORES = {
     "majority_rate": "majority-class rate",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
+    "ppv": "positive predictive value",
+    "npv": "negative predictive value",
     "unfamiliar": "unfamiliar images",
 }
 
@@ -75,6 +77,38 @@ def percent(value: float | None, interval: list[float] | None = None) -> str:
     # A bootstrap interval can miss a biased score, such as the calibration error, and would then mislead.
     interval = interval if interval and interval[0] - 1e-9 <= value <= interval[1] + 1e-9 else None
     return f"{100 * value:.1f}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
+
+
+def in_points(gap: float | None, interval: list[float] | None = None) -> str:
+    """A difference of two scores."""
+    if gap is None:
+        return UNDEFINED
+    return f"{100 * gap:+z.1f}" + (f" ({100 * interval[0]:+z.1f} to {100 * interval[1]:+z.1f})" if interval else "")
+
+
+def in_percent(probability: float) -> str:
+    """Rounding must not make a probability look certain."""
+    if probability >= 0.995:
+        return "over 99%"
+    return "under 1%" if probability <= 0.005 else f"{probability:.0%}"
+
+
+def label_table(title: str, block: dict[str, Any], intervals: dict[str, Any], name: str = "labels") -> Table:
+    """Where an image has several labels: a row for each, and their mean."""
+    shown, own = ("auc", "sensitivity", "specificity", "ppv", "npv"), intervals.get("labels", {})
+    rows = [
+        [
+            label,
+            f"{each.get('true_positives', 0) + each.get('false_negatives', 0):,} of {each['n']:,}",
+            *(percent(each[score], own.get(label, {}).get(score)) for score in shown),
+        ]
+        for label, each in block["labels"].items()
+    ]
+    rows.append(["mean", "", *(percent(block[score], intervals.get(score)) for score in shown)])
+    caption = f"Each label on {title}, in percent with 95% intervals."
+    if rare := [label for label, each in block["labels"].items() if "reason" in each]:
+        caption += f" Too few groups have or lack these to score them, so the mean leaves them out: {', '.join(rare)}."
+    return Table(name, caption, ["label", "present in", *(SCORES[score] for score in shown)], rows)
 
 
 def scores_table(caption: str, sets: dict[str, tuple[Any, Any]], names: Iterable[str] = SCORES) -> Table:

@@ -18,7 +18,7 @@ from pdg_jax.store.upgrade import records as upgrade
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "bundle", 4
+KIND, VERSION = "bundle", 5
 DESCRIPTION, WEIGHTS, STABLEHLO = "bundle.json", "model.safetensors", "model.stablehlo"
 # Beside an adapted bundle, and private: its `Seen`, with the groups that the bundle's own lacks.
 SITE_PATIENTS = "patients.safetensors"
@@ -33,11 +33,18 @@ class Bundle(Stored):
         content = read_versioned(file, KIND, VERSION)
         require_keys(content, {"predictor": dict}, file, self.advice)
         verify_predictor(content, file, self.advice)
-        if content["format_version"] < VERSION:
-            content = upgrade.bundle_record(content, file, self.advice)
+        content = upgrade.bundle_record(content, file, self.advice)
         own = ("format", "format_version", "predictor_digest", *BundleRecord.__struct_fields__)
         served = {key: value for key, value in content.items() if key not in own}
         return convert(content | {"served": served}, BundleRecord, file, self.advice)
+
+    @property
+    def method_name(self) -> str:
+        return self.record.source.get("method", "the bundle's model")
+
+    @property
+    def metric(self) -> str:
+        return self.record.source.get("metric", "accuracy")
 
     @property
     def verdict(self) -> str | None:

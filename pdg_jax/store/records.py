@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from pdg_jax.config import AUTO, Settings, flatten
@@ -14,11 +15,12 @@ from pdg_jax.data.images.formats.base import EACH_IMAGE
 from pdg_jax.errors import UserError, require
 from pdg_jax.files.storage import fingerprint
 from pdg_jax.labels import LabelSpace
+from pdg_jax.scoring.calibration import Calibration
 
 Record = TypeVar("Record")
 # One set of images' scores, and their 95% intervals, by the metric's name.
 Block = dict[str, Any]
-Intervals = dict[str, list[float] | None]
+Intervals = dict[str, Any]
 
 
 def convert(content: Any, kind: type[Record], file: Path, advice: str) -> Record:
@@ -48,10 +50,19 @@ class PredictorRecord(Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     grey_range: str = EACH_IMAGE
     frame: int = AUTO
     draft_decoder: bool = True
+    multilabel: bool = False
+    members: int = 1
 
     @property
     def space(self) -> LabelSpace:
-        return LabelSpace(self.classes, "grades" if self.grades else "classes")
+        return space_of(self)
+
+
+def space_of(predictor: Any) -> LabelSpace:
+    """Of a `PredictorRecord`, or of anything with its fields."""
+    return LabelSpace.of(
+        predictor.classes, "multilabel" if predictor.multilabel else "grades" if predictor.grades else "classes"
+    )
 
 
 def predictor_digest(predictor: dict[str, Any]) -> str:
@@ -75,6 +86,7 @@ class ModelTask(Struct, frozen=True, kw_only=True):
     group_pattern: str = ""
     group_scope: str = "auto"
     label_map: tuple[str, ...] = ()
+    multilabel: bool = False
     classes: str = ""
     # Blank unless the user named it, or the classes' names decide it.
     positive: str = ""
@@ -141,6 +153,8 @@ class RunRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     earlier_model: EarlierModelRecord | None = None
     # The number of runs whose weights were averaged, if this is a soup.
     soup: int = 0
+    # The number of folds, if this is their ensemble.
+    folds: int = 0
     machines: tuple[dict[str, Any], ...] = ()
 
     # Only the upgrade sets the rest.
@@ -205,14 +219,31 @@ class ProgressRecord(Struct, frozen=True):
 
 
 class CalibrationRecord(Struct, frozen=True, kw_only=True):
-    temperature: float
-    threshold: float | None
+    # With several labels for an image, these two have an entry for each.
+    temperature: float | list[float]
+    threshold: float | list[float] | None
     distance_threshold: float | None
     # As `data.positive` takes them, and as a list.
     positive: str | None
     positive_classes: list[str]
     # None unless the classes are grades.
     grade_rule: str | None = None
+    # Whose decision is the main result: the "image"'s or the "group"'s. None if no threshold decides the prediction.
+    decision: str | None = None
+    quality_floors: list[float] | None = None
+
+    def restored(self, space: LabelSpace, **arrays: Any) -> Calibration:
+        """`arrays` are the fields that only the calibration's own file has."""
+        numbers = (self.temperature, self.threshold, self.quality_floors)
+        temperature, threshold, floors = (np.array(each) if isinstance(each, list) else each for each in numbers)
+        rules: dict[str, Any] = {
+            "by_expected_grade": self.grade_rule == "expected",
+            "by_threshold": self.decision is not None,
+        }
+        rules |= {"by_group": self.decision == "group", "farthest": self.distance_threshold, "quality_floors": floors}
+        return Calibration(
+            temperature, tuple(map(space.names.index, self.positive_classes)), threshold, **arrays | rules
+        )
 
 
 class Results(Struct, frozen=True, kw_only=True):
@@ -225,6 +256,9 @@ class Results(Struct, frozen=True, kw_only=True):
     validation_domains: dict[str, Block]
     validation_intervals: Intervals | None
     validation_by_group: Block | None = None
+    validation_intervals_by_group: Intervals | None = None
+    # With `train.debias`: the score that selects, from logits that have their offsets.
+    validation_with_offsets: float | None = None
     validation_kappa_by_grade_rule: dict[str, float | None] | None = None
     worst_validation_domain: dict[str, Any] | None = None
     targets: dict[str, Block]
@@ -241,12 +275,14 @@ class Results(Struct, frozen=True, kw_only=True):
     notes: list[str] = []
     # From `evaluate --data`: the scores of images that the model has seen.
     not_new: dict[str, Block] | None = None
+    # From `evaluate --by`: each column's subgroups.
+    by: dict[str, dict[str, Block]] | None = None
     # Set by the upgrade where `notes` are not fit for a model card, which is handed to others. It is never written.
     card_notes: list[str] | None = None
 
     def to_json(self) -> dict[str, Any]:
         content = msgspec.structs.asdict(self) | {"calibration": msgspec.structs.asdict(self.calibration)}
-        left_out = ("card_notes", "not_new") if self.not_new is None else ("card_notes",)
+        left_out = ["card_notes", *(key for key in ("not_new", "by") if content[key] is None)]
         return {key: value for key, value in content.items() if key not in left_out}
 
 

@@ -31,7 +31,7 @@ from pdg_jax.store.workdir import stored_steps
 
 log = logging.getLogger(__name__)
 
-KIND, VERSION = "run folder", 4
+KIND, VERSION = "run folder", 5
 LIBRARIES = ("pdg_jax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
 SECTIONS = tuple(each.name for each in dataclasses.fields(Settings))
 
@@ -80,9 +80,7 @@ class Run(Stored):
         # A setting that was lost would otherwise take its default.
         require_keys(flatten(content), dict.fromkeys(flatten(content["requested"]), object), file, RESTORE)
         verify_predictor(content, file, RESTORE)
-        if content["format_version"] < VERSION:
-            content = upgrade.run_record(content, file, RESTORE)
-        content = upgrade.with_probe_images(content)
+        content = upgrade.run_record(content, file, RESTORE)
         try:
             settings = parse_section(Settings, {name: content.get(name) for name in SECTIONS})
         except UserError as error:
@@ -92,6 +90,14 @@ class Run(Stored):
     @property
     def settings(self) -> Settings:
         return self.record.settings
+
+    @property
+    def method_name(self) -> str:
+        return self.record.method["name"]
+
+    @property
+    def metric(self) -> str:
+        return self.settings.train.metric
 
     @property
     def begun(self) -> bool:
@@ -169,7 +175,7 @@ class Run(Stored):
         """Whether source validation had a say in which weights were kept. That takes more than one evaluation."""
         train = self.settings.train
         chooses = train.select == "validation" or train.average == "swad" or train.patience
-        return bool(chooses and results.selected_step and train.eval_every < train.steps)
+        return bool(chooses and not self.record.folds and results.selected_step and train.eval_every < train.steps)
 
     def cost(self) -> Cost:
         return convert(self._read_json(run_folder.COST), Cost, self.folder / run_folder.COST, FINISH_AGAIN)
@@ -212,6 +218,7 @@ class Run(Stored):
             "named_positive": bool(self.task.positive),
             "sensitivity": self.task.sensitivity or None,
             **{name: getattr(results, name) for name in ("validation", "validation_intervals", "validation_by_group")},
+            "method": Path(results.method).name,
         }
         if not results.validation:
             return summary
@@ -224,7 +231,8 @@ class Run(Stored):
         except UserError as error:
             log.warning("A new site's answers cannot be compared with source validation's. %s", error)
             return summary
-        shares = table["prediction"].value_counts(normalize=True).reindex(classes, fill_value=0.0)
+        named = self.predictor.space.names_in(table["prediction"])
+        shares = named.value_counts().reindex(classes, fill_value=0) / len(table)
         return summary | {"predicted_shares": shares.tolist(), "mean_prediction": probabilities.mean().tolist()}
 
     def _read_json(self, name: str) -> Any:

@@ -21,10 +21,10 @@ from pdg_jax.urls import url_of
 RECORD, METRICS, RESULTS, COST = "config.json", "metrics.jsonl", "results.json", "cost.json"
 CALIBRATION, PREDICTIONS, VALIDATION = "calibration.safetensors", "predictions.csv", "validation.csv"
 GROUPS, IMAGE_GROUPS, CLUSTERS = "groups.csv", "image_groups.csv", "clusters.csv"
-SEEN, DIGESTS, CHECKPOINTS = "seen.safetensors", "digests.json", "checkpoints"
+SEEN, OFFSETS, DIGESTS, CHECKPOINTS = "seen.safetensors", "offsets.safetensors", "digests.json", "checkpoints"
 OWN_FILES = (
     *(RECORD, METRICS, RESULTS, COST, CALIBRATION, PREDICTIONS, VALIDATION),
-    *(GROUPS, IMAGE_GROUPS, CLUSTERS, SEEN, DIGESTS),
+    *(GROUPS, IMAGE_GROUPS, CLUSTERS, SEEN, OFFSETS, DIGESTS),
 )
 RESTORE = "Restore it from a copy of the run."
 # The fix for any file that the end of a run writes.

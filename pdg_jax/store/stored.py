@@ -42,6 +42,15 @@ class Stored(abc.ABC):
         return self.record.task
 
     @property
+    @abc.abstractmethod
+    def method_name(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def metric(self) -> str:
+        """`train.metric`."""
+
+    @property
     def finished(self) -> bool:
         return True
 
@@ -86,7 +95,7 @@ class Stored(abc.ABC):
         require({"temperature"} <= set(tensors) <= {each.name for each in fields(Calibration)}, damaged)
         require(all(np.isfinite(each).all() for each in tensors.values()), damaged)
         calibration = Calibration.from_tensors(tensors)
-        require(calibration.temperature > 0 and set(calibration.positive) <= set(range(classes)), damaged)
+        require(np.all(calibration.temperature > 0) and set(calibration.positive) <= set(range(classes)), damaged)
         require(calibration.set_thresholds is None or np.shape(calibration.set_thresholds) == (classes,), damaged)
         return calibration
 

@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pdg_jax.config import AUTO, DataConfig, TrainConfig, flatten
+from pdg_jax.data.findings import settle
 from pdg_jax.errors import bullets, require
-from pdg_jax.inference.earlier_model import load_start
-from pdg_jax.pretrained.default import is_a_default
+from pdg_jax.inference.earlier_model import load_start, with_inherited
+from pdg_jax.pretrained.default import AUTO_BACKBONE, is_a_default
 from pdg_jax.runs.experiment import Experiment
 from pdg_jax.runs.run_data import own_collection
 from pdg_jax.runs.run_start import architecture_of, check_method, is_free, run_to_resume
@@ -20,6 +21,7 @@ from pdg_jax.store.run_folder import LISTING
 from pdg_jax.sweeps import plan
 from pdg_jax.sweeps.launch import PendingRun
 from pdg_jax.sweeps.studies import SHARED, Variant
+from pdg_jax.training.new_data import new_dataset
 from pdg_jax.urls import url_of
 
 log = logging.getLogger(__name__)
@@ -171,3 +173,17 @@ def _check_configs(begun: Begun, configs: Configs) -> None:
         f"{begun.folder} holds runs of another config, which the report would mix with these. "
         f"Choose another --workdir, or undo:{bullets(changed)}",
     )
+
+
+def check_new_data(experiments: Iterable[Experiment]) -> None:
+    """Reports the errors in all these runs' data at once. It prepares their images, after checking their weights."""
+    distinct = {
+        (each.settings.data, each.settings.model.pretrained, each.settings.model.image_size): each
+        for each in experiments
+    }
+    models = {(each.settings.model.pretrained, each.settings.model.image_size): each for each in distinct.values()}
+    for (backbone, _), each in models.items():
+        if backbone not in ("", AUTO_BACKBONE):  # The default depends on the device that a run will get.
+            load_start(each.settings.model)
+    findings = (finding for each in distinct.values() for finding in new_dataset(with_inherited(each).settings)[1])
+    settle({finding.message: finding for finding in findings}.values())

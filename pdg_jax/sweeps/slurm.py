@@ -61,6 +61,17 @@ def launch_on_slurm(
     _wait_for(folder, {run.folder.name for run in runs})
 
 
+def require_none_queued(folder: Path, launcher: str) -> Collection[str]:
+    """The runs that Slurm still has, for which only its own launcher can wait."""
+    queued = queued_runs(folder)
+    require(
+        launcher == "slurm" or not queued,
+        f"Slurm still has {len(queued)} of this sweep's runs. Wait for them with --launcher slurm, or cancel them: "
+        + "; ".join(f"scancel --name={name}" for name in sorted(set(queued.values()))),
+    )
+    return queued
+
+
 def _submit(folder: Path, runs: Sequence[PendingRun], options: dict[str, Any]) -> None:
     require(importlib.util.find_spec("submitit"), "--launcher slurm needs the `slurm` extra: pip install submitit")
     import submitit

@@ -10,6 +10,7 @@ import threading
 
 import pdg_jax
 from pdg_jax.errors import Interrupted, UserError
+from pdg_jax.files.allocator import reuse_freed_memory
 from pdg_jax.urls import as_urls
 
 
@@ -31,6 +32,7 @@ def main() -> int | str:
         signal.signal(warning, signal.SIG_IGN)
     # As in `pdg_jax.main`: importing and tracing make millions of small objects.
     gc.set_threshold(50_000)
+    reuse_freed_memory()
     job = json.loads(sys.stdin.readline())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     handler = logging.StreamHandler()

@@ -74,7 +74,10 @@ def _workload(data: DataConfig) -> Workload:
     supplied = (sources["split"] == "validation") & (data.split == "auto")
     validation = int(validators.sum() or supplied.sum() or data.validation_fraction * len(sources))
     unscored = int(data.validation_fraction * held_out.sum()) if data.target_part == "in" else 0
-    return Workload(len(sources) - validation, validation, len(rows) - len(sources) - unscored, len(manifest.classes))
+    fold = len(sources) // data.folds if data.folds else 0
+    validation -= validation * fold // max(len(sources), 1)
+    targets = len(rows) - len(sources) - unscored + fold
+    return Workload(len(sources) - fold - validation, validation, targets, len(manifest.classes))
 
 
 def choose(listed: Shortlist, experiment: Experiment, dataset: Dataset) -> tuple[Experiment, list[str]]:
@@ -108,8 +111,8 @@ def choose(listed: Shortlist, experiment: Experiment, dataset: Dataset) -> tuple
 def _error_rate(backbone: FrozenBackbone, dataset: Dataset) -> float:
     """A probe's mean error over the classes, on a sample of the training images. Sites are left out in turn."""
     rows = rows_of_each_class(dataset)
-    labels, domains = dataset.labels[rows], dataset.manifest.rows["domain"].to_numpy()[rows]
+    labels, domains = dataset.strata[rows], dataset.manifest.rows["domain"].to_numpy()[rows]
     features = backbone.features(dataset.prepared.records, rows)
     examples = Examples(features, labels, domains, dataset.ties[rows])
-    wrong = out_of_fold_predictions(examples, len(dataset.manifest.classes), features)[0] != labels
+    wrong = out_of_fold_predictions(examples, len(dataset.strata_names), features)[0] != labels
     return float(np.mean([wrong[labels == each].mean() for each in np.unique(labels)]))

@@ -8,41 +8,22 @@ import jax
 import msgspec
 import numpy as np
 
-from pdg_jax.config import Settings
 from pdg_jax.data.dataset import Dataset
-from pdg_jax.data.positive import positive_indices
-from pdg_jax.data.splits import joined
 from pdg_jax.files.spreadsheets import write_csv
 from pdg_jax.files.storage import write_json, write_tensors
-from pdg_jax.inference.assessment import familiarity, outputs_on, predictions_on, results_of
+from pdg_jax.inference.assessment import outputs_on, predictions_on, results_of
 from pdg_jax.inference.frozen import TrainedProbe
 from pdg_jax.inference.trained import TrainedModel
 from pdg_jax.methods.base import Prediction
-from pdg_jax.scoring.calibration import Calibration, fit_temperature, fit_threshold, prefers_expected_grade
+from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.scoring.columns import to_columns
+from pdg_jax.scoring.metrics import selection_score
+from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store import run_folder
 from pdg_jax.store.records import Results
 from pdg_jax.store.run import Cost, Run
 from pdg_jax.store.seen import Seen
-
-
-def calibrate(
-    trained: TrainedModel, dataset: Dataset, settings: Settings, validation: Prediction | None
-) -> Calibration:
-    """`validation` is the model's outputs on source validation, if there is any."""
-    positive = positive_indices(settings.data.positive, trained.classes)
-    if validation is None:
-        return Calibration(positive=positive)
-    labels, logits = dataset.labels[joined(dataset.parts.validation)], np.asarray(validation.logits)
-    scaled = Calibration(fit_temperature(logits, labels), positive)
-    probabilities = trained.predictor.space.probabilities(logits.astype(np.float64) / scaled.temperature)
-    is_positive, sensitivity = np.isin(labels, positive), settings.train.sensitivity
-    return dataclasses.replace(
-        scaled,
-        threshold=fit_threshold(scaled.positive_probability(probabilities), is_positive, sensitivity),
-        by_expected_grade=trained.predictor.grades and prefers_expected_grade(labels, probabilities),
-        **familiarity(trained, dataset, validation),
-    )
+from pdg_jax.training.calibrating import calibrate
 
 
 def finish(
@@ -56,15 +37,36 @@ def finish(
 
     `seen_earlier` is of the models that it continues. `outputs` are the model's on validation, if they are known.
     """
-    parts, folder = dataset.parts, run.folder
-    trained = TrainedProbe.where_frozen(trained, run.record.method["name"])
+    parts, trained = dataset.parts, TrainedProbe.where_frozen(trained, run.record.method["name"])
     outputs = outputs or outputs_on(trained, dataset, parts.validation)
-    calibrated = dataclasses.replace(trained, calibration=calibrate(trained, dataset, run.settings, outputs))
-    validation = predictions_on(calibrated, dataset, parts.validation, outputs)
-    targets = predictions_on(calibrated, dataset, parts.targets, outputs_on(trained, dataset, parts.targets))
-    results = results_of(run.record, calibrated, dataset, validation, targets)
+    calibration, validation = calibrate(trained, dataset, run.record, outputs)
+    calibrated = dataclasses.replace(trained, calibration=calibration)
+    return conclude(
+        run, calibrated, dataset, validation, predictions_on(calibrated, dataset, parts.targets), seen_earlier
+    )
+
+
+def conclude(
+    run: Run,
+    trained: TrainedModel,
+    dataset: Dataset,
+    validation: PredictionTable,
+    targets: PredictionTable,
+    seen_earlier: Sequence[Seen] = (),
+) -> Results:
+    """Scores the predictions of a model that has been calibrated, and writes them."""
+    folder, results = run.folder, results_of(run, trained, dataset, validation, targets)
+    if dataset.offsets and len(validation):
+        shifted = validation.with_logits(validation.logits + dataset.offsets.of(dataset.validation_rows))
+        shifted, train = (
+            dataclasses.replace(shifted, calibration=Calibration(), faults=None, distances=None),
+            run.settings.train,
+        )
+        by_domain = [each.block()[train.metric] for each in shifted.by("domain").values()]
+        score = selection_score(by_domain, shifted.block()[train.metric], train.pool_validation)
+        results = msgspec.structs.replace(results, validation_with_offsets=score)
     if jax.process_index() == 0:
-        write_tensors(folder / run_folder.CALIBRATION, calibrated.calibration.tensors())
+        write_tensors(folder / run_folder.CALIBRATION, trained.calibration.tensors())
         for name, table in ((run_folder.PREDICTIONS, targets), (run_folder.VALIDATION, validation)):
             write_csv(folder / name, to_columns(table, ("path", "domain", "label"), trained.predictor.domains))
         if results.targets_by_group:

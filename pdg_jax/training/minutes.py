@@ -161,6 +161,9 @@ def keys_that_fit(
     per_pass = seconds_to_embed(architecture, kernels, layout, SECONDS_TO_TIME / 2)
     keys: dict[str, Any] = {"model.test_flips": _affordable_flips(experiment, work, per_pass)}
     in_time = max(work.images_trained(60 * settings.train.minutes - clock.seconds(), per_pass), 1)
+    if dataset.offsets and experiment.method.takes_steps and settings.train.probe_images == AUTO:
+        # Its warm start would take every image. This many take about a quarter of the time.
+        keys["train.probe_images"] = max(in_time, WARM_START_IMAGES)
     provisional = resolve(experiment.with_keys(keys), dataset, layout, architecture, in_time)
     if experiment.method.takes_steps:
         keys["train.batch_size"] = provisional.settings.train.batch_size

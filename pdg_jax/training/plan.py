@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdg_jax.config import AUTO, Section, Settings
+from pdg_jax.config import AUTO, Section, Settings, TrainConfig
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.images.augment import prediction_flips
 from pdg_jax.data.positive import group_rule, positive_indices
@@ -19,6 +19,7 @@ from pdg_jax.errors import listing, require
 from pdg_jax.inference.earlier_model import Start
 from pdg_jax.inference.predictor import Predictor
 from pdg_jax.labels import LabelSpace
+from pdg_jax.methods import METHODS
 from pdg_jax.methods.model import ModelSpec
 from pdg_jax.models.architecture import AnyArchitecture, ResNetArchitecture
 from pdg_jax.models.classifier import Task
@@ -110,7 +111,10 @@ def resolve(
         f"{len(dataset.sources)}: {listing(dataset.sources)}. Add a domain, or use a method that needs none, such as "
         "erm or pldg.",
     )
-    require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
+    if settings.data.multilabel:
+        train = _for_several_labels(experiment, dataset)
+    else:
+        require(len(dataset.manifest.classes) > 1, f"Every image is of the class {dataset.manifest.classes[0]!r}.")
     if discovery := method.discovery:
         require(
             not needs_choosing(discovery) or 4 * max(discovery.clusters, 2) <= min(images, MAX_IMAGES_FOR_CHOOSING),
@@ -131,6 +135,8 @@ def resolve(
     only_at_end = train.average == "moving" and not (train.patience or train.track_targets)
     eval_every = epoch if by_epoch else math.ceil(steps / (1 if only_at_end else 5))
     probed = max(WARM_START_IMAGES, WARM_START_PER_CLASS * len(dataset.manifest.classes)) if method.takes_steps else 0
+    # With offsets, only the few images that go against the shortcut say much, and a small sample has too few of them.
+    probed = 0 if train.debias not in ("off", "auto") else probed
     train = _filled(train, eval_every=eval_every, average_from=steps // 4 + 1, probe_images=probed)
     clustered = averaging_start(method, steps, epoch)
     train = dataclasses.replace(
@@ -170,6 +176,18 @@ def resolve(
     return dataclasses.replace(experiment, settings=settings)
 
 
+def _for_several_labels(experiment: Experiment, dataset: Dataset) -> TrainConfig:
+    """Accuracy says little of rare labels, so ROC-AUC takes its place."""
+    train, allowed = experiment.settings.train, [name for name, kind in METHODS.items() if kind.multilabel]
+    require(
+        experiment.method.multilabel,
+        f"{experiment.method_name} needs one label for each image. With data.multilabel, use {listing(allowed)}.",
+    )
+    require(len(dataset.manifest.classes) > 1, "data.multilabel needs two labels or more. For one, leave it out.")
+    require(train.metric != "kappa", "Several labels have no order, and so no kappa. Set train.metric=auc.")
+    return dataclasses.replace(train, metric="auc") if train.metric == "accuracy" else train
+
+
 def _check_suits_resnet(experiment: Experiment) -> None:
     model = experiment.settings.model
     require(
@@ -192,6 +210,8 @@ def _filled(section: Section, **values: float) -> Section:
 
 def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
     """`data.positive` in the classes' own spelling, after checking what else needs an order or a positive class."""
+    if settings.data.multilabel:
+        return ""
     data, positive = settings.data, positive_indices(settings.data.positive, classes)
     space = LabelSpace(classes, "grades" if data.classes else "classes")
     advice = f"List {listing(classes, 12)} from the lowest grade, as in --config.data.classes=none,mild,severe"
@@ -207,9 +227,12 @@ def _positive(settings: Settings, classes: tuple[str, ...]) -> str:
 
 
 def task_of(settings: Settings, dataset: Dataset, domains: int, width: int) -> Task:
-    classes, weights = len(dataset.manifest.classes), np.zeros(0)
-    if settings.data.balance == "weights":
-        counts = np.bincount(dataset.train_labels, minlength=classes)
+    space, labels, weights = dataset.manifest.space, dataset.train_labels, np.zeros(0)
+    if settings.data.balance == "weights" and space.multilabel:
+        weights = np.maximum((labels == 0).sum(0), 1) / np.maximum((labels == 1).sum(0), 1)
+    elif settings.data.balance == "weights":
+        counts = np.bincount(labels, minlength=len(space))
         weights = counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
     epoch = steps_per_epoch(len(dataset.train_rows), settings.train.batch_size)
-    return Task(classes, domains, width, settings.train.steps, settings.optim.lr, epoch, tuple(weights.tolist()))
+    task = Task(len(space), domains, width, settings.train.steps, settings.optim.lr, epoch, tuple(weights.tolist()))
+    return dataclasses.replace(task, known_labels=float((labels >= 0).sum(1).mean())) if space.multilabel else task

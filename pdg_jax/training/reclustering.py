@@ -64,9 +64,9 @@ class Reclustering:
         dataset, records, layout = self.dataset, self.dataset.prepared.records, self.step.layout
         views = self.embedder(self.step.compiled_finished(state), PlainImages(records, dataset.train_rows))
         previous = layout.fetch(state.clusters) if done > self.steps[0] else None
-        labels = self._cluster(np.hstack(list(views.values())), dataset.train_labels, self.discovery.clusters, previous)
+        labels = self._cluster(np.hstack(list(views.values())), dataset.train_strata, self.discovery.clusters, previous)
         sizes = np.bincount(labels)
-        scores = agreements(labels, dataset.train_labels, dataset.train_domains, previous)
+        scores = agreements(labels, dataset.train_strata, dataset.train_domains, previous)
         described = ", ".join(f"{name} {value:.2f}" for name, value in scores.items())
         log.info("Clustered before step %d: sizes %s, %s", done + 1, sizes.tolist(), described)
         # Only reported, because correcting it would change the method.
@@ -89,7 +89,7 @@ class Reclustering:
     def _track(self, state: RunState) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         dataset, tracked, notes = self.dataset, {}, dict[str, float]()
         chosen = sample(np.arange(len(dataset.train_rows)), MAX_TRACKED_IMAGES)
-        classes, domains = dataset.train_labels[chosen], dataset.train_domains[chosen]
+        classes, domains = dataset.train_strata[chosen], dataset.train_domains[chosen]
         images = PlainImages(dataset.prepared.records, dataset.train_rows[chosen])
         for (block, _), features in self.tracker(self.step.compiled_finished(state), images).items():
             name, count = f"block_{block}", self.discovery.clusters if self.discovery else TRACKED_CLUSTERS

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+from msgspec.structs import replace
 
 from pdg_jax.config import flatten
 from pdg_jax.data.dataset import Dataset
@@ -16,7 +17,7 @@ from pdg_jax.data.findings import Finding, notes_of
 from pdg_jax.devices.hardware import choose_layout, enable_compilation_cache, with_workers
 from pdg_jax.devices.memory import MORE_MEMORY
 from pdg_jax.devices.mesh import Layout
-from pdg_jax.devices.processes import together
+from pdg_jax.devices.processes import gathered, together
 from pdg_jax.errors import UserError, brief, listing, require
 from pdg_jax.inference.earlier_model import EarlierModel, Start
 from pdg_jax.inference.trained import TrainedModel
@@ -28,8 +29,10 @@ from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.store.checkpoint import Checkpoints
 from pdg_jax.store.records import EarlierModelRecord, Fingerprints, Results, RunRecord
 from pdg_jax.store.run import Run
+from pdg_jax.store.run_folder import OFFSETS
 from pdg_jax.store.workdir import publish
 from pdg_jax.training.clock import Clock
+from pdg_jax.training.debiasing import with_chosen_debias, with_offsets, with_stored_offsets, write_offsets
 from pdg_jax.training.finish import finish, write_clusters, write_cost
 from pdg_jax.training.inheritance import inherit
 from pdg_jax.training.loop import Loop
@@ -56,7 +59,11 @@ def begin_run(
     for line in choices:
         log.info("%s", line)
     experiment = with_chosen_flips(experiment, start.weights, dataset, layout)
+    experiment, on_offsets = with_chosen_debias(experiment, dataset)
     resolved = resolve(experiment, dataset, layout, architecture)
+    dataset = with_offsets(dataset, experiment, start.weights, layout)
+    for note in on_offsets:
+        log.info("%s", note)
     resolved, timed = with_chosen_discovery(resolved, start.weights, dataset, layout), requested.settings.train.is_timed
     pace = None
     with _explaining_memory():
@@ -73,7 +80,10 @@ def begin_run(
         choices = [*choices, _to_repeat(requested, resolved)]
         log.info("%s", choices[-1])
     record = _new_record(plan, requested, findings, choices)
-    return _carry_out(Run.begin(folder, record, writing=jax.process_index() == 0), plan, resumed=False, pace=pace)
+    run = Run.begin(folder, replace(record, notes=(*record.notes, *on_offsets)), writing=jax.process_index() == 0)
+    if jax.process_index() == 0:
+        write_offsets(run, dataset)
+    return _carry_out(run, plan, resumed=False, pace=pace)
 
 
 def resume_run(run: Run, requested: Experiment, experiment: Experiment, dataset: Dataset, start: Start) -> Results:
@@ -85,6 +95,14 @@ def resume_run(run: Run, requested: Experiment, experiment: Experiment, dataset:
         log.info("%s has already finished.", run.folder)
         return run.results
     require(batch % layout.size == 0, f"{run.folder} has batches of {batch}. Resume it on devices that divide that.")
+    stored = with_stored_offsets(dataset, run)
+    if all(gathered(stored is not None)) and stored is not None:
+        dataset = stored
+    else:
+        log.warning("%s is missing or damaged, so the offsets are fitted again.", run.folder / OFFSETS)
+        dataset = with_offsets(dataset, experiment, start.weights, layout)
+        if jax.process_index() == 0:
+            write_offsets(run, dataset)
     return _carry_out(run, plan_run(experiment, dataset, start, layout, run).fitted_to_memory(), resumed=True)
 
 
@@ -97,6 +115,7 @@ def _to_repeat(requested: Experiment, resolved: Experiment) -> str:
     """The keys that leave nothing to the machine's speed, or to what can be downloaded."""
     keys = ["model.pretrained", "model.image_size", "model.test_flips"]
     keys += ["train.batch_size", "train.steps"] if resolved.method.takes_steps else ["train.probe_images"]
+    keys += ["train.probe_images"] if resolved.method.takes_steps and resolved.settings.train.debias != "off" else []
     if requested.settings.train.is_timed and resolved.method.takes_steps:
         keys += ["optim.warmup_steps", "train.average_from"]
     values = flatten(resolved.plain())

@@ -122,6 +122,10 @@ class RunStep:
         shaped = functools.partial(jax.ShapeDtypeStruct, sharding=self.layout.rows)
         rows = {name: shaped((batch,), jnp.int32) for name in ("examples", "labels", "domains")}
         rows |= {"images": shaped((batch, side, side, 3), jnp.uint8), "draws": shaped((batch, DRAWS), jnp.float32)}
+        if self.task.known_labels:
+            rows["labels"] = shaped((batch, self.task.classes), jnp.int32)
+        if self.settings.train.debias not in ("off", "auto"):
+            rows["offsets"] = shaped((batch, self.task.classes), jnp.float32)
         return self.abstract_state, rows, jax.ShapeDtypeStruct((), key.dtype, sharding=self.layout.replicated)
 
     @functools.cached_property
@@ -200,7 +204,8 @@ class RunStep:
     def _batch(self, state: RunState, rows: dict[str, Array], key: Array) -> tuple[Batch, Array]:
         pixels = augment_colour(rows["images"], rows["draws"], self.settings.data)
         domains = rows["domains"] if state.clusters is None else state.clusters[rows["examples"]]
-        return self.train_step.batch(state, pixels, rows["labels"], domains, key)
+        batch, key = self.train_step.batch(state, pixels, rows["labels"], domains, key)
+        return batch._replace(offsets=rows.get("offsets")), key
 
     def can_slice(self) -> bool:
         """Whether gradient accumulation gives the same update."""

@@ -10,6 +10,7 @@ import pandas as pd
 
 from pdg_jax.data.dataset import Dataset
 from pdg_jax.data.loader import PlainImages
+from pdg_jax.data.offsets import Offsets
 from pdg_jax.data.splits import joined
 from pdg_jax.devices.passes import BatchedForward
 from pdg_jax.inference.predictor import Predictor
@@ -115,7 +116,7 @@ class Selection:
         model, parts, metric, notes = self._model(state, done), self.dataset.parts, self.config.metric, {}
         if parts.validation:
             outputs = self._outputs(model, parts.validation)
-            score, loss = self._validate(self._table(outputs, parts.validation))
+            score, loss = self._validate(self._table(outputs, parts.validation, self.dataset.offsets))
             notes = {f"validation/{metric}": score, "validation/loss": loss}
         if self.config.track_targets:
             for role, sets in (("target", parts.targets), ("oracle", parts.oracle)):
@@ -144,13 +145,18 @@ class Selection:
     def _outputs(self, model: Params, sets: Mapping[str, np.ndarray]) -> Prediction:
         return self.forward.over(model, PlainImages(self.dataset.prepared.records, joined(sets)))
 
-    def _table(self, outputs: Prediction, sets: Mapping[str, np.ndarray]) -> PredictionTable:
+    def _table(
+        self, outputs: Prediction, sets: Mapping[str, np.ndarray], offsets: Offsets | None = None
+    ) -> PredictionTable:
+        """With the `offsets` of training, so that a step gains nothing by having learnt the shortcut."""
         rows, logits = joined(sets), np.asarray(outputs.logits, np.float64)
         if not np.isfinite(logits).all():
             raise FloatingPointError
+        logits = logits + offsets.of(rows) if offsets else logits
         domains = pd.DataFrame({"domain": [name for name, own in sets.items() for _ in own]})
         # As grades, so that every metric is defined. Whether kappa may select was decided when the run began.
-        space = LabelSpace(self.dataset.manifest.classes, "grades")
+        space = self.dataset.manifest.space
+        space = space if space.multilabel else LabelSpace(space.names, "grades")
         return PredictionTable.of_logits(logits, space, rows=domains, labels=self.dataset.labels[rows])
 
     def _validate(self, table: PredictionTable) -> tuple[float | None, float]:

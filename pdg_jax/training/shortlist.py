@@ -32,9 +32,7 @@ class Option(NamedTuple):
 
     @property
     def products(self) -> int:
-        """The multiplications for one image."""
-        vit = self.architecture
-        return vit.depth * vit.tokens * vit.width * (4 * vit.width + 2 * vit.mlp_width + 2 * vit.tokens)
+        return self.architecture.products
 
 
 Loaded = tuple[Option, Weights]

@@ -48,6 +48,7 @@ class SiteProbe:
     @classmethod
     def create(cls, settings: Settings) -> "SiteProbe":
         """`settings` have been through `with_inherited`. Raises if the data leave a question unanswered."""
+        require(not settings.data.multilabel, "rank needs one label for each image. Name one in data.label_column.")
         collection, notes = _sources(settings)
         findings = _findings(collection, settings.seed)
         settle(findings)

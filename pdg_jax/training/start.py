@@ -46,8 +46,7 @@ def with_chosen_flips(experiment: Experiment, weights: Weights, dataset: Dataset
     matters = experiment.method.takes_steps or experiment.settings.model.test_flips == "auto"
     if data.flips != "auto" or data.augmentation != "trivial" or data.benchmark or not (weights.params and matters):
         return experiment
-    kernels = choose_kernels(experiment.settings.runtime, layout, weights.architecture)
-    if unproven := _unproven_classes(FrozenBackbone(weights, kernels, layout), dataset):
+    if unproven := _unproven_classes(initial_backbone(experiment, weights, layout), dataset):
         log.info(
             "Images are not flipped, because a probe could not show that a mirrored image keeps its class: %s. "
             "If it does, set data.flips=horizontal.",
@@ -58,22 +57,31 @@ def with_chosen_flips(experiment: Experiment, weights: Weights, dataset: Dataset
     return experiment.with_keys({"data.flips": "none" if unproven else "horizontal"})
 
 
+def initial_backbone(experiment: Experiment, weights: Weights, layout: Layout) -> FrozenBackbone:
+    """From scratch, it has the random weights with which the run starts."""
+    architecture, settings = weights.architecture, experiment.settings
+    kernels = choose_kernels(settings.runtime, layout, architecture)
+    if not weights.params:
+        drawn = build_backbone(architecture, kernels, None, keys_of(settings.seed)[0])
+        weights = Weights(architecture, jax.device_get(parameters(drawn)))
+    return FrozenBackbone(weights, kernels, layout)
+
+
 def rows_of_each_class(dataset: Dataset) -> np.ndarray:
     """A sample of the training images, on which a probe decides something before the run."""
-    by_class = [dataset.train_rows[dataset.train_labels == label] for label in np.unique(dataset.train_labels)]
+    by_class = [dataset.train_rows[dataset.train_strata == each] for each in np.unique(dataset.train_strata)]
     per_class = max(PROBED_IMAGES // len(by_class), PROBED_PER_CLASS)
     return np.sort(np.concatenate([sample(each, per_class) for each in by_class]))
 
 
 def _unproven_classes(backbone: FrozenBackbone, dataset: Dataset) -> list[str]:
     """The classes that a probe on the backbone's features misses, in plain images or in mirrored ones."""
-    names = dataset.manifest.classes
-    rows = rows_of_each_class(dataset)
-    present, counts = np.unique(dataset.labels[rows], return_counts=True)
+    names, rows = dataset.strata_names, rows_of_each_class(dataset)
+    labels = dataset.strata[rows]
+    present, counts = np.unique(labels, return_counts=True)
     if rare := [names[label] for label in present[counts < MIN_PER_CLASS]]:
         return rare
     features, mirrored_features = (backbone.features(dataset.prepared.records, rows, axes) for axes in ((), (2,)))
-    labels = dataset.labels[rows]
     examples = Examples(features, labels, np.zeros(len(rows)), dataset.ties[rows])
     plain, mirrored = out_of_fold_predictions(examples, len(names), mirrored_features)
     return [names[each] for each in present if not _keeps_class(each, plain[labels == each], mirrored[labels == each])]
@@ -94,12 +102,12 @@ def with_chosen_discovery(experiment: Experiment, weights: Weights, dataset: Dat
     discovery, seed, architecture = experiment.method.discovery, experiment.settings.seed, weights.architecture
     if not (discovery and needs_choosing(discovery)):
         return experiment
-    kernels = choose_kernels(experiment.settings.runtime, layout, architecture)
-    params = weights.params or jax.device_get(parameters(build_backbone(architecture, kernels, None, keys_of(seed)[0])))
-    rows = sample(dataset.train_rows, MAX_IMAGES_FOR_CHOOSING)
-    embedder = Embedder(architecture, kernels, layout, candidate_views(discovery, architecture.depth))
-    features = embedder(layout.put_state(in_model(params)), PlainImages(dataset.prepared.records, rows))
-    chosen = choose(discovery, features, dataset.labels[rows], seed, layout)
+    backbone, rows = initial_backbone(experiment, weights, layout), sample(dataset.train_rows, MAX_IMAGES_FOR_CHOOSING)
+    embedder = Embedder(architecture, backbone.kernels, layout, candidate_views(discovery, architecture.depth))
+    features = embedder(
+        layout.put_state(in_model(backbone.weights.params)), PlainImages(dataset.prepared.records, rows)
+    )
+    chosen = choose(discovery, features, dataset.strata[rows], seed, layout)
     return dataclasses.replace(experiment, method=experiment.method.with_discovery(chosen))
 
 
@@ -109,7 +117,7 @@ def in_model(backbone: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def probe_rows(dataset: Dataset, most: int) -> np.ndarray:
     """The training images for `train.probe_images`: a random sample that has some of even the rarest class."""
-    rows, labels = dataset.train_rows, dataset.train_labels
+    rows, labels = dataset.train_rows, dataset.train_strata
     if not most:
         return sample(rows, max(MOST_FOR_HEAD, FOR_EACH_CLASS * len(dataset.manifest.classes)))
     # In `sample`'s own order, so that the outlier distance finds its images' features in the cache.
@@ -137,7 +145,8 @@ def first_state(step: RunStep, weights: Weights, inherited: Params, dataset: Dat
         params = weights.params or step.layout.fetch(within("backbone", state.params))
         features = FrozenBackbone(Weights(architecture, params), step.spec.kernels, step.layout).features(records, rows)
     domains = dataset.manifest.rows["domain"].to_numpy()
-    examples = Examples(features, dataset.labels[rows], domains[rows], dataset.ties[rows])
+    offsets = dataset.offsets.of(rows) if dataset.offsets else None
+    examples = Examples(features, dataset.labels[rows], domains[rows], dataset.ties[rows], offsets)
     earlier = inherited if "head.kernel" in inherited else None
     c = settings.train.probe_c
     if c == AUTO and not weights.params and step.method.takes_steps:

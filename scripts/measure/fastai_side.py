@@ -27,13 +27,17 @@ def learner(images: pd.DataFrame, job: dict[str, Any]) -> Any:
         return vision.PILImage.create(image.convert("RGB"))
 
     vision.set_seed(job["seed"])
+    if job.get("multilabel"):
+        labels, reader = vision.MultiCategoryBlock(vocab=job["classes"]), vision.ColReader("label", label_delim="|")
+    else:
+        labels, reader = vision.CategoryBlock(job["classes"], sort=False), vision.ColReader("label")
     block = vision.DataBlock(
-        blocks=(vision.ImageBlock, vision.CategoryBlock(job["classes"], sort=False)),
+        blocks=(vision.ImageBlock, labels),
         get_x=picture,
-        get_y=vision.ColReader("label"),
+        get_y=reader,
         splitter=vision.ColSplitter("is_valid"),
         item_tfms=vision.Resize(job["image_size"]),
-        batch_tfms=vision.aug_transforms(flip_vert=True),
+        batch_tfms=vision.aug_transforms(flip_vert=not job.get("multilabel")),
     )
     sources = images[images["role"] != "target"].assign(is_valid=images["role"] == "validation")
     return vision.vision_learner(block.dataloaders(sources), job["backbone"].removeprefix("timm/"), path=job["folder"])

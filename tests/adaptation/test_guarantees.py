@@ -9,7 +9,7 @@ from scipy import special, stats
 from sklearn.linear_model import LogisticRegression
 
 from pdg_jax.adaptation import fitting, refits
-from pdg_jax.adaptation.choosing import choose_step, mean_and_error
+from pdg_jax.adaptation.choosing import lost_classes, mean_and_error, step_weights
 from pdg_jax.adaptation.conformal import guarantee
 from pdg_jax.adaptation.fitting import FitOptions, fit_site
 from pdg_jax.adaptation.refits import fit_refit
@@ -62,7 +62,7 @@ class World:
 
 @pytest.fixture(autouse=True)
 def no_intervals(monkeypatch):
-    monkeypatch.setattr(fitting, "_scores_before_and_after", lambda *_: {})
+    monkeypatch.setattr(fitting, "scores_before_and_after", lambda *_: {})
     monkeypatch.setattr(fitting, "MANY_FOLDS", 5)
 
 
@@ -81,7 +81,7 @@ def test_its_mean_and_interval_are_those_of_a_simulation():
     np.testing.assert_allclose(found[0].interval, np.percentile(caught, (2.5, 97.5)), atol=0.02)
 
 
-@pytest.mark.parametrize(("counts", "shift", "kept"), [((49, 29), 0.0, "nothing"), ((49, 39, 29), 0.7, "head")])
+@pytest.mark.parametrize(("counts", "shift", "kept"), [((49, 29), 0.0, "bias"), ((49, 39, 29), 0.7, "head")])
 def test_sets_and_thresholds_keep_their_guarantee_through_the_choice_of_a_refit(counts, shift, kept):
     world, coverage, sensitivity, steps = World(len(counts), shift), [], [], []
     later = np.repeat(np.arange(len(counts)), 1000)
@@ -155,8 +155,9 @@ def test_a_step_that_gains_by_giving_up_a_class_is_not_kept():
     labels = np.repeat([0, 1, 2], [50, 44, 6])
     logits = {"nothing": 3 * np.eye(3)[np.where(np.arange(100) < 30, 2, labels)], "bias": 3 * np.eye(3)[labels % 2]}
     tables = {step: table_of(each, each, labels, np.arange(100)) for step, each in logits.items()}
-    kept, steps = choose_step(tables, "accuracy")
-    assert (kept, steps[1]["score"], steps[1]["lost_classes"]) == ("nothing", 0.94, [2])
+    assert tables["bias"].block()["accuracy"] > tables["nothing"].block()["accuracy"]
+    assert lost_classes(*tables.values()) == [2]
+    assert step_weights(tables, "accuracy") == {"nothing": 1, "bias": 0}
 
 
 @pytest.mark.parametrize("shift", [0.0, 0.7])

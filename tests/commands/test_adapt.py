@@ -115,8 +115,9 @@ def test_predict_and_both_graphs_give_the_adapted_answers(adapted, site, tmp_pat
 
     about = json.loads((out / "bundle/bundle.json").read_text())
     assert about["threshold"] == report["threshold"]["threshold"]
-    assert (found["above_threshold"] == (found["p_ill"] >= about["threshold"])).all()
-    sets = found.filter(like="p_").to_numpy() >= about["set_thresholds"]
+    judged = found["quality"].isna()
+    assert (found["above_threshold"] == (found["p_ill"] >= about["threshold"]))[judged].all()
+    sets = (found.filter(like="p_").to_numpy() >= about["set_thresholds"]) | ~judged.to_numpy()[:, None]
     assert found["prediction_set"].fillna("").tolist() == ["|".join(np.array(CLASSES)[row]) for row in sets]
     assert (found["set_size"] == sets.sum(1)).all()
     assert "prediction_set" not in pd.read_csv(tmp_path / "groups.csv")
@@ -134,11 +135,11 @@ def test_it_leaves_out_and_names_what_it_trained_on_and_what_it_cannot_read(adap
 
 def test_the_card_says_what_was_fitted_and_names_no_file_or_patient(adapted, site):
     out, report = adapted
-    assert " goes from " in report["summary"][0]
+    assert "decision has a sensitivity of" in report["summary"][0] and " goes from " in report["summary"][1]
     card = (out / "bundle/README.md").read_text()
     for words in (
         "60 labelled images in 30 groups chose a refitted head",
-        "90% sensitivity on one positive image from each of 15 groups",
+        "90% sensitivity on 15 positive groups",
         "assumes",
     ):
         assert words in card
@@ -310,7 +311,7 @@ def test_what_the_first_release_stored_adapts(folder, unwritten, tmp_path, monke
 
 
 def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeypatch):
-    choose, learn, falls = fitting.choose_step, fitting.PromptLearner.learn, []
+    choose, learn, falls = fitting.choose, fitting.PromptLearner.learn, []
 
     def watched(learner, positions):
         model = learn(learner, positions)
@@ -320,8 +321,11 @@ def test_a_site_prompt_lowers_the_loss_and_ships(clinic, site, tmp_path, monkeyp
         falls.append(np.subtract(*(-each[np.arange(len(labels)), labels].mean() for each in logits)))
         return model
 
+    def only_prompt(choice, tables):
+        return choice._replace(weights=dict.fromkeys(tables, 0.0) | {"prompt": 1.0}, held_out=tables["prompt"].logits)
+
     monkeypatch.setattr(fitting.PromptLearner, "learn", watched)
-    monkeypatch.setattr(fitting, "choose_step", lambda *given: ("prompt", choose(*given)[1]))
+    monkeypatch.setattr(fitting, "choose", lambda tables, *given: only_prompt(choose(tables, *given), tables))
     monkeypatch.setattr(fitting, "FEW_FOLDS", 2)
     monkeypatch.setattr("pdg_jax.reporting.site_page._mistakes", lambda *_: ())
     assert (

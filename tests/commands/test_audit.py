@@ -148,6 +148,7 @@ def test_the_page_shows_each_domain_and_class_as_the_model_sees_it_and_copies_si
     strips = [
         (html.unescape(caption), re.findall(r'title="(.*?)" src="data:image/png;base64,(.*?)"', body))
         for caption, body in re.findall(r"<figure>\n<figcaption>(.*?)</figcaption>(.*?)</figure>", text, re.DOTALL)
+        if not caption.startswith("Typical training images")
     ]
     assert strips[0][0].startswith("2 identical files, in different")
     assert [Path(path).name for path, _ in strips[0][1]] == ["0.png", "copy.png"]

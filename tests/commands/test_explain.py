@@ -49,7 +49,8 @@ def test_each_image_gets_predicts_answer_and_its_own_map(clinic, model, photos, 
     predicted = pd.read_csv(pdg_jax.predict(clinic[0], photos, tmp_path / "answers.csv"))
     pd.testing.assert_frame_equal(table[list(predicted)], predicted)
     assert table["heat_map"].isna().tolist() == [False, True, False, False]
-    assert table["explained_class"].equals(table["prediction"])
+    assert table["quality"][2] == "too little contrast" and table["prediction"][2] == "cannot be judged"
+    assert table["explained_class"].drop(2).equals(table["prediction"].drop(2))
     for row in table[table["path"].str.endswith("scan.png")].itertuples():
         pixels = np.round(255 * model.pixels([row.path])).astype(np.uint8)
         (heat,) = heat_maps(model, pixels, np.array([model.classes.index(row.prediction)]))

@@ -43,7 +43,7 @@ def test_a_killed_sweep_resumes_survives_a_failure_and_reports_it(tmp_path, caps
 
 
 def test_missing_weights_are_refused_before_any_image_is_prepared(tmp_path, monkeypatch):
-    monkeypatch.setattr("pdg_jax.commands.sweep.new_dataset", lambda _: pytest.fail("Images were prepared."))
+    monkeypatch.setattr("pdg_jax.sweeps.resuming.new_dataset", lambda _: pytest.fail("Images were prepared."))
     with pytest.raises(pdg_jax.UserError, match=r"absent\.pth does not exist"):
         pdg_jax.sweep("demo:erm", tmp_path, overrides=tiny_keys({"model.pretrained": "absent.pth"}))
 

@@ -120,9 +120,11 @@ def test_a_runs_scores_follow_from_its_tables(graded, table):
     chosen = max(tried, key=tried.get)
     assert results["validation_kappa_by_grade_rule"] == pytest.approx(tried)
     assert results["calibration"]["grade_rule"] == chosen
-    assert results["targets"]["poster"]["kappa"] == pytest.approx(
-        kappa(targets, rules[chosen](targets[COLUMNS].values))
-    )
+    predicted, usual = targets["prediction"].map(GRADES.index), rules[chosen](targets[COLUMNS].values)
+    assert results["targets"]["poster"]["kappa"] == pytest.approx(kappa(targets, predicted))
+    # The grade rule holds wherever it agrees with the threshold.
+    called = targets["positive_probability"] >= results["calibration"]["threshold"]
+    assert (predicted >= 2).equals(called) and (predicted == usual).equals((usual >= 2) == called)
     np.testing.assert_allclose(targets["positive_probability"], targets["p_moderate"] + targets["p_severe"])
 
     eyes = targets.merge(pd.read_csv(table)[["path", "group"]]).groupby("group")
@@ -148,7 +150,9 @@ def test_a_bundle_its_card_and_predict_keep_the_rules(graded, table, tmp_path):
     pdg_jax.predict(bundle, tmp_path / "new.csv", tmp_path / "images.csv", groups=tmp_path / "patients.csv")
     found, expected = pd.read_csv(tmp_path / "patients.csv"), pd.read_csv(run / "groups.csv")
     shared = ["prediction", *COLUMNS, "expected_grade", "positive_probability", "above_threshold"]
-    pd.testing.assert_frame_equal(found[shared][:21], expected[shared], check_dtype=False, atol=1e-5)
+    # One eye of this patient cannot be read, so the other cannot clear them.
+    assert (found["prediction"][1], expected["prediction"][1]) == ("cannot be judged", "mild")
+    pd.testing.assert_frame_equal(found[shared][:21].drop(1), expected[shared].drop(1), check_dtype=False, atol=1e-5)
     assert found["unreadable_images"].tolist() == [0, 1, *[0] * 19, 1, 0]
     assert found["error"].notna().tolist() == found["prediction"].isna().tolist() == [False] * 21 + [True, False]
     assert found["group"].iloc[-1] == rows["path"].iloc[0]
@@ -175,7 +179,7 @@ def test_an_older_run_that_finishes_on_alphabetical_kappa_says_so_once(older):
     trained = SimpleNamespace(predictor=Predictor.from_record(older.predictor), step=1, calibration=Calibration())
     collection = SimpleNamespace(prepared=SimpleNamespace(errors={}), manifest=SimpleNamespace(notes=()))
     empty = scored(np.zeros(0, int), np.zeros((0, 4)), "", Calibration())
-    results = results_of(older.record, trained, collection, empty, empty)
+    results = results_of(older, trained, collection, empty, empty)
     assert ["alphabetical" in note for note in results.notes] == [True]
     for notes in (results.notes, []):
         (older.folder / "results.json").write_text(json.dumps(results.to_json() | {"notes": notes}))

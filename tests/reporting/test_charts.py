@@ -16,6 +16,7 @@ from pdg_jax.reporting.analyses import Analysis, tsne_chart
 from pdg_jax.reporting.comparison import Comparison
 from pdg_jax.reporting.drawing import MOST_SETS, short
 from pdg_jax.reporting.page import Chart
+from pdg_jax.reporting.performance import NAMED_CLASSES, Performance
 from pdg_jax.reporting.runs import ReportedRun
 from pdg_jax.scoring.table import PredictionTable
 from pdg_jax.store.listing import write_listing
@@ -43,7 +44,7 @@ def check(monkeypatch):
     def saving(figure, *arguments, **options):
         drawn.clear()
         save(figure, *arguments, **options)
-        assert drawn
+        assert drawn or options["format"] != "png"
         errors.extend((text.get_text(), error) for text, (_, error) in drawn.items() if error)
         for (first, (box, _)), (second, (other, _)) in itertools.combinations(drawn.items(), 2):
             if box.x0 < other.x1 and other.x0 < box.x1 and box.y0 < other.y1 and other.y0 < box.y1:
@@ -60,17 +61,12 @@ def check(monkeypatch):
     return charts_among
 
 
-@pytest.mark.parametrize(("classes", "images"), [(single.NAMED_CLASSES, 16_000), (345, 700)])
+@pytest.mark.parametrize(("classes", "images"), [(NAMED_CLASSES, 16_000), (345, 700)])
 def test_the_charts_of_a_runs_predictions(check, classes, images):
     labels, (target,) = np.arange(images) % classes, names(1)
     space = LabelSpace(tuple(names(classes)))
-    run = SimpleNamespace(
-        stride=1,
-        predictions={target: PredictionTable.of_probabilities(answers(labels, 5, classes), space, labels=labels)},
-        blocks={target: {"sensitivity": 0.5, "specificity": 0.5}},
-        results=SimpleNamespace(calibration=SimpleNamespace(positive_classes=[])),
-    )
-    assert check(single._prediction_charts(run)) == ["confusion", "roc", "reliability"]
+    table = PredictionTable.of_probabilities(answers(labels, 5, classes), space, labels=labels)
+    assert check(Performance.of({target: table}, "mean").items()) == ["confusion", "roc", "reliability"]
 
 
 def test_the_charts_of_a_runs_log(check, tmp_path):
@@ -93,7 +89,7 @@ def test_one_score_makes_no_curve(tmp_path, evaluations):
 
 def test_the_charts_of_the_analyses(check):
     rng, domains = np.random.default_rng(0), names(MOST_SETS)
-    dataset = SimpleNamespace(labels=np.zeros(4, int), train_rows=np.arange(4 * len(domains)))
+    dataset = SimpleNamespace(strata=np.zeros(4, int), train_rows=np.arange(4 * len(domains)))
     analysis = Analysis(None, dataset, SimpleNamespace(predictor=SimpleNamespace(domains=domains)))
     # Every source has the same weight and distance, so their points coincide.
     weights = np.full((4, len(domains)), 1 / len(domains))

@@ -9,8 +9,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import pdg_jax
-from pdg_jax.reporting.mistakes import worst_first
-from pdg_jax.scoring.metrics import Scores
+from pdg_jax.labels import LabelSpace
+from pdg_jax.reporting.mistakes import worst_mistakes
+from pdg_jax.scoring.table import PredictionTable
 from tests.support import shapes_copy, tiny_config
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -33,6 +34,7 @@ def run(tmp_path_factory):
 def test_every_figure_is_drawn_and_every_table_has_three_forms(run):
     charts = {"curves", "confusion", "roc", "reliability", "nmi", "distances", "frechet", "tsne"}
     tables = {"scores", "sources", "clusterings", "distances", "adapter", "prompts"}
+    tables |= {"flow", "characteristics", "shortcuts", "shortcut1", "shortcut1-against"}
     found = {suffix: {each.stem for each in (run / "report").glob(f"*.{suffix}")} for suffix in ("png", "csv", "tex")}
     assert found == {"png": charts, "csv": tables, "tex": tables}
     assert (run / "report/tables.md").read_text().count("\n| --- ") == len(tables)
@@ -56,6 +58,11 @@ def test_a_browser_finds_no_error_and_no_outside_request(run):
         assert page.locator("script").count() == 0
         assert SCRIPT in page.inner_text("body")
         assert re.match(r"(?s)(Adapt|Before|Do not|To judge) .*\nOn poster \(", page.inner_text("h1 + .summary"))
+        picture = page.locator(".gallery img").first
+        picture.click()
+        assert picture.bounding_box()["width"] > 400
+        page.mouse.click(5, 5)
+        assert picture.bounding_box()["width"] < 200
         for width in (1280, 390):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") == width
@@ -79,7 +86,11 @@ def test_after_the_data_move_the_gallery_shows_the_same_mistakes(run, tmp_path):
 
 
 def shown_mistakes(page):
-    entries = re.findall(r"<span>(<img .*?)</span>([^<]*, predicted [^<]*)</div>", page.read_text(), re.DOTALL)
+    entries = re.findall(
+        r"<span>(<img .*?)</span>([^<]*The model said [^<]*)</div>",
+        page.read_text().partition(">Mistakes</h2>")[2],
+        re.DOTALL,
+    )
     return [(re.findall(r'src="([^"]+)"', images), html.unescape(words)) for images, words in entries]
 
 
@@ -90,7 +101,7 @@ def test_a_mistake_has_its_file_name_and_a_heat_map(run):
     for images, words in shown:
         verdict, file = words.split("\n")
         (row,) = rows[rows["path"].str.endswith(f"/{file}")].itertuples()
-        assert verdict.startswith(f"{row.label}, predicted {row.prediction} (")
+        assert verdict.startswith(f"Labelled {row.label}. The model said {row.prediction}, with a probability of ")
         assert len(set(images)) == 2
 
 
@@ -103,6 +114,6 @@ def test_a_model_that_does_not_open_costs_the_mistakes_only_their_heat_maps(run,
 
 def test_the_worst_mistake_misses_by_most_grades_and_then_is_the_most_confident():
     probabilities = np.array([[0, 0.9, 0.1], [0.2, 0.3, 0.5], [1, 0, 0], [0.1, 0.2, 0.7], [0.01, 0.99, 0]])
-    scores = Scores(np.zeros(5, int), probabilities)
-    assert worst_first(scores, graded=True).tolist() == [3, 1, 4, 0]
-    assert worst_first(scores, graded=False).tolist() == [4, 0, 3, 1]
+    for kind, order in (("grades", [3, 1, 4, 0]), ("classes", [4, 0, 3, 1])):
+        table = PredictionTable.of_probabilities(probabilities, LabelSpace(tuple("abc"), kind), labels=np.zeros(5, int))
+        assert worst_mistakes(table).rows.tolist() == order

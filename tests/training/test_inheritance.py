@@ -136,7 +136,9 @@ def test_the_warm_start_balances_the_data_against_the_inherited_head(balanced):
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(40, 5)), np.repeat([0, 1], [30, 10])
     head = {"head.kernel": rng.normal(size=(5, 3)), "head.bias": rng.normal(size=3)}
-    fitted = head_fit.refit_head(features, labels, head, 0.1, balanced)
+    fitted = head_fit.refit_head(
+        head_fit.Examples(features, labels, np.zeros(40, int), np.arange(40)), head, 0.1, balanced
+    )
     errors = np.eye(3)[labels] - softmax(features @ fitted["head.kernel"] + fitted["head.bias"], axis=1)
     errors *= np.array([[2 / 3], [2]])[labels] if balanced else 1
     np.testing.assert_allclose(fitted["head.kernel"] - head["head.kernel"], 0.1 * features.T @ errors, atol=1e-3)

@@ -71,7 +71,9 @@ def selected(scores, **keys):
         task=Task(2, 1, 1, steps=len(scores)),
         compiled_finished=lambda state: state.params,
     )
-    selection = Selection(step, None, types.SimpleNamespace(parts=types.SimpleNamespace(validation={"a": [0]})))
+    selection = Selection(
+        step, None, types.SimpleNamespace(parts=types.SimpleNamespace(validation={"a": [0]}), offsets=None)
+    )
     selection._outputs = selection._table = lambda *_: None
     for done, score in enumerate(scores, 1):
         state = types.SimpleNamespace(params={"w": jnp.float32(done)}, average={"w": jnp.float32(-done)})

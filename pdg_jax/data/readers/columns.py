@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import ReaderLog, held_out_names, infers_roles, normalise_name, plain_domain
+from pdg_jax.data.covariates import listed, split_edges
+from pdg_jax.data.manifest import OTHER_COLUMN, ReaderLog, held_out_names, infers_roles, normalise_name, plain_domain
 from pdg_jax.data.readers.levels import SITE
 from pdg_jax.data.readers.naming import SHORT_SPLITS, has_pair, id_kind, split_name, split_names
 from pdg_jax.data.readers.patients import Ids, column_ids, differs_within_groups, parent_folders
@@ -31,6 +32,8 @@ MAY_HOLD_SPLIT = re.compile(r".*(fold|cohort|phase|set|split|partition|group).*|
 QUALIFIER = re.compile(r"(?i)((int|ext)(ernal)?|id|ood|public|private|final|independent|temporal)?\W*(cohort)?")
 DEVELOPMENT = re.compile(r"(?i)(development|derivation|discovery)[ _-]?(set|cohort)?")
 FOLD = re.compile(r"(?i)(fold|cv)?[ _-]?\d+")
+# Reports give scores by these without being asked.
+SEX_OR_AGE = re.compile(r"((patient|subject)[ _-]?)?(sex|gender|age([ _-]?(approx|\(?(in )?years\)?))?)")
 MAX_SPLIT_NAMES = 12
 YES, NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
@@ -47,6 +50,20 @@ def named_columns(table: Table, config: DataConfig, needed: Iterable[str], log: 
                 usual = [each.strip() for each in table.header if LABEL_HEADING.fullmatch(normalise_name(each))]
                 log.refuse(str(error), f"Perhaps {keys_for(role, usual)}." if role == "label" and usual else "")
     return columns
+
+
+def other_columns(table: Table, config: DataConfig, log: ReaderLog) -> dict[str, int]:
+    """The confounders and the subgroups, under their names in a manifest's rows."""
+    named = dict.fromkeys(listed(config.confounders), "data.confounders")
+    named |= {split_edges(entry)[0]: "data.subgroups, or --by" for entry in listed(config.subgroups)}
+    positions = []
+    for name, key in named.items():
+        try:
+            if table.has(name) or normalise_name(name) != "domain":
+                positions.append(table.position(name, key))
+        except UserError as error:
+            log.refuse(str(error))
+    return {OTHER_COLUMN + table.header[at].strip(): at for at in positions}
 
 
 def without_split_as_group(table: Table, columns: dict[str, int], config: DataConfig) -> dict[str, int]:
@@ -67,7 +84,10 @@ class UnusedColumns:
         self.kinds = {name: kind for name, (_, cells) in self.first.items() if (kind := id_kind(name, cells))}
         self.splits = [name for name, (_, cells) in self.first.items() if may_be_split(name, cells)]
         self.sites = [name for name in self.first if sites.fullmatch(normalise_name(name))]
-        self.headings = list(self.first if every else dict.fromkeys([*self.kinds, *self.splits, *self.sites]))
+        self.usual = [name for name in self.first if SEX_OR_AGE.fullmatch(normalise_name(name))]
+        self.headings = list(
+            self.first if every else dict.fromkeys([*self.kinds, *self.splits, *self.sites, *self.usual])
+        )
 
     @property
     def positions(self) -> dict[str, int]:

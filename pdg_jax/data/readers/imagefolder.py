@@ -99,6 +99,8 @@ class ImageFolder(TableSource):
             log.say(f"{len(unlisted):,} image(s) are not in the metadata, and so have no label.")
             added = pd.DataFrame({"file": unlisted, "path": unlisted, "domain": manifest.domains[0]})
             rows = pd.concat([rows, added]).fillna("")
+        if manifest.kind == "multilabel":
+            log.labels, log.lists_every_label = manifest.classes, manifest.lists_every_label
         return Manifest.create(rows, log=log, blank_labels=True)
 
     def _unlisted(self, log: ReaderLog) -> list[str]:

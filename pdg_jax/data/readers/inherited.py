@@ -39,7 +39,14 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
     keys = {"group_scope": unset.get("group_scope", config.group_scope)}
     if unset.get("group_pattern", NO_PATTERN) != NO_PATTERN and source.fits_group_pattern(unset["group_pattern"]):
         keys["group_pattern"] = unset["group_pattern"]
-    if source.config.label_column:
+    # A plain column of labels may be another task's, so only the model's own heading shows that there are several.
+    if config.multilabel or (task.get("multilabel") and source.config.label_column == task["label_column"] != "label"):
+        same_form = ("," in source.config.label_column) == ("," in task.get("label_column", ""))
+        if source.config.label_column == DataConfig.label_column and not (source.table and source.table.has("label")):
+            # A column for each of the model's labels, as `adapt` writes them.
+            source, same_form = source.with_headings({"label_column": ",".join(classes)}), False
+        keys |= {"multilabel": True, "label_map": config.label_map or (unset.get("label_map", ()) if same_form else ())}
+    elif source.config.label_column:
         inherited = {old: new for old, new in parse_map(unset.get("label_map", ())).items() if old or not blanks}
         if label_map := _label_map(source, classes, inherited):
             keys["label_map"] = _pairs(label_map)
@@ -48,7 +55,8 @@ def with_task(config: DataConfig, classes: Sequence[str], task: dict[str, Any], 
 
 def read_partly_labelled(config: DataConfig, classes: tuple[str, ...], task: dict[str, Any]) -> Manifest:
     """The images that `adapt` is given, of which all, some or none have one of the model's `classes`."""
-    config, space = with_task(config, classes, task, blanks=True), LabelSpace(classes)
+    config = with_task(dataclasses.replace(config, multilabel=bool(task.get("multilabel"))), classes, task, blanks=True)
+    space = LabelSpace.of(classes, "multilabel" if config.multilabel else "classes")
     manifest = open_source(config).manifest("optional", [*classes, *parse_map(task.get("label_map", ()))])
     if not config.label_column:
         manifest = dataclasses.replace(manifest, rows=manifest.rows.assign(label=""))

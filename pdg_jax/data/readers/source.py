@@ -67,6 +67,10 @@ class Source(abc.ABC):
         if may_lack_labels and (manifest := self._read_partly_labelled(set(map(normalise_name, known)))):
             return manifest
         manifest = self.read()
+        require(
+            manifest.kind == "multilabel" or not self.config.multilabel,
+            "Several labels for an image need a table, with a column for each or with their names in one cell.",
+        )
         manifest = dataclasses.replace(manifest, findings=waive_questions(manifest.findings, self.config))
         return manifest.with_grades(self.config.classes) if self.config.classes else manifest
 

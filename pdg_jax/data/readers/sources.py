@@ -24,6 +24,7 @@ from pdg_jax.data.readers.source import ImageFile, SingleImage, Source, TableSou
 from pdg_jax.data.readers.synthetic import shapes_folder, traps_folder
 from pdg_jax.data.readers.walking import all_files
 from pdg_jax.errors import BucketError, UserError, listing, require, unknown
+from pdg_jax.labels import MultiLabelSpace
 from pdg_jax.urls import as_urls, bucket_url
 
 SCHEMES = ("tfds:", "synthetic:")
@@ -149,6 +150,12 @@ def _read_sources(config: DataConfig) -> Manifest:
         if manifest.domains != (ONLY_DOMAIN,):
             own_domains[normalise_name(source.name)].update(map(normalise_name, manifest.domains))
     log.stop_if_refused()
+    if config.multilabel:
+        require(all(each.kind == "multilabel" for each in manifests), "With data.multilabel, each source is a table.")
+        # In reverse, so that the first source's spelling stands.
+        spelling = {normalise_name(name): name for each in reversed(manifests) for name in each.classes}
+        log.labels = tuple(dict.fromkeys(spelling[normalise_name(name)] for each in manifests for name in each.classes))
+        manifests = [each.in_space(MultiLabelSpace(log.labels)) for each in manifests]
     parts, owners = [], collections.defaultdict[str, set[str]](set)
     for source, manifest in zip(config.sources, manifests, strict=True):
         rows, prefix = manifest.rows, f"{source.name.strip()}/"
@@ -175,6 +182,8 @@ def _read_source(source: SourceConfig, config: DataConfig) -> Manifest:
     own |= {"path": _source_path(source, config), "label_map": source.label_map or config.label_map, "sources": ()}
     alone = dataclasses.replace(config, target="", validation_domains="", **own)
     manifest = open_source(alone).read()
+    if config.multilabel:
+        return manifest
     return relabelled(manifest, dataclasses.replace(alone, label_map=config.label_map if source.label_map else ()))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pdg_jax.config import DataConfig
 from pdg_jax.data.findings import Outcome
-from pdg_jax.data.manifest import ReaderLog, check_classes, held_out_names, infers_roles, normalise_name
+from pdg_jax.data.manifest import OTHER_COLUMN, ReaderLog, check_classes, held_out_names, infers_roles, normalise_name
 from pdg_jax.data.readers.columns import (
     NO,
     YES,
@@ -16,6 +16,7 @@ from pdg_jax.data.readers.columns import (
     ask_for_domain,
     named_columns,
     named_splits,
+    other_columns,
     split_column,
     splits_by_folder,
     splits_by_name,
@@ -27,6 +28,7 @@ from pdg_jax.data.readers.levels import folder_below
 from pdg_jax.data.readers.lists import open_list
 from pdg_jax.data.readers.masks import count_masks, find_masks
 from pdg_jax.data.readers.metadata import Metadata, is_metadata
+from pdg_jax.data.readers.multilabel import with_several_labels
 from pdg_jax.data.readers.naming import NO_DOMAIN, NO_LABEL, are_placeholders
 from pdg_jax.data.readers.parquet import Shards
 from pdg_jax.data.readers.patients import find_groups, parent_folders, relative_paths
@@ -74,9 +76,12 @@ def table_rows(
     if "path" in needed and "path" not in columns:
         log.stop_if_refused()
     unused = UnusedColumns(table, columns, every="domain" not in columns and bool(held_out_names(config)))
-    rows = table.read(columns | (unused.positions if infers else {}))
+    others = other_columns(table, config, log)
+    rows = table.read(columns | others | (unused.positions if infers else {}))
     require(len(rows), f"{path} has a header and no rows.")
-    rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns if name != "path"})
+    rows = rows.assign(**{name: whole_numbers(rows[name]) for name in columns | others if name != "path"})
+    usual = unused.cells(rows, unused.usual if infers else ())
+    rows = rows.assign(**{OTHER_COLUMN + name: cells for name, cells in usual.items()})
     headings = {role: table.header[at].strip() for role, at in columns.items()}
     infers_split = infers and "split" not in columns and bool(config.split_column)
     if infers_split and (heading := split_column(unused.cells(rows, unused.splits), log)):
@@ -89,19 +94,21 @@ def table_rows(
         rows = rows.assign(**table.named_by_shards(rows["shard"], open_roles, log))
     if isinstance(table, Metadata) and path.is_dir() and "domain" not in rows and config.domain_column:
         rows = rows.assign(**table.domains_by_folder(rows, config, log))
-    _describe_columns(table, headings, log)
+    _describe_columns(table, headings, config.multilabel, log)
     if "domain" not in rows:
         log.say("No column gives a domain.")
         if infers and config.domain_column == DataConfig.domain_column:
             ask_for_domain(unused, rows, headings.get("split", ""), config, log)
 
-    if one_hot:
+    if one_hot and not config.multilabel:
         rows["label"] = _from_one_hot(path, rows, one_hot, "" in label_map, blank_labels, log)
     rows["given label"] = rows.get("label", "")
-    if "label" in rows:
-        rows = _with_classes(path, rows, config, blank_labels, log)
-    else:
+    if not one_hot and "label" not in rows:
         rows["label"] = ""
+    elif config.multilabel:
+        rows = with_several_labels(path, rows, one_hot, config, blank_labels, log)
+    else:
+        rows = _with_classes(path, rows, config, blank_labels, log)
     _refuse(path, "have a blank path", rows["path"][rows["path"] == ""], log)
     if "domain" in rows:
         blank = (rows["domain"] == "") | (infers & are_placeholders(rows["domain"], NO_DOMAIN))
@@ -132,12 +139,12 @@ def table_rows(
     return rows
 
 
-def _describe_columns(table: Table, headings: dict[str, str], log: ReaderLog) -> None:
+def _describe_columns(table: Table, headings: dict[str, str], multilabel: bool, log: ReaderLog) -> None:
     if table.image_column:
         log.say(f"The images are stored in the column {table.image_column!r}.")
     else:
         log.say(f"The image is named by the column {headings['path']!r}.")
-    if one_hot := [repr(heading) for role, heading in headings.items() if role.startswith("is ")]:
+    if one_hot := [repr(heading) for role, heading in headings.items() if role.startswith("is ") and not multilabel]:
         log.say(f"The class is whichever of the columns {listing(one_hot, 12)} has a 1.")
     for role in ("label", "group", "domain", "split"):
         if role in headings:
@@ -186,7 +193,8 @@ def one_hot_columns(table: Table, config: DataConfig, label_map: dict[str, str])
         return []
     if "," in config.label_column:
         return [name.strip() for name in config.label_column.split(",")]
-    return [name.strip() for name in table.header if name.strip() and normalise_name(name) in label_map]
+    mapped_headings = [name.strip() for name in table.header if name.strip() and normalise_name(name) in label_map]
+    return [] if config.multilabel else mapped_headings
 
 
 def _from_one_hot(
@@ -198,7 +206,8 @@ def _from_one_hot(
     ticks = ticked.sum(axis=1)
     may_be_blank = ((cells == "").all(axis=1) & empty_allowed) | zeros_allowed
     wrong = (ticks > 1) | ((ticks == 0) & ~may_be_blank) | ~(ticked | cells.isin(NO)).all(axis=1)
-    problem = f"do not have a 1 in exactly one of {listing(names)} (is a column missing from data.label_map?)"
+    hint = "is a column missing from data.label_map? If labels can occur together, set data.multilabel=True"
+    problem = f"do not have a 1 in exactly one of {listing(names)} ({hint})"
     _refuse(path, problem, rows["path"][wrong], log)
     return ticked.idxmax(axis=1).astype(str).where((ticks == 1) | wrong, "")
 

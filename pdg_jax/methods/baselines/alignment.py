@@ -11,7 +11,17 @@ from jaxtyping import Float
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 from pdg_jax.config import at_least
-from pdg_jax.methods.base import Batch, Discovery, Method, Outcome, State, by_domain, domain_risks, forward
+from pdg_jax.methods.base import (
+    Batch,
+    Discovery,
+    Method,
+    Outcome,
+    State,
+    by_domain,
+    domain_risks,
+    forward,
+    without_offsets,
+)
 from pdg_jax.models.backbone import Features
 from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron, normal
@@ -147,9 +157,10 @@ class MMLD(Method):
         features, logits = forward(model, batch)
         domain_logits = model.discriminator(reverse(features, strength), dropout_rate=0.5, keys=batch.keys)
         domain_losses = cross_entropy(domain_logits, batch.domains)
+        own_logits = without_offsets(logits, batch)
         terms = {
             "risk": task.cross_entropy(logits, batch.labels).mean(),
             "domain_loss": jnp.average(domain_losses, weights=1 / state["sizes"][batch.domains]),
-            "entropy": -(jax.nn.softmax(logits) * jax.nn.log_softmax(logits)).sum(1).mean(),
+            "entropy": -(jax.nn.softmax(own_logits) * jax.nn.log_softmax(own_logits)).sum(1).mean(),
         }
         return terms["risk"] + terms["domain_loss"] + strength * terms["entropy"], state, terms

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from pdg_jax.config import at_least
-from pdg_jax.methods.base import Batch, Method, Outcome, State, forward
+from pdg_jax.methods.base import Batch, Method, Outcome, State, forward, without_offsets
 from pdg_jax.models.backbone import Features
 from pdg_jax.models.classifier import Classifier, Task
 from pdg_jax.models.layers import Perceptron
@@ -56,14 +56,14 @@ class SelfReg(Method):
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         features, logits = forward(model, batch)
-        projected = project(model.projector, features)
+        projected, own_logits = project(model.projector, features), without_offsets(logits, batch)
         share, first, second = self.draw(batch.labels, key)
 
         def distance(weight: Array | float) -> Array:
             def gap(own: Array, others: Array) -> Array:
                 return jnp.square(own - weight * others[first] - (1 - weight) * others[second]).mean()
 
-            return gap(logits, logits) + 0.3 * gap(features, projected)
+            return gap(own_logits, own_logits) + 0.3 * gap(features, projected)
 
         risk = model.task.cross_entropy(logits, batch.labels).mean()
         penalty = share * distance(1.0) + (1 - share) * distance(share)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from pdg_jax.config import at_least
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Method, Outcome, State, forward
+from pdg_jax.methods.base import Batch, Method, Outcome, State, forward, with_offsets, without_offsets
 from pdg_jax.models.classifier import Classifier, Logits
 
 
@@ -24,7 +24,8 @@ class SD(Method):
 
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)
-        risk, penalty = model.task.cross_entropy(logits, batch.labels).mean(), jnp.square(logits).mean()
+        risk = model.task.cross_entropy(logits, batch.labels).mean()
+        penalty = jnp.square(without_offsets(logits, batch)).mean()
         return risk + self.penalty * penalty, state, {"risk": risk, "penalty": penalty}
 
 
@@ -50,6 +51,7 @@ class RSC(Method):
         features, logits = forward(model, batch)
         gradients = jax.grad(lambda z: of_true_class(model.head(z)).sum())(features)
         masked = model.head(jnp.where(among_largest(gradients, self.feature_share), 0, features))
+        masked = with_offsets(masked, batch.offsets)
         drops = of_true_class(jax.nn.softmax(logits) - jax.nn.softmax(masked))
         challenged = jnp.where(among_largest(drops, self.batch_share)[:, None], masked, logits)
         risk = model.task.cross_entropy(logits, batch.labels).mean()

@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, domain_risks, forward
+from pdg_jax.methods.base import Batch, Method, Outcome, State, by_domain, domain_risks, forward, without_offsets
 from pdg_jax.methods.mixing import draw_ring
 from pdg_jax.models.arrays import Binder, Params, arrays_of, parameters, variables
 from pdg_jax.models.classifier import Classifier, Logits, Task
@@ -39,7 +39,7 @@ class IRM(Method):
     def loss(self, model: Classifier, state: State, batch: Batch, step: Array, key: Array) -> Outcome:
         _, logits = forward(model, batch)
         risk = domain_risks(logits, batch, model.task).mean()
-        gradients = by_domain((_residuals(logits, batch.labels) * logits).sum(1), model.task)
+        gradients = by_domain((_residuals(logits, batch.labels) * without_offsets(logits, batch)).sum(1), model.task)
         penalty = (gradients[:, ::2].mean(1) * gradients[:, 1::2].mean(1)).mean()
         weight = jnp.where(step < self.switch_step, 1.0, self.penalty)
         return risk + weight * penalty, state, {"risk": risk, "penalty": penalty}

@@ -19,6 +19,7 @@ from pdg_jax.models.prompts import PromptGenerator, PromptTokens
 @dataclass(frozen=True)
 class PromptModel(Method):
     sliceable: ClassVar[bool] = True
+    multilabel: ClassVar[bool] = True
     has_domain_prompts: ClassVar[bool] = True
     domains: Literal["given", "discovered"] = "given"
     generator: bool = False

@@ -31,7 +31,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from pdg_jax.config import at_least
-from pdg_jax.methods.base import Batch, Outcome, Prediction, State
+from pdg_jax.methods.base import Batch, Outcome, Prediction, State, with_offsets
 from pdg_jax.methods.mixing import draw_partners, draw_share, mix
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.backbone import Features, Images, Prompt, Tokens, with_prompt
@@ -63,7 +63,7 @@ class DoPrompt(PromptModel):
         with_own, with_q = classify_together(model, batch, self._own_inputs(model, batch, x, prompts), (x, q))
 
         l_prompt = self._l_prompt(model.task, batch, with_own).mean()
-        l_adapt = model.task.cross_entropy(with_q, batch.labels).mean()
+        l_adapt = self._l_adapt(model.task, batch, with_q).mean()
         l_w = weight_loss(scores, batch.domains)
 
         terms = {"prompt_loss": l_prompt, "adapted_loss": l_adapt, "weight_loss": l_w}
@@ -99,8 +99,11 @@ class DoPrompt(PromptModel):
 
     def _l_prompt(self, task: Task, batch: Batch, logits: Logits) -> Float[Array, " batch"]:
         if self.mixup:
-            return batch.extras.cross_entropy(task, logits, batch.labels)
-        return task.cross_entropy(logits, batch.labels)
+            return batch.extras.cross_entropy(task, with_offsets(logits, batch.extras.offsets), batch.labels)
+        return self._l_adapt(task, batch, logits)
+
+    def _l_adapt(self, task: Task, batch: Batch, logits: Logits) -> Float[Array, " batch"]:
+        return task.cross_entropy(with_offsets(logits, batch.offsets), batch.labels)
 
     # The gate.
 
@@ -122,7 +125,7 @@ class DoPrompt(PromptModel):
         features, scores = self._gated_features(model, batch, prompts, own)
 
         logits = model.head(model.drop(features, batch.keys))
-        l_prompt, l_adapt = self._l_prompt(model.task, batch, logits), model.task.cross_entropy(logits, batch.labels)
+        l_prompt, l_adapt = self._l_prompt(model.task, batch, logits), self._l_adapt(model.task, batch, logits)
         l_chosen = jnp.where(own, l_prompt, l_adapt).mean()
         l_w = jnp.zeros(()) if scores is None else weight_loss(scores, batch.domains)
 

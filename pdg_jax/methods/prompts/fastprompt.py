@@ -8,7 +8,7 @@ from jax import Array
 
 from pdg_jax.config import AUTO, at_least, auto_or_at_least
 from pdg_jax.errors import require
-from pdg_jax.methods.base import Batch, Outcome, Prediction, State
+from pdg_jax.methods.base import Batch, Outcome, Prediction, State, with_offsets
 from pdg_jax.methods.prompts.base import PromptModel
 from pdg_jax.models.backbone import Features, Images, TokenBackbone, Tokens
 from pdg_jax.models.classifier import Classifier
@@ -51,8 +51,9 @@ class FastPrompt(PromptModel):
         adapted, scores = adapt(model.adapter, summary, prompts)
         own = jax.vmap(lambda row_key: jax.random.bernoulli(jax.random.fold_in(row_key, 1)))(batch.keys)
         features = model.backbone.encode(tokens, jnp.where(own[:, None, None], prompts[batch.domains], adapted), start)
+        logits = with_offsets(model.head(model.drop(features, batch.keys)), batch.offsets)
         terms = {
-            "prompt_loss": model.task.cross_entropy(model.head(model.drop(features, batch.keys)), batch.labels).mean(),
+            "prompt_loss": model.task.cross_entropy(logits, batch.labels).mean(),
             "weight_loss": weight_loss(scores, batch.domains),
         }
         return terms["prompt_loss"] + self.weight_loss * terms["weight_loss"], state, terms

@@ -26,7 +26,17 @@ ADDED_KEYS: dict[str, tuple[Any, Any]] = {
     "data.grey_range": ("each_image", "auto"),
     "data.frame": (0, AUTO),
     "data.group_rule": ("mean", "auto"),
+}
+# As ADDED_KEYS, for those that a run of version 4 may lack.
+LATER_KEYS: dict[str, tuple[Any, Any]] = {
     "train.probe_images": (0, AUTO),
+    "train.debias": ("off", "auto"),
+    "train.decision": ("likeliest", "threshold"),
+    "data.check_quality": (False, True),
+    **{
+        f"data.{name}": (value, value)
+        for name, value in (("confounders", ""), ("multilabel", False), ("folds", 0), ("fold", 0))
+    },
 }
 CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
     "data.preprocess": ("none", "auto"),
@@ -41,7 +51,7 @@ NO_ERRATA = "was begun by an earlier release, so it goes without Messidor-1's er
 
 def implied_keys(config: dict[str, Any]) -> dict[str, Any]:
     """By dotted key, like `config`: what a release did before it had a key for it."""
-    implied = {key: former for key, (former, _) in ADDED_KEYS.items()}
+    implied = {key: former for key, (former, _) in (ADDED_KEYS | LATER_KEYS).items()}
     implied |= {"data.flips": PRESET_FLIPS.get(config.get("data.augmentation", ""), "none"), "data.errata": False}
     gate = {"method.gate": False} if "method.adapted_loss" in config else {}
     return implied | {"optim.name": "adamw", "optim.momentum": 0.9} | gate
@@ -52,15 +62,25 @@ def former_defaults(requested: dict[str, Any]) -> tuple[Pin, ...]:
     config = flatten(requested)
     if config["data.infer_roles"]:
         return ()
-    changed = (ADDED_KEYS | CHANGED_DEFAULTS).items()
+    changed = (ADDED_KEYS | LATER_KEYS | CHANGED_DEFAULTS).items()
     return (
-        *(Pin(key, former, {key: default}) for key, (former, default) in changed if config.get(key, former) == former),
+        *(
+            Pin(key, former, {key: default})
+            for key, (former, default) in changed
+            if config.get(key, former) == former != default
+        ),
         # One for each preset, because a sweep's new runs take these pins and may have another.
         *(Pin("data.flips", to, {"data.flips": "auto", "data.augmentation": of}) for of, to in PRESET_FLIPS.items()),
     )
 
 
 def run_record(stored: dict[str, Any], file: Path, advice: str) -> dict[str, Any]:
+    if stored["format_version"] < 4:
+        return _run_before_version_4(stored, file, advice)
+    return _run_of_version_4(stored) if stored["format_version"] == 4 else stored
+
+
+def _run_before_version_4(stored: dict[str, Any], file: Path, advice: str) -> dict[str, Any]:
     require_keys(stored, {"training_images": dict, "optim": dict}, file, advice)
     record: dict[str, Any] = {"method_digest": None, "notes": []} | copy.deepcopy(stored)
     requested, data, train = record["requested"], record["data"], record["train"]
@@ -93,15 +113,14 @@ def run_record(stored: dict[str, Any], file: Path, advice: str) -> dict[str, Any
     return record if "reading_rules" in record else record | _of_first_release(record)
 
 
-def with_probe_images(record: dict[str, Any]) -> dict[str, Any]:
-    """A record of version 4 may be older than `train.probe_images`."""
-    key, (former, default) = "train.probe_images", ADDED_KEYS["train.probe_images"]
-    if key in flatten(record["requested"]):
-        return record
-    record = copy.deepcopy(record)
-    for config in (record, record["requested"]):
-        config["train"]["probe_images"] = former
-    return record | {"pinned": [*record.get("pinned", ()), Pin(key, former, {key: default})]}
+def _run_of_version_4(stored: dict[str, Any]) -> dict[str, Any]:
+    record, asked, pinned = copy.deepcopy(stored), flatten(stored["requested"]), list(stored.get("pinned", ()))
+    for key, (former, default) in LATER_KEYS.items():
+        if key not in asked:
+            section, name = key.split(".")
+            record[section][name] = record["requested"][section][name] = former
+            pinned += [Pin(key, former, {key: default})] if former != default else []
+    return record | {"pinned": pinned}
 
 
 def _of_first_release(record: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +169,8 @@ def _without_kappa(part: Any) -> Any:
 
 def bundle_record(stored: dict[str, Any], file: Path, advice: str) -> dict[str, Any]:
     """Only the first release's bundles have no digests."""
+    if stored["format_version"] >= 4:
+        return stored
     source, task = stored.get("source") or {}, stored.get("task") or {}
     require_keys({"source": source, "task": task}, {"source": dict, "task": dict}, file, advice)
     if source.get("named_positive"):

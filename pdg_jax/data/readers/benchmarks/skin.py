@@ -6,15 +6,18 @@ from pathlib import Path
 import pandas as pd
 
 from pdg_jax.config import DataConfig
-from pdg_jax.data.manifest import Manifest
+from pdg_jax.data.manifest import OTHER_COLUMN, Manifest
 from pdg_jax.data.readers.benchmarks.published import Files, differences, stem
-from pdg_jax.data.readers.sheets import open_sheet, read_columns, whole_numbers
+from pdg_jax.data.readers.sheets import open_sheet, read_columns
 from pdg_jax.data.readers.walking import has_image_extension
 from pdg_jax.errors import UserError, bullets, require
 
 CLASSES = ("benign", "melanoma")
 # An image's domain is the most probable of these artifacts, if its probability is above the threshold.
 ARTIFACTS, THRESHOLD = ["dark_corner", "hair", "gel_bubble", "ruler"], 0.65
+# The columns that `data.confounders` may name, and those of HAM10000 by which scores may be given.
+ALL_ARTIFACTS = [*ARTIFACTS, "gel_border", "ink", "patches"]
+HAM_COLUMNS = ["age", "sex", "localization", "dx_type"]
 TRAINING = {"clean": 2796, "dark_corner": 2351, "gel_bubble": 1640, "hair": 4884, "ruler": 672}
 OTHERS = {"validation": 2057, "isic": 6199, "derm7pt_dermoscopic": 872, "derm7pt_clinical": 839, "ph2": 200, "pad": 531}
 ISIC_IMAGES = 20_599
@@ -32,8 +35,9 @@ def ham10000(root: Path, config: DataConfig) -> Manifest:
     require(tables, f"There is no HAM10000_metadata under {root}. {where}")
     sheet = open_sheet(tables[0], DataConfig(path_column="image_id"), has_image_extension)
     require(sheet.has("dataset"), f"{tables[0]} is a copy without the column 'dataset', the images' sources. {where}")
-    table = read_columns(tables[0], ["image_id", "dx", "dataset", "lesion_id"])
-    rows = table.rename(columns={"dx": "label", "dataset": "domain", "lesion_id": "group"})
+    others = {name: OTHER_COLUMN + name for name in HAM_COLUMNS if sheet.has(name)}
+    table = read_columns(tables[0], ["image_id", "dx", "dataset", "lesion_id", *others])
+    rows = table.rename(columns={"dx": "label", "dataset": "domain", "lesion_id": "group"} | others)
     notes = differences("HAM10000", rows["domain"], HAM_SOURCES)
     return Manifest.create(rows.assign(file=files.locate(rows["image_id"])), notes=notes)
 
@@ -76,19 +80,25 @@ def _manifest(files: Files, rows: pd.DataFrame, config: DataConfig, notes: list[
     # Some ids have a suffix in ISIC's own release.
     file = files.locate(rows["image"], "_downsampled")
     label = rows["melanoma"].map({False: "benign", True: "melanoma"})
-    return Manifest.create(rows.assign(file=file, label=label), CLASSES, notes)
+    rows = rows.assign(file=file, label=label)
+    # The trap sets list the same images, which in one order share their cache.
+    in_any_order = config.benchmark == "trap_sets" and config.draw_by_content and config.split != "domainbed"
+    return Manifest.create(rows.sort_values("file") if in_any_order else rows, CLASSES, notes)
 
 
 def _isic(files: Files, variant: str) -> pd.DataFrame:
     parts = []
     for name, split in (("train", "train"), ("val", "validation"), ("test", "test")):
         file = files.table(f"{name}_bias_{variant}.csv")
-        table = read_columns(file, ["image", "label", *ARTIFACTS])
+        sheet = open_sheet(file, DataConfig(path_column="image"), has_image_extension)
+        artifacts = [name for name in ALL_ARTIFACTS if name in ARTIFACTS or sheet.has(name)]
+        table = read_columns(file, ["image", "label", *artifacts])
         chances = table[ARTIFACTS].apply(pd.to_numeric, errors="coerce")
         wrong = table["image"][chances.isna().any(axis=1)]
         require(wrong.empty, f"{file} lacks a number for an artifact in these rows. Download it again:{bullets(wrong)}")
         domain = chances.idxmax(axis=1).where(chances.max(axis=1) > THRESHOLD, "clean")
-        parts.append(_labelled(table).assign(domain="isic" if split == "test" else domain, split=split))
+        rows = _labelled(table).join(table[artifacts].add_prefix(OTHER_COLUMN))
+        parts.append(rows.assign(domain="isic" if split == "test" else domain, split=split))
     rows = pd.concat(parts, ignore_index=True)
     if not files.named(LESIONS):
         return rows.assign(group="")
@@ -99,7 +109,7 @@ def _isic(files: Files, variant: str) -> pd.DataFrame:
 
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     """From the papers' files, whose `label` is right and whose `label_string` is not."""
-    return pd.DataFrame({"image": table["image"], "melanoma": whole_numbers(table["label"]) == "1"})
+    return pd.DataFrame({"image": table["image"], "melanoma": table["label"] == "1"})
 
 
 def _derm7pt(files: Files, column: str, listed: str) -> pd.DataFrame | None:
