@@ -13,7 +13,8 @@ def get_config(method: str = "erm") -> ConfigDict:
     config.data.update(benchmark="ham10000", target="rosendahl", positive="mel")
     config.model.pretrained = "auto"
     config.data.update(augmentation="gentle", flips="all", balance="square_root")
-    config.train.update(minutes=15, metric="auc")
+    # The sources predict the diagnosis by their case mix, and an offset for them did not gain.
+    config.train.update(minutes=15, metric="auc", debias="off")
     config.optim.lr = 6e-5
     if "sampling" in config.method:
         config.method.sampling = "pooled"

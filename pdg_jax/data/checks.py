@@ -152,7 +152,7 @@ def reading_findings(dataset: Dataset) -> list[Finding]:
     manifest, config = dataset.manifest, dataset.config
     findings = [
         *manifest.findings,
-        *([] if config.multilabel else _doubtful_classes(manifest, config)),
+        *(_misspelt_labels if config.multilabel else _doubtful_classes)(manifest, config),
         *_near_domains(manifest, config),
         *group_findings(manifest.rows["group"].unique()),
         *_domains_named_for_splits(dataset),
@@ -205,6 +205,16 @@ def _doubtful_classes(manifest: Manifest, config: DataConfig) -> Iterator[Findin
     ):
         if changes := {name: "" for (name,) in found.examples if name in doubtful}:
             yield question(found, f"{found.advice} To leave out their images".strip(), changes)
+
+
+def _misspelt_labels(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:
+    """Among the names in a cell of several labels. Their map need list only those that it renames."""
+    intended = {normalise_name(name) for name in parse_map(config.label_map).values()}
+    for found in near_spellings(manifest.classes if manifest.lists_every_label else (), "label"):
+        if sets := [each for each in found.examples if not intended.issuperset(map(normalise_name, each))]:
+            merged = shlex.quote(",".join([*config.label_map, *(f"{name}={x[0]}" for x in sets for name in x[1:])]))
+            advice = f"To merge them, set data.label_map={merged}; to keep them apart, map each to itself."
+            yield dataclasses.replace(found, advice=advice, outcome=Outcome.QUESTION, note="")
 
 
 def _near_domains(manifest: Manifest, config: DataConfig) -> Iterator[Finding]:

@@ -66,7 +66,7 @@ def _characteristics(dataset: Dataset, parts: dict[str, np.ndarray], groups: np.
     rows = [[name, *(f"{len(each):,}" for each in sets)] for name, sets in (("images", members), ("groups", one_each))]
     hits, known = manifest.space.indicators(dataset.labels) if len(manifest.classes) <= 2 * MOST_VALUES else ((), ())
     for name, has, given in zip(manifest.classes, np.transpose(hits), np.transpose(known), strict=False):
-        rows.append([f"images with {name}", *(_share(has[each][given[each]]) for each in members)])
+        rows.append([f"images labelled {name}", *(_share(has[each][given[each]]) for each in members)])
     for heading in headings_of(manifest.rows):
         try:
             column = Covariate.in_rows(manifest.rows, heading, "data.subgroups")
@@ -95,4 +95,8 @@ def _share(flags: np.ndarray) -> str:
 
 def _quartiles(numbers: np.ndarray) -> str:
     low, median, high = pd.Series(numbers).quantile([0.25, 0.5, 0.75])
-    return UNDEFINED if np.isnan(median) else f"{median:.4g} ({low:.4g} to {high:.4g})"
+    return (
+        UNDEFINED
+        if np.isnan(median)
+        else "{:g} ({:g} to {:g})".format(*(float(f"{each:.3g}") for each in (median, low, high)))
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
 from pdg_jax.config import RuntimeConfig
@@ -29,7 +30,7 @@ from pdg_jax.scoring.table import PredictionTable
 CLUSTERED, CLUSTERED_SCORED, IMAGE_SIZE = 2000, 1000, 112
 # A cue with this ROC-AUC is worth a look.
 NOTABLE = 0.6
-MOST_DESCRIBED, MOST_VALUES, SHOWN = 3, 8, 8
+MOST_DESCRIBED, MOST_VALUES, SHOWN = 3, 8, 7
 
 
 def measure_shortcuts(
@@ -89,31 +90,36 @@ class ShortcutPages:
         values = [at for at in telling[np.argsort(-shares[telling], kind="stable")] if shortcut.images[at]]
         names, scored = shortcut.values.categories, self._scored(shortcut)
         rows = [[str(names[at]), f"{shortcut.images[at]:,}", percent(shares[at])] for at in values]
-        header = [shortcut.name, "training images", f"with {finding}"]
+        header = [shortcut.name, "training images", f"labelled {finding}"]
         if scored:
             header += ["scored images", "the model's ROC-AUC"]
             for row, at in zip(rows, values, strict=True):
                 within = scored[0].take(scored[1] == at)
                 row += [f"{len(within):,}", _auc(within)]
-        caption = f"By {shortcut.name}, in percent. Of all training images, {shares[-1]:.0%} have {finding}."
+        caption = f"By {shortcut.name}, in percent. Overall, {shares[-1]:.0%} are labelled {finding}."
         yield Table(file, caption, header, rows)
         if scored and shortcut.auc >= NOTABLE:
             yield from self._against(shortcut, *scored, file)
         for at in values if shortcut.kind == "cluster" else dict.fromkeys([values[0], values[-1]]):
             name = names[at] if shortcut.kind == "cluster" else f"{shortcut.name} {names[at]}"
             yield self._typical(
-                shortcut, at, f"Typical training images of {name}, where {shares[at]:.0%} have {finding}."
+                shortcut, at, f"Typical training images of {name}, where {shares[at]:.0%} are labelled {finding}."
             )
 
     def _finding(self, shortcut: Shortcut) -> tuple[str, np.ndarray]:
         """The classes to speak of, and their share for each value and overall."""
-        space = self.dataset.manifest.space
+        dataset, space = self.dataset, self.dataset.manifest.space
         if space.multilabel:
             classes = [shortcut.label or 0]
         else:
-            moved = shortcut.images @ np.abs(shortcut.shares[:-1] - shortcut.shares[-1])
-            classes = list(positive_indices(self.dataset.config.positive, space.names)) or [int(moved.argmax())]
-        return " or ".join(space.names[each] for each in classes), shortcut.shares[:, classes].sum(1)
+            # The class that the cue moves most for its size, so of two, the rarer.
+            moved = shortcut.images @ np.abs(shortcut.shares[:-1] - shortcut.shares[-1]) / np.sqrt(shortcut.shares[-1])
+            classes = list(positive_indices(dataset.config.positive, space.names)) or [int(moved.argmax())]
+        hits, known = (each[:, classes].any(1) for each in space.indicators(dataset.train_labels))
+        codes = shortcut.values.codes[dataset.train_rows]
+        has = pd.Series(hits[known & (codes >= 0)])
+        shares = has.groupby(codes[known & (codes >= 0)]).mean().reindex(range(len(shortcut.images)), fill_value=0)
+        return " or ".join(space.names[each] for each in classes), np.append(shares, has.mean())
 
     def _scored(self, shortcut: Shortcut) -> tuple[PredictionTable, np.ndarray] | None:
         """The scored images whose value training has, and those values."""

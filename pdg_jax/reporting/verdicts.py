@@ -114,6 +114,10 @@ class Measured:
         count, variance = self.block["n"] if interval else self.units, majority * (1 - majority)
         # Of a binomial share, of Mann and Whitney's statistic, and of a correlation, for random guesses.
         by_guessing = {"accuracy": variance, "auc": 1 / (12 * variance), "kappa": 1}[score] / count
+        if score == "auc" and "labels" in self.block:
+            # That of the mean over the labels that are scored.
+            shares = [(each["majority_rate"], each["n"]) for each in self.block["labels"].values() if each.get("auc")]
+            by_guessing = sum(1 / (12 * share * (1 - share) * n) for share, n in shares) / max(len(shares), 1) ** 2
         distance = self.block[score] - chance
         includes_chance = interval and interval[0] <= chance <= interval[1]
         if self.too_few or includes_chance or abs(distance) <= NORMAL_QUANTILE * math.sqrt(by_guessing):

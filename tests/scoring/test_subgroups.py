@@ -7,6 +7,7 @@ from sklearn import metrics
 from pdg_jax.data.covariates import Covariate, split_edges
 from pdg_jax.errors import UserError
 from pdg_jax.labels import UNKNOWN, LabelSpace
+from pdg_jax.reporting.verdicts import Measured
 from pdg_jax.scoring.calibration import Calibration
 from pdg_jax.scoring.label_errors import likely_wrong_labels
 from pdg_jax.scoring.metrics import net_benefit
@@ -123,3 +124,13 @@ def test_numbers_are_cut_at_quartiles_or_at_given_edges():
     assert list(age.categories(split_edges("age:45")[1]).categories) == ["under 45", "45 or more", "not given"]
     with pytest.raises(UserError, match="has numbers, and also '90\\+'"):
         Covariate.of("age", pd.Series([*map(str, range(20, 61)), "90+"]))
+
+
+def test_many_rare_labels_together_beat_chance():
+    rng = np.random.default_rng(0)
+    labels = (rng.random((125, 10)) < 0.08).astype(np.int8)
+    table = PredictionTable.of_logits(
+        rng.normal(size=labels.shape) + 0.6 * labels, LabelSpace.numbered(10, True), labels=labels
+    )
+    assert table.block()["auc"] < 0.7
+    assert Measured("site", table.block(), table.intervals(), 125).against_chance("auc") == 1

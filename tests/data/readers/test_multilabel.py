@@ -1,5 +1,6 @@
 import pytest
 
+import pdg_jax
 from pdg_jax.config import DataConfig
 from pdg_jax.data.readers.sources import read_manifest
 from pdg_jax.errors import UserError
@@ -36,3 +37,13 @@ def test_one_cell_lists_its_labels(tmp_path, cell):
 def test_a_cell_that_may_mean_no_label_is_asked_about(tmp_path, cell, words):
     with pytest.raises(UserError, match=words):
         labels_of(tmp_path, "label,note", "Mass,a", "Effusion|Mass,b", f"{cell},c")
+
+
+def test_a_misspelt_label_is_a_question(tmp_path):
+    cells = ("Hernia", "Hernia.|Mass", "Mass")
+    labels_of(tmp_path, "label", *cells)
+    config = pdg_jax.load_config(
+        "demo:probe", {"data.path": tmp_path / "labels.csv", "data.multilabel": True, "data.target": ""}
+    )
+    assert "data.label_map=Hernia.=Hernia;" in str(pdg_jax.audit(config)["findings"])
+    assert labels_of(tmp_path, "label", *cells, label_map=("Hernia.=Hernia",))[0] == ("Hernia", "Mass")
