@@ -94,7 +94,7 @@ def try_prompt(learner: PromptLearner, site: Site, metric: str, rows: np.ndarray
 def measure(run: Path, flags: argparse.Namespace) -> None:
     stored, trained = Run(run), pdg_jax.load_model(run)
     data = stored.settings.data
-    config = DataConfig(path=data.path, benchmark=data.benchmark, target=flags.target or data.target)
+    config = DataConfig(path=data.path, benchmark=data.benchmark, target=flags.target or data.target, split_column="")
     site, _ = embed_site(trained, site_manifest(config, trained.classes, stored.task), config, Seen())
     sensitivity = flags.sensitivity if trained.calibration.positive else None
     options = FitOptions(stored.settings.train.metric, sensitivity, 0.9, tune=flags.tune)

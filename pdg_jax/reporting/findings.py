@@ -170,9 +170,9 @@ class Finding:
         else:
             found, missed, wrongly, cleared = (block[name] for name in COUNTS)
             text = (
-                f"On {here.name}, the model finds {found:,} of the {counted(found + missed, here.noun)} with "
-                f"{' or '.join(self.positive) or 'the finding'} ({block['sensitivity']:.0%}), and clears "
-                f"{cleared:,} of the {wrongly + cleared:,} without ({block['specificity']:.0%})."
+                f"On {here.name}, the model finds {found:,} of the {counted(found + missed, here.noun)} labelled "
+                f"{' or '.join(self.positive) or 'positive'} ({block['sensitivity']:.0%}), and clears "
+                f"{cleared:,} of the {wrongly + cleared:,} others ({block['specificity']:.0%})."
             )
         if unjudged := block.get("not_judged"):
             text += f" {unjudged:,} cannot be judged, and count as referred."

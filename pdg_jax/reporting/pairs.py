@@ -107,16 +107,21 @@ def _shared(first: Entrant, second: Entrant) -> tuple[PredictionTable, Predictio
 def _pair_items(first: Entrant, second: Entrant) -> Iterator[Item]:
     """The verdict comes first."""
     one, other = _shared(first, second)
+    metrics = _metrics(one, other)
+    if "sensitivity" in metrics:
+        # Even for a model that predicts its most probable class, so that the scores agree with one another.
+        one, other = (replace(each, calibration=replace(each.calibration, by_threshold=True)) for each in (one, other))
     size, unit = counted(len(one), "shared image"), "image"
     if one.calibration.by_group and other.calibration.by_group and first.group_rule == second.group_rule != "none":
         one, other, unit = one.pooled(first.group_rule), other.pooled(first.group_rule), "group"
         size += f" in {counted(len(one), 'group')}"
-    sites, metrics = list(zip(one.by("domain").items(), other.by("domain").values(), strict=True)), _metrics(one, other)
+    sites = list(zip(one.by("domain").items(), other.by("domain").values(), strict=True))
     found: dict[str, dict[str, list[Resampled]]] = {}
     for seed, ((site, own), theirs) in enumerate(sites):
         each = {name: resample_together([own, theirs], name, resamples_for(len(one)), seed) for name in metrics}
         found[site] = {name: pair for name, pair in each.items() if not np.isnan([x.estimate for x in pair]).any()}
     overall = {name: pairs for name in metrics if (pairs := [each[name] for each in found.values() if name in each])}
+    require(overall, f"{first.name} and {second.name} share too few images, of too few classes, to be compared.")
     leading = next(iter(overall))
     yield _verdict(first.name, second.name, leading, overall[leading], size)
 
@@ -160,9 +165,9 @@ def _gap(pairs: Sequence[list[Resampled]]) -> tuple[float, list[float] | None]:
 
 def _verdict(first: str, second: str, metric: str, pairs: Sequence[list[Resampled]], size: str) -> str:
     gap, interval = _gap(pairs)
-    if interval and not interval[0] <= 0 <= interval[1]:
-        verdict = "{} is better than {}".format(*((first, second) if gap > 0 else (second, first)))
-    else:
-        verdict = f"{first} and {second} are not shown to differ"
+    if gap < 0:
+        first, second, gap, interval = second, first, -gap, interval and [-interval[1], -interval[0]]
+    clear = interval and interval[0] > 0
+    verdict = f"{first} is better than {second}" if clear else f"{first} and {second} are not shown to differ"
     score = f"{'mean ' * (len(pairs) > 1)}{SCORES[metric]}"
     return f"{verdict}. On {size}, the {score} of {first}, less that of {second}, is {in_points(gap, interval)} points."

@@ -52,7 +52,7 @@ def measure_shortcuts(
 
 def shortcuts_in_words(names_and_aucs: Sequence[tuple[str, float]]) -> str:
     if not (notable := [f"{name} ({100 * auc:.0f})" for name, auc in names_and_aucs if auc >= NOTABLE]):
-        return f"No shortcut stands out: {in_words([name for name, _ in names_and_aucs])} hardly predict(s) the label."
+        return f"No shortcut stands out. These were tried: {in_words([name for name, _ in names_and_aucs])}."
     return f"Possible shortcuts, which predict the training label by themselves (ROC-AUC): {in_words(notable)}."
 
 

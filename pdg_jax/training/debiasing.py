@@ -27,7 +27,8 @@ from pdg_jax.store.run_folder import OFFSETS
 from pdg_jax.training.start import initial_backbone
 
 # `auto` needs the 95% interval of a cue's ROC-AUC to lie above this. A weaker one costs more to remove than it gains.
-LEAST_AUC = 0.7
+# Several columns together reach the first even in ordinary data.
+LEAST_AUC = {"domains": 0.7, "confounders": 0.75}
 # s is 1, except for clusters. They stand for the shortcut only roughly, and so understate it.
 CLUSTER_STRENGTH = 1.5
 # No validation image counts for more than this many, however rare its class is in its cell.
@@ -49,16 +50,21 @@ def with_chosen_debias(experiment: Experiment, dataset: Dataset) -> tuple[Experi
         "train.debias=domains needs two source domains or more, one of them with several classes. Use auto.",
     )
     names, chosen = listing(listed(experiment.settings.data.confounders)), asked
-    if asked == "auto" and len(dataset.sources) > 1 and not copied and _predicts([_domains(dataset)], dataset):
+    if (
+        asked == "auto"
+        and len(dataset.sources) > 1
+        and not copied
+        and _predicts([_domains(dataset)], dataset, "domains")
+    ):
         chosen = "domains"
     elif asked == "auto":
-        chosen = "confounders" if columns and _predicts(columns, dataset) else "off"
+        chosen = "confounders" if columns and _predicts(columns, dataset, "confounders") else "off"
     experiment = experiment.with_keys({"train.debias": chosen})
     if chosen == "off":
         why = (
             "train.debias is off"
             if asked == "off"
-            else "they hardly predict the label; train.debias=confounders insists"
+            else "they predict the label only weakly; train.debias=confounders insists"
         )
         return experiment, [f"The confounders ({names}) are not removed in training: {why}."] if columns else []
     cues = [{"domains": "its domain", "clusters": "its cluster", "confounders": ""}[chosen], names]
@@ -88,11 +94,13 @@ def _cue(columns: list[np.ndarray], dataset: Dataset) -> Cue:
     return Cue(cells, cue.design)
 
 
-def _predicts(columns: list[np.ndarray], dataset: Dataset) -> bool:
+def _predicts(columns: list[np.ndarray], dataset: Dataset, kind: str) -> bool:
     """For the positive classes, or on average over the classes, or for any of several labels."""
     aucs, errors = predictive_power(_cue(columns, dataset), dataset, dataset.train_rows)
     lowest = (aucs - 1.96 * errors)[~np.isnan(aucs)]
-    return bool(len(lowest)) and (lowest.max() if dataset.manifest.space.multilabel else lowest.mean()) > LEAST_AUC
+    return (
+        bool(len(lowest)) and (lowest.max() if dataset.manifest.space.multilabel else lowest.mean()) > LEAST_AUC[kind]
+    )
 
 
 def with_offsets(dataset: Dataset, experiment: Experiment, weights: Weights, layout: Layout) -> Dataset:
