@@ -229,6 +229,7 @@ class RuntimeConfig:
     process: int = at_least(0, 0)
 
 
+# For new images, so that a run, its bundle and its ONNX graph decide alike.
 FLOAT32 = RuntimeConfig(precision="float32")
 
 

@@ -113,7 +113,7 @@ class Run(Stored):
 
     @property
     def runtime(self) -> RuntimeConfig:
-        """The precision that the run asked for, since `auto` may come to another on these devices."""
+        """For its own images: the precision that it asked for, since `auto` may come to another on these devices."""
         asked = self.record.requested["runtime"]
         residual = "float32" if asked.get("residual") == "float32" else "auto"
         return parse_section(RuntimeConfig, {"precision": asked["precision"], "residual": residual})

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pdg_jax.config import FLOAT32, RuntimeConfig
 from pdg_jax.data.readers.source import ImageFile
 from pdg_jax.errors import require
 from pdg_jax.files.storage import read_tensors
@@ -63,11 +62,6 @@ class Stored(abc.ABC):
     def sources(self) -> tuple[str, ...]:
         """The domains that the model trained on, as far as it names them."""
         return self.predictor.domains
-
-    @property
-    def runtime(self) -> RuntimeConfig:
-        """The precision in which the model predicts, unless the user asks for another. Exported graphs have float32."""
-        return FLOAT32
 
     @property
     def own_files(self) -> list[Path]:

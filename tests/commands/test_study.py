@@ -50,7 +50,8 @@ def shared_run(study, name, keys):
 
 @pytest.fixture
 def referral(study):
-    return shared_run(study, "referral", {"data.positive": "ill"})
+    """In bfloat16, as a timed run often is, while its bundle has float32."""
+    return shared_run(study, "referral", {"data.positive": "ill", "runtime.precision": "bfloat16"})
 
 
 @pytest.fixture
