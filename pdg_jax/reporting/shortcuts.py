@@ -115,7 +115,7 @@ class ShortcutPages:
             # The class that the cue moves most for its size, so of two, the rarer.
             moved = shortcut.images @ np.abs(shortcut.shares[:-1] - shortcut.shares[-1]) / np.sqrt(shortcut.shares[-1])
             classes = list(positive_indices(dataset.config.positive, space.names)) or [int(moved.argmax())]
-        hits, known = (each[:, classes].any(1) for each in space.indicators(dataset.train_labels))
+        hits, known = (np.asarray(each[:, classes].any(1)) for each in space.indicators(dataset.train_labels))
         codes = shortcut.values.codes[dataset.train_rows]
         has = pd.Series(hits[known & (codes >= 0)])
         shares = has.groupby(codes[known & (codes >= 0)]).mean().reindex(range(len(shortcut.images)), fill_value=0)

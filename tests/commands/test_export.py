@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import json
 import re
@@ -51,7 +52,9 @@ def test_the_docs_example_runs_without_jax(clinic, bundle):
     blocked = "import sys; sys.modules['jax'] = sys.modules['pdg_jax'] = None\n"
     script = [sys.executable, "-B", "-c", blocked + example, clinic[1].parent / first["path"]]
     printed = subprocess.run(script, cwd=bundle.parent, capture_output=True, text=True, check=True).stdout
-    assert json.loads(printed) == pytest.approx({"healthy": first["p_healthy"], "ill": first["p_ill"]}, abs=1e-4)
+    (answer,) = ast.literal_eval(printed)
+    columns = ["prediction", "p_healthy", "p_ill"]
+    assert {name: answer[name] for name in columns} == pytest.approx(first[columns].to_dict(), abs=1e-4)
 
 
 def test_predict_needs_only_the_bundle(clinic, bundle, tmp_path):
