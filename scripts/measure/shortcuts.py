@@ -17,6 +17,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "auto": {"train.debias": "auto"},
     "artifacts": {"train.debias": "auto", "data.confounders": ",".join(ALL_ARTIFACTS)},
     "clusters": {"train.debias": "clusters"},
+    "equal_domains": {"method.sampling": "balanced"},
     "ungated": {"method.gate": False},
     "mean_prompt": {"method.adapter": False},
 }
@@ -27,11 +28,10 @@ def traps(flags: argparse.Namespace) -> list[Row]:
     rows = []
     for variant in flags.variants:
         method, *options = variant.split("+")
-        keys = TRAP_RUN | {key: value for option in options for key, value in VARIANTS[option].items()}
-        keys |= {"model.image_size": flags.image_size} | (
-            {"method.sampling": "pooled"} if method in ("erm", "probe") else {}
-        )
+        keys = TRAP_RUN | {"model.image_size": flags.image_size}
+        keys |= {"method.sampling": "pooled"} if method in ("erm", "probe") else {}
         keys |= {} if method == "probe" else {"train.steps": flags.steps}
+        keys |= {key: value for option in options for key, value in VARIANTS[option].items()}
         row: Row = {"": variant}
         for bias in flags.biases:
             sets = {at: {"data.trap_bias": bias, "data.trap_repeat": at} for at in flags.repeats}
