@@ -87,7 +87,7 @@ def adapt(
     target, positive = (str(keys.pop(key, "")) for key in ("data.target", "data.positive"))
     request = Request(sensitivity, coverage, to_label, site_prompt, prevalence, recentre, tune, target, positive)
     # The model predicts in float32, as the new bundle will.
-    config, runtime = reading_settings(DataConfig(path=os.fspath(data)), FLOAT32, keys)
+    config, runtime = reading_settings(DataConfig(path=os.fspath(data)), keys)
 
     enable_compilation_cache()
     trained = open_model(stored, runtime).with_decoding(config)

@@ -89,7 +89,7 @@ def _on_own_data(
     run: Run, keys: Mapping[str, Any], point: OperatingPoint, from_stored: bool
 ) -> tuple[Results, PredictionTable]:
     """With the predictions for the targets or, if there are none, for validation."""
-    config, runtime = reading_settings(run.settings.data, run.runtime, keys)
+    config, runtime = reading_settings(run.settings.data, keys, run.runtime)
     if from_stored and point == (None, None):
         return run.results, ReportedRun(run.folder).scored(own_dataset(run, anchored(config)))
     join_cluster(runtime)

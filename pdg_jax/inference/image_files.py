@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from pdg_jax.config import FLOAT32, DataConfig
+from pdg_jax.config import DataConfig
 from pdg_jax.data.checks import sentences
 from pdg_jax.data.images import decoding
 from pdg_jax.data.readers import embedded
@@ -45,7 +45,7 @@ class NewImages:
         local = [] if check_path(data, "--data") else [local_path(data, "--data")]
         self.stored, self.overrides = open_stored(folder), overrides
         task = {key: getattr(self.stored.task, key) for key in (*HEADINGS, "group_pattern", "group_scope")}
-        self.config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), FLOAT32, overrides)
+        self.config, _ = reading_settings(DataConfig(path=os.fspath(data), **task), overrides)
         # What no output may replace.
         self.inputs = [*local, *self.stored.own_files, Path(self.config.path)]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pdg_jax.config import FLOAT32, DataConfig
+from pdg_jax.config import DataConfig
 from pdg_jax.errors import listing, require
 from pdg_jax.files.arguments import in_buckets, read
 from pdg_jax.files.paths import local_path
@@ -41,4 +41,4 @@ def load_model(path: str | os.PathLike[str], *, overrides: Mapping[str, Any] | N
     stored = open_stored(folder)
     if stored.verdict:
         log.warning("%s: %s", folder, stored.verdict)
-    return open_model(stored, reading_settings(DataConfig(), FLOAT32, overrides)[1])
+    return open_model(stored, reading_settings(DataConfig(), overrides)[1])

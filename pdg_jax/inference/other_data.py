@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from pdg_jax.config import FLOAT32, DataConfig
+from pdg_jax.config import DataConfig
 from pdg_jax.data.checks import decoding_findings, group_findings
 from pdg_jax.data.dataset import Collection
 from pdg_jax.data.findings import Finding, Outcome, notes_of, require_answers, settle
@@ -39,7 +39,7 @@ def on_other_data(
     """The scores, and the predictions for the images that are new to the model."""
     check_path(data, "--data")
     require(os.fspath(data), "--data is blank. Give a path.")
-    config, runtime = reading_settings(reading_of(os.fspath(data), stored), FLOAT32, overrides)
+    config, runtime = reading_settings(reading_of(os.fspath(data), stored), overrides)
     join_cluster(runtime)
     enable_compilation_cache()
     trained = open_model(stored, runtime).with_group_rule(config.group_rule).at_operating_point(*point)

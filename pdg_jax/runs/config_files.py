@@ -16,7 +16,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pdg_jax.config import AUTO, PINNED_ONLY, DataConfig, RuntimeConfig, Settings, flatten, parse_section, plain_value
+from pdg_jax.config import (
+    AUTO,
+    FLOAT32,
+    PINNED_ONLY,
+    DataConfig,
+    RuntimeConfig,
+    Settings,
+    flatten,
+    parse_section,
+    plain_value,
+)
 from pdg_jax.errors import UserError, require, require_local, unknown
 from pdg_jax.methods import METHODS, method_class
 
@@ -181,7 +191,7 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> None:
 
 
 def reading_settings(
-    data: DataConfig, runtime: RuntimeConfig, overrides: Mapping[str, Any]
+    data: DataConfig, overrides: Mapping[str, Any], runtime: RuntimeConfig = FLOAT32
 ) -> tuple[DataConfig, RuntimeConfig]:
     """With `overrides`, which for a trained model can change only how data are read and where the work runs."""
     config = ConfigDict({"data": dataclasses.asdict(data), "runtime": dataclasses.asdict(runtime)})

@@ -27,8 +27,9 @@ from pdg_jax.store.run_folder import OFFSETS
 from pdg_jax.training.start import initial_backbone
 
 # `auto` needs the 95% interval of a cue's ROC-AUC to lie above this. A weaker one costs more to remove than it gains.
-# Several columns together reach the first even in ordinary data.
-LEAST_AUC = {"domains": 0.7, "confounders": 0.75}
+LEAST_DOMAIN_AUC = 0.7
+# Several columns together reach that even in ordinary data.
+LEAST_CONFOUNDER_AUC = 0.75
 # s is 1, except for clusters. They stand for the shortcut only roughly, and so understate it.
 CLUSTER_STRENGTH = 1.5
 # No validation image counts for more than this many, however rare its class is in its cell.
@@ -45,20 +46,16 @@ def with_chosen_debias(experiment: Experiment, dataset: Dataset) -> tuple[Experi
         require(asked == "auto" and not columns, f"{experiment.method_name} may not use train.debias's offsets. {fix}")
         return experiment.with_keys({"train.debias": "off"}), []
     copied = is_copy_of_label(dataset.train_domains, dataset.train_labels)
+    usable_domains = len(dataset.sources) > 1 and not copied
     require(
-        asked != "domains" or (len(dataset.sources) > 1 and not copied),
+        asked != "domains" or usable_domains,
         "train.debias=domains needs two source domains or more, one of them with several classes. Use auto.",
     )
     names, chosen = listing(listed(experiment.settings.data.confounders)), asked
-    if (
-        asked == "auto"
-        and len(dataset.sources) > 1
-        and not copied
-        and _predicts([_domains(dataset)], dataset, "domains")
-    ):
+    if asked == "auto" and usable_domains and _predicts([_domains(dataset)], dataset, LEAST_DOMAIN_AUC):
         chosen = "domains"
     elif asked == "auto":
-        chosen = "confounders" if columns and _predicts(columns, dataset, "confounders") else "off"
+        chosen = "confounders" if columns and _predicts(columns, dataset, LEAST_CONFOUNDER_AUC) else "off"
     experiment = experiment.with_keys({"train.debias": chosen})
     if chosen == "off":
         why = (
@@ -94,13 +91,11 @@ def _cue(columns: list[np.ndarray], dataset: Dataset) -> Cue:
     return Cue(cells, cue.design)
 
 
-def _predicts(columns: list[np.ndarray], dataset: Dataset, kind: str) -> bool:
+def _predicts(columns: list[np.ndarray], dataset: Dataset, least_auc: float) -> bool:
     """For the positive classes, or on average over the classes, or for any of several labels."""
     aucs, errors = predictive_power(_cue(columns, dataset), dataset, dataset.train_rows)
     lowest = (aucs - 1.96 * errors)[~np.isnan(aucs)]
-    return (
-        bool(len(lowest)) and (lowest.max() if dataset.manifest.space.multilabel else lowest.mean()) > LEAST_AUC[kind]
-    )
+    return bool(len(lowest)) and (lowest.max() if dataset.manifest.space.multilabel else lowest.mean()) > least_auc
 
 
 def with_offsets(dataset: Dataset, experiment: Experiment, weights: Weights, layout: Layout) -> Dataset:

@@ -51,11 +51,11 @@ def test_the_papers_recipe_undoes_the_recommended_one_and_none_of_a_configs_own_
 )
 def test_a_trained_model_refuses_a_wrong_key_without_listing_all_the_others(key, words):
     with pytest.raises(pdg_jax.UserError) as refusal:
-        reading_settings(DataConfig(), RuntimeConfig(), {key: "1"})
+        reading_settings(DataConfig(), {key: "1"}, RuntimeConfig())
     assert str(refusal.value).startswith(words)
     assert len(str(refusal.value)) < 160
 
 
 def test_a_trained_model_takes_the_keys_for_reading_and_the_runtime():
-    data, runtime = reading_settings(DataConfig(), RuntimeConfig(), {"data.frame": "2", "runtime.remat": "true"})
+    data, runtime = reading_settings(DataConfig(), {"data.frame": "2", "runtime.remat": "true"}, RuntimeConfig())
     assert (data.frame, runtime.remat) == (2, True)
